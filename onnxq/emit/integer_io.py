@@ -1,12 +1,11 @@
 """Handing the Q after each input, and the DQ before each output, to the model's caller."""
 
 import copy
-from collections.abc import Iterable, Mapping
 
 import onnx
 
 from onnxq.emit.records import IntegerIO, Port
-from onnxq.graph.builder import Builder
+from onnxq.graph.builder import Builder, rename
 from onnxq.graph.program import Program
 
 
@@ -38,7 +37,7 @@ def expose_codes(builder: Builder, original: Program) -> tuple[Program, IntegerI
     for name, node in exits.items():
         if names.setdefault(node.input[0], name) != name:
             twins[name] = names[node.input[0]]
-    _rename(builder.nodes, names)
+    rename(builder.nodes, names)
     for node in entries.values():
         node.op_type, node.input[0], node.output[0] = (
             "DequantizeLinear",
@@ -63,11 +62,3 @@ def _port(builder: Builder, node: onnx.NodeProto) -> Port:
     scale, zero = (builder.constants[name] for name in node.input[1:])
     signed = zero.dtype.kind == "i"
     return Port(dtype="int8" if signed else "uint8", scale=float(scale), zero_point=int(zero))
-
-
-def _rename(nodes: Iterable[onnx.NodeProto], names: Mapping[str, str]) -> None:
-    for node in nodes:
-        node.input[:] = [names.get(name, name) for name in node.input]
-        node.output[:] = [names.get(name, name) for name in node.output]
-        for attribute in node.attribute:
-            _rename(attribute.g.node, names)

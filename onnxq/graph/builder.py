@@ -1,7 +1,7 @@
 """Writing new ONNX graphs, node by node."""
 
 import hashlib
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -74,6 +74,9 @@ class Builder:
         self, op_type: str, inputs: Sequence[Operand], outputs: Sequence[str], **attrs: Any
     ) -> onnx.NodeProto:
         names = [x if isinstance(x, str) else self.constant(x) for x in inputs]
+        for name in outputs:
+            if name in self.constants:
+                self._set_aside(name)
         self.nodes.append(helper.make_node(op_type, names, outputs, **attrs))
         self._computed.update(outputs)
         return self.nodes[-1]
@@ -129,6 +132,12 @@ class Builder:
         model = helper.make_model(graph, opset_imports=self.opsets, ir_version=ir_version)
         return Program(model, weights)
 
+    def _set_aside(self, name: str) -> None:
+        """A node takes over a constant's name. The nodes so far keep its values, under another."""
+        other = self.names.fresh("k")
+        self.constants[other] = self.constants.pop(name)
+        rename(self.nodes, {name: other})
+
     def _attribute(self, key: str, value: Any) -> onnx.AttributeProto:
         if isinstance(value, onnx.AttributeProto):
             return value
@@ -152,6 +161,15 @@ def names_read(node: onnx.NodeProto) -> list[str]:
     """The node's inputs, and those of every node in its bodies."""
     inner = [n for attribute in node.attribute for n in attribute.g.node]
     return [*node.input, *(name for n in inner for name in names_read(n))]
+
+
+def rename(nodes: Iterable[onnx.NodeProto], names: Mapping[str, str]) -> None:
+    """Give tensors new names, in the nodes and in their bodies."""
+    for node in nodes:
+        node.input[:] = [names.get(name, name) for name in node.input]
+        node.output[:] = [names.get(name, name) for name in node.output]
+        for attribute in node.attribute:
+            rename(attribute.g.node, names)
 
 
 def attributes(node: onnx.NodeProto) -> dict[str, Any]:

@@ -105,6 +105,24 @@ def test_a_matmul_with_a_bias_runs_in_integers_whether_or_not_its_shapes_are_kno
     assert db > 35
 
 
+@pytest.mark.parametrize(
+    "reader",
+    [
+        "i = ArgMax<axis=1, keepdims=0>(x) h = Gather(w, i)",
+        "u = Mul(w, x) h = MatMul(x, u)",
+    ],
+)
+def test_a_body_may_share_its_weight_with_an_earlier_node(reader):
+    model = text_model(
+        f"""g (float[64,64] x, bool flag) => (float[64,64] y) {{ {reader} y = If(flag) <
+            then_branch = t () => (float[64,64] a) {{ a = MatMul(h, w) }},
+            else_branch = e () => (float[64,64] b) {{ b = Neg(h) }}> }}""",
+        w=weight(64, 64),
+    )
+    _, db = convert(model, lambda seed: {"x": normal(64, 64, seed=seed), "flag": np.array(True)})
+    assert db > 30
+
+
 ATTENTION = text_model(
     """g (int64[N,T] ids) => (float[N,T,64] y) {
         e = Gather(table, ids) h = LayerNormalization(e, gain, b)
