@@ -8,6 +8,7 @@ from typing import Annotated, Any, Self
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
 
 from onnxq.errors import InputError, brief, nearest
+from onnxq.files import check_version
 
 METADATA_KEY = "onnxq.preprocess"
 _VERSION = 1
@@ -94,8 +95,9 @@ class Preprocess(BaseModel):
             return None
         try:
             record = json.loads(metadata[METADATA_KEY])
-            if not isinstance(record, dict) or record.pop("version", None) != _VERSION:
-                raise ValueError(f"it is not of version {_VERSION}")
+            if not isinstance(record, dict) or "version" not in record:
+                raise ValueError("it has no version")
+            check_version(f"The model's record {METADATA_KEY}", record.pop("version"), _VERSION)
             return cls.model_validate(record)
         except (ValueError, RecursionError) as error:
             raise InputError(

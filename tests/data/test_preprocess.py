@@ -38,3 +38,8 @@ def test_a_bad_option_is_named(options, message):
 def test_a_record_that_is_not_understood_is_refused(record):
     with pytest.raises(InputError, match=r"onnxq\.preprocess"):
         Preprocess.from_metadata({"onnxq.preprocess": record})
+
+
+def test_a_later_record_asks_for_an_upgrade():
+    with pytest.raises(InputError, match="Upgrade onnxq"):
+        Preprocess.from_metadata({"onnxq.preprocess": '{"version": 2}'})
