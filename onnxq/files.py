@@ -1,4 +1,4 @@
-"""Writing files so that a failure leaves no half-written one, and no input is overwritten."""
+"""Reading and writing files. A failure leaves no half-written one, and no input is overwritten."""
 
 import json
 import os
@@ -27,10 +27,10 @@ def check_outputs(outputs: Iterable[PathLike | None], inputs: Iterable[object]) 
                 raise InputError(f"{path} is not a regular file. Give the name of a file to write.")
             if path.exists() and any(_holds(source, path) for source in sources):
                 raise InputError(f"{path} is an input. Choose another name for the output.")
-            if path.resolve() in claimed:
+            if _resolved(path) in claimed:
                 raise InputError(f"{path} is given for two outputs. Give each its own name.")
-            claimed.add(path.resolve())
-            tempfile.TemporaryFile(dir=path.resolve().parent).close()
+            claimed.add(_resolved(path))
+            tempfile.TemporaryFile(dir=_resolved(path).parent).close()
 
 
 @contextmanager
@@ -40,7 +40,7 @@ def staged(path: PathLike) -> Iterator[Path]:
     Files written beside the draft move with it, and arrive first. Each keeps the permissions of
     the file that it replaces.
     """
-    target = Path(path).resolve()
+    target = _resolved(path)
     with (
         _writing(Path(path)),
         tempfile.TemporaryDirectory(prefix=".onnxq-", dir=target.parent) as folder,
@@ -60,8 +60,8 @@ def staged(path: PathLike) -> Iterator[Path]:
 def check_output_folder(folder: Path, inputs: Iterable[object], replaceable: set[str]) -> None:
     """Refuse a folder that is tied up with an input, or that holds other files than these."""
     with _writing(folder):
-        target = folder.resolve()
-        for source in (Path(s).resolve() for s in inputs if isinstance(s, str | os.PathLike)):
+        target = _resolved(folder)
+        for source in (_resolved(s) for s in inputs if isinstance(s, str | os.PathLike)):
             if source.is_relative_to(target) or target.is_relative_to(source):
                 raise InputError(f"{folder} overlaps the input {source}. Choose a new folder.")
         if Path.cwd().is_relative_to(target):
@@ -79,7 +79,7 @@ def check_output_folder(folder: Path, inputs: Iterable[object], replaceable: set
 @contextmanager
 def staged_folder(path: Path) -> Iterator[Path]:
     """A draft folder that takes the place of `path`, as a whole, when the block ends well."""
-    target = path.resolve()
+    target = _resolved(path)
     with (
         _writing(path),
         tempfile.TemporaryDirectory(prefix=".onnxq-", dir=target.parent) as folder,
@@ -137,11 +137,16 @@ def _without_repeats(pairs: list[tuple[str, object]]) -> dict[str, object]:
     return dict(pairs)
 
 
+def _resolved(path: PathLike) -> Path:
+    """Before Python 3.13, Path.resolve raises a RuntimeError on a loop of links."""
+    return Path(os.path.realpath(path))
+
+
 def _holds(source: Path, file: Path) -> bool:
     """Whether `file` is the source, or a data file in the source folder."""
     if source.is_dir():
         is_data = file.suffix.lower() not in {".onnx", ".json", ".html"}
-        return is_data and file.resolve().is_relative_to(source.resolve())
+        return is_data and _resolved(file).is_relative_to(_resolved(source))
     return source.exists() and source.samefile(file)
 
 
