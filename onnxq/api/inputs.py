@@ -19,7 +19,7 @@ from onnxq.graph.program import Program
 from onnxq.graph.walk import model_nodes
 from onnxq.numerics.steps import StepForm
 from onnxq.options.base import flag_name
-from onnxq.options.groups import DataOptions, SchemeOptions
+from onnxq.options.groups import IMAGE_OPTIONS, DataOptions, SchemeOptions
 from onnxq.precision.defaults import check_widths, first_layers
 from onnxq.scheme.plan import FLOAT, LayerPlan, Plan, widths_used
 from onnxq.scheme.targets import Scheme, find_target
@@ -34,17 +34,14 @@ def open_samples(
     needs_labels: bool = True,
 ) -> Dataset:
     """Data for the first model. Without image options, those recorded in any of the models hold."""
-    fields = ("resize", "crop", "pixel_scale", "mean", "std", "bgr")
     preprocess = Preprocess.from_options(
-        options.preprocess, **{f: getattr(options, f) for f in fields}
+        options.preprocess, **{name: getattr(options, name) for name in IMAGE_OPTIONS}
     )
     if preprocess and not any(map(_is_images, options.sources)):
-        flags = map(
-            flag_name, options.model_dump(include={"preprocess", *fields}, exclude_defaults=True)
-        )
+        flags = ", ".join(options.image_flags)
         raise options.refusal(
             "Image options act on image files only, and the data is arrays. Store the arrays as "
-            f"the model takes them and leave out {', '.join(flags)}, or give a folder of images."
+            f"the model takes them and leave out {flags}, or give a folder of images."
         )
     for model in reversed(models):
         preprocess = preprocess or Preprocess.from_metadata(

@@ -1,5 +1,6 @@
 """Running one command, and turning its outcome into text and an exit status."""
 
+import io
 import json
 import signal
 import sys
@@ -10,6 +11,7 @@ from onnxq.cli.parser import parse
 from onnxq.errors import AccuracyError, InputError, printable
 from onnxq.options.commands import COMMANDS
 from onnxq.options.config import resolve
+from onnxq.options.groups import DataOptions
 
 SUCCESS, MISSED_LIMIT, BAD_INPUT, INTERRUPTED = 0, 1, 2, 130
 
@@ -17,6 +19,8 @@ SUCCESS, MISSED_LIMIT, BAD_INPUT, INTERRUPTED = 0, 1, 2, 130
 def main(arguments: list[str] | None = None) -> int:
     # A kill then unwinds as Ctrl-C does, and removes the temporary files.
     signal.signal(signal.SIGTERM, signal.default_int_handler)
+    if isinstance(sys.stdout, io.TextIOWrapper):  # its encoding may lack × or a name's letters
+        sys.stdout.reconfigure(errors="backslashreplace")
     try:
         return _run(**vars(parse(arguments)))
     except InputError as error:
@@ -46,12 +50,18 @@ def _run(command: str, models: list[str], **options: Any) -> int:
     except AccuracyError as error:
         result, message = error.result, str(error)
     if result is not None and as_json:
-        print(json.dumps(result.to_json()))
+        console().out(json.dumps(result.to_json()))  # unlike print, it is quiet on a closed pipe
     elif result is not None:
         import_module(f"onnxq.report.{command}").show(console(), result)
+    if isinstance(chosen, DataOptions) and chosen.data is None and chosen.image_flags:
+        _tell(f"Without --data, nothing used {', '.join(chosen.image_flags)}.")
     return _fail(message, MISSED_LIMIT) if message else SUCCESS
 
 
 def _fail(message: str, status: int) -> int:
-    print(f"onnxq: {printable(message)}", file=sys.stderr)
+    _tell(message)
     return status
+
+
+def _tell(message: str) -> None:
+    print(f"onnxq: {printable(message)}", file=sys.stderr)

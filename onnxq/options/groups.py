@@ -11,6 +11,7 @@ from onnxq.options.paths import ModelOutput, OtherOutput, PlanFile
 from onnxq.options.shapes import ShapeOptions
 
 SAMPLES = 256
+IMAGE_OPTIONS = ("resize", "crop", "pixel_scale", "mean", "std", "bgr")  # on top of a preset
 
 Width = int | None
 Repeated = Annotated[tuple[str, ...], BeforeValidator(lambda v: (v,) if isinstance(v, str) else v)]
@@ -30,6 +31,12 @@ class DataOptions(Options):
     def sources(self) -> tuple[Any, ...]:
         """All the data that the command reads."""
         return (self.data,)
+
+    @property
+    def image_flags(self) -> list[str]:
+        """The options that were given and act only on image files."""
+        values = {name: getattr(self, name) for name in ("preprocess", *IMAGE_OPTIONS)}
+        return [flag_name(name) for name, v in values.items() if v is not None and v is not False]
 
 
 class SampleOptions(DataOptions):

@@ -119,6 +119,43 @@ def test_image_options_need_images_among_the_commands_data(capsys):
     assert len(open_samples(options.data, options, [onnx.load(DIGITS)])) == len(IMAGE)
 
 
+def test_image_options_without_data_are_pointed_out(capsys):
+    assert main([*QUANTIZE, "--all-integer"]) == 0
+    assert main(["export", "out.onnx", "-o", "firmware", "--no-bgr"]) == 0
+    assert "Without --data" not in capsys.readouterr().err
+    assert main(["export", "out.onnx", "-o", "firmware", "--mean", "0", "--bgr"]) == 0
+    assert "Without --data, nothing used --mean, --bgr." in capsys.readouterr().err
+
+
+def test_letters_that_the_output_cannot_encode_are_spelled_out():
+    command = [sys.executable, "-m", "onnxq", "quantize", "--help"]
+    done = subprocess.run(
+        command, capture_output=True, env=os.environ | {"PYTHONIOENCODING": "ascii"}
+    )
+    assert done.returncode == 0 and rb"M \xd7 2^-n" in b" ".join(done.stdout.split())
+
+
+def test_json_into_a_closed_pipe_is_no_traceback():
+    reader, writer = os.pipe()
+    os.close(reader)
+    with os.fdopen(writer, "wb") as pipe:
+        command = [sys.executable, "-m", "onnxq", "targets", "--json"]
+        assert b"Error" not in subprocess.run(command, stdout=pipe, stderr=subprocess.PIPE).stderr
+
+
+@pytest.mark.parametrize(
+    "command",
+    [
+        [*QUANTIZE, "--report", "loop/page.html"],
+        ["export", "model.onnx", "-o", "loop/firmware"],
+        ["export", "model.onnx", "-o", "firmware", "--data", "loop"],
+    ],
+)
+def test_a_loop_of_links_is_bad_input(command):
+    Path("loop").symlink_to("loop")
+    assert main(command) == 2
+
+
 def test_a_replaced_file_keeps_its_permissions():
     Path("out.onnx").touch(0o600)
     assert main(QUANTIZE) == 0
