@@ -30,7 +30,10 @@ def blocked_lines(blocked: Mapping[str, str]) -> list[str]:
 def _drop_lines(drop: Drop, limit: float) -> list[str]:
     head = f"Budget: a drop of {limit:g} in {drop.measure}. Reached on {drop.samples} samples:"
     if drop.interval is None:
-        return [f"{head} {drop.points:.4g}. A metric of your own has no confidence interval."]
+        return [
+            f"{head} {drop.points:.4g}. Your metric was measured on those samples alone, and has "
+            "no confidence interval."
+        ]
     low, high = drop.interval
     lines = [f"{head} {drop.points:.2f} points (95% interval: {low:.2f} to {high:.2f})."]
     if drop.too_few_for(limit):

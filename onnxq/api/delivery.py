@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
@@ -50,6 +50,14 @@ class Quantized(Comparison):
     def curve(self) -> tuple[CurvePoint, ...]:
         """With a budget: size against error, from the smallest plan up."""
         return self.budget.curve if self.budget else ()
+
+    @property
+    def samples_text(self) -> str:
+        measured = f"{self.held_back} held-back samples" if self.held_back else "the same samples"
+        return (
+            f"Calibrated on {self.calibration_samples} samples. Measured on onnxruntime, on "
+            f"{measured}"
+        )
 
     @property
     def passed(self) -> bool:
@@ -101,6 +109,9 @@ def deliver(
         announce("Writing the model")
         write(job, quantization, draft)
         comparison = compare(conversion.reference, Subject.of(draft), conversion.judging)
+        if found := budget and budget.evaluated:
+            # A metric may hold its own ground truth for the evaluation data, so it sees no other.
+            comparison = replace(comparison, float_metric=found.float_metric, metric=found.metric)
         if comparison.label_fault:
             notes = [*notes, f"Top-1 was not measured. {comparison.label_fault}"]
         result = Quantized(

@@ -14,6 +14,7 @@ from onnxq.precision.allocator import allocate, extreme_plan
 from onnxq.precision.budget import Budget, Kind, average_bits, stored_weights
 from onnxq.scheme.plan import Plan
 from onnxq.verify.drop import Drop
+from onnxq.verify.fidelity import Fidelity
 
 _CURVE_POINTS = 12
 
@@ -38,6 +39,7 @@ class Outcome:
     blocked: Mapping[str, str]  # the layers measured forward, and the op with no gradient rule
     curve: tuple[CurvePoint, ...]
     drop: Drop | None = None
+    evaluated: Fidelity | None = None  # the delivered model on the evaluation data
 
     def to_json(self) -> dict[str, object]:
         found: dict[str, object] = {"kind": self.kind, "asked": self.asked, "reached": self.reached}

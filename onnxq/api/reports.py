@@ -63,11 +63,7 @@ def conversion_page(conversion: Conversion, result: "Quantized", draft: Path) ->
 
 
 def _outcome(result: "Quantized") -> list[str]:
-    measured = f"{result.held_back} held-back samples" if result.held_back else "the same samples"
-    lines = [
-        f"Calibrated on {result.calibration_samples} samples. Measured on onnxruntime, on "
-        f"{measured}."
-    ]
+    lines = [f"{result.samples_text}."]
     if result.output:
         return [f"Wrote {result.output}, with {result.average_bits:.3g} bits per weight.", *lines]
     return lines if result.model else ["No model was written; --force writes it.", *lines]

@@ -15,6 +15,7 @@ from onnxq.precision.rescue import Attempt, Tryer, rescue
 from onnxq.scheme.plan import FLOAT, Plan
 from onnxq.verify.compare import measure_fidelity
 from onnxq.verify.drop import Drop, drop_of
+from onnxq.verify.fidelity import Fidelity
 from onnxq.verify.limits import SLACK, UNKNOWN_GAP_DB, Miss
 
 _HALVINGS = 6  # of the range of sizes, which leaves about 2% between a pass and a failure
@@ -24,6 +25,7 @@ _HALVINGS = 6  # of the range of sizes, which leaves about 2% between a pass and
 class _Measured:
     plan: Plan
     size: int
+    fidelity: Fidelity
     drop: Drop
 
 
@@ -39,8 +41,9 @@ class _Judge:
     def attempt(self, choices: Choices) -> Attempt:
         tried, reference = self._try_plan(choices), self._conversion.reference
         with self._conversion.trial(tried.built) as written:
-            drop = drop_of(measure_fidelity(reference, written, self._data, self._metric))
-        self.record.append(_Measured(choices.plan, written.bytes, drop))
+            fidelity = measure_fidelity(reference, written, self._data, self._metric)
+        drop = drop_of(fidelity)
+        self.record.append(_Measured(choices.plan, written.bytes, fidelity, drop))
         if drop.points <= self.limit + SLACK:
             return tried
         least = min(measured.drop.points for measured in self.record)
@@ -81,8 +84,15 @@ def smallest_within(
         )
         for measured in sorted(judge.record, key=lambda measured: measured.size)
     )
-    blocked = allocation.losses.blocked
-    return best, Outcome("max_drop", judge.limit, final.drop.points, blocked, curve, final.drop)
+    return best, Outcome(
+        "max_drop",
+        judge.limit,
+        final.drop.points,
+        losses.blocked,
+        curve,
+        final.drop,
+        final.fidelity,
+    )
 
 
 def _bisect(conversion: Conversion, start: Allocation, judge: _Judge, best: Attempt) -> Attempt:

@@ -18,12 +18,7 @@ def show(out: Console, result: Quantized) -> None:
         say(out, note)
     if result.output:
         say(out, f"Wrote {result.output}", "bold")
-    measured = f"{result.held_back} held-back samples" if result.held_back else "the same samples"
-    say(
-        out,
-        f"Calibrated on {result.calibration_samples} samples. Measured on onnxruntime, on "
-        f"{measured}:",
-    )
+    say(out, f"{result.samples_text}:")
     rows = comparison_rows(result)
     rows.insert(1, ("Bits per weight", "", f"{result.average_bits:.3g}", ""))
     weakest, lowest = result.weakest_part, result.weakest
