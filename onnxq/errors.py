@@ -35,7 +35,7 @@ def printable(text: str) -> str:
     return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in text)
 
 
-def brief(error: BaseException, limit: int = 300) -> str:
+def brief(error: BaseException | str, limit: int = 300) -> str:
     """A library's error text on one short line."""
     text = " ".join(str(error).split()) or type(error).__name__
     return text if len(text) <= limit else text[:limit] + "..."

@@ -25,7 +25,7 @@ from onnxq.page.content import write_page
 from onnxq.passes import prepare
 from onnxq.precision.sensitivity import Granularity, Reduction, pooled, weight_derivatives
 from onnxq.precision.slopes import Loss
-from onnxq.precision.threshold import Change, Rule, apply_rule, percentile
+from onnxq.precision.threshold import DEFAULT_BITS, Change, Rule, apply_rule, percentile
 from onnxq.progress import announce
 from onnxq.scheme.plan import Plan, WeightBits, mean_bits, widths_used
 from onnxq.scheme.plan_file import load_plan, masks_path, save_plan
@@ -129,7 +129,7 @@ def sensitivity(
 def bits_text(bits: WeightBits | None) -> str:
     if len(widths := sorted(widths_used(bits))) > 1:
         return f"{'/'.join(map(str, widths))} (mean {mean_bits(bits):.2f})"
-    return str(widths[0] if widths else bits or 8)
+    return str(widths[0] if widths else bits or DEFAULT_BITS)
 
 
 def _row(layer: Layer, values: Array, cause: str | None) -> LayerSensitivity:

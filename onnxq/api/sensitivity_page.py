@@ -7,13 +7,13 @@ from onnxq.api.budget_text import blocked_lines
 from onnxq.page.charts import Point, decade_chart
 from onnxq.page.content import Command, Page, Section, Table, Verdict
 from onnxq.page.layers import bits_section
+from onnxq.precision.threshold import DEFAULT_BITS
 from onnxq.scheme.plan import Plan, mean_bits
 
 if TYPE_CHECKING:
     from onnxq.api.sensitivity import LayerSensitivity, Sensitivity
 
 _MARKED = 3
-_DEFAULT_BITS = 8
 
 
 def basis(result: "Sensitivity") -> str:
@@ -58,7 +58,7 @@ def sensitivity_page(result: "Sensitivity", model: Path | None, command: Command
 
 def _planned(plan: Plan, name: str) -> float:
     bits = plan[name].weight_bits if name in plan else None
-    return _DEFAULT_BITS if bits is None else mean_bits(bits)
+    return DEFAULT_BITS if bits is None else mean_bits(bits)
 
 
 def _cells(result: "Sensitivity", rank: int, layer: "LayerSensitivity") -> dict[str, str]:

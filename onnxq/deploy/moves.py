@@ -70,7 +70,7 @@ def _slice(source: Source, node: gs.Node, tensor: gs.Tensor, codes: Operation) -
 
 
 def _split(source: Source, node: gs.Node, tensor: gs.Tensor, codes: Operation) -> Operation:
-    source.setting(node, 1)
+    source.setting(node, 1)  # refuses sizes that depend on the sample
     axis = node.attrs.get("axis", 0) % len(codes.shape)
     earlier = node.outputs[: [t.name for t in node.outputs].index(tensor.name)]
     first = sum(source.shape(part)[axis] for part in earlier)

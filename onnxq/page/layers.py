@@ -4,11 +4,11 @@ from collections.abc import Mapping, Sequence
 
 from onnxq.page.charts import Point, layer_chart
 from onnxq.page.content import Section, Table
+from onnxq.scheme.widths import FLOAT_WIDTH
 from onnxq.verify import figures
 from onnxq.verify.layers import LayerError, noisiest
 
 _WIDEST = 8
-_FLOAT_BITS = 32
 
 
 def error_section(layers: Sequence[LayerError], obstacle: str) -> Section:
@@ -37,10 +37,10 @@ def bits_section(
     for name in names:
         weights, inputs = bits.get(name, (None, None))
         hint = f"{name}: {figures.bits_text(weights)}" + (f", input {inputs}" if inputs else "")
-        height = (weights or _FLOAT_BITS) if name in bits else None
-        columns.append(Point(height, hint, "muted" if height == _FLOAT_BITS else "main"))
+        height = (weights or FLOAT_WIDTH) if name in bits else None
+        columns.append(Point(height, hint, "muted" if height == FLOAT_WIDTH else "main"))
         dashes.append(Point(inputs, hint))
-    widths = [width for pair in bits.values() for width in pair if width and width < _FLOAT_BITS]
+    widths = [width for pair in bits.values() for width in pair if width and width < FLOAT_WIDTH]
     legend = [("main", "weights")]
     legend += [("dash", "integer input")] if any(point.value for point in dashes) else []
     legend += [("muted", "float weights")] if any(p.tone == "muted" for p in columns) else []

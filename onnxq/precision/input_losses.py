@@ -14,11 +14,11 @@ from onnxq.graph.edit import Editor, tidy
 from onnxq.graph.interface import Array
 from onnxq.graph.layers import Layer
 from onnxq.numerics.ranges import Spread, grid_errors, sample_spread, search_grid
+from onnxq.precision.damage import GAIN_SAMPLES
 from onnxq.progress import track
 from onnxq.scheme.targets import Scheme
 
 _VALUES_PER_TENSOR = 2**16
-_MEASURED_SAMPLES = 2
 
 
 def input_losses(
@@ -35,7 +35,7 @@ def input_losses(
     tidy(graph)
     spreads, blocked = _weighted_values(graph, [layer.input.name for layer in layers], samples)
     stuck = [layer.input for layer in layers if layer.input.name in blocked]
-    gains = measured_gains(graph, stuck, samples.first(_MEASURED_SAMPLES))
+    gains = measured_gains(graph, stuck, samples.first(GAIN_SAMPLES))
     losses = {}
     for layer in layers:
         spread = spreads[layer.input.name]

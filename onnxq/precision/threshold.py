@@ -12,7 +12,7 @@ from onnxq.scheme.widths import FLOAT_WIDTH
 
 Widths = tuple[int, int]  # the fewest and the most bits; more than 8 stands for float
 
-_DEFAULT = 8  # what a layer gets where no plan names it
+DEFAULT_BITS = 8  # what a layer gets where no plan names it
 
 
 @dataclass(frozen=True)
@@ -45,11 +45,11 @@ def apply_rule(
     layers: Mapping[str, Layer], values: Mapping[str, Array], rule: Rule, start: Plan | None
 ) -> Ruling:
     """A width within its range stays, and any other moves to the nearest end of it."""
-    plan = dict.fromkeys(layers, LayerPlan(_DEFAULT)) if start is None else dict(start)
+    plan = dict.fromkeys(layers, LayerPlan(DEFAULT_BITS)) if start is None else dict(start)
     changes, left_alone = [], []
     for name, layer in layers.items():
         entry = plan.get(name, LayerPlan())
-        before = entry.weight_bits or _DEFAULT
+        before = entry.weight_bits or DEFAULT_BITS
         old = bits_per_weight(layer, FLOAT_WIDTH if before == FLOAT else before)
         assert old is not None
         above = _per_weight(layer, values[name] >= rule.threshold)

@@ -3,6 +3,7 @@
 from rich.console import Console
 
 from onnxq.api.inspect import FloatLayer, Input, Inspected, QuantizedLayer
+from onnxq.data import axes
 from onnxq.graph.interface import Shape
 from onnxq.numerics.steps import as_fixed_point
 from onnxq.report.terminal import say, table
@@ -57,8 +58,7 @@ def _input_text(entry: Input) -> str:
 
 
 def _shape_text(shape: Shape | None) -> str:
-    sizes = ("?" if size is None else str(size) for size in shape or ())
-    return "of any shape" if shape is None else f"[{', '.join(sizes)}]"
+    return "of any shape" if shape is None else axes.show(shape)
 
 
 def _float_row(layer: FloatLayer) -> tuple[str, ...]:

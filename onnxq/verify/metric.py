@@ -25,7 +25,7 @@ def apply_metric(
         score = math.nan
     if not math.isfinite(score):
         raise InputError(
-            f"The metric returned {brief(Exception(repr(answer)), 60)}. "
+            f"The metric returned {brief(repr(answer), 60)}. "
             "Return one finite number, higher for a better model."
         )
     return score
