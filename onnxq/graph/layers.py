@@ -114,6 +114,8 @@ class Layer:
             return "it is a table look-up"
         if not op_of(self.node).product:
             return f"standard ONNX has no integer {self.op}"
+        if constant(self.input) is not None:
+            return "its input is a constant"
         if self.slot == 0 or self.weight.ndim == 1:
             return "its operands are in a form that has no integer kernel"
         if bias is not None and (constant(bias) is None or bias.shape != (self.channels,)):
@@ -181,6 +183,8 @@ def layers_of(node: gs.Node, nested: bool = False) -> list[Layer]:
     slots = [
         slot for slot in op_of(node).weights if _is_weight(node, constant(operand(node, slot)))
     ]
+    if op_of(node).product:
+        del slots[1:]  # of two constants, the other is the input
     return [Layer(node.name + ("/R" if slot == 2 else ""), node, slot, nested) for slot in slots]
 
 

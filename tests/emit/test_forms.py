@@ -123,6 +123,25 @@ def test_a_body_may_share_its_weight_with_an_earlier_node(reader):
     assert db > 30
 
 
+@pytest.mark.parametrize(
+    ("product", "left", "right"),
+    [
+        ("d = MatMul(a, b)", (64, 4), (4, 64)),
+        ("d = Gemm(a, b)", (64, 4), (4, 64)),
+        ("c = Conv(a, b) d = Squeeze(c)", (1, 4, 64), (64, 4, 1)),
+    ],
+)
+def test_a_product_of_constants_may_be_too_large_to_fold(product, left, right):
+    model = text_model(
+        f"g (float[N,64] x) => (float[N,64] y) {{ {product} y = MatMul(x, d) }}",
+        a=weight(*left),
+        b=weight(*right),
+    )
+    result, db = convert(model, noise(4, 64))
+    assert list(result.float_layers.values()) == ["its input is a constant"]
+    assert db > 35
+
+
 ATTENTION = text_model(
     """g (int64[N,T] ids) => (float[N,T,64] y) {
         e = Gather(table, ids) h = LayerNormalization(e, gain, b)
