@@ -1,7 +1,8 @@
 """Where a convolution's kernel lies on its input, with `auto_pad` and `output_shape` worked out."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
@@ -24,19 +25,27 @@ def window_of(layer: Layer, spatial: Sequence[int]) -> Window:
     sizes, kernel = np.array(spatial), np.array(layer.weight.shape[2:])
     strides, dilations = (np.array(attrs.get(key, [1] * rank)) for key in ("strides", "dilations"))
     pads = np.array(attrs.get("pads", [0] * 2 * rank)).reshape(2, rank)
-    extent, mode = (kernel - 1) * dilations + 1, attrs.get("auto_pad", "NOTSET")
-    same = mode.startswith("SAME")
+    extent, same = (kernel - 1) * dilations + 1, attrs.get("auto_pad", "").startswith("SAME")
     if layer.op == "Conv":
-        total = (
-            np.maximum((-(-sizes // strides) - 1) * strides + extent - sizes, 0)
-            if same
-            else pads.sum(0)
-        )
-        output = (sizes + total - extent) // strides + 1
+        output = -(-sizes // strides) if same else (sizes + pads.sum(0) - extent) // strides + 1
+        wide, narrow = sizes, output
     else:
         full = (sizes - 1) * strides + extent + np.array(attrs.get("output_padding", 0))
         output = np.minimum(sizes * strides, full) if same else full - pads.sum(0)
         output = np.array(attrs.get("output_shape", output)[-rank:])
-        total, same = np.maximum(full - output, 0), same or "output_shape" in attrs
-    begins = pads[0] if not same else total // 2 if mode == "SAME_UPPER" else total - total // 2
+        wide, narrow = output, sizes
+    begins = np.array(padding_before(attrs, ((narrow - 1) * strides + extent - wide).tolist()))
     return Window(*(tuple(v.tolist()) for v in (kernel, strides, dilations, begins, output)))
+
+
+def padding_before(attrs: Mapping[str, Any], overhangs: Sequence[int]) -> list[int]:
+    """A convolution's or pool's padding at the start of each spatial axis.
+
+    `overhangs` says by how much all windows together are longer than the axis that they lie on:
+    the input's, or for a ConvTranspose the output's.
+    """
+    mode, rank = attrs.get("auto_pad", "NOTSET"), len(overhangs)
+    if not mode.startswith("SAME") and "output_shape" not in attrs:
+        return attrs.get("pads", [0] * rank)[:rank]
+    total = np.maximum(np.add(overhangs, attrs.get("output_padding", 0)), 0)
+    return (total // 2 if mode == "SAME_UPPER" else total - total // 2).tolist()

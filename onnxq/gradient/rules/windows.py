@@ -6,6 +6,7 @@ from itertools import product
 from typing import Any
 
 from onnxq.gradient.value import Shape, Value
+from onnxq.graph.windows import padding_before
 
 
 @dataclass(frozen=True)
@@ -38,19 +39,10 @@ def windows_of(
     attrs: dict[str, Any], wide: Shape, narrow: Shape, kernel: Sequence[int]
 ) -> list[Window]:
     """One per spatial axis. For a ConvTranspose, `wide` is the output's shape."""
-    ones, zeros = [1] * len(kernel), [0] * len(kernel)
-    mode = attrs.get("auto_pad", "NOTSET")
-    steps = attrs.get("strides", ones), attrs.get("dilations", ones)
-    windows = []
-    for axis, sizes in enumerate(zip(wide[2:], narrow[2:], kernel, *steps, strict=True)):
-        window = Window(*sizes)
-        if mode.startswith("SAME") or "output_shape" in attrs:
-            total = max(window.after + attrs.get("output_padding", zeros)[axis], 0)
-            before = total // 2 if mode == "SAME_UPPER" else total - total // 2
-        else:
-            before = attrs.get("pads", zeros)[axis]
-        windows.append(replace(window, before=before))
-    return windows
+    steps = (attrs.get(key, [1] * len(kernel)) for key in ("strides", "dilations"))
+    unpadded = [Window(*sizes) for sizes in zip(wide[2:], narrow[2:], kernel, *steps, strict=True)]
+    befores = padding_before(attrs, [window.after for window in unpadded])
+    return [replace(w, before=before) for w, before in zip(unpadded, befores, strict=True)]
 
 
 def padded(x: Value, windows: Sequence[Window], first: int = 2) -> Value:
