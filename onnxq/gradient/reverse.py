@@ -14,6 +14,7 @@ from onnxq.gradient.tracing import Example
 from onnxq.gradient.value import NoRule, Value
 from onnxq.graph.builder import Builder, attributes, names_read
 from onnxq.graph.ops import op_named
+from onnxq.graph.walk import op_name
 
 
 @dataclass(frozen=True)
@@ -102,7 +103,7 @@ def _links(
 
 
 def _link(node: onnx.NodeProto, override: Rule | Fused | None) -> _Link:
-    op = f"{node.domain}.{node.op_type}" if node.domain else node.op_type
+    op = op_name(node)
     if isinstance(override, Fused):
         return _Link(node, op, override.inputs, override.rule)
     return _Link(node, op, names_read(node), override or RULES.get(op))

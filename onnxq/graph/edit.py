@@ -41,6 +41,11 @@ def all_nodes(graph: gs.Graph) -> Iterator[gs.Node]:
         yield from scope.nodes
 
 
+def nodes_inside(node: gs.Node) -> list[gs.Node]:
+    """The nodes of the node's bodies, at every depth."""
+    return [inner for body in bodies(node) for inner in all_nodes(body)]
+
+
 def operand(node: gs.Node, index: int) -> gs.Tensor | None:
     """The node's input at `index`, or None where it is omitted."""
     return node.inputs[index] if index < len(node.inputs) and node.inputs[index].name else None
@@ -117,7 +122,7 @@ def tidy(graph: gs.Graph) -> None:
         ordered = _after_their_inputs(wanted, makers)
         for node in scope.nodes:
             if id(node) not in needed:
-                for inner in [node, *(n for body in bodies(node) for n in all_nodes(body))]:
+                for inner in [node, *nodes_inside(node)]:
                     inner.inputs.clear()
                     inner.outputs.clear()
         scope.nodes = ordered

@@ -6,9 +6,9 @@ from typing import Any
 
 import numpy as np
 import onnx
-from numpy.typing import NDArray
 
-Array = NDArray[Any]
+from onnxq.numerics import Array as Array
+
 Feed = dict[str, Any]  # an array per input, or a list of arrays for a sequence
 Shape = tuple[int | str | None, ...]  # fixed, named or unknown sizes
 Shapes = Mapping[str, tuple[int, ...]]  # of every float32 tensor, in one real run
@@ -24,9 +24,13 @@ class InputSpec:
 
 
 def input_specs(model: onnx.ModelProto) -> list[InputSpec]:
+    return [_spec(value) for value in fed_inputs(model.graph)]
+
+
+def fed_inputs(graph: onnx.GraphProto) -> list[onnx.ValueInfoProto]:
     """The inputs that a caller must feed: those that are not also initializers."""
-    stored = {tensor.name for tensor in model.graph.initializer}
-    return [_spec(value) for value in model.graph.input if value.name not in stored]
+    stored = {tensor.name for tensor in graph.initializer}
+    return [value for value in graph.input if value.name not in stored]
 
 
 def declared_dtype(tensor: onnx.TypeProto.Tensor) -> np.dtype[Any] | None:

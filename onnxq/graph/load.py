@@ -13,7 +13,7 @@ import onnx_graphsurgeon as gs
 from onnx import AttributeProto
 
 from onnxq.graph.edit import Node, all_nodes, tidy
-from onnxq.graph.interface import Array, declared_dtype, declared_shape
+from onnxq.graph.interface import Array, declared_dtype, declared_shape, fed_inputs
 from onnxq.graph.names import Names
 from onnxq.graph.program import Program
 from onnxq.graph.walk import op_name
@@ -41,8 +41,7 @@ class _Loader:
 
     def graph(self, proto: onnx.GraphProto, outer: Scope) -> gs.Graph:
         scope = outer.new_child()
-        stored = {tensor.name for tensor in proto.initializer}
-        fed = [value.name for value in proto.input if value.name not in stored]
+        fed = [value.name for value in fed_inputs(proto)]
         types = {v.name: v.type for v in [*proto.value_info, *proto.output, *proto.input]}
         literals = {n.output[0]: values for n in proto.node if (values := _literal(n)) is not None}
         computing = [n for n in proto.node if literals.keys().isdisjoint(n.output)]

@@ -13,6 +13,7 @@ from onnx import helper
 
 from onnxq.graph import limits
 from onnxq.graph.builder import Builder
+from onnxq.graph.interface import fed_inputs
 from onnxq.graph.ops import op_named
 from onnxq.graph.program import Program
 from onnxq.graph.read import model_files
@@ -29,9 +30,7 @@ def save_model(
 ) -> None:
     """Write the builder's nodes. Past 2 GB, the weights go to `NAME.data` beside the file."""
     source = original.proto.graph
-    stored = {tensor.name for tensor in source.initializer}
-    inputs = [value for value in source.input if value.name not in stored]
-    program = _compact(builder.finish(inputs, source.output))
+    program = _compact(builder.finish(fed_inputs(source), source.output))
     _describe(program.proto, original.proto, metadata)
     if program.nbytes < limits.MAX_PROTO_BYTES:
         model = program.embedded()

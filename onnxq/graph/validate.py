@@ -14,7 +14,7 @@ from onnx import helper, version_converter
 
 from onnxq.errors import InputError, brief
 from onnxq.graph import limits
-from onnxq.graph.interface import input_specs
+from onnxq.graph.interface import fed_inputs, input_specs
 from onnxq.graph.walk import Body, bodies_of, model_nodes, scopes
 
 # What onnx's C++ code raises on a model that it cannot handle. They share no base class.
@@ -177,8 +177,7 @@ def _ends(body: Body) -> tuple[list[str], list[str]]:
     if isinstance(body, onnx.FunctionProto):
         return list(body.input), list(body.output)
     stored = [tensor.name for tensor in body.initializer]
-    listed = set(stored)
-    fed = [value.name for value in body.input if value.name not in listed]
+    fed = [value.name for value in fed_inputs(body)]
     return stored + fed, [value.name for value in body.output]
 
 

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 import onnx_graphsurgeon as gs
 
-from onnxq.graph.edit import all_nodes, producer, reads, variables
+from onnxq.graph.edit import nodes_inside, producer, reads, variables
 from onnxq.graph.interface import Shapes
 from onnxq.graph.layers import layers_of
 from onnxq.graph.ops import op_of
@@ -52,7 +52,7 @@ def _downstream(graph: gs.Graph, stops: set[str]) -> set[str]:
     """The tensors whose values depend on a layer, other than through the nodes in `stops`."""
     found: set[str] = set()
     for node in graph.nodes:
-        inner = [node, *(n for body in node.subgraphs() for n in all_nodes(body))]
+        inner = [node, *nodes_inside(node)]
         follows = not op_of(node).shape_only and any(t.name in found for t in reads(node))
         if node.name not in stops and (follows or any(layers_of(n) for n in inner)):
             found.update(tensor.name for tensor in variables(node.outputs))

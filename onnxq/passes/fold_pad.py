@@ -3,7 +3,16 @@
 import numpy as np
 import onnx_graphsurgeon as gs
 
-from onnxq.graph.edit import Editor, constant, operand, producer, rank, rewrite, variables
+from onnxq.graph.edit import (
+    Editor,
+    constant,
+    operand,
+    pads_with_zeros,
+    producer,
+    rank,
+    rewrite,
+    variables,
+)
 from onnxq.graph.interface import Array
 
 
@@ -30,8 +39,7 @@ def _spatial_zeros(pad: gs.Node) -> list[int] | None:
     """The Pad's widths in the form that a Conv takes, if it only adds zeros on spatial axes."""
     if pad.attrs.get("mode", "constant") != "constant" or variables(pad.inputs[1:]):
         return None
-    widths, value = pad_widths(pad), constant(operand(pad, 2))
-    if widths is None or (value is not None and value.any()):
+    if (widths := pad_widths(pad)) is None or not pads_with_zeros(pad):
         return None
     if widths.shape[1] < 3 or widths[:, :2].any() or widths.min() < 0:
         return None

@@ -5,6 +5,7 @@ from typing import Literal
 
 from onnxq.errors import InputError, nearest
 from onnxq.numerics.steps import Scales, StepForm
+from onnxq.scheme.plan import WIDTHS
 
 
 @dataclass(frozen=True)
@@ -13,8 +14,8 @@ class Target:
     summary: str
     symmetric: bool = False  # int8 activations with zero point 0, in place of uint8
     per_channel: bool = True
-    weight_widths: tuple[int, ...] = (2, 3, 4, 5, 6, 7, 8)
-    input_widths: tuple[int, ...] = (2, 3, 4, 5, 6, 7, 8)
+    weight_widths: tuple[int, ...] = WIDTHS
+    input_widths: tuple[int, ...] = WIDTHS
     packing: bool = True  # weights below 8 bits are packed, and unpacked at load
     scales: Scales = "fixed"
     code_ops: bool = True  # Clip and Pad may work on codes, between a Q and its DQ
