@@ -11,7 +11,7 @@ from onnxq.scheme.encodings import LayerCodes
 from onnxq.scheme.targets import Target
 
 
-def stored_codes(builder: Builder, layer: Layer, encoded: LayerCodes, target: Target) -> str:
+def _stored_codes(builder: Builder, layer: Layer, encoded: LayerCodes, target: Target) -> str:
     return (
         write_codes(builder, layer, encoded) if target.packing else builder.constant(encoded.codes)
     )
@@ -26,7 +26,7 @@ def integer_operands(
     phases: int,
 ) -> list[str]:
     """The weight and any bias, as the DQ nodes that fuse into an integer kernel."""
-    codes = stored_codes(builder, layer, encoded, target)
+    codes = _stored_codes(builder, layer, encoded, target)
     per_channel = target.per_channel and not layer.batched and layer.channels > 1
     axis = layer.view_order[1] - 1
     if layer.op == "ConvTranspose" and layer.groups > 1 and per_channel:
@@ -55,7 +55,7 @@ def integer_operands(
 
 def folded_weight(builder: Builder, layer: Layer, encoded: LayerCodes, target: Target) -> str:
     """Float weights that the runtime works out once, at load. A DQ would run every time."""
-    codes = stored_codes(builder, layer, encoded, target)
+    codes = _stored_codes(builder, layer, encoded, target)
     if target.casts:
         values = builder.op("Cast", codes, to=TensorProto.FLOAT)
     else:
@@ -70,9 +70,10 @@ def folded_weight(builder: Builder, layer: Layer, encoded: LayerCodes, target: T
 
 
 def look_up(
-    builder: Builder, layer: Layer, encoded: LayerCodes, codes: str, ids: str, out: str
+    builder: Builder, layer: Layer, encoded: LayerCodes, target: Target, ids: str, out: str
 ) -> None:
     """An embedding: only the rows that are asked for become floats."""
+    codes = _stored_codes(builder, layer, encoded, target)
     rows = builder.op("Gather", codes, ids, name=layer.name)
     steps = builder.op("Gather", encoded.steps.reshape(-1, *[1] * (layer.weight.ndim - 1)), ids)
     builder.op("Mul", builder.op("Cast", rows, to=TensorProto.FLOAT), steps, out=out)

@@ -5,9 +5,10 @@ from collections.abc import Iterable
 import numpy as np
 import onnx_graphsurgeon as gs
 
-from onnxq.emit.weights import folded_weight, integer_operands, look_up, stored_codes
+from onnxq.emit.weights import folded_weight, integer_operands, look_up
+from onnxq.emit.workarounds import Guards, needs_gemm, write_as_gemm
 from onnxq.graph.builder import Builder, Operand
-from onnxq.graph.edit import all_nodes, clamp_bounds, constant, operand, producer, reads, variables
+from onnxq.graph.edit import clamp_bounds, constant, nodes_inside, reads, variables
 from onnxq.graph.layers import Layer, layers_of
 from onnxq.graph.ops import Kernel, op_of
 from onnxq.numerics.grid import Grid
@@ -47,7 +48,7 @@ class Writer:
         self._codes: dict[tuple[str, Site], str] = {}
         self._values: dict[tuple[str, Site], str] = {}
         self._rows: dict[tuple[str, Site], tuple[str, str]] = {}
-        self._shielded: dict[str, str] = {}
+        self._guards = Guards(builder, placement, scheme.target)
 
     def write(self, nodes: Iterable[gs.Node]) -> None:
         for node in nodes:
@@ -124,22 +125,10 @@ class Writer:
         encoded = self.encodings.layers[layer.name]
         operands = integer_operands(self.builder, layer, encoded, step, target, phases)
         results = self._results(layer.node)
-        if layer.op != "MatMul" or encoded.bias is None or not target.reshape_layers:
-            self.builder.copy(layer.node, [self._on_grid(layer.input, site), *operands], results)
-            return
-        # Where it knows the shapes, onnxruntime would join a MatMul and its Add into a float Gemm.
-        rows, leading = self._as_rows(layer, site)
-        product = self.builder.op("Gemm", rows, *operands, name=layer.name)
-        sizes = [
-            size if isinstance(size, int) and size else -1 for size in layer.output.shape or ()
-        ]
-        if sizes and sizes[:-1].count(-1) <= 1:
-            shape = self.builder.constant(np.array([*sizes[:-1], layer.channels]))
+        if needs_gemm(layer, encoded, target):
+            write_as_gemm(self.builder, layer, *self._as_rows(layer, site), operands, results[0])
         else:
-            shape = self.builder.op("Concat", leading, np.array([layer.channels]), axis=0)
-        self.builder.op(
-            "Reshape", product, shape, allowzero=int(self.builder.makes(shape)), out=results[0]
-        )
+            self.builder.copy(layer.node, [self._on_grid(layer.input, site), *operands], results)
 
     def _as_rows(self, layer: Layer, site: Site) -> tuple[str, str]:
         """The layer's input as a matrix on its grid, and the sizes that became its rows."""
@@ -203,58 +192,28 @@ class Writer:
             return
         for tensor in variables(reads(node)):
             self.floats(tensor)
-        inputs: list[Operand] = [self._float_operand(node, tensor) for tensor in node.inputs]
+        values = self._guards.operands(node, [self.floats(tensor) for tensor in node.inputs])
+        inputs: list[Operand] = [*values]
+        target = self.scheme.target
         for layer in layers_of(node):
             if encoded := self.encodings.layers.get(layer.name):
-                if layer.op == "Gather" and self.scheme.target.casts:
-                    codes = stored_codes(self.builder, layer, encoded, self.scheme.target)
-                    look_up(
-                        self.builder, layer, encoded, codes, str(inputs[1]), *self._results(node)
-                    )
+                if layer.op == "Gather" and target.casts:
+                    look_up(self.builder, layer, encoded, target, values[1], *self._results(node))
                     return
-                inputs[layer.slot] = folded_weight(self.builder, layer, encoded, self.scheme.target)
+                inputs[layer.slot] = folded_weight(self.builder, layer, encoded, target)
                 if encoded.bias is not None:
                     inputs[2:] = [encoded.bias]
-        if _may_shrink_cubically(node) and self.placement.reads:
-            # onnxruntime would carry its integer layout into a Resize that has no kernel for it.
-            inputs[0] = self.builder.op("Reshape", inputs[0], self.builder.op("Shape", inputs[0]))
         self._define_nested_weights(node)
         self.builder.copy(node, inputs, self._results(node))
 
     def _define_nested_weights(self, node: gs.Node) -> None:
         """A body's weights become floats outside it, under the names that the body reads."""
-        inner = (n for body in node.subgraphs() for n in all_nodes(body))
-        layers: Iterable[Layer] = (layer for n in inner for layer in layers_of(n, nested=True))
-        for layer in layers:
-            name = layer.node.inputs[layer.slot].name
+        for layer in (layer for n in nodes_inside(node) for layer in layers_of(n, nested=True)):
+            name = layer.weight_tensor.name
             if (encoded := self.encodings.layers.get(layer.name)) and not self.builder.makes(name):
                 weight = folded_weight(self.builder, layer, encoded, self.scheme.target)
                 self.builder.op("Identity", weight, out=name)
 
-    def _float_operand(self, node: gs.Node, tensor: gs.Tensor) -> str:
-        """The tensor's value, behind a one-input Sum where onnxruntime must not see its DQ.
-
-        It would quantize a float layer between a DQ and a Q, and repeat a DQ for each reader.
-        """
-        source = tensor
-        while not self.placement.held(source.name) and (maker := producer(source)) is not None:
-            if op_of(maker).kernel is not Kernel.MOVES:
-                break
-            source = maker.inputs[0]
-        float_readers = [n for n in value_readers(tensor) if n.name not in self.placement.reads]
-        exposed = op_of(node).product or (source is tensor and len(float_readers) > 1)
-        if not (exposed and self.placement.held(source.name) and self.scheme.target.float_layers):
-            return self.floats(tensor)
-        if tensor.name not in self._shielded:
-            self._shielded[tensor.name] = self.builder.op("Sum", self.floats(tensor))
-        return self._shielded[tensor.name]
-
 
 def _parameters(grid: Grid) -> tuple[np.float32, np.integer]:
     return np.float32(grid.step), grid.dtype(grid.zero_point)
-
-
-def _may_shrink_cubically(node: gs.Node) -> bool:
-    scales = constant(operand(node, 2))
-    grows = scales is not None and scales.size and (scales >= 1).all()
-    return node.attrs.get("mode") == "cubic" and not grows

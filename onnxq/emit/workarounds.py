@@ -1,0 +1,75 @@
+"""Forms that change no value, and keep onnxruntime's optimizer from undoing the placement."""
+
+from collections.abc import Sequence
+
+import numpy as np
+import onnx_graphsurgeon as gs
+
+from onnxq.graph.builder import Builder
+from onnxq.graph.edit import constant, operand, producer
+from onnxq.graph.layers import Layer
+from onnxq.graph.ops import Kernel, op_of
+from onnxq.place.kernels import value_readers
+from onnxq.scheme.encodings import LayerCodes
+from onnxq.scheme.placement import Placement
+from onnxq.scheme.targets import Target
+
+
+def needs_gemm(layer: Layer, encoded: LayerCodes, target: Target) -> bool:
+    """Where it knows the shapes, onnxruntime would join a MatMul and its Add into a float Gemm."""
+    return layer.op == "MatMul" and encoded.bias is not None and target.reshape_layers
+
+
+def write_as_gemm(
+    builder: Builder, layer: Layer, rows: str, leading: str, operands: Sequence[str], out: str
+) -> None:
+    """A MatMul whose input is given as a matrix, and as the sizes that became its rows."""
+    product = builder.op("Gemm", rows, *operands, name=layer.name)
+    sizes = [size if isinstance(size, int) and size else -1 for size in layer.output.shape or ()]
+    if sizes and sizes[:-1].count(-1) <= 1:
+        shape = builder.constant(np.array([*sizes[:-1], layer.channels]))
+    else:
+        shape = builder.op("Concat", leading, np.array([layer.channels]), axis=0)
+    builder.op("Reshape", product, shape, allowzero=int(builder.makes(shape)), out=out)
+
+
+class Guards:
+    """Nodes that do nothing but hide the integer part of a model from a float node."""
+
+    def __init__(self, builder: Builder, placement: Placement, target: Target) -> None:
+        self._builder, self._placement, self._target = builder, placement, target
+        self._sums: dict[str, str] = {}
+
+    def operands(self, node: gs.Node, values: Sequence[str]) -> list[str]:
+        """What a float node is to read, given the values of its inputs."""
+        guarded = [
+            self._behind_sum(value) if self._must_hide_dq(node, tensor) else value
+            for tensor, value in zip(node.inputs, values, strict=True)
+        ]
+        if _may_shrink_cubically(node) and self._placement.reads:
+            # onnxruntime would carry its integer layout into a Resize that has no kernel for it.
+            shape = self._builder.op("Shape", guarded[0])
+            guarded[0] = self._builder.op("Reshape", guarded[0], shape)
+        return guarded
+
+    def _must_hide_dq(self, node: gs.Node, tensor: gs.Tensor) -> bool:
+        """onnxruntime quantizes a float layer between a DQ and a Q, and copies a DQ per reader."""
+        held, source = self._placement.held, tensor
+        while not held(source.name) and (maker := producer(source)) is not None:
+            if op_of(maker).kernel is not Kernel.MOVES:
+                break
+            source = maker.inputs[0]
+        float_readers = [n for n in value_readers(tensor) if n.name not in self._placement.reads]
+        exposed = op_of(node).product or (source is tensor and len(float_readers) > 1)
+        return exposed and held(source.name) is not None and self._target.float_layers
+
+    def _behind_sum(self, value: str) -> str:
+        if value not in self._sums:
+            self._sums[value] = self._builder.op("Sum", value)
+        return self._sums[value]
+
+
+def _may_shrink_cubically(node: gs.Node) -> bool:
+    scales = constant(operand(node, 2))
+    grows = scales is not None and scales.size and (scales >= 1).all()
+    return node.attrs.get("mode") == "cubic" and not grows
