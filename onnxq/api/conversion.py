@@ -1,15 +1,15 @@
 """The start of every command that writes a model: read, prepare, sample, and plan."""
 
-import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
-from pathlib import Path
 
 import numpy as np
 import onnx_graphsurgeon as gs
 
-from onnxq.api.inputs import check_room_for_widths, open_samples, scheme_for
+from onnxq.api.drafts import throwaway
+from onnxq.api.inputs import open_samples
+from onnxq.api.scheme import check_room_for_widths, scheme_for
 from onnxq.data import Dataset
 from onnxq.errors import InputError
 from onnxq.files import PathLike, check_outputs
@@ -58,8 +58,7 @@ class Conversion:
     @contextmanager
     def trial(self, quantization: Quantization) -> Iterator[Subject]:
         """The model as a temporary file, to be measured."""
-        with tempfile.TemporaryDirectory(prefix="onnxq-") as folder:
-            path = Path(folder) / (self.options.output or Path("model.onnx")).name
+        with throwaway(self.options.output) as path:
             write(self.job, quantization, path)
             yield Subject.of(path)
 

@@ -1,18 +1,16 @@
 """The end of every command that writes a model: measure the file, judge it, and hand it over."""
 
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
-from tempfile import TemporaryDirectory
 
 import onnx
 
 from onnxq.api.conversion import Conversion
+from onnxq.api.drafts import drafted
 from onnxq.api.outcome import CurvePoint, Outcome
 from onnxq.api.reports import conversion_page
 from onnxq.errors import AccuracyError
-from onnxq.files import staged
 from onnxq.graph.layers import find_layers
 from onnxq.page.content import write_page
 from onnxq.pipeline import Quantization, write
@@ -80,17 +78,6 @@ class Quantized(Comparison):
             "failures": list(self.failures),
             "passed": self.passed,
         }
-
-
-@contextmanager
-def drafted(output: Path | None) -> Iterator[Path]:
-    """A path to write the model to. It becomes `output`, or without one is thrown away."""
-    if output:
-        with staged(output) as draft:
-            yield draft
-    else:
-        with TemporaryDirectory(prefix="onnxq-") as folder:
-            yield Path(folder) / "model.onnx"
 
 
 def deliver(

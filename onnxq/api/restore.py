@@ -7,8 +7,9 @@ import numpy as np
 import onnx
 
 from onnxq.api.conversion import check_paths, prepare_model, start_conversion
-from onnxq.api.delivery import Quantized, deliver, drafted
-from onnxq.api.inputs import scheme_for
+from onnxq.api.delivery import Quantized, deliver
+from onnxq.api.drafts import drafted
+from onnxq.api.scheme import scheme_for
 from onnxq.api.training import model_digest
 from onnxq.errors import InputError
 from onnxq.fit.samples import Samples, float_shapes
