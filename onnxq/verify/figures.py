@@ -6,7 +6,7 @@ from statistics import median
 from onnxq.verify.baseline import Change
 from onnxq.verify.compare import Comparison
 from onnxq.verify.fidelity import OutputScore
-from onnxq.verify.layers import LayerError, noisiest
+from onnxq.verify.layers import LayerError, noisiest, stands_out
 
 HEADERS = ("", "Float", "Quantized", "")
 CHANGE_HEADERS = ("", "Baseline", "Now", "Limit", "")
@@ -63,8 +63,11 @@ def layer_rows(layers: Sequence[LayerError]) -> list[tuple[str, ...]]:
 def entry_text(layers: Sequence[LayerError]) -> str:
     """Where the error enters, in a sentence."""
     known = [layer.sqnr_db for layer in layers if layer.sqnr_db is not None]
-    named = ", ".join(f"{la.name!r} ({decibel_text(la.sqnr_db)})" for la in noisiest(layers))
-    text = f"Most error enters at {named}. The median layer has {decibel_text(median(known))}."
+    worst = noisiest(layers)
+    named = ", ".join(f"{la.name!r} ({decibel_text(la.sqnr_db)})" for la in worst)
+    clear = len(known) == 1 or stands_out(worst[0], layers)
+    lead = "Most error enters at" if clear else "No layer stands out. The noisiest is"
+    text = f"{lead} {named}. The median layer has {decibel_text(median(known))}."
     left = len(layers) - len(known)
     return f"{text} {left} of {len(layers)} layers could not be measured." if left else text
 

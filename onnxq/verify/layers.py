@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import asdict, dataclass
+from statistics import median
 
 import onnx_graphsurgeon as gs
 
@@ -26,6 +27,7 @@ from onnxq.verify.taps import Taps
 _VALUES = 2**26  # of all layers' results, over the samples that are used
 _FEWEST_SAMPLES, _MOST_SAMPLES = 8, 64
 _MOST_NAMED, _NEAR_DB = 3, 10.0
+_STANDING_OUT_DB = 3.0  # twice the median layer's noise
 
 
 @dataclass(frozen=True)
@@ -45,10 +47,17 @@ class LayerError:
 
 
 def noisiest(layers: Sequence[LayerError]) -> list[LayerError]:
-    """The layer with the most error of its own, and the few that come near it."""
+    """The layer with the most error of its own, and the few near it that stand out too."""
     measured = [(layer.sqnr_db, layer) for layer in layers if layer.sqnr_db is not None]
     ranked = sorted(measured, key=lambda pair: pair[0])[:_MOST_NAMED]
-    return [layer for sqnr, layer in ranked if sqnr <= ranked[0][0] + _NEAR_DB]
+    near = [layer for sqnr, layer in ranked if sqnr <= ranked[0][0] + _NEAR_DB]
+    return near[:1] + [layer for layer in near[1:] if stands_out(layer, layers)]
+
+
+def stands_out(layer: LayerError, layers: Sequence[LayerError]) -> bool:
+    """Whether it has clearly more error of its own than the median layer."""
+    known = [other.sqnr_db for other in layers if other.sqnr_db is not None]
+    return layer.sqnr_db is not None and layer.sqnr_db <= median(known) - _STANDING_OUT_DB
 
 
 def layer_errors(graph: gs.Graph, quantized: Program, data: Dataset) -> tuple[LayerError, ...]:

@@ -9,7 +9,8 @@ from onnxq.data import open_data
 from onnxq.graph.interface import input_specs
 from onnxq.graph.read import read_model
 from onnxq.passes import prepare
-from onnxq.verify.layers import layer_errors, noisiest
+from onnxq.verify.figures import entry_text
+from onnxq.verify.layers import LayerError, layer_errors, noisiest
 from onnxq.verify.likeness import Likeness
 from tests.support import normal, run, sqnr, text_model
 from tests.verify.models import LAYERS, by_onnxq, by_onnxruntime, damaged, network, samples
@@ -186,3 +187,18 @@ def test_likeness_finds_any_factors(factors, axis):
     likeness.add(expected[3:], got[3:], axis)
     assert got * likeness.factors == pytest.approx(expected, rel=1e-3)
     assert likeness.misfit == pytest.approx(0, abs=1e-5)
+
+
+@pytest.mark.parametrize(
+    ("sqnrs", "named", "lead"),
+    [
+        ([30, 38, 38.2, 38.4, 39], "a", "Most error enters at 'a' (30.0 dB). "),
+        ([30, 32, 38, 38, 39], "ab", "Most error enters at 'a' (30.0 dB), 'b'"),
+        ([38, 37.5, 38, 38, 39], "b", "No layer stands out. The noisiest is 'b'"),
+        ([30], "a", "Most error enters at 'a'"),
+    ],
+)
+def test_layers_at_the_median_are_not_blamed(sqnrs, named, lead):
+    layers = [LayerError("abcde"[n], "Conv", 1, True, sqnr_db=db) for n, db in enumerate(sqnrs)]
+    assert "".join(layer.name for layer in noisiest(layers)) == named
+    assert entry_text(layers).startswith(lead)
