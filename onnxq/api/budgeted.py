@@ -23,5 +23,5 @@ def best_within(
             settled = replace(allocation, choices=final.choices)
             return final, outcome_of(conversion, settled, final.built, size)
         if budget.spent(plan) <= budget.spent(extreme_plan(conversion.choices, budget, False)):
-            raise out_of_reach(budget, size)
+            raise out_of_reach(conversion, budget, size)
         allocation = fit_size(conversion, corrected(budget, plan, size), allocation.losses)

@@ -17,7 +17,7 @@ from onnxq.precision.allocator import Losses, allocate, extreme_plan
 from onnxq.precision.budget import Budget, stored_weights
 from onnxq.precision.defaults import Choices, check_widths
 from onnxq.precision.losses import estimate_losses
-from onnxq.scheme.plan import Plan, widths_used
+from onnxq.scheme.plan import FLOAT, WIDTHS, Plan, widths_used
 
 # Files of one plan differ by a few bytes with the numbers in them: equal constants are stored once.
 _SIZE_MARGIN = 0.002
@@ -118,8 +118,13 @@ def written_size(conversion: Conversion, quantization: Quantization) -> int:
         return written.bytes
 
 
-def out_of_reach(budget: Budget, least: int) -> InputError:
+def out_of_reach(conversion: Conversion, budget: Budget, least: int) -> InputError:
     """The nearest budget is rounded up, so that it can be typed as it stands."""
+    if all(entry.weight_bits == FLOAT for entry in conversion.choices.plan.values()):
+        return InputError(
+            "The budget cannot be met, since every layer keeps float weights. Leave fewer layers "
+            "to --keep-float or the plan."
+        )
     if budget.kind == "average_bits":
         nearest = f"--average-bits {rounded_up(least / sum(budget.counts.values()))}"
     elif budget.kind == "bitops":
@@ -128,8 +133,20 @@ def out_of_reach(budget: Budget, least: int) -> InputError:
         nearest = f"--size {_with_prefix(least * (1 + _SIZE_MARGIN))}B"
     return InputError(
         f"The budget cannot be met, even with {budget.widths[0]} bits wherever onnxq may choose. "
-        f"The nearest that can is {nearest}."
+        f"{_obstacles(conversion, budget)}The nearest that can is {nearest}."
     )
+
+
+def _obstacles(conversion: Conversion, budget: Budget) -> str:
+    """The options that hold the cost up, in sentences that each end with a space."""
+    target, plan, text = conversion.job.scheme.target, conversion.choices.plan, ""
+    if (narrowest := min(target.weight_widths)) > min(WIDTHS):
+        text += f"The target {target.name} has no weights under {narrowest} bits; others do. "
+    elif budget.widths[0] > narrowest:
+        text += "--bit-choices allows no fewer. "
+    if kept := sum(entry.weight_bits == FLOAT for entry in plan.values()):
+        text += f"--keep-float or the plan leaves {kept} of {len(plan)} layers with float weights. "
+    return text
 
 
 def _check_reachable(conversion: Conversion, options: BudgetOptions, budget: Budget) -> None:
@@ -150,7 +167,7 @@ def _check_reachable(conversion: Conversion, options: BudgetOptions, budget: Bud
             "them out, or remove weight_bits from the entries that the budget may set."
         )
     if least > budget.limit:
-        raise out_of_reach(budget, least)
+        raise out_of_reach(conversion, budget, least)
 
 
 def _sketched_size(conversion: Conversion, plan: Plan) -> int:

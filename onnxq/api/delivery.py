@@ -1,8 +1,9 @@
 """The end of every command that writes a model: measure the file, judge it, and hand it over."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import TypeVar
 
 import onnx
 
@@ -10,9 +11,10 @@ from onnxq.api.conversion import Conversion
 from onnxq.api.drafts import drafted
 from onnxq.api.outcome import CurvePoint, Outcome
 from onnxq.api.reports import conversion_page
+from onnxq.api.standing_notes import standing_notes
 from onnxq.errors import AccuracyError
 from onnxq.graph.layers import find_layers
-from onnxq.page.content import write_page
+from onnxq.page.content import Section, write_page
 from onnxq.pipeline import Quantization, write
 from onnxq.place.sites import float_ops
 from onnxq.precision.budget import average_bits
@@ -21,10 +23,9 @@ from onnxq.precision.guard import Health
 from onnxq.progress import announce
 from onnxq.scheme.plan import Plan
 from onnxq.scheme.plan_file import save_plan
-from onnxq.scheme.targets import Scheme
 from onnxq.verify.compare import Comparison, Subject, compare
 
-_SLOWER = 0.9  # past the noise of a timing
+Result = TypeVar("Result", bound="Quantized")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -52,10 +53,19 @@ class Quantized(Comparison):
     @property
     def samples_text(self) -> str:
         measured = f"{self.held_back} held-back samples" if self.held_back else "the same samples"
-        return (
-            f"Calibrated on {self.calibration_samples} samples. Measured on onnxruntime, on "
-            f"{measured}"
-        )
+        return f"{self._origin_text}. Measured on onnxruntime, on {measured}"
+
+    @property
+    def _origin_text(self) -> str:
+        return f"Calibrated on {self.calibration_samples} samples"
+
+    @property
+    def has_learned(self) -> bool:
+        """Whether training has moved the weights, so that a distance from float may be meant."""
+        return False
+
+    def training_sections(self) -> list[Section]:
+        return []
 
     @property
     def passed(self) -> bool:
@@ -81,6 +91,7 @@ class Quantized(Comparison):
 
 
 def deliver(
+    kind: Callable[..., Result],
     conversion: Conversion,
     quantization: Quantization,
     choices: Choices,
@@ -88,10 +99,14 @@ def deliver(
     notes: Sequence[str] = (),
     failures: Sequence[str] = (),
     budget: Outcome | None = None,
-) -> Quantized:
-    """With failures and no `force`, nothing is written and an AccuracyError carries the figures."""
+    judge: Callable[[Comparison], tuple[list[str], list[str]]] | None = None,
+) -> Result:
+    """With failures and no `force`, nothing is written and an AccuracyError carries the figures.
+
+    `kind` makes the result from the fields of `Quantized`. `judge` finds further notes and failures
+    in the written file's figures.
+    """
     job, options = conversion.job, conversion.options
-    refused = bool(failures) and not options.force
     with drafted(options.output) as draft:
         announce("Writing the model")
         write(job, quantization, draft)
@@ -101,7 +116,10 @@ def deliver(
             comparison = replace(comparison, float_metric=found.float_metric, metric=found.metric)
         if comparison.label_fault:
             notes = [*notes, f"Top-1 was not measured. {comparison.label_fault}"]
-        result = Quantized(
+        remarks, faults = judge(comparison) if judge else ([], [])
+        notes, failures = [*notes, *remarks], [*failures, *faults]
+        refused = bool(failures) and not options.force
+        result = kind(
             **vars(comparison),
             output=None if refused else options.output,
             model=None if options.output or refused else onnx.load(draft),
@@ -114,7 +132,7 @@ def deliver(
                 name: choices.reasons[name] for name in choices.plan if name in choices.reasons
             },
             float_ops=float_ops(quantization.lowered.graph, quantization.placement, job.shapes),
-            notes=(*_standing_notes(conversion, quantization, comparison), *notes),
+            notes=(*standing_notes(conversion, quantization, comparison), *notes),
             failures=tuple(failures),
             budget=budget,
         )
@@ -127,33 +145,3 @@ def deliver(
         if options.save_plan:
             save_plan(choices.plan, options.save_plan)
     return result
-
-
-def _standing_notes(
-    conversion: Conversion, quantization: Quantization, measured: Comparison
-) -> list[str]:
-    notes = []
-    if conversion.held_back is None:
-        notes.append(
-            "With under 16 samples, none was held back. These figures come from the calibration "
-            "samples and flatter the model: run `onnxq check` on other data."
-        )
-    if (target := conversion.job.scheme.target) != Scheme().target:
-        notes.append(f"The time and kernels are onnxruntime's. On {target.summary} they differ.")
-    if not quantization.lowered.input_bits:
-        kept_wide = (
-            find_layers(quantization.lowered.graph).keys() - quantization.lowered.weight_bits
-        )
-        small = "No" if kept_wide else "The weights are small, but no"
-        notes.append(f"{small} layer uses integer arithmetic.")
-    elif measured.speedup < _SLOWER and target == Scheme().target:
-        notes.append(
-            "On this CPU it ran slower than float. To keep the small weights with float "
-            'arithmetic, give the layers an input_bits of "float" in a plan.'
-        )
-    if len(conversion.job.samples.declared) > len(conversion.job.graph.inputs):
-        notes.append(
-            "The model draws random numbers or makes discrete choices, which can move an output "
-            "without harming it. The weakest part is measured with those held equal."
-        )
-    return notes

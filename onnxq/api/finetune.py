@@ -1,6 +1,5 @@
 """`onnxq finetune`."""
 
-from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -8,7 +7,14 @@ from onnxq.api.conversion import start_conversion
 from onnxq.api.delivery import Quantized
 from onnxq.api.integer import finetune_in_integers
 from onnxq.api.restore import Restored, restore
-from onnxq.api.training import Trained, deliver_trained, held_back_score, plan_course
+from onnxq.api.training import (
+    Trained,
+    deliver_trained,
+    has_trainable_layer,
+    held_back_score,
+    plan_course,
+)
+from onnxq.api.training_notes import resumption_notes
 from onnxq.data import DataSource
 from onnxq.files import PathLike
 from onnxq.graph.read import ModelSource
@@ -39,6 +45,7 @@ def finetune(
         return finetune_in_integers(model, chosen)
     conversion = start_conversion(model, chosen, (chosen.checkpoint,), training=True)
     course = plan_course(conversion, chosen)
+    notes = resumption_notes(chosen.checkpoint)
     start = build(conversion.job, conversion.choices.plan)
     rates = Rates(chosen.lr, chosen.momentum, chosen.weight_decay)
     trainer = with_rate(FixedTrainer.of(conversion.job, start, course.objective, rates), course)
@@ -46,7 +53,14 @@ def finetune(
     watch = Watch(trainer.quantization, score, score(start))
     end = train(trainer, course, chosen.epochs * course.steps_per_epoch, "Training", watch)
     kept = trainer.quantization(end.best) if end.best else start
-    trained = deliver_trained(
-        conversion, course, start, (kept, conversion.choices), watch.first, [end], trainer.notes()
+    return deliver_trained(
+        partial(Trained, lr=trainer.lr),
+        conversion,
+        course,
+        start,
+        (kept, conversion.choices),
+        watch.first,
+        [end],
+        [*notes, *trainer.notes()],
+        can_learn=has_trainable_layer(trainer),
     )
-    return replace(trained, lr=trainer.lr)

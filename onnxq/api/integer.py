@@ -1,10 +1,13 @@
 """`onnxq finetune --integer`."""
 
-from dataclasses import replace
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from functools import partial
+from os.path import realpath
 
 from onnxq.api.conversion import Conversion, start_conversion
 from onnxq.api.training import Trained, deliver_trained, held_back_score, model_digest, plan_course
+from onnxq.api.training_notes import resumption_notes
 from onnxq.errors import InputError
 from onnxq.graph.read import ModelSource, read_model
 from onnxq.options.training import FORM_OPTIONS, FinetuneOptions
@@ -24,11 +27,35 @@ from onnxq.train.loop import Watch, train
 def finetune_in_integers(model: ModelSource, options: FinetuneOptions) -> Trained:
     if (options.batch_size or 0) > LARGEST_BATCH:
         raise InputError(f"Integer training takes a --batch-size of at most {LARGEST_BATCH}.")
+    with _step_folder(options):
+        return _train(model, options)
+
+
+@contextmanager
+def _step_folder(options: FinetuneOptions) -> Iterator[None]:
+    """Makes the step's folder early if other outputs go there, and removes it if none arrives."""
+    folder = options.export_step
+    others = (options.output, options.report, options.save_plan, options.checkpoint)
+    parents = {realpath(path.parent) for path in others if path}
+    if folder is None or folder.exists() or realpath(folder) not in parents:
+        yield
+        return
+    with suppress(OSError):  # the check of the outputs names the cause
+        folder.mkdir()
+    try:
+        yield
+    finally:
+        with suppress(OSError):
+            folder.rmdir()
+
+
+def _train(model: ModelSource, options: FinetuneOptions) -> Trained:
     outputs = (options.checkpoint, *export_paths(options.export_step))
     conversion = start_conversion(model, options, outputs, training=True)
     job, plan = conversion.job, conversion.choices.plan
     check_layers(job, conversion.choices)
     course = plan_course(conversion, options)
+    notes = resumption_notes(options.checkpoint)
     rates = Rates(options.lr, options.momentum, options.weight_decay)
     # A step on blank numbers names an op that has no rule, before any time goes into fitting.
     frame = frame_of(job, plan)
@@ -43,15 +70,14 @@ def finetune_in_integers(model: ModelSource, options: FinetuneOptions) -> Traine
     watch = Watch(trainer.quantization, score, score(start))
     end = train(trainer, course, options.epochs * course.steps_per_epoch, "Training", watch)
 
-    notes = []
     if options.export_step:
         export_step(trainer.model.program, end.best or state, options.export_step)
         notes.append(f"Wrote the training step and its state to {options.export_step}.")
     kept = trainer.quantization(end.best) if end.best else start
-    trained = deliver_trained(
-        conversion, course, start, (kept, conversion.choices), watch.first, [end], notes
+    kind = partial(Trained, lr=int(state["state.learning_rate"]) / 2**RATE_FRACTION)
+    return deliver_trained(
+        kind, conversion, course, start, (kept, conversion.choices), watch.first, [end], notes
     )
-    return replace(trained, lr=int(state["state.learning_rate"]) / 2**RATE_FRACTION)
 
 
 def _recipe(model: ModelSource, conversion: Conversion, frame: Frame) -> Recipe:

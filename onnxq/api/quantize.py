@@ -47,7 +47,9 @@ def quantize(
     failures = failures_of(conversion, final)
     notes = [_SAME_DATA] if _same(chosen.data, chosen.eval) else []
     notes += [] if failures else warnings_of(final)
-    return deliver(conversion, final.built, final.choices, final.health, notes, failures, outcome)
+    return deliver(
+        Quantized, conversion, final.built, final.choices, final.health, notes, failures, outcome
+    )
 
 
 def _same(one: object, other: object) -> bool:

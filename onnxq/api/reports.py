@@ -48,6 +48,7 @@ def conversion_page(conversion: Conversion, result: "Quantized", draft: Path) ->
     options, model = conversion.options, conversion.reference.path
     layers, obstacle = examine_layers(conversion.job.graph, draft, conversion.judging)
     budget = outcome_lines(result.budget) if result.budget else []
+    curve = [_curve_section(result.curve)] if result.curve else []
     findings = Findings(
         result,
         failures=result.failures,
@@ -57,7 +58,8 @@ def conversion_page(conversion: Conversion, result: "Quantized", draft: Path) ->
         obstacle=obstacle,
         float_layers=result.float_layers,
         float_ops=result.float_ops,
-        sections=[_curve_section(result.curve)] if result.curve else [],
+        sections=[*result.training_sections(), *curve],
+        learned=result.has_learned,
     )
     return comparison_page(findings, model, command_for(options, [model]))
 

@@ -1,25 +1,34 @@
 """`onnxq finetune --from-state`: the model that a device has trained."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
 import numpy as np
 import onnx
 
-from onnxq.api.conversion import check_paths, prepare_model, start_conversion
+from onnxq.api.conversion import Conversion, check_paths, prepare_model
 from onnxq.api.delivery import Quantized, deliver
 from onnxq.api.drafts import drafted
+from onnxq.api.inputs import open_samples
 from onnxq.api.scheme import scheme_for
+from onnxq.api.standing_notes import shape_notes
+from onnxq.api.state_verdict import judge_state
 from onnxq.api.training import model_digest
 from onnxq.errors import InputError
-from onnxq.fit.samples import Samples, float_shapes
+from onnxq.fit.samples import Samples, choose_batch_size, float_shapes
 from onnxq.graph.interface import input_specs
 from onnxq.graph.layers import find_layers
 from onnxq.graph.program import Program
 from onnxq.graph.read import ModelSource, read_model
 from onnxq.options.base import flag_name
-from onnxq.options.training import FORM_OPTIONS, FinetuneOptions
+from onnxq.options.groups import SAMPLES, ConversionOptions
+from onnxq.options.training import FORM_OPTIONS, FinetuneOptions, TrainingOptions
 from onnxq.pipeline import Job, Quantization, write
+from onnxq.precision.defaults import Choices
+from onnxq.precision.guard import Guard
+from onnxq.progress import announce
+from onnxq.runtime.session import RuntimeFailure
 from onnxq.scheme.plan import Plan
 from onnxq.scheme.plan_file import load_plan, save_plan
 from onnxq.train.checkpoint import State
@@ -27,6 +36,10 @@ from onnxq.train.integer.frames import NOTHING_SEEN, frame_of
 from onnxq.train.integer.recipe import Recipe
 from onnxq.train.integer.state import quantization_of
 from onnxq.train.integer.state_file import check_state, read_state
+from onnxq.verify.compare import Subject
+
+_TRAINING_OPTIONS = TrainingOptions.model_fields.keys() - ConversionOptions.model_fields.keys()
+_FITTING_OPTIONS = {"effort", "max_samples"}
 
 
 @dataclass(frozen=True)
@@ -35,9 +48,24 @@ class Restored:
 
     output: Path | None
     model: onnx.ModelProto | None  # in place of a file, where no output was named
+    notes: tuple[str, ...] = ()
 
     def to_json(self) -> dict[str, object]:
-        return {"output": None if self.output is None else str(self.output), "measured": False}
+        output = None if self.output is None else str(self.output)
+        return {"output": output, "measured": False, "notes": list(self.notes)}
+
+
+@dataclass(frozen=True, kw_only=True)
+class RestoredAndMeasured(Quantized):
+    """No sample is calibrated on, so all count as held back."""
+
+    @property
+    def samples_text(self) -> str:
+        return f"Read from the state. Measured on onnxruntime, on all {self.samples} samples"
+
+    @property
+    def has_learned(self) -> bool:
+        return True
 
 
 def restore(model: ModelSource, options: FinetuneOptions) -> Quantized | Restored:
@@ -53,17 +81,53 @@ def restore(model: ModelSource, options: FinetuneOptions) -> Quantized | Restore
     options = _as_exported(options, recipe)
     job = _job_without_data(shipped, options, recipe)
     quantization = _quantization(job, options, state, recipe)
+    notes = _unused_notes(options)
     if options.data is None:
         with drafted(options.output) as draft:
             write(job, quantization, draft)
             if options.save_plan:
                 save_plan(recipe.plan, options.save_plan)
-            return Restored(options.output, None if options.output else onnx.load(draft))
-    conversion = start_conversion(model, options, training=True)
-    conversion = replace(conversion, job=replace(conversion.job, metadata=recipe.metadata))
-    choices = replace(conversion.choices, plan=recipe.plan, reasons={})
-    notes = ["Every number comes from the state. The data served only to measure the model."]
-    return deliver(conversion, quantization, choices, conversion.guard.examine(quantization), notes)
+            in_memory = None if options.output else onnx.load(draft)
+            return Restored(options.output, in_memory, (*shape_notes(job), *notes))
+    conversion = _measuring(job, options, recipe, Subject.of(model, shipped))
+    try:
+        health = conversion.guard.examine(quantization)
+    except RuntimeFailure as error:  # the float model has just run on these samples
+        raise InputError(
+            f"The state {path} holds a model that cannot run, as after training that diverged. "
+            f"Train again with a lower state.learning_rate. {error}"
+        ) from error
+    judge = partial(judge_state, recipe.plan, health)
+    return deliver(
+        RestoredAndMeasured,
+        conversion,
+        quantization,
+        conversion.choices,
+        health,
+        notes,
+        judge=judge,
+    )
+
+
+def _unused_notes(options: FinetuneOptions) -> list[str]:
+    unused = sorted((_TRAINING_OPTIONS | _FITTING_OPTIONS) & options.model_fields_set)
+    flags = ", ".join(map(flag_name, unused))
+    return [f"--from-state neither fits nor trains, so nothing used {flags}."] if unused else []
+
+
+def _measuring(
+    job: Job, options: FinetuneOptions, recipe: Recipe, reference: Subject
+) -> Conversion:
+    """A conversion that judges on all of the data. Images are read as they were for the export."""
+    announce("Reading the data")
+    recorded = onnx.ModelProto()
+    onnx.helper.set_model_props(recorded, dict(recipe.metadata))
+    data = open_samples(options.data, options, [job.original.proto, recorded])
+    drawn = data.shuffled(options.seed).take(SAMPLES)
+    batch_size = choose_batch_size(job.graph, job.shapes, drawn)
+    guard = Guard(job, Samples.read(job.graph, job.shapes, drawn, batch_size, options.seed))
+    choices = Choices(recipe.plan, {}, frozenset(), frozenset())
+    return Conversion(job, options, choices, reference, data, data, guard)
 
 
 def _as_exported(options: FinetuneOptions, recipe: Recipe) -> FinetuneOptions:

@@ -11,7 +11,15 @@ from typing import Any, TypeVar
 from onnxq.api.budgets import allocate_bits, corrected, out_of_reach, written_size
 from onnxq.api.conversion import Conversion, start_conversion
 from onnxq.api.outcome import outcome_of
-from onnxq.api.training import Trained, deliver_trained, held_back_score, plan_course
+from onnxq.api.training import (
+    Trained,
+    deliver_trained,
+    has_trainable_layer,
+    held_back_score,
+    plan_course,
+)
+from onnxq.api.training_notes import resumption_notes
+from onnxq.api.training_page import widths_section
 from onnxq.data import DataSource
 from onnxq.errors import InputError
 from onnxq.files import PathLike, staged
@@ -20,6 +28,7 @@ from onnxq.graph.read import ModelSource
 from onnxq.graph.save import save_model
 from onnxq.options.config import resolve
 from onnxq.options.training import SearchOptions
+from onnxq.page.content import Section
 from onnxq.pipeline import Quantization, build
 from onnxq.precision.allocator import Losses, allocate
 from onnxq.precision.budget import Budget
@@ -44,6 +53,10 @@ _FRACTIONAL_VERSION = 1
 class Searched(Trained):
     fractional_widths: Mapping[str, Mapping[str, float]]  # by layer: weight_bits and input_bits
     fractional_output: Path | None
+
+    def training_sections(self) -> list[Section]:
+        widths = [widths_section(self)] if self.fractional_widths else []
+        return [*super().training_sections(), *widths]
 
     def to_json(self) -> dict[str, object]:
         widths = {
@@ -70,6 +83,7 @@ def search(
     files = (chosen.checkpoint, chosen.save_fractional)
     conversion = start_conversion(model, chosen, files, training=True)
     job, course = conversion.job, plan_course(conversion, chosen)
+    notes = resumption_notes(chosen.checkpoint)
     rates = Rates(chosen.lr, chosen.momentum, chosen.weight_decay)
 
     allocation = allocate_bits(conversion, chosen, mixed=chosen.bit_choices is None)
@@ -100,19 +114,20 @@ def search(
     watch = Watch(trainer.quantization, score, score(start))
     end = train(trainer, course, settling, "Training", watch, earlier=searching + gliding)
     kept = (trainer.quantization(end.best), choices) if end.best else (start, first_choices)
-    notes = trainer.notes()
+    notes += trainer.notes()
     if kept[1].plan != rounded.plan:
         notes.append("The allocator's widths scored better than the searched ones, and were kept.")
     settled = replace(allocation, choices=kept[1])
     outcome = outcome_of(conversion, settled, kept[0], written_size(conversion, kept[0]))
-    trained = deliver_trained(
-        conversion, course, start, kept, watch.first, [found, glided, end], notes, outcome
-    )
-    widths = dials.by_layer(found.state[WIDTHS])
-    return Searched(
-        **vars(replace(trained, lr=trainer.lr)),
-        fractional_widths=widths,
+    kind = partial(
+        Searched,
+        lr=trainer.lr,
+        fractional_widths=dials.by_layer(found.state[WIDTHS]),
         fractional_output=chosen.save_fractional,
+    )
+    phases, can_learn = [found, glided, end], has_trainable_layer(trainer)
+    return deliver_trained(
+        kind, conversion, course, start, kept, watch.first, phases, notes, outcome, can_learn
     )
 
 
@@ -199,7 +214,7 @@ def _within_budget(
         budget = corrected(budget, choices.plan, size)
         narrower = allocate(find_layers(conversion.job.graph), conversion.choices, budget, losses)
         if narrower.plan == choices.plan:
-            raise out_of_reach(budget, size)
+            raise out_of_reach(conversion, budget, size)
         choices = narrower
 
 

@@ -53,7 +53,20 @@ def sensitivity_page(result: "Sensitivity", model: Path | None, command: Command
         notes.append(f"Changed: {', '.join(c.layer for c in result.changes) or 'nothing'}.")
     notes += [f"Wrote {path}." for path in (result.saved, result.output) if path]
     verdict = Verdict("Measured", f"The most sensitive layer is {result.layers[0].name}", notes)
-    return Page(model, verdict, (), [*sections, Section("Ranking", table=ranking(result))], command)
+    return Page(model, verdict, (), [*sections, _ranking_section(result)], command)
+
+
+def _ranking_section(result: "Sensitivity") -> Section:
+    """On a page, # is the number that the charts give a layer."""
+    ranked = ranking(result)
+    numbers = {name: str(number) for number, name in enumerate(result.values, start=1)}
+    rows = [
+        (rank, numbers[layer.name], *cells)
+        for layer, (rank, *cells) in zip(result.layers, ranked.rows, strict=True)
+    ]
+    numeric = (0, *(index + 1 for index in ranked.numeric))
+    table = Table(("Rank", *ranked.headers), rows, numeric, ranked.marked)
+    return Section("Ranking", "# is the layer's place in the charts.", table=table)
 
 
 def _planned(plan: Plan, name: str) -> float:

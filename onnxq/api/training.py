@@ -2,8 +2,10 @@
 
 import hashlib
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import asdict, dataclass
+from functools import partial
+from typing import TypeVar
 
 import numpy as np
 
@@ -11,20 +13,26 @@ from onnxq.api.attempts import failures_of
 from onnxq.api.conversion import Conversion
 from onnxq.api.delivery import Quantized, deliver
 from onnxq.api.outcome import Outcome
+from onnxq.api.training_notes import progress_notes
+from onnxq.api.training_page import training_section
 from onnxq.graph.layers import find_layers
 from onnxq.graph.program import Program
 from onnxq.options.base import flag_name
 from onnxq.options.training import TrainingOptions
+from onnxq.page.content import Section
 from onnxq.pipeline import Built, Quantization
 from onnxq.precision.defaults import Choices
 from onnxq.precision.rescue import Attempt
-from onnxq.runtime.session import Session
+from onnxq.progress import announce
+from onnxq.runtime.session import RuntimeFailure, Session
 from onnxq.scheme.plan import bits_per_weight
 from onnxq.train.checkpoint import Checkpoint, Position, Score
+from onnxq.train.fixed import FixedTrainer
 from onnxq.train.loop import Course
 from onnxq.train.objective import Objective
 from onnxq.verify.fidelity import real_rows
 
+Result = TypeVar("Result", bound="Trained")
 _LARGEST_BATCH, _SMALLEST_BATCH = 64, 8
 _FEWEST_STEPS = 32  # in an epoch, where the data allows
 
@@ -41,6 +49,21 @@ class Trained(Quantized):
     scores: tuple[Score, ...]  # of each held-back check
     first_score: Score  # of the model that training began with
     score: Score  # of the model that was kept
+    loss_epochs: tuple[float, ...] = ()  # how far the run was at each of `epoch_losses`
+    score_epochs: tuple[float, ...] = ()  # and at each of `scores`
+
+    @property
+    def _origin_text(self) -> str:
+        if self.has_learned:
+            return f"Trained on {self.training_samples} samples"
+        return super()._origin_text
+
+    @property
+    def has_learned(self) -> bool:
+        return self.score != self.first_score
+
+    def training_sections(self) -> list[Section]:
+        return [training_section(self)] if self.steps else []
 
     def to_json(self) -> dict[str, object]:
         def finite(loss: float) -> float | None:
@@ -68,6 +91,8 @@ def plan_course(conversion: Conversion, options: TrainingOptions) -> Course:
     checkpoint = Checkpoint()
     if options.checkpoint:
         checkpoint = Checkpoint.open(options.checkpoint, _identity(conversion, options))
+        if options.checkpoint.exists():
+            announce(f"Resuming from {options.checkpoint}")
     return Course(data, objective, options.batch_size or usual, options.seed, checkpoint)
 
 
@@ -79,22 +104,35 @@ def piece_size(conversion: Conversion) -> int:
 def held_back_score(
     conversion: Conversion, objective: Objective, quantization: Quantization
 ) -> Score:
-    """Of the model as it would be written, on onnxruntime."""
+    """Of the model as it would be written, on onnxruntime. One that cannot run is the worst."""
     total, hits, decisions = 0.0, 0, 0
     job = conversion.job
     model = quantization.emitted(job.scheme).finish(job.samples.declared, objective.outputs)
-    session = Session(model, arena=True)
+    try:
+        session = Session(model, arena=True)
+    except RuntimeFailure:
+        return Score(math.inf)
     for lesson in objective.lessons(conversion.judging, piece_size(conversion)):
-        got, labels = session.run(lesson.batch.feed), lesson.batch.labels
+        try:
+            got, labels = session.run(lesson.batch.feed), lesson.batch.labels
+        except RuntimeFailure:  # a diverged run's steps can be past a kernel's range
+            return Score(math.inf)
         total += objective.measure(got, lesson)
         if objective.labelled and objective.classes and labels is not None:
             first = real_rows(got[objective.outputs[0]], lesson.batch)
             hits += int(objective.classes.hits(first, labels).sum())
             decisions += labels.size
+    if math.isnan(total):  # which would be neither better nor worse than another
+        return Score(math.inf)
     return Score(total / len(conversion.judging), 100 * hits / decisions if decisions else None)
 
 
+def has_trainable_layer(trainer: FixedTrainer) -> bool:
+    return len(trainer.learners) > len(trainer.finder.blocked)
+
+
 def deliver_trained(
+    kind: Callable[..., Result],
     conversion: Conversion,
     course: Course,
     start: Built,
@@ -103,21 +141,19 @@ def deliver_trained(
     phases: Sequence[Position],
     notes: Sequence[str] = (),
     budget: Outcome | None = None,
-) -> Trained:
+    can_learn: bool = True,
+) -> Result:
     """If the kept model is ruined, the fitted `start` shows where the error comes from."""
     (quantization, choices), last = kept, phases[-1]
-    if last.step and last.best is None:
-        notes = [
-            *notes,
-            "Training did not improve the model on the held-back samples, so the fitted one that "
-            "it began with was kept. Give more samples, or try a lower --lr.",
-        ]
+    size_limited = budget is not None and budget.kind == "size"
+    notes = [*notes, *progress_notes(first, last, can_learn, size_limited)]
     health = conversion.guard.examine(quantization)
     failures = []
     if not course.objective.labelled:  # with labels, moving away from the float model is the aim
         failures = failures_of(conversion, Attempt(choices, start, health, ()))
-    return Trained(
-        **vars(deliver(conversion, quantization, choices, health, notes, failures, budget)),
+    loss_epochs, score_epochs = _timeline(phases, course.steps_per_epoch)
+    trained = partial(
+        kind,
         loss=course.objective.loss,
         training_samples=len(course.data),
         steps=sum(phase.step for phase in phases),
@@ -125,7 +161,26 @@ def deliver_trained(
         scores=last.scores,
         first_score=first,
         score=last.best_score or first,
+        loss_epochs=loss_epochs,
+        score_epochs=score_epochs,
     )
+    return deliver(trained, conversion, quantization, choices, health, notes, failures, budget)
+
+
+def _timeline(
+    phases: Sequence[Position], per_epoch: int
+) -> tuple[tuple[float, ...], tuple[float, ...]]:
+    """The epochs done at each mean loss, and at each check. A phase may end within an epoch."""
+    losses: list[float] = []
+    checks: list[float] = []
+    done = 0.0
+    for phase in phases:
+        length = phase.step / per_epoch
+        apart = math.ceil(length / max(len(phase.scores), 1))  # checks are whole epochs apart
+        losses += [done + min(n + 1, length) for n in range(len(phase.losses))]
+        checks = [done + min((n + 1) * apart, length) for n in range(len(phase.scores))]
+        done += length
+    return tuple(losses), tuple(checks)
 
 
 def model_digest(model: Program) -> str:

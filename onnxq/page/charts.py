@@ -39,6 +39,7 @@ class Chart:
     columns: Sequence[Mark] = ()
     dashes: Sequence[Mark] = ()
     dots: Sequence[Mark] = ()  # joined in their order
+    backdrop: Sequence[Mark] = ()  # a second curve, behind the dots
 
 
 def layer_chart(
@@ -94,13 +95,27 @@ def decade_chart(
 
 
 def curve_chart(
-    x_title: str, y_title: str, points: Sequence[Point], legend: Sequence[tuple[str, str]]
+    x_title: str,
+    y_title: str,
+    points: Sequence[Point],
+    legend: Sequence[tuple[str, str]],
+    backdrop: Sequence[Point] = (),
 ) -> Chart:
-    known = sorted((p for p in points if p.value is not None), key=lambda p: p.x)
-    across, x_ticks = _axis([p.x for p in known])
-    up, y_ticks = _axis([p.value or 0 for p in known])
-    dots = [Mark(across(p.x), 100 - up(p.value or 0), p.hint, p.tone) for p in known]
-    return Chart(x_title, y_title, x_ticks, [(100 - y, t) for y, t in y_ticks], legend, dots=dots)
+    """A point with no finite value is left out."""
+    curves = [
+        sorted(
+            (p for p in curve if p.value is not None and math.isfinite(p.value)), key=lambda p: p.x
+        )
+        for curve in (points, backdrop)
+    ]
+    across, x_ticks = _axis([p.x for curve in curves for p in curve])
+    up, y_ticks = _axis([p.value or 0 for curve in curves for p in curve])
+    dots, behind = (
+        [Mark(across(p.x), 100 - up(p.value or 0), p.hint, p.tone) for p in curve]
+        for curve in curves
+    )
+    from_top = [(100 - y, label) for y, label in y_ticks]
+    return Chart(x_title, y_title, x_ticks, from_top, legend, dots=dots, backdrop=behind)
 
 
 def _axis(values: Sequence[float]) -> tuple[Callable[[float], float], list[tuple[float, str]]]:

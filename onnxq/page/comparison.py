@@ -23,6 +23,7 @@ class Findings:
     float_layers: Mapping[str, str]  # each with the reason
     float_ops: Mapping[str, int] = field(default_factory=dict)
     sections: Sequence[Section] = ()  # the command's own, which come first
+    learned: bool = False  # training moved the layers from float on purpose
 
 
 def comparison_page(findings: Findings, model: Path | None, command: Command) -> Page:
@@ -31,11 +32,11 @@ def comparison_page(findings: Findings, model: Path | None, command: Command) ->
     rows = Table(figures.HEADERS, figures.comparison_rows(found), numeric=(1, 2))
     sections = [
         *findings.sections,
-        error_section(layers, findings.obstacle),
+        error_section(layers, findings.obstacle, findings.learned),
         *([bits_section([layer.name for layer in layers], bits)] if bits else []),
         _float_section(found, findings.float_layers, findings.float_ops),
         Section("All figures", table=rows),
-        *([layers_section(layers)] if layers else []),
+        *([layers_section(layers, findings.learned)] if layers else []),
     ]
     return Page(model, _verdict(findings), _tiles(found), sections, command)
 

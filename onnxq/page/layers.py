@@ -11,22 +11,28 @@ from onnxq.verify.layers import LayerError, noisiest
 _WIDEST = 8
 
 
-def error_section(layers: Sequence[LayerError], obstacle: str) -> Section:
+def error_section(layers: Sequence[LayerError], obstacle: str, learned: bool = False) -> Section:
+    """What a layer has `learned` is no error, so none is then marked."""
+    title = "Distance from float by layer" if learned else "Error by layer"
     if not (worst := noisiest(layers)):
-        return Section("Error by layer", obstacle)
+        return Section(title, obstacle)
     columns = [
         Point(
             None if layer.sqnr_db is None else error_percent(layer.sqnr_db),
             f"{layer.name}: {figures.decibel_text(layer.sqnr_db)}",
-            "alert" if layer in worst else "main",
+            "alert" if layer in worst and not learned else "main",
         )
         for layer in layers
     ]
     top = min(max(point.value or 0 for point in columns), 100)
+    if learned:
+        chart = layer_chart("Distance, in percent of the layer's result", columns, (), (), "%", top)
+        lead = "This counts what each layer has learned together with its rounding error."
+        return Section(title, lead, chart)
     legend = [("alert", "the noisiest")]
     chart = layer_chart("Error, in percent of the layer's result", columns, legend, (), "%", top)
     lead = "What each layer adds by itself, apart from the error that it is handed."
-    return Section("Error by layer", f"{lead} {figures.entry_text(layers)}", chart)
+    return Section(title, f"{lead} {figures.entry_text(layers)}", chart)
 
 
 def bits_section(
@@ -48,12 +54,13 @@ def bits_section(
     return Section("Bits by layer", chart=chart)
 
 
-def layers_section(layers: Sequence[LayerError]) -> Section:
+def layers_section(layers: Sequence[LayerError], learned: bool = False) -> Section:
     rows = [(str(number), *row) for number, row in enumerate(figures.layer_rows(layers), start=1)]
-    worst = noisiest(layers)
+    worst = [] if learned else noisiest(layers)
     marked = [index for index, layer in enumerate(layers) if layer in worst]
     table = Table(("#", *figures.LAYER_HEADERS), rows, (0, 3, 4, 5, 6, 7), marked)
     lead = "Own SQNR counts the layer's own error, and total SQNR all error up to its result."
+    lead += " Both are against float, so they also count what was learned." if learned else ""
     return Section("Layers", lead, table=table)
 
 

@@ -20,6 +20,7 @@ from onnxq.verify.compare import Comparison
 from onnxq.verify.fidelity import OutputScore
 from onnxq.verify.layers import LayerError
 from tests.report.browser import ask
+from tests.train.tasks import classifier, labelled
 from tests.verify.models import LAYERS, network, samples, write_files
 
 MARKUP = "</title></svg><img src=x><script>alert(1)</script> {{ 7 * 7 }} \"q\" &amp; 'ü'"
@@ -34,6 +35,11 @@ def files(tmp_path, monkeypatch):
 def texts(tag, page="page.html"):
     found = re.findall(f"<{tag}(?: [^>]*)?>(.*?)</{tag}>", Path(page).read_text("utf-8"), re.DOTALL)
     return [html.unescape(re.sub("<[^>]*>", "", part)).strip() for part in found]
+
+
+def section(title):
+    page = Path("page.html").read_text("utf-8")
+    return re.search(f"<h2>{title}</h2>(.*?)</section>", page, re.DOTALL)[1]
 
 
 def test_quantize_tells_what_stayed_float_and_how_to_make_the_same_file(files):
@@ -89,8 +95,44 @@ def test_a_budget_adds_its_curve(files, command, options):
         "float.onnx", samples(16), average_bits=4, effort="fast", report="page.html", **options
     )
     assert "Size against error" in texts("h2")
-    assert len(texts("circle")) == len(result.curve) > 3
-    assert Path("page.html").read_text("utf-8").count('<circle class="alert"') == 1
+    assert section("Size against error").count("<circle") == len(result.curve) > 3
+    assert section("Size against error").count('<circle class="alert"') == 1
+
+
+def test_a_trained_model_shows_its_training(files):
+    options = {"epochs": 11, "effort": "fast", "report": "page.html"}
+    result = onnxq.finetune(classifier(), labelled(64), **options)
+    training, page = section("Training"), Path("page.html").read_text("utf-8")
+    assert f"{result.steps} steps on 56 samples, at --lr {result.lr:.2g}" in training
+    assert all(f">{score.loss:.4g}<" in training for score in (result.first_score, result.score))
+    assert training.count('<circle class="muted"') == 11
+    assert re.findall(r"After epoch (\d+)", training) == ["2", "4", "6", "8", "10", "11"]
+    assert f"{result.score.loss:.4g}" in re.search('<circle class="alert".*', training)[0]
+    assert "Trained on 56 samples" in page and "Distance from float by layer" in texts("h2")
+    assert not re.search('Calibrated|Error by layer|Most error|class="marked"', page)
+
+
+def test_a_model_that_was_only_fitted_shows_no_training(files):
+    onnxq.finetune(classifier(), labelled(16), epochs=0, effort="fast", report="page.html")
+    assert "Error by layer" in texts("h2") and "Training" not in texts("h2")
+
+
+def test_a_search_shows_its_widths_and_names_layers_as_text(files):
+    model = classifier()
+    model.graph.node[0].name = MARKUP
+    result = onnxq.search(model, labelled(64), average_bits=4, effort="fast", report="page.html")
+    widths = section("Searched widths")
+    assert "<script>" not in widths and MARKUP in html.unescape(widths)
+    assert all(f">{w['weight_bits']:.2f}<" in widths for w in result.fractional_widths.values())
+    assert result.loss_epochs[-1] == result.score_epochs[-1] == pytest.approx(3)
+
+
+def test_the_ranking_gives_each_layer_its_number_in_the_chart(files):
+    onnxq.sensitivity("float.onnx", samples(4), report="page.html")
+    rows = re.findall(r"<tr[^>]*>" + r"<td[^>]*>(\w+)</td>" * 3, section("Ranking"))
+    drawn = re.findall(r"<rect.*<title>(\w+)", section("Sensitivity by layer"))
+    assert [int(rank) for rank, _, _ in rows] == list(range(1, len(LAYERS) + 1))
+    assert all(drawn[int(number) - 1] == name for _, number, name in rows)
 
 
 def test_check_marks_the_damaged_layer(files):

@@ -13,6 +13,7 @@ import pytest
 import onnxq
 from onnxq.cli import main
 from onnxq.runtime.measure import count_kernels
+from onnxq.runtime.session import RuntimeFailure
 from tests.support import run
 from tests.train.integer.harness import model_of, samples_for
 
@@ -184,4 +185,61 @@ def test_what_cannot_be_trained_is_named(tmp_path, middle, options, message):
     model = model_of(BODY.replace("b = Relu(a)", middle), "N, 3, 6, 6", **WEIGHTS)
     with pytest.raises(onnxq.InputError, match=message):
         onnxq.finetune(model, shifted_samples(20), export_step=tmp_path / "step", **QUICK | options)
+    assert not list(tmp_path.iterdir())
+
+
+def test_a_state_is_measured_on_all_of_the_data(exported, tmp_path, capsys):
+    line = f"finetune {exported}/model.onnx --from-state {exported}/step/state.npz"
+    line += f" --data {exported}/train.npz -o {tmp_path}/o.onnx --report {tmp_path}/page.html"
+    assert main(line.split()) == 0
+    for text in (capsys.readouterr().out, (tmp_path / "page.html").read_text("utf-8")):
+        assert "on all 1000 samples" in text
+        assert "Calibrated" not in text and "nothing used" not in text
+    assert main([*line.split(), "--json"]) == 0
+    found = json.loads(capsys.readouterr().out)
+    assert (found["samples"], found["calibration_samples"]) == (1000, 0)
+    data = dict(np.load(exported / "train.npz"))
+    assert found["top1"] == pytest.approx(100 * accuracy(tmp_path / "o.onnx", data))
+
+
+def test_a_wrecked_state_is_refused_with_labels_and_flagged_without(exported, tmp_path):
+    state, path = dict(np.load(exported / "step/state.npz")), tmp_path / "o.onnx"
+    np.savez(tmp_path / "wreck.npz", **changed("layer2.weight", lambda v: -v // 2)(state))
+    data = shifted_samples(200)
+    data["labels"] = run(MODEL, data)[0].argmax(1)
+    assert onnxq.finetune(MODEL, data, from_state=exported / "step/state.npz").passed
+    given = {"output": path, "from_state": tmp_path / "wreck.npz"}
+    with pytest.raises(onnxq.AccuracyError, match="ruined: top-1"):
+        onnxq.finetune(MODEL, data, **given)
+    assert not path.exists()
+    assert not onnxq.finetune(MODEL, data, force=True, **given).passed and path.exists()
+    unlabelled = onnxq.finetune(MODEL, {"x": data["x"]}, **given)
+    assert unlabelled.passed and "far from float" in " ".join(unlabelled.notes)
+
+
+@pytest.mark.parametrize("with_data", [False, True])
+def test_training_options_beside_a_state_are_noted(exported, tmp_path, capsys, with_data):
+    line = f"finetune {exported}/model.onnx --from-state {exported}/step/state.npz --epochs 3"
+    line += f" --lr 0.1 -o {tmp_path}/o.onnx" + f" --data {exported}/train.npz" * with_data
+    assert main(line.split()) == 0
+    assert "nothing used --epochs, --lr." in capsys.readouterr().out
+
+
+def test_the_model_may_go_in_the_folder_of_a_new_step(tmp_path):
+    given = QUICK | {"epochs": 0, "export_step": tmp_path / "new"}
+    with pytest.raises(onnxq.InputError, match="two outputs"):
+        onnxq.finetune(MODEL, shifted_samples(20), tmp_path / "new/step.onnx", **given)
+    assert not list(tmp_path.iterdir())
+    onnxq.finetune(MODEL, shifted_samples(20), tmp_path / "new/m.onnx", **given)
+    assert {f.name for f in (tmp_path / "new").iterdir()} == {"m.onnx", "state.npz", "step.onnx"}
+
+
+def test_a_state_whose_model_cannot_run_is_named_as_the_cause(exported, tmp_path, monkeypatch):
+    def fail(guard, quantization):
+        raise RuntimeFailure("onnxruntime cannot run the model")
+
+    monkeypatch.setattr("onnxq.precision.guard.Guard.examine", fail)
+    state = exported / "step/state.npz"
+    with pytest.raises(onnxq.InputError, match="holds a model that cannot run"):
+        onnxq.finetune(MODEL, shifted_samples(8), tmp_path / "o.onnx", from_state=state)
     assert not list(tmp_path.iterdir())

@@ -1,0 +1,45 @@
+"""Judging a model that a device has trained, where nothing watched the run."""
+
+from onnxq.precision.guard import Health
+from onnxq.precision.rescue import AIM_DB
+from onnxq.scheme.plan import Plan, widths_used
+from onnxq.verify.drop import drop_of
+from onnxq.verify.fidelity import Fidelity
+
+_RUINOUS_POINTS = 10.0  # of top-1, at 8 bits
+_RUINOUS_SHARE = 0.5  # of the float model's top-1, at narrower widths
+_NOTABLE_POINTS = 2.0
+_REMEDY = "Train again from an earlier state, with a lower state.learning_rate or more samples."
+
+
+def judge_state(plan: Plan, health: Health, found: Fidelity) -> tuple[list[str], list[str]]:
+    """Notes and failures. Only labels can tell ruin from learning: both move away from float."""
+    if found.top1 is None or found.float_top1 is None:
+        return _distance_notes(health), []
+    drop = drop_of(found)
+    assert drop.interval is not None
+    low, high = drop.interval
+    figures = (
+        f"top-1 is {found.top1:.1f}%, and the float model's {found.float_top1:.1f}% (95% interval "
+        f"of the drop: {low:.1f} to {high:.1f} points)."
+    )
+    widths = {
+        w for e in plan.values() for w in widths_used(e.weight_bits) | widths_used(e.input_bits)
+    }
+    narrow = bool(widths - {8})
+    if low > max(_RUINOUS_POINTS, _RUINOUS_SHARE * found.float_top1 if narrow else 0):
+        return [], [f"The model is ruined: {figures}", _REMEDY]
+    if drop.points > (_NOTABLE_POINTS if low > 0 else _RUINOUS_POINTS):
+        advice = "Its narrow widths may cost that: compare with the state as it was exported."
+        return [f"The model is worse than float: {figures} {advice if narrow else _REMEDY}"], []
+    return [], []
+
+
+def _distance_notes(health: Health) -> list[str]:
+    if health.harm_db >= AIM_DB:
+        return []
+    return [
+        f"The model is far from float: {health.part} has an SQNR of {health.sqnr_db:.1f} dB. "
+        "Learning and narrow widths do that, and so does a run that diverged. Check it against "
+        "your labels before you use it."
+    ]
