@@ -11,8 +11,7 @@ from onnxq.deploy.network import NotInteger
 from onnxq.deploy.source import Source
 from onnxq.graph.builder import Builder, tensor_info
 from onnxq.graph.interface import Array
-from onnxq.graph.layers import Layer
-from onnxq.graph.windows import window_of
+from onnxq.graph.windows import padding_before
 from onnxq.runtime.session import Session
 
 _WIDEST_FILTER = 4  # cubic
@@ -21,17 +20,17 @@ _WIDEST_FILTER = 4  # cubic
 def window(source: Source, node: gs.Node, kernel: Sequence[int]) -> dict[str, Any]:
     """A convolution's or pool's attributes, with the padding that its output's shape needs."""
     given, made = (np.array(source.shape(t)[2:]) for t in (node.inputs[0], node.outputs[0]))
-    transposed = node.op == "ConvTranspose"
-    operands = [gs.Variable("input"), gs.Constant("weight", np.empty((0, 0, *kernel)))]
-    stand_in = gs.Node("ConvTranspose" if transposed else "Conv", "", node.attrs, operands)
-    found = window_of(Layer("", stand_in), given.tolist())
-    strided, dense = (given, made) if transposed else (made, given)
-    reach = (strided - 1) * found.strides + (np.array(kernel) - 1) * found.dilations + 1
+    strides, dilations = (
+        node.attrs.get(key, [1] * len(kernel)) for key in ("strides", "dilations")
+    )
+    strided, dense = (given, made) if node.op == "ConvTranspose" else (made, given)
+    overhangs = (strided - 1) * strides + (np.array(kernel) - 1) * dilations + 1 - dense
+    begins = padding_before(node.attrs, overhangs.tolist())
     return {
         "kernel": list(kernel),
-        "strides": list(found.strides),
-        "dilations": list(found.dilations),
-        "pads": [*found.begins, *np.maximum(reach - dense - found.begins, 0).tolist()],
+        "strides": list(strides),
+        "dilations": list(dilations),
+        "pads": [*begins, *np.maximum(overhangs - begins, 0).tolist()],
     }
 
 
