@@ -6,19 +6,24 @@ from dataclasses import replace
 import numpy as np
 import onnx_graphsurgeon as gs
 
+from onnxq.deploy.accumulators import scaled_accumulator
 from onnxq.deploy.moves import is_move, moved
 from onnxq.deploy.network import NotInteger, Operation, Wanted
 from onnxq.deploy.source import Source
-from onnxq.deploy.sums import rescaled, sum_at
+from onnxq.deploy.sums import is_average, rescaled, sum_at
 from onnxq.deploy.tables import tabulated
+from onnxq.deploy.thresholds import thresholded
 from onnxq.graph.edit import clamp_bounds, constant, producer, readers
 from onnxq.graph.ops import op_of
 
 _LONGEST_CHAIN = 128  # of float nodes between a DQ and a Q
 
 
-def read_quantizer(source: Source, node: gs.Node) -> None:
-    """Record what a Q writes. The Clips that alone follow it become its clamp."""
+def read_quantizer(source: Source, node: gs.Node, between_layers: bool) -> None:
+    """Record what a Q writes. The Clips that alone follow it become its clamp.
+
+    Functions of sums are read only between layers. Elsewhere they are left to the caller's code.
+    """
     grid, tensor, clips = source.grid(node), node.outputs[0], []
     returned = {output.name for output in source.graph.outputs}
     while (
@@ -31,7 +36,8 @@ def read_quantizer(source: Source, node: gs.Node) -> None:
     wanted = Wanted.all_of(grid)
     for clip in reversed(clips):
         wanted = wanted.after_clamping(*(clamp_bounds(clip) or ()))
-    _record(source, tensor, _rounded(source, node.inputs[0], wanted, _LONGEST_CHAIN))
+    codes = _rounded(source, node.inputs[0], wanted, between_layers, _LONGEST_CHAIN)
+    _record(source, tensor, codes)
 
 
 def read_on_codes(source: Source, node: gs.Node) -> None:
@@ -56,14 +62,18 @@ def _record(source: Source, tensor: gs.Tensor, operation: Operation) -> None:
     source.codes[tensor.name] = operation if known else replace(operation, tensor=tensor.name)
 
 
-def _rounded(source: Source, tensor: gs.Tensor, wanted: Wanted, depth: int) -> Operation:
+def _rounded(
+    source: Source, tensor: gs.Tensor, wanted: Wanted, between_layers: bool, depth: int
+) -> Operation:
     """The codes of a float tensor. Rounding keeps order, so it may go before clamps and moves."""
     if (node := producer(tensor)) is None or not depth:
         raise NotInteger(node)
 
     def before(given: gs.Tensor, codes: Wanted = wanted) -> Operation:
         if (given.name, codes) not in source.rounded:
-            source.rounded[given.name, codes] = _rounded(source, given, codes, depth - 1)
+            source.rounded[given.name, codes] = _rounded(
+                source, given, codes, between_layers, depth - 1
+            )
         return source.rounded[given.name, codes]
 
     if node.op == "DequantizeLinear" and (held := source.dequantized(tensor))[1] == wanted.grid:
@@ -82,12 +92,17 @@ def _rounded(source: Source, tensor: gs.Tensor, wanted: Wanted, depth: int) -> O
         if found := sum_at(source, tensor):
             return rescaled(found, wanted)
     except NotInteger:
-        if not op_of(node).elementwise:
+        if not (op_of(node).elementwise or is_average(node)):
             raise
     if is_move(node):
         operation = moved(source, tensor, before(node.inputs[0]))
         return _clipped(operation, wanted) if operation.op == "Pad" else operation
-    return tabulated(source, tensor, wanted)
+    try:
+        return tabulated(source, tensor, wanted)
+    except NotInteger:
+        if not between_layers:
+            raise
+    return scaled_accumulator(source, tensor, wanted) or thresholded(source, tensor, wanted)
 
 
 def _smoothed_product(source: Source, node: gs.Node, wanted: Wanted) -> Operation | None:

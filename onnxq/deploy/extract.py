@@ -7,9 +7,10 @@ import numpy as np
 import onnx_graphsurgeon as gs
 
 from onnxq.deploy.codes import read_on_codes, read_quantizer
+from onnxq.deploy.moves import is_move
 from onnxq.deploy.network import Network, NotInteger, Operation, Result
 from onnxq.deploy.source import Source, downstream, upstream
-from onnxq.deploy.sums import sum_at
+from onnxq.deploy.sums import is_average, sum_at
 from onnxq.emit.reader import read_layers
 from onnxq.errors import InputError
 from onnxq.graph.edit import all_nodes, producer, readers, reads
@@ -17,6 +18,10 @@ from onnxq.graph.ops import op_of
 
 _QDQ = ("QuantizeLinear", "DequantizeLinear")
 _MOST_NAMED = 10
+_CUT = (
+    "Or cut the float model around each such node with onnx.utils.extract_model, "
+    "quantize and export each part, and run the node in your own code."
+)
 
 
 def check_layers(graph: gs.Graph) -> None:
@@ -45,10 +50,12 @@ def extract(source: Source) -> Network:
     early = {node.name for node in upstream(graph, (node.outputs[0].name for node in products))}
     floats = _read_codes(source, late, early)
     results, after = _read_results(source, late)
-    if floats := floats + [node for node in after if node.name in early]:
+    # A function that feeds both a layer and an output was read above, and the caller repeats it.
+    floats += [node for node in after if node.name in early and not _has_integer_form(node)]
+    if floats:
         raise InputError(
             f"The model does float arithmetic in or between its layers: {_listed(floats)}. "
-            "Export takes integer layers, Add, Mul, pools, element-wise functions and moves."
+            + " ".join([*dict.fromkeys(map(_remedy, floats)), _CUT])
         )
     operations = _in_order(result.source for result in results.values())
     before = upstream(graph, (o.tensor for o in operations if o.op == "Input"))
@@ -67,13 +74,13 @@ def _read_codes(source: Source, late: set[str], early: set[str]) -> list[gs.Node
             with suppress(NotInteger):
                 _take_as_input(source, tensor, reader, tensor.name)
     for node in (n for n in source.graph.nodes if n.outputs[0].name in source.fed):
+        follows = node.outputs[0].name in late
         try:
             if node.op == "QuantizeLinear":
-                read_quantizer(source, node)
+                read_quantizer(source, node, between_layers=follows and node.name in early)
             elif node.inputs[0].name in source.codes and node.outputs[0].name not in source.codes:
                 read_on_codes(source, node)
         except NotInteger as failure:
-            follows = node.outputs[0].name in late
             if follows and node.name in early:
                 floats.append(failure.args[0] or node)
             if node.op == "QuantizeLinear" and (not follows or node.name in early):
@@ -140,6 +147,22 @@ def _in_order(ends: Iterable[Operation]) -> tuple[Operation, ...]:
         else:
             ordered[waiting.pop()] = None
     return tuple(ordered)
+
+
+def _has_integer_form(node: gs.Node) -> bool:
+    """Of the nodes that are not layers."""
+    return op_of(node).elementwise or is_average(node) or is_move(node)
+
+
+def _remedy(node: gs.Node) -> str:
+    if node.op in _QDQ or op_of(node).product:
+        return "Quantize the float model with `onnxq quantize --all-integer`."
+    if node.op in ("Add", "Mul") or is_average(node) or is_move(node):
+        return (
+            "An Add, a Mul, a pool or a move is integer between Conv or Gemm layers "
+            "whose activations are Relu or Clip: use those around it."
+        )
+    return "Build the model from layers, Add, Mul, pools and element-wise functions of one tensor."
 
 
 def _listed(nodes: list[gs.Node]) -> str:

@@ -16,6 +16,12 @@ def is_move(node: gs.Node) -> bool:
     return node.op in _RULES
 
 
+def only_picks(node: gs.Node) -> bool:
+    """Whether it is a move that makes up no values, and so needs no grid."""
+    blends = node.op == "Resize" and node.attrs.get("mode", "nearest") != "nearest"
+    return is_move(node) and node.op != "Pad" and not blends
+
+
 def moved(source: Source, tensor: gs.Tensor, codes: Operation) -> Operation:
     """What the node that makes `tensor` does to the codes of its first input."""
     return _RULES[tensor.inputs[0].op](source, tensor.inputs[0], tensor, codes)

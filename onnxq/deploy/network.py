@@ -28,6 +28,9 @@ class Operation:
         return np.dtype(self.grid.dtype if self.grid else np.int32)
 
 
+Sum = tuple[Operation, Array]  # an operation that writes int32, and the step of what it writes
+
+
 @dataclass(frozen=True)
 class Result:
     """Where the integer part ends. The value is (code − zero_point) × scale."""

@@ -100,6 +100,14 @@ def _table(operation: Operation, codes: Array) -> Array:
     return table[np.arange(len(table)).reshape(-1, *[1] * trailing), entries]
 
 
+def _thresholds(operation: Operation, sums: Array) -> Array:
+    thresholds, codes, rows = (operation.arrays[key] for key in ("thresholds", "codes", "rows"))
+    # With the row's number above the 32 bits of each sum, one search serves all rows.
+    keys = (np.arange(len(thresholds), dtype=np.int64)[:, None] << 32) + thresholds
+    passed = np.searchsorted(keys.reshape(-1), (rows.astype(np.int64) << 32) + sums, "right")
+    return codes[rows, passed - rows * thresholds.shape[1]]
+
+
 def _max_pool(operation: Operation, codes: Array) -> Array:
     return reduce(
         np.maximum, (part for _, part in _windows(operation, codes, np.iinfo(codes.dtype).min))
@@ -136,6 +144,7 @@ _SUMS: dict[str, Callable[..., Array]] = {
 _MOVES: dict[str, Callable[..., Array]] = {
     "Constant": lambda o: o.arrays["values"],
     "Table": _table,
+    "Thresholds": _thresholds,
     "Clip": lambda o, codes: np.clip(codes, *o.arrays["clamp"]),
     "MaxPool": _max_pool,
     "Concat": lambda o, *parts: np.concatenate(parts, o.attributes["axis"]),

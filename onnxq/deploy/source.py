@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 import numpy as np
 import onnx_graphsurgeon as gs
 
-from onnxq.deploy.network import NotInteger, Operation, Wanted
+from onnxq.deploy.network import NotInteger, Operation, Sum, Wanted
 from onnxq.emit.reader import Constants, stated_grid
 from onnxq.emit.records import ShortBiases
 from onnxq.gradient.tracing import Example, trace
@@ -24,9 +24,10 @@ class Source:
     seen: Mapping[str, Example]
     fed: set[str]  # the tensors that depend on the inputs' values, and not only on their shapes
     short_biases: ShortBiases | None
-    # What has been read so far: the model's integer tensors, and its float ones on some grid.
+    # What has been read so far: the model's integer tensors, and its float ones as codes or sums.
     codes: dict[str, Operation] = field(default_factory=dict)
     rounded: dict[tuple[str, Wanted], Operation] = field(default_factory=dict)
+    accumulators: dict[str, Sum | None] = field(default_factory=dict)
 
     @classmethod
     def of(cls, graph: gs.Graph, feed: Feed, short_biases: ShortBiases | None) -> "Source":

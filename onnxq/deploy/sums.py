@@ -1,21 +1,20 @@
 """The operations that add up products of codes, and then rescale the sum."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 
 import numpy as np
 import onnx_graphsurgeon as gs
 
 from onnxq.deploy.geometry import pool_counts, resize_taps, window
-from onnxq.deploy.network import NotInteger, Operation, Wanted
+from onnxq.deploy.network import NotInteger, Operation, Sum, Wanted
 from onnxq.deploy.rescaling import as_multipliers
 from onnxq.deploy.source import Source
 from onnxq.emit.reader import channel_codes
 from onnxq.graph.edit import operand, producer
 from onnxq.graph.interface import Array
-
-Sum = tuple[Operation, Array]  # an operation that writes int32, and the step of what it writes
+from onnxq.numerics.grid import Grid
 
 _RESIZE_BITS = 22  # of all axes' weights together, so that the sum fits an int32
 
@@ -35,12 +34,28 @@ def rescaled(found: Sum, wanted: Wanted) -> Operation:
     return replace(operation, grid=wanted.grid, arrays=arrays)
 
 
-def _reading(source: Source, node: gs.Node, op: str, tensors: list[gs.Tensor]) -> Sum:
-    """An operation on dequantized tensors, and the step of each of them."""
-    inputs, grids = zip(*map(source.dequantized, tensors), strict=True)
+def sum_of(source: Source, node: gs.Node, op: str, held: Sequence[tuple[Operation, Grid]]) -> Sum:
+    """An operation on integers that are read on these grids, and the step of each of them."""
+    inputs, grids = zip(*held, strict=True)
     zeros = {"input_zero_points": np.array([grid.zero_point for grid in grids], np.int32)}
     operation = Operation(op, inputs, source.shape(node.outputs[0]), None, {}, zeros, node.name)
     return operation, np.array([grid.step for grid in grids])
+
+
+def is_average(node: gs.Node) -> bool:
+    return _RULES.get(node.op) is _average_pool
+
+
+def averaged(source: Source, node: gs.Node, held: tuple[Operation, Grid]) -> Sum:
+    operation, step = sum_of(source, node, node.op, [held])
+    if node.op == "GlobalAveragePool":
+        return operation, step / math.prod(source.shape(node.inputs[0])[2:])
+    attributes = window(source, node, node.attrs["kernel_shape"])
+    return replace(operation, attributes=attributes), step / pool_counts(source, node, attributes)
+
+
+def _reading(source: Source, node: gs.Node, op: str, tensors: list[gs.Tensor]) -> Sum:
+    return sum_of(source, node, op, [source.dequantized(tensor) for tensor in tensors])
 
 
 def _layer(source: Source, node: gs.Node, bias: gs.Tensor | None = None) -> Sum:
@@ -109,11 +124,7 @@ def _add(source: Source, node: gs.Node) -> Sum:
 
 
 def _average_pool(source: Source, node: gs.Node) -> Sum:
-    operation, step = _reading(source, node, node.op, node.inputs)
-    if node.op == "GlobalAveragePool":
-        return operation, step / math.prod(source.shape(node.inputs[0])[2:])
-    attributes = window(source, node, node.attrs["kernel_shape"])
-    return replace(operation, attributes=attributes), step / pool_counts(source, node, attributes)
+    return averaged(source, node, source.dequantized(node.inputs[0]))
 
 
 def _nearest(node: gs.Node) -> bool:

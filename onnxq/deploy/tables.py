@@ -1,59 +1,54 @@
 """Element-wise functions of one tensor of codes, as tables with an entry for each code."""
 
+from dataclasses import replace
+
 import numpy as np
 import onnx_graphsurgeon as gs
 
+from onnxq.deploy.functions import function_at
 from onnxq.deploy.network import NotInteger, Operation, Wanted
 from onnxq.deploy.source import Source
-from onnxq.graph.builder import Builder, tensor_info
-from onnxq.graph.edit import producer
-from onnxq.graph.ops import op_of
+from onnxq.graph.builder import tensor_info
+from onnxq.graph.interface import Array
+from onnxq.numerics.grid import Grid
 from onnxq.runtime.session import Session
-
-_DEEPEST_FUNCTION = 64  # in nodes
 
 
 def tabulated(source: Source, tensor: gs.Tensor, wanted: Wanted) -> Operation:
-    """onnxruntime fills the table, so that each entry is the code that the model gives.
+    """onnxruntime fills the table, so that each entry is the code that the model gives."""
+    operation, values = _table(source, tensor)
+    with np.errstate(over="ignore"):
+        table = np.clip(wanted.grid.encode(values), wanted.low, wanted.high)
+    return replace(operation, grid=wanted.grid, arrays={"table": table})
+
+
+def finely_tabulated(source: Source, tensor: gs.Tensor, bits: int) -> tuple[Operation, Grid]:
+    """For a function that the model does not round: entries within ±2^bits, and their step."""
+    operation, values = _table(source, tensor)
+    if (largest := np.abs(values).max()) == np.finfo(values.dtype).max:  # it was infinite
+        raise NotInteger(tensor.inputs[0])
+    # A power of two keeps exact the values that the function passes on unchanged.
+    step = 2.0 ** (int(np.frexp(largest)[1]) - bits)
+    table = np.rint(values.astype(np.float64) / step).astype(np.int32)
+    return replace(operation, arrays={"table": table}), Grid(step)
+
+
+def _table(source: Source, tensor: gs.Tensor) -> tuple[Operation, Array]:
+    """A Table without its entries, and the real value of each.
 
     Where the function's constants differ along one axis, each index there has its own row.
     """
-    node, builder = tensor.inputs[0], Builder(source.graph.import_domains)
-    arguments: dict[str, Operation] = {}
-    _copy_function(source, tensor, builder, arguments, _DEEPEST_FUNCTION)
-    shape = source.shape(tensor)
-    spread = np.broadcast_shapes((1,) * len(shape), *(c.shape for c in builder.constants.values()))
+    function = function_at(source, tensor, lambda given: given.name in source.codes)
+    node, name, body = tensor.inputs[0], function.argument.name, function.body
+    codes, shape = source.codes[name], source.shape(tensor)
+    spread = np.broadcast_shapes((1,) * len(shape), *(c.shape for c in body.constants.values()))
     axes = [axis for axis, size in enumerate(spread) if size > 1]
-    if len(axes) > 1 or [codes.shape for codes in arguments.values()] != [shape]:
+    if len(axes) > 1:
         raise NotInteger(node)
-    ((name, codes),) = arguments.items()
     every = (np.arange(256) + np.iinfo(codes.dtype).min).astype(codes.dtype)
     probe = np.add.outer(every, np.zeros(spread, codes.dtype))
-    function = builder.finish([tensor_info(name, codes.dtype)], [tensor.name])
-    values = Session(function, threads=1, plain=True).run({name: probe})[tensor.name]
-    with np.errstate(over="ignore"):
-        table = wanted.grid.encode(np.nan_to_num(values).reshape(256, -1).T.squeeze())
-    arrays = {"table": np.clip(table, wanted.low, wanted.high)}
+    program = body.finish([tensor_info(name, codes.dtype)], [tensor.name])
+    values = Session(program, threads=1, plain=True).run({name: probe})[tensor.name]
     attributes = {"axis": axes[0]} if axes else {}
-    return Operation("Table", (codes,), shape, wanted.grid, attributes, arrays, node.name)
-
-
-def _copy_function(
-    source: Source, tensor: gs.Tensor, builder: Builder, arguments: dict[str, Operation], depth: int
-) -> None:
-    """The nodes that lead to the tensor, from the codes that it collects in `arguments`."""
-    if not tensor.name or builder.makes(tensor.name):
-        return
-    if tensor in source.constants:
-        builder.constants[tensor.name] = source.constants[tensor]
-        return
-    if (node := producer(tensor)) is None or not depth:
-        raise NotInteger(node)
-    if node.op == "DequantizeLinear":
-        arguments[node.inputs[0].name], _ = source.dequantized(tensor)
-    elif not (op_of(node).elementwise or node.op == "Sum"):
-        raise NotInteger(node)
-    for given in node.inputs:
-        if given.name not in arguments:
-            _copy_function(source, given, builder, arguments, depth - 1)
-    builder.copy(node)
+    operation = Operation("Table", (codes,), shape, None, attributes, node=node.name)
+    return operation, np.nan_to_num(values).reshape(256, -1).T.squeeze()

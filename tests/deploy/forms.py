@@ -115,6 +115,54 @@ INEXACT = form(
 )
 
 
+def perceptron(activation, outputs="float[N, ?] y", **constants):
+    """`activation` makes h from the first layer's a."""
+    body = f"a = Gemm <transB = 1> (x, w1, b1)  {activation}  y = Gemm <transB = 1> (h, w2)"
+    return form("12", body, outputs, **weights(w1=(16, 12), b1=(16,), w2=(4, 16)), **constants)
+
+
+def convolutions(between):
+    """`between` makes h from the first layer's a."""
+    body = f"a = Conv(x, w1, b1)  {between}  y = Conv(h, w2)"
+    shapes = {"w1": (8, 4, 1, 1), "b1": (8,), "w2": (4, 8, 1, 1), "w3": (8, 8, 1, 1)}
+    return form("4, 6, 6", body, IMAGE, **weights(**shapes))
+
+
+# In each, a function reads a sum that the model does not round.
+FUNCTIONS_OF_SUMS = {
+    **{op: perceptron(f"h = {op}(a)") for op in ("Tanh", "Elu", "HardSwish", "Softplus")},
+    "slopes": perceptron("h = PRelu(a, slopes)", slopes=normal(16)),
+    "gelu": perceptron(
+        "s = Div(a, root)  e = Erf(s)  p = Add(e, one)  m = Mul(a, p)  h = Mul(m, half)",
+        root=2**0.5,
+        one=1.0,
+        half=0.5,
+    ),
+    "shuffled": perceptron(
+        "r = Reshape(a, square)  t = Transpose <perm = [0, 2, 1]> (r)  e = Elu(t)  h = Flatten(e)",
+        square=[-1, 4, 4],
+    ),
+    "silu": form(
+        "3, 12",
+        "m = MatMul(x, w1)  a = Add(m, b1)  s = Sigmoid(a)  h = Mul(a, s)  y = MatMul(h, w2)",
+        "float[N, ?, ?] y",
+        **weights(w1=(12, 16), b1=(16,), w2=(16, 4)),
+    ),
+    "residual": convolutions("r = Relu(a)  c = Conv(r, w3)  s = Add(c, r)  h = Elu(s)"),
+    "pooled": convolutions("p = MaxPool <kernel_shape = [2, 2]> (a)  h = Tanh(p)"),
+}
+MOBILE = form(
+    "3, 8, 8",
+    """a = Conv(x, w1, b1)  h = HardSwish(a)  d = Conv <group = 16, pads = [1, 1, 1, 1]> (h, w2)
+    i = HardSwish(d)  m = GlobalAveragePool(i)  e = Conv(m, w3)  r = Relu(e)  f = Conv(r, w4)
+    g = HardSigmoid <alpha = 0.16666667> (f)  s = Mul(i, g)  p = Conv(s, w5)  t = Add(p, h)
+    c = Conv(t, w6)  j = HardSwish(c)  n = GlobalAveragePool(j)  l = Flatten(n)
+    k = Gemm <transB = 1> (l, w7)  o = HardSwish(k)  y = Gemm <transB = 1> (o, w8)""",
+    **weights(w1=(16, 3, 1, 1), b1=(16,), w2=(16, 1, 3, 3), w3=(8, 16, 1, 1), w4=(16, 8, 1, 1)),
+    **weights(w5=(16, 16, 1, 1), w6=(24, 16, 1, 1), w7=(16, 24), w8=(4, 16)),
+)
+
+
 def samples_for(model, count=8):
     sizes = (dim.dim_value for dim in model.graph.input[0].type.tensor_type.shape.dim[1:])
     return {"x": normal(count, *sizes)}

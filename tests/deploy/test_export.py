@@ -12,6 +12,7 @@ from tests.deploy.forms import (
     MODELS,
     digits,
     form,
+    perceptron,
     quantized,
     quantized_demo,
     samples_for,
@@ -92,6 +93,32 @@ def test_float_ops_are_refused_between_layers_and_listed_around_them(tmp_path):
     codes = np.load(tmp_path / entry["arrays"]["expected"]["file"])[0].astype(int)
     values = (codes - entry["zero_point"]) * entry["scale"]
     assert np.median(np.abs(values - np.tanh(samples["x"]))) <= entry["scale"] / 2
+
+
+@pytest.mark.parametrize(
+    ("between", "op", "remedy"),
+    [
+        ("s = Softmax(a)  f = Flatten(s)  h = Tanh(f)", "Softmax", "Build the model from"),
+        ("c = Gemm(a, w)  s = Sub(c, a)  h = Tanh(s)", "Sub", "Build the model from"),
+        ("t = Tanh(a)  c = Gemm(t, w)  s = Add(c, t)  h = Tanh(s)", "Add", "Relu or Clip"),
+    ],
+)
+def test_a_refusal_names_only_the_cause_and_gives_a_remedy(between, op, remedy, tmp_path):
+    model = quantized(perceptron(between, **weights(w=(16, 16))))
+    with pytest.raises(InputError, match=rf"layers: '\w+' \({op}\)\. .*{remedy}.*extract_model"):
+        onnxq.export(model, tmp_path)
+
+
+def test_a_function_after_the_last_layer_is_left_to_the_caller(tmp_path):
+    model = form("12", "a = Gemm(x, w)  y = Tanh(a)", **weights(w=(12, 4)))
+    manifest = onnxq.export(quantized(model, quantize_outputs=True), tmp_path).manifest
+    assert (manifest["float_after"], manifest["layers"][-1]["dtype"]) == (["Tanh"], "int32")
+
+
+def test_a_function_may_feed_both_a_layer_and_an_output(tmp_path):
+    model = perceptron("h = Tanh(a)", "float[N, ?] y, float[N, ?] h")
+    exported = onnxq.export(quantized(model), tmp_path, samples_for(model))
+    assert exported.manifest["float_after"] == ["Tanh"] and exported.difference <= 1
 
 
 def test_open_sizes_need_a_shape_or_data(tmp_path):

@@ -7,7 +7,14 @@ import onnx
 import pytest
 
 import onnxq
-from tests.deploy.forms import FORMS, digits, quantized, quantized_demo, samples_for
+from tests.deploy.forms import (
+    FORMS,
+    FUNCTIONS_OF_SUMS,
+    digits,
+    quantized,
+    quantized_demo,
+    samples_for,
+)
 
 pytestmark = pytest.mark.skipif(not shutil.which("cc"), reason="needs a C compiler, as cc")
 STRICT = ["cc", "-std=c99", "-pedantic", "-Wall", "-Wextra", "-Werror"]
@@ -21,6 +28,17 @@ def test_c_code_reproduces_a_layer_from_the_header(options, tmp_path):
     subprocess.run([*STRICT, "-I", folder, source, "-o", program], check=True)
     printed = subprocess.run([program], check=True, capture_output=True).stdout
     expected = np.load(folder / "l01_stem_stem_0_conv.expected.npy")
+    assert list(map(int, printed.split())) == expected.reshape(-1).tolist()
+    assert expected.std() > 1
+
+
+def test_c_code_looks_codes_up_in_thresholds(tmp_path):
+    folder, program, model = tmp_path / "export", tmp_path / "run", FUNCTIONS_OF_SUMS["HardSwish"]
+    onnxq.export(quantized(model, scales="pow2"), folder, samples_for(model), prefix="net")
+    source = Path(__file__).with_name("thresholds.c")
+    subprocess.run([*STRICT, "-I", folder, source, "-o", program], check=True)
+    printed = subprocess.run([program], check=True, capture_output=True).stdout
+    (expected,) = (np.load(file) for file in folder.glob("l2_*.expected.npy"))
     assert list(map(int, printed.split())) == expected.reshape(-1).tolist()
     assert expected.std() > 1
 

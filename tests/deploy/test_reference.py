@@ -8,9 +8,12 @@ import pytest
 import onnxq
 from tests.deploy.forms import (
     FORMS,
+    FUNCTIONS_OF_SUMS,
     GATES,
     IMAGE,
     INEXACT,
+    MOBILE,
+    convolutions,
     digits,
     form,
     quantized,
@@ -18,7 +21,7 @@ from tests.deploy.forms import (
     samples_for,
     weights,
 )
-from tests.support import run
+from tests.support import normal, run
 
 SHIFTS = {"scales": "pow2", "quantize_outputs": True}
 
@@ -78,6 +81,54 @@ def test_fixed_steps_are_within_one_code_in_each_layer(model, options, ops, tmp_
     layers = onnxq.export(written, tmp_path, samples_for(model), max_samples=8).manifest["layers"]
     assert ops <= {layer["op"] for layer in layers if "difference" in layer}
     assert max(layer.get("difference", 0) for layer in layers) <= 1
+
+
+@pytest.mark.parametrize("target", ["onnxruntime", "npu-pow2"])
+@pytest.mark.parametrize("name", FUNCTIONS_OF_SUMS)
+def test_a_function_of_a_sum_is_bit_for_bit_with_shifts(name, target, tmp_path):
+    model = FUNCTIONS_OF_SUMS[name]
+    written = quantized(model, target=target, **SHIFTS)
+    exported = assert_bit_for_bit(written, samples_for(model, 16), tmp_path)
+    assert "Thresholds" in {layer["op"] for layer in exported.manifest["layers"]}
+
+
+@pytest.mark.parametrize("options", [{}, {"activation_bits": 5}])
+@pytest.mark.parametrize("name", FUNCTIONS_OF_SUMS)
+def test_a_function_of_a_sum_is_within_one_code_with_fixed_steps(name, options, tmp_path):
+    model = FUNCTIONS_OF_SUMS[name]
+    written, samples = quantized(model, **options), samples_for(model)
+    assert onnxq.export(written, tmp_path, samples, max_samples=8).difference <= 1
+
+
+@pytest.mark.parametrize("op", ["HardSwish", "HardSigmoid"])
+def test_a_gate_after_a_convolution_is_bit_for_bit_with_shifts(op, tmp_path):
+    model = convolutions(f"h = {op}(a)")
+    assert_bit_for_bit(quantized(model, **SHIFTS), samples_for(model), tmp_path)
+
+
+@pytest.mark.parametrize("options", [SHIFTS, {"target": "npu-pow2"}, {"target": "int8-symmetric"}])
+def test_squeeze_excite_in_float_is_within_one_code(options, tmp_path):
+    exported = onnxq.export(
+        quantized(MOBILE, **options), tmp_path, samples_for(MOBILE), max_samples=8
+    )
+    layers = exported.manifest["layers"]
+    assert {"Table", "GlobalAveragePool"} <= {e["op"] for e in layers if e["dtype"] == "int32"}
+    assert exported.difference <= 1
+
+
+@pytest.mark.parametrize("options", [SHIFTS, {}])
+def test_factors_after_a_function_and_moves_are_within_one_code(options, tmp_path):
+    sizes = np.geomspace(0.02, 3, 8, dtype=np.float32)  # so uneven that they are equalized
+    model = form(
+        "4, 6, 6",
+        """a = Conv(x, w)  e = Elu(a)  m = MaxPool <kernel_shape = [3, 3], strides = [3, 3]> (e)
+        f = Flatten(m)  y = Gemm <transB = 1> (f, v)""",
+        w=normal(8, 4, 1, 1) * sizes.reshape(-1, 1, 1, 1),
+        v=normal(4, 32) / sizes.repeat(4),
+    )
+    exported = onnxq.export(quantized(model, **options), tmp_path, samples_for(model))
+    ops = [layer["op"] for layer in exported.manifest["layers"]]
+    assert ops[2:-1] == ["Table", "MaxPool", "Reshape", "Rescale"] and exported.difference <= 1
 
 
 def test_a_wrong_reference_shows_in_the_difference(tmp_path, monkeypatch):
