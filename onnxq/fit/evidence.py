@@ -52,7 +52,7 @@ def gather_evidence(
     patches, firsts, aligned = zip(*over_batches(gather, samples.batches), strict=True)
     if not any(part.size for part in patches):
         return None
-    values = by_group(layer, np.concatenate(patches))
+    values = np.ascontiguousarray(by_group(layer, np.concatenate(patches)))  # as bytes, if coded
     del patches
     values = held_on.decode(values) if held_on else values
     values = read_on.decode(read_on.encode(values)) if read_on and read_on != held_on else values
@@ -62,7 +62,7 @@ def gather_evidence(
         outputs = by_group(layer, stacked[:, None])
     if not all(_squarable(array) for array in (values, outputs) if array is not None):
         return None
-    return Evidence(np.ascontiguousarray(values), outputs, np.flatnonzero(np.concatenate(firsts)))
+    return Evidence(values, outputs, np.flatnonzero(np.concatenate(firsts)))
 
 
 def _squarable(values: Array) -> bool:

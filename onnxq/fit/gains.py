@@ -24,6 +24,7 @@ _TINY = 1e-30
 _FEWEST_SAMPLES, _MOST_SAMPLES, _MOST_SHAPES = 3, 32, 3
 _GRADIENT_VALUES = 2**29
 _LARGEST_MODEL = 512 * 2**20  # the backward pass holds several copies of the weights at once
+_MEASURING_SAMPLES = 2  # each tensor with no gradient costs a run on them
 _MEASURING_LEVELS = 16  # steps per RMS in the rounding that is injected
 
 
@@ -69,6 +70,7 @@ def measured_gains(
     graph: gs.Graph, tensors: Sequence[gs.Tensor], samples: Samples
 ) -> dict[str, float]:
     """For tensors with no gradient: round each in turn, and see what the outputs do."""
+    samples = samples.first(_MEASURING_SAMPLES)
     if not tensors or not (outputs := watch_outputs(graph, samples)):
         return {}
     builder, switch, errors = _with_switched_rounding(graph, [tensor.name for tensor in tensors])

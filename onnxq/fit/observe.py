@@ -12,10 +12,9 @@ from onnxq.fit.store import Budget, Column
 from onnxq.fit.stream import watch_floats
 from onnxq.graph.interface import Array
 from onnxq.graph.layers import Layer
-from onnxq.numerics.ranges import Spread, sample_spread
+from onnxq.numerics.ranges import Spread, batch_quota, sample_spread
 from onnxq.progress import announce
 
-_VALUES_PER_TENSOR = 2**16
 _TARGET_BYTES = 160 * 2**20
 # A channel that the gradients found idle may still matter on other samples.
 _LEAST_GAIN = 0.02
@@ -48,7 +47,7 @@ def observe(
     making = {layer.output.name: layer for layer in layers}
     targets = {layer.name: Targets({}, {}, Column(budget)) for layer in making.values()}
     parts: dict[str, dict[int, Spread]] = {tensor.name: {} for tensor in tensors}
-    quota = max(_VALUES_PER_TENSOR // samples.batches, 256)
+    quota = batch_quota(samples.batches)
 
     def watch(batch: int, values: Mapping[str, Array]) -> None:
         rng = samples.rng(batch)

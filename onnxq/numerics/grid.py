@@ -34,4 +34,6 @@ class Grid:
         return np.clip(codes, self.lowest, self.highest).astype(self.dtype)
 
     def decode(self, codes: Array) -> Array:
-        return (codes.astype(np.float32) - self.zero_point) * np.float32(self.step)
+        values = np.subtract(codes, self.zero_point, dtype=np.float32)
+        values *= np.float32(self.step)
+        return values

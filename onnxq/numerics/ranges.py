@@ -12,6 +12,7 @@ from onnxq.numerics.steps import StepForm
 Response = Callable[[Array], Array]  # the function that a tensor's reader applies to it
 
 _BINS = 2048
+_VALUES_PER_TENSOR = 2**16
 # Bounds to try, as shares of the observed one. The widest comes first, and wins a tie.
 _SHARES = np.geomspace(1, 0.02, 64)
 # With nothing to measure, assume values of about unit size.
@@ -46,6 +47,11 @@ class Spread:
         used = counts > 0
         means = np.bincount(bins, values)[used] / counts[used]
         return Spread(means, np.bincount(bins, self.weights)[used])
+
+
+def batch_quota(batches: int) -> int:
+    """How many of a tensor's values to sample from each batch."""
+    return max(_VALUES_PER_TENSOR // batches, 256)
 
 
 def sample_spread(values: Array, count: int, rng: np.random.Generator) -> tuple[Array, Array]:

@@ -16,8 +16,6 @@ from onnxq.pipeline import Built, Job
 from onnxq.place.kernels import size
 from onnxq.scheme.placement import Site
 
-GAIN_SAMPLES = 2  # each tensor with no gradient costs a run on them
-
 
 @dataclass(frozen=True)
 class Damage:
@@ -39,7 +37,7 @@ def output_gains(job: Job, layers: Sequence[Layer]) -> OutputGains:
     tensors = [layer.output for layer in layers]
     found = gradient_gains(job.graph, tensors, job.samples)
     blocked = [tensor for tensor in tensors if tensor.name in found.blocked]
-    measured = measured_gains(job.graph, blocked, job.samples.first(GAIN_SAMPLES))
+    measured = measured_gains(job.graph, blocked, job.samples)
     gains = {}
     for layer in layers:
         gain = np.reshape(found.of.get(layer.output.name, measured.get(layer.output.name, 0.0)), -1)
@@ -57,7 +55,7 @@ def grid_damage(job: Job, built: Built) -> list[Damage]:
     if not job.thorough:  # its errors are not weighted yet
         gains = gradient_gains(graph, list(judged.values()), job.samples)
     blocked = {at.name: at for at in judged.values() if at.name in gains.blocked}
-    missing = measured_gains(graph, list(blocked.values()), job.samples.first(GAIN_SAMPLES))
+    missing = measured_gains(graph, list(blocked.values()), job.samples)
     found = []
     for site, owners in _owners(built).items():
         names = [judged[tensor.name].name for tensor in variables(site.tensors)]

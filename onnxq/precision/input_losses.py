@@ -13,12 +13,9 @@ from onnxq.graph.builder import Builder
 from onnxq.graph.edit import Editor, tidy
 from onnxq.graph.interface import Array
 from onnxq.graph.layers import Layer
-from onnxq.numerics.ranges import Spread, grid_errors, sample_spread, search_grid
-from onnxq.precision.damage import GAIN_SAMPLES
+from onnxq.numerics.ranges import Spread, batch_quota, grid_errors, sample_spread, search_grid
 from onnxq.progress import track
 from onnxq.scheme.targets import Scheme
-
-_VALUES_PER_TENSOR = 2**16
 
 
 def input_losses(
@@ -35,7 +32,7 @@ def input_losses(
     tidy(graph)
     spreads, blocked = _weighted_values(graph, [layer.input.name for layer in layers], samples)
     stuck = [layer.input for layer in layers if layer.input.name in blocked]
-    gains = measured_gains(graph, stuck, samples.first(GAIN_SAMPLES))
+    gains = measured_gains(graph, stuck, samples)
     losses = {}
     for layer in layers:
         spread = spreads[layer.input.name]
@@ -52,7 +49,7 @@ def _weighted_values(
     outputs = watch_outputs(graph, samples)
     backprop = Backprop(Builder.holding(graph), samples.declared, list(outputs), names, names)
     parts: dict[str, list[Spread]] = {name: [] for name in names}
-    quota = max(_VALUES_PER_TENSOR // samples.batches, 256)
+    quota = batch_quota(samples.batches)
     for batch in track(range(samples.batches), "Weighing inputs"):
         rng = samples.rng(batch)
         probes = {name: watched.probe(batch, rng) for name, watched in outputs.items()}
