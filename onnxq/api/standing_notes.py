@@ -41,14 +41,13 @@ def standing_notes(
 
 
 def shape_notes(job: Job) -> list[str]:
-    """The NPUs that take only shifts also compile a model for one shape."""
     target = job.scheme.target
     dynamic = [
         repr(spec.name)
         for spec in input_specs(job.original.proto)
         if spec.shape is None or not all(isinstance(size, int) for size in spec.shape)
     ]
-    if target.scales != "pow2" or not dynamic:
+    if target.dynamic_shapes or not dynamic:
         return []
     return [
         f"The target {target.name} wants fixed shapes with a batch of 1, and the shape of "

@@ -26,6 +26,7 @@ class Target:
     pool_padding: bool = True  # an integer AveragePool may count its own padding
     integer_bias: bool = True  # an int32 behind a DQ, in place of the same values as floats
     casts: bool = True  # a float layer's weights may come through a Cast, in place of a DQ
+    dynamic_shapes: bool = True  # otherwise its compilers want every size fixed
     costs: Literal["native", "wasm"] = "native"  # the times by which float layers are chosen
     was_run: bool = True  # on its own runtime. Otherwise it only follows the vendor's rules.
 
@@ -72,6 +73,7 @@ TARGETS = {
             scales="pow2",
             per_channel=False,  # they have one shift for a layer
             integer_bias=True,
+            dynamic_shapes=False,
         ),
     )
 }
