@@ -17,6 +17,7 @@ _WIDTH_HEADERS = ("Layer", "Weight bits", "Searched", "Input bits", "Searched")
 _AIMS = {
     "cross-entropy": "the labels",
     "kl": "the float model's class probabilities",
+    "kl+mse": "the float model's outputs, read both as logits and as values",
     "mse": "the float model's outputs",
 }
 

@@ -41,7 +41,8 @@ class DataOptions(Options):
 
 class SampleOptions(DataOptions):
     max_samples: int | None = option(
-        f"Draw at most this many samples. Default: {SAMPLES}, or more to quantize a small model.",
+        f"Calibrate on at most this many samples (default: {SAMPLES}, or more to quantize a small "
+        "model). Training still learns from all.",
         "N",
         ge=1,
     )

@@ -12,7 +12,7 @@ import numpy as np
 from pydantic import BaseModel, ConfigDict
 
 from onnxq.errors import InputError, brief
-from onnxq.files import staged
+from onnxq.files import check_version, staged
 from onnxq.graph.interface import Array
 
 State = dict[str, Array]
@@ -120,14 +120,13 @@ def _read_record(path: Path) -> _Record:
     try:
         with zipfile.ZipFile(path) as archive, archive.open(_RECORD) as member:
             text = member.read(_LARGEST_RECORD)
-        if (version := _Header.model_validate_json(text).version) == _VERSION:
-            return _Record.model_validate_json(text)
+        version = _Header.model_validate_json(text).version
+        record = _Record.model_validate_json(text) if version == _VERSION else None
     except Exception as error:  # zipfile's errors share no base class
         raise _damaged(path, brief(error, 120)) from error
-    raise InputError(
-        f"The checkpoint {path} has version {version}, and this onnxq reads version {_VERSION}. "
-        + _AFRESH
-    )
+    check_version(f"The checkpoint {path}", version, _VERSION)
+    assert record is not None
+    return record
 
 
 def _read_state(path: Path, folder: str, like: State) -> State:

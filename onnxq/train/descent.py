@@ -1,4 +1,4 @@
-"""Adam (Kingma and Ba 2015), on the arrays of a state."""
+"""Quasi-hyperbolic Adam (Ma and Yarats 2019), on the arrays of a state."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -8,7 +8,9 @@ import numpy as np
 from onnxq.graph.interface import Array
 from onnxq.train.checkpoint import State
 
-_SQUARE_MEMORY = 0.99
+# Runs are short, and after drift the gradient changes fast. So its size is soon forgotten, and a
+# share of each step follows the newest gradient, where momentum alone would lag and overshoot.
+_SQUARE_MEMORY, _NEWEST_SHARE = 0.95, 0.3
 # Gradients this far below the others in their array are noise, and get no full step.
 _NEGLIGIBLE = 1e-3
 _TINY = 1e-30
@@ -36,7 +38,7 @@ def observed(state: State, gradients: Mapping[str, Array], momentum: float) -> S
     new = state | {"count": np.array(state["count"] + 1)}
     for name, gradient in gradients.items():
         mean, square = f"mean {name}", f"square {name}"
-        gradient = np.clip(gradient, -1e18, 1e18).astype(np.float32)  # its square stays finite
+        gradient = _squarable(gradient)
         new[mean] = state[mean] + (1 - momentum) * (gradient - state[mean])
         new[square] = state[square] + (1 - _SQUARE_MEMORY) * (gradient * gradient - state[square])
     return new
@@ -49,7 +51,12 @@ def moments(state: State, name: str, momentum: float) -> tuple[Array, Array]:
     return mean, np.sqrt(state[f"square {name}"] / (1 - _SQUARE_MEMORY**count))
 
 
-def direction(state: State, name: str, momentum: float) -> Array:
-    """Uphill, with values of about 1 where the gradient is steady."""
+def direction(state: State, name: str, gradient: Array, momentum: float) -> Array:
+    """Uphill, with values of about 1 where the gradient is steady. `state` has observed it."""
     mean, size = moments(state, name, momentum)
+    mean += _NEWEST_SHARE * (_squarable(gradient) - mean)
     return mean / (size + (_NEGLIGIBLE * size.mean() + _TINY))
+
+
+def _squarable(gradient: Array) -> Array:
+    return np.clip(gradient, -1e18, 1e18).astype(np.float32, copy=False)

@@ -17,6 +17,7 @@ from onnxq.scheme.lowered import Lowered
 from onnxq.scheme.placement import Placement, Site
 from onnxq.train.checkpoint import State
 from onnxq.train.descent import Rates, with_moments
+from onnxq.train.headroom import roomy_grids
 from onnxq.train.objective import Lesson, Objective
 from onnxq.train.simulate import Blend, Setting
 from onnxq.train.slopes import SlopeFinder
@@ -55,7 +56,7 @@ class FixedTrainer:
             learners[name] = Learner.of(form, fitted, scales.get(name))
             lattices[name] = lattice_of(form, fitted)
             first |= learners[name].start(1.0 if objective.labelled else _IMITATING_LEEWAY)
-        grids = encodings.grids
+        grids = roomy_grids(start, objective, job.scheme.steps)
         return cls(job, objective, rates, lowered, placement, learners, lattices, grids, first)
 
     @property

@@ -1,8 +1,9 @@
 """The loop that every trainer runs in: epochs, the schedule, held-back checks and checkpoints."""
 
+import itertools
 import math
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, replace
 from typing import Protocol
 
@@ -46,8 +47,15 @@ class Course:
     def steps_per_epoch(self) -> int:
         return math.ceil(len(self.data) / self.batch_size)
 
-    def epoch(self, phase: str, number: int) -> Dataset:
-        return self.data.shuffled(int(generator(self.seed, f"{phase} {number}").integers(2**62)))
+    def batches(self, first: int) -> Iterator[Dataset]:
+        """From the run's step `first` on. Phases share the epochs, so no sample is seen more."""
+        begun, skipped = divmod(first, self.steps_per_epoch)
+        for epoch in itertools.count(begun):
+            seed = int(generator(self.seed, f"Training {epoch}").integers(2**62))
+            data = self.data.shuffled(seed)
+            for start in range(skipped * self.batch_size, len(data), self.batch_size):
+                yield replace(data, order=data.order[start : start + self.batch_size])
+            skipped = 0
 
 
 @dataclass(frozen=True)
@@ -77,17 +85,15 @@ def train(
 ) -> Position:
     """Take `steps` steps, or those that the checkpoint lacks. `phase` names them to the user.
 
-    `earlier` and `later` count the steps of other phases, which share the schedule.
+    `earlier` and `later` count the steps of other phases, which share the schedule and the data.
     """
     start, per_epoch = trainer.start(), course.steps_per_epoch
     at = course.checkpoint.position(phase, start, steps) or Position(0, start)
     between_checks = per_epoch * math.ceil(steps / per_epoch / _MOST_CHECKS)
-    saved, data = time.monotonic(), course.epoch(phase, at.step // per_epoch)
+    saved, batches = time.monotonic(), course.batches(earlier + at.step)
     while at.step < steps:
         epoch, index = divmod(at.step, per_epoch)
-        data = data if index else course.epoch(phase, epoch)
-        batch = replace(data, order=data.order[index * course.batch_size :][: course.batch_size])
-        lessons = course.objective.lessons(batch, trainer.piece)
+        lessons = course.objective.lessons(next(batches), trainer.piece)
         state, loss = trainer.step(at.state, lessons, pace_at(at.step, steps, earlier, later))
         mean = at.losses[epoch] + (loss - at.losses[epoch]) / (index + 1) if index else loss
         at = replace(at, step=at.step + 1, state=state, losses=(*at.losses[:epoch], mean))

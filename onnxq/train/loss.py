@@ -22,43 +22,41 @@ class LossNodes:
 
     objective: Objective
     total: str
-    targets: dict[str, str]  # the input that holds what each output should be
+    chances: str | None  # the input that holds what the classes' probabilities should be
+    targets: dict[str, str]  # by output: the input that holds what its values should be
     shares: dict[str, str]  # and the one that holds what each squared error counts for
 
     @classmethod
     def write(cls, builder: Builder, objective: Objective) -> "LossNodes":
-        targets = {name: builder.names.fresh("target") for name in objective.outputs}
+        chances = builder.names.fresh("chances") if objective.classes else None
+        targets = {name: builder.names.fresh("target") for name in objective.powers}
         shares = {name: builder.names.fresh("share") for name in objective.powers}
         terms = []
-        for name in objective.outputs:
-            output, target = Value(builder, name), Value(builder, targets[name])
-            if name in shares:
-                share = Value(builder, shares[name])
-                errors = (share > 0).op("Where", output, 0) - target
-                terms.append(errors * errors * share)
-            else:
-                terms.append(-_log_probabilities(output, objective) * target)
+        if chances:
+            scores = Value(builder, objective.outputs[0])
+            terms.append(-_log_probabilities(scores, objective) * Value(builder, chances))
+        for name in objective.powers:
+            output, target, share = (Value(builder, n) for n in (name, targets[name], shares[name]))
+            errors = (share > 0).op("Where", output, 0) - target
+            terms.append(errors * errors * share)
         sums = [term.op("ReduceSum", keepdims=0).name for term in terms]
-        return cls(objective, builder.op("Sum", *sums), targets, shares)
+        return cls(objective, builder.op("Sum", *sums), chances, targets, shares)
 
     @property
     def inputs(self) -> list[onnx.ValueInfoProto]:
-        return [tensor_info(n, np.float32) for n in [*self.targets.values(), *self.shares.values()]]
+        names = [self.chances, *self.targets.values(), *self.shares.values()]
+        return [tensor_info(name, np.float32) for name in names if name]
 
     def feed(self, lesson: Lesson) -> dict[str, Array]:
         feed, count = {}, lesson.batch.count
-        for name, target in self.targets.items():
-            if name in self.shares:
-                expected = lesson.expected[name]
-                finite = np.isfinite(expected)
-                share = count / max(expected.size, 1) / self.objective.powers[name]
-                feed[target], feed[self.shares[name]] = (
-                    np.where(finite, expected, 0),
-                    finite * share,
-                )
-            else:
-                rows = _target_probabilities(self.objective, lesson)
-                feed[target] = rows * (count / max(len(rows), 1))
+        if self.chances:
+            rows = _target_probabilities(self.objective, lesson)
+            feed[self.chances] = rows * (count / max(len(rows), 1))
+        for name, power in self.objective.powers.items():
+            expected = lesson.expected[name]
+            finite = np.isfinite(expected)
+            feed[self.targets[name]] = np.where(finite, expected, 0)
+            feed[self.shares[name]] = finite * (count / max(expected.size, 1) / power)
         return {name: np.asarray(values, np.float32) for name, values in feed.items()}
 
 

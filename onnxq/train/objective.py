@@ -5,7 +5,7 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 
 import numpy as np
-from scipy.special import log_softmax
+from scipy.special import log_softmax, logsumexp
 
 from onnxq.data import Batch, Dataset
 from onnxq.errors import InputError
@@ -20,6 +20,8 @@ from onnxq.verify.classes import Classes, is_column
 from onnxq.verify.fidelity import real_rows
 
 _FIRST_LOOK = 32  # samples
+# Half the mean squared error is what KL comes to where all classes are equally likely.
+_LOGIT_POWER = 2.0
 
 
 @dataclass(frozen=True)
@@ -51,11 +53,11 @@ class Teacher:
 class Objective:
     """Where an output is a discrete choice, the loss reads the last float tensor before it."""
 
-    loss: str  # "cross-entropy" on labels, or "kl" or "mse" against the float model
+    loss: str  # "cross-entropy" on labels, or "kl", "kl+mse" or "mse" against the float model
     outputs: tuple[str, ...]  # the tensors that the loss reads
     classes: Classes | None  # of the first of them, unless the loss is "mse"
     shape: tuple[int, ...]  # of the first of them, on some batch
-    powers: Mapping[str, float]  # the others' mean squares, which their errors are shares of
+    powers: Mapping[str, float]  # what each squared error counts as a share of
     teacher: Teacher
 
     @classmethod
@@ -83,6 +85,7 @@ class Objective:
             outputs = outputs[:1]
         squared = outputs if loss == "mse" else outputs[1:]
         powers = {name: _power([lesson.expected[name] for lesson in seen]) for name in squared}
+        powers |= {outputs[0]: _LOGIT_POWER} if loss == "kl+mse" else {}
         classes = None if loss == "mse" else classes
         return cls(loss, outputs, classes, firsts[0].shape, powers, teacher)
 
@@ -95,19 +98,24 @@ class Objective:
 
     def measure(self, got: Mapping[str, Array], lesson: Lesson) -> float:
         """The loss, summed over the samples."""
-        terms = [self._losses(name, got[name], lesson) for name in self.outputs]
+        terms = [self._errors(name, got[name], lesson) for name in self.powers]
+        if self.classes:
+            terms.append(self._divergences(self.classes, got[self.outputs[0]], lesson))
         return lesson.batch.count * sum(float(t.mean(dtype=np.float64)) for t in terms if t.size)
 
-    def _losses(self, name: str, output: Array, lesson: Lesson) -> Array:
-        """The loss of each row or value."""
+    def _divergences(self, classes: Classes, output: Array, lesson: Lesson) -> Array:
+        """Of each row, from its label or from the float model's."""
         values = real_rows(output, lesson.batch)
         if self.labelled:
-            assert self.classes is not None and lesson.batch.labels is not None
-            return _cross_entropies(values, lesson.batch.labels, self.classes)
-        expected = real_rows(lesson.expected[name], lesson.batch)
+            assert lesson.batch.labels is not None
+            return _cross_entropies(values, lesson.batch.labels, classes)
+        expected = real_rows(lesson.expected[self.outputs[0]], lesson.batch)
         with np.errstate(invalid="ignore", over="ignore"):
-            if self.classes and name == self.outputs[0]:
-                return self.classes.divergence(expected, values)
+            return classes.divergence(expected, values)
+
+    def _errors(self, name: str, output: Array, lesson: Lesson) -> Array:
+        values, expected = (real_rows(a, lesson.batch) for a in (output, lesson.expected[name]))
+        with np.errstate(invalid="ignore", over="ignore"):
             errors = np.where(np.isfinite(expected), values - expected, 0)  # a mask's -inf is none
             return np.square(errors) / self.powers[name]
 
@@ -129,7 +137,7 @@ def _resolved(loss: str, classes: Classes | None, firsts: list[Array], data: Dat
     if loss == "auto" and data.labelled:
         loss = "cross-entropy"
     if loss == "auto":
-        return "kl" if classes and _are_scores(firsts, classes) else "mse"
+        return _imitation([classes.last(values) for values in firsts]) if classes else "mse"
     if loss == "cross-entropy" and not data.labelled:
         raise InputError(f"{data.origin} has no labels. Add them, or use --loss kl or mse.")
     if loss != "mse" and classes is None:
@@ -149,9 +157,12 @@ def _cross_entropies(values: Array, labels: Array, classes: Classes) -> Array:
     return -logs[np.arange(labels.size), labels.reshape(-1)]
 
 
-def _are_scores(batches: list[Array], classes: Classes) -> bool:
-    """Logits or probabilities, as against an embedding or a row of measurements."""
-    return output_kind(*map(classes.last, batches)) is not OutputKind.OTHER
+def _imitation(batches: list[Array]) -> str:
+    """Logits cannot be told from a row of measurements, which KL alone would let drift."""
+    if (kind := output_kind(*batches)) is OutputKind.OTHER:
+        return "mse"
+    logarithms = all(np.allclose(logsumexp(rows, -1), 0, atol=1e-3) for rows in batches)
+    return "kl" if kind is OutputKind.PROBABILITIES or logarithms else "kl+mse"
 
 
 def _power(batches: list[Array]) -> float:

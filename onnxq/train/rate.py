@@ -18,7 +18,7 @@ from onnxq.train.slopes import Slopes
 _SAMPLES = 64
 _TRIAL_RATE = 1e-4  # small enough that the outputs move in proportion
 # Most of the distance to the float outputs is rounding noise, which no step removes.
-_SHARE_WITH_LABELS, _SHARE_WITHOUT = 0.7, 0.4
+_SHARE_WITH_LABELS, _SHARE_WITHOUT = 0.6, 0.35
 _HIGHEST_RATE = 0.02
 
 

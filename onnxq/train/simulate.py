@@ -8,7 +8,7 @@ import onnx_graphsurgeon as gs
 
 from onnxq.gradient import Fused, Step, Value
 from onnxq.graph.builder import Builder, Operand
-from onnxq.graph.edit import all_nodes, variables
+from onnxq.graph.edit import nodes_inside, variables
 from onnxq.graph.interface import Array
 from onnxq.graph.layers import layers_of
 from onnxq.graph.ops import Kernel, op_of
@@ -145,9 +145,9 @@ class Simulation:
 
     def _define_nested_weights(self, node: gs.Node) -> None:
         """A body reads its weights from outside, under their own names."""
-        for inner in (inner for body in node.subgraphs() for inner in all_nodes(body)):
+        for inner in nodes_inside(node):
             for layer in layers_of(inner, nested=True):
-                name = inner.inputs[layer.slot].name
+                name = layer.weight_tensor.name
                 if layer.name in self.weights and not self.builder.makes(name):
                     self.builder.op("Identity", self.weights[layer.name], out=name)
 

@@ -1,6 +1,6 @@
 """What every float trainer does to a model's layers and grids: read them off a state, and learn."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -20,8 +20,9 @@ from onnxq.train.weights import Numbers, Scale, encode, first_numbers, nearly, w
 
 RANGES = "ranges"  # in a state: the logarithm of the factor by which each site's range has grown
 _WIDEST_LOG = 5.0  # of a gain or such a factor
-# Gains, offsets and ranges are few and see every sample, so they take longer steps than weights.
-_GAIN_PACE, _OFFSET_PACE, _RANGE_PACE = 2.0, 2.0, 3.0
+# Gains and ranges are few and see every sample, so they take longer steps than weights. An offset
+# moves all of a channel's outputs the same way, and takes shorter ones.
+_GAIN_PACE, _OFFSET_PACE, _RANGE_PACE = 2.0, 0.7, 3.0
 
 
 @dataclass(frozen=True)
@@ -77,12 +78,19 @@ class Learner:
         latent, gain, offset = shares
         return Numbers(size * latent, _GAIN_PACE * gain, _OFFSET_PACE * self.scale.spread * offset)
 
-    def moved(self, state: State, lattice: Lattice, rates: Rates, lr: float) -> State:
+    def moved(
+        self,
+        state: State,
+        uphill: Callable[[str], Array],
+        lattice: Lattice,
+        lr: float,
+        decay: float,
+    ) -> State:
         old = self.numbers(state)
-        move = self.move(state, [-lr * direction(state, key, rates.momentum) for key in self.keys])
+        move = self.move(state, [-lr * uphill(key) for key in self.keys])
         new = (
             within_reach(old.latent + move.latent, lattice),
-            np.clip(old.gain + move.gain - lr * rates.weight_decay, -_WIDEST_LOG, _WIDEST_LOG),
+            np.clip(old.gain + move.gain - lr * decay, -_WIDEST_LOG, _WIDEST_LOG),
             old.offset + move.offset,
         )
         return dict(zip(self.keys, new, strict=True))
@@ -115,9 +123,13 @@ def learn(
     for learner, _ in moving:
         gradients |= learner.gradients(setting, slopes)
     state = observed(state, gradients, rates.momentum)
+
+    def uphill(key: str) -> Array:
+        return direction(state, key, gradients[key], rates.momentum)
+
     for learner, lattice in moving:
-        state |= learner.moved(state, lattice, rates, lr)
+        state |= learner.moved(state, uphill, lattice, lr, rates.weight_decay)
     if sites:
-        ranges = state[RANGES] - _RANGE_PACE * lr * direction(state, RANGES, rates.momentum)
+        ranges = state[RANGES] - _RANGE_PACE * lr * uphill(RANGES)
         state[RANGES] = np.clip(ranges, -_WIDEST_LOG, _WIDEST_LOG)
     return state

@@ -23,7 +23,7 @@ def test_labels_are_learned_with_the_defaults():
     assert result.score.top1 == pytest.approx(result.top1)
 
 
-@pytest.mark.parametrize(("loss", "used"), [("auto", "kl"), ("mse", "mse")])
+@pytest.mark.parametrize(("loss", "used"), [("auto", "kl+mse"), ("kl", "kl"), ("mse", "mse")])
 def test_without_labels_the_float_outputs_are_learned(loss, used):
     options = {"weight_bits": 2, "effort": "fast", "loss": loss}
     before, after = (
@@ -35,6 +35,43 @@ def test_without_labels_the_float_outputs_are_learned(loss, used):
         log_softmax(run(model, unseen)[0], 1) for model in (classifier(), before.model, after.model)
     )
     assert sqnr(expected, trained) > sqnr(expected, fitted) + 0.3
+
+
+@pytest.mark.parametrize("scale", [3, 10])
+def test_measurements_that_look_like_logits_get_nearer_to_float(scale):
+    model = text_model(
+        """g (float[N,12] x) => (float[N,3] y) {
+            a = Gemm(x, w1) b = Relu(a) c = Gemm(b, w2) d = Relu(c) y = Gemm(d, w3) }""",
+        w1=normal(12, 64, std=0.4),
+        w2=normal(64, 64, std=0.18),
+        w3=normal(64, 3, std=0.18),
+    )
+    data, unseen = ({"x": normal(2048, 12, seed=seed, std=scale)} for seed in (0, 1))
+    before, after = (onnxq.finetune(model, data, weight_bits=2, epochs=n) for n in (0, 3))
+    expected, fitted, trained = (run(m, unseen)[0] for m in (model, before.model, after.model))
+    assert after.loss == "kl+mse" and sqnr(expected, trained) > sqnr(expected, fitted) + 0.2
+
+
+@pytest.mark.parametrize("head", ["Softmax", "LogSoftmax"])
+def test_what_can_only_be_class_scores_is_learned_by_kl_alone(head):
+    model = classifier(head=f"y = {head}(z)")
+    assert onnxq.finetune(model, unlabelled(16), epochs=0, effort="fast").loss == "kl"
+
+
+@pytest.mark.parametrize("integer", [False, True])
+def test_small_logits_have_room_to_grow_on_their_grid(integer):
+    model = classifier()
+    for tensor in model.graph.initializer:
+        if tensor.name in ("w3", "b3"):
+            small = onnx.numpy_helper.to_array(tensor) / 8
+            tensor.CopyFrom(onnx.numpy_helper.from_array(small, tensor.name))
+    free, gridded = (
+        onnxq.finetune(model, labelled(256), integer=integer, quantize_outputs=on_grid)
+        for on_grid in (False, True)
+    )
+    logits = run(gridded.model, labelled(200, seed=1))[0]
+    assert np.mean(np.ptp(np.sort(logits)[:, -2:], axis=1) == 0) < 0.02  # ties for the lead
+    assert gridded.score.loss < 1.1 * free.score.loss
 
 
 def test_a_run_that_does_harm_returns_the_model_it_began_with():

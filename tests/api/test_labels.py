@@ -74,7 +74,10 @@ def test_a_squeezed_batch_of_one_keeps_its_classes(labelled):
     found = onnxq.check(model, model, {name: values[:33] for name, values in data.items()})
     assert (found.decisions, found.top1) == (33, 100 if labelled else None)
     trained = onnxq.finetune(model, data, epochs=1, batch_size=8, **FAST)
-    assert (trained.training_samples, trained.loss) == (33, "cross-entropy" if labelled else "kl")
+    assert (trained.training_samples, trained.loss) == (
+        33,
+        "cross-entropy" if labelled else "kl+mse",
+    )
     assert trained.score.top1 == 100 if labelled else trained.sqnr_db > 20
 
 

@@ -1,3 +1,5 @@
+from dataclasses import replace
+
 import numpy as np
 import pytest
 from hypothesis import given, settings
@@ -81,7 +83,10 @@ def test_random_graphs_are_simulated_as_emitted(case, bits):
 def test_the_first_state_is_the_fitted_model(options):
     trainer, _, start = fixed_trainer(classifier(), labelled(48), **options)
     first = trainer.quantization(trainer.start()).encodings
-    assert first.grids == start.encodings.grids
+    grids = dict(start.encodings.grids)
+    if logits := start.placement.coded.get("y"):
+        grids[logits] = replace(grids[logits], step=1 / 16)
+    assert first.grids == grids
     for name, fitted in start.encodings.layers.items():
         np.testing.assert_array_equal(first.layers[name].codes, fitted.codes)
         np.testing.assert_array_equal(first.layers[name].steps, fitted.steps)

@@ -43,6 +43,14 @@ def test_each_epoch_sees_every_sample_once_in_a_new_order(course):
     assert other.batches != trainer.batches[:3]
 
 
+def test_phases_that_split_an_epoch_share_out_its_samples(course):
+    whole, parts = Counter(), Counter()
+    train(whole, course, 9, "Training")
+    train(parts, course, 4, "Searching", later=5)
+    train(parts, course, 5, "Training", earlier=4)
+    assert parts.batches == whole.batches
+
+
 @pytest.mark.parametrize(
     ("scores", "kept"),
     [

@@ -64,6 +64,13 @@ class Rounded:
     def moved(self, move: Move) -> "Rounded":
         return Rounded(move(self.codes, CENTRE), self.exponent)
 
+    def awaited(self, bound: Tensor | int) -> Tensor:
+        """`bound`, known only once this gradient is.
+
+        onnxruntime would else make every layer's mask before the backward pass, and hold them all.
+        """
+        return self.exponent * 0 + bound
+
     def without(self, mask: Tensor) -> "Rounded":
         """Zero where the mask is 1. This is many times faster than the Where op."""
         return Rounded(self.codes * (1 - mask) + mask * CENTRE, self.exponent)
@@ -77,7 +84,7 @@ def rounded(gradient: Gradient, shape: Shape, batch: Tensor, noise: Noise) -> Ro
     if isinstance(gradient, Rounded):
         return gradient
     shift = ((gradient.values.peak() - 1) // (CENTRE - 1)).bit_length()
-    codes = noise.round(gradient.values, math.prod(shape), batch, shift.power_of_two(), CENTRE)
+    codes = noise.round(gradient.values, shape, batch, shift.power_of_two(), CENTRE)
     return Rounded(codes.to(np.uint8).reshape(-1, *shape), gradient.exponent + shift)
 
 

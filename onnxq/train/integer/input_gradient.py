@@ -2,22 +2,46 @@
 
 import math
 from collections.abc import Sequence
+from dataclasses import dataclass
 
 import numpy as np
 
 from onnxq.gradient.rules.windows import Window
 from onnxq.graph.interface import Array
 from onnxq.train.integer.products import CENTRE
-from onnxq.train.integer.tensors import Tensor
+from onnxq.train.integer.tensors import Shape, Tensor
+
+
+@dataclass(frozen=True)
+class Phases:
+    """Inputs that lie a stride apart meet the same taps, and make up one phase."""
+
+    sums: Tensor  # int32
+    shape: Shape  # of one sample: channels, a phase along each axis, and the places in a phase
+    cuts: tuple[Sequence[int], Sequence[int]]  # the padding before and after, at most 0
+
+    def side_by_side(self, values: Tensor, zero: int = 0) -> Tensor:
+        """The sums, or what they were rounded to, in the order of the input."""
+        channels, *sizes = self.shape
+        rank = len(sizes) // 2
+        strides, lengths = sizes[:rank], sizes[rank:]
+        # onnxruntime is fast at moving one axis, and slow at moving several at once.
+        for axis in reversed(range(rank) if max(strides) > 1 else ()):
+            done = math.prod(lengths[axis + 1 :]) * math.prod(strides[axis + 1 :])
+            ahead = math.prod(lengths[: axis + 1])
+            values = values.reshape(-1, strides[axis], ahead, done).transpose(0, 2, 1, 3)
+        whole = (n * s for n, s in zip(lengths, strides, strict=True))
+        before, after = ([0, 0, *side] for side in self.cuts)
+        return values.reshape(-1, channels, *whole).pad(before, after, zero)
 
 
 def input_gradient(
     gradient: Tensor, codes: Tensor, windows: Sequence[Window], weight: Sequence[int], groups: int
-) -> Tensor:
-    """A transposed convolution as one ConvInteger, in int32.
+) -> Phases:
+    """A transposed convolution as one ConvInteger.
 
-    Inputs that lie a stride apart meet the same taps. Each such phase gets channels of its own,
-    which takes far fewer products than putting zeros between the gradient's values.
+    Each phase gets channels of its own, which takes far fewer products than putting zeros between
+    the gradient's values.
     """
     channels = weight[1] * groups
     spacings = [w.dilation if w.stride == 1 else 1 for w in windows]
@@ -28,9 +52,8 @@ def input_gradient(
     begins, ends, cut_before, cut_after, lengths = zip(*margins, strict=True)
     zero, form = np.uint8(CENTRE), {"pads": begins + ends, "dilations": spacings, "group": groups}
     sums = gradient.graph.op("ConvInteger", np.int32, gradient, kernel, zero, zero, **form)
-    if any(w.stride > 1 for w in windows):
-        sums = _interleaved(sums, channels, [w.stride for w in windows], lengths)
-    return sums.pad([0, 0, *cut_before], [0, 0, *cut_after])
+    shape = (channels, *(w.stride for w in windows), *lengths)
+    return Phases(sums, shape, (cut_before, cut_after))
 
 
 def _phase_taps(window: Window, spacing: int) -> Array:
@@ -68,14 +91,3 @@ def _margins(window: Window, reach: int) -> tuple[int, int, int, int, int]:
     length, skipped = last - first + 1, window.before - first * window.stride
     spare = length * window.stride - skipped - window.size
     return reach - first, last - window.count + 1, -skipped, -spare, length
-
-
-def _interleaved(sums: Tensor, channels: int, strides: list[int], lengths: Sequence[int]) -> Tensor:
-    """From phases as channels to phases side by side."""
-    rank = len(strides)
-    # onnxruntime is fast at moving one axis, and slow at moving several at once.
-    for axis in reversed(range(rank)):
-        done = math.prod(lengths[axis + 1 :]) * math.prod(strides[axis + 1 :])
-        ahead = math.prod(lengths[: axis + 1])
-        sums = sums.reshape(-1, strides[axis], ahead, done).transpose(0, 2, 1, 3)
-    return sums.reshape(-1, channels, *(n * s for n, s in zip(lengths, strides, strict=True)))

@@ -10,7 +10,8 @@ import numpy as np
 from onnxq.gradient.rules.windows import Window, windows_of
 from onnxq.graph.interface import Array
 from onnxq.graph.layers import Layer
-from onnxq.train.integer.flows import Flow, Rounded
+from onnxq.place.kernels import value_readers
+from onnxq.train.integer.flows import Flow, Gradient, Rounded
 from onnxq.train.integer.input_gradient import input_gradient
 from onnxq.train.integer.products import CENTRE, LONGEST_SUM, long_product, run_sums
 from onnxq.train.integer.state import WEIGHT_FRACTION, weight_steps
@@ -109,15 +110,19 @@ def convolution(tape: Tape, key: str, layer: Layer) -> None:
 
     def backward(gradient: Rounded) -> None:
         totals = run_sums(gradient.codes, CENTRE, math.prod(made[1:]))
-        tape.gradients[f"{key}.bias"] = totals.reshape(-1, layer.channels).sum([0]).reshape(-1)
-        tape.gradients[f"{key}.weight"] = weight_gradient(
+        change = weight_gradient(
             source.integers, source.zero, gradient.codes, windows, shape, layer.groups, tape.batch
         )
+        tape.keep(f"{key}.bias", totals.reshape(-1, layer.channels).sum([0]).reshape(-1))
+        tape.keep(f"{key}.weight", change)
         if tape.wants(source):
             kernel, exponent = weights.on_one_grid()
-            sums = input_gradient(gradient.codes, kernel, windows, shape, layer.groups)
+            back = input_gradient(gradient.codes, kernel, windows, shape, layer.groups)
             bound = backward_terms * (CENTRE - 1) ** 2
-            tape.send(source, Flow(sums, gradient.exponent + exponent, bound))
+            flow: Gradient = Flow(back.sums, gradient.exponent + exponent, bound)
+            if len(value_readers(layer.input)) == 1:  # nothing is added, and bytes move faster
+                flow = tape.rounded(flow, back.shape)
+            tape.send(source, flow.moved(back.side_by_side))
 
     result = tape.values[layer.output.name] = coding.value(codes, made)
     tape.on_gradient(result, None, backward, site)
@@ -144,8 +149,8 @@ def dense(tape: Tape, key: str, layer: Layer) -> None:
         totals = gradient.wide().values.reshape(-1, outputs).sum([0])
         flipped, zeros = gradient.codes.reshape(-1, outputs).transpose(1, 0), (CENTRE, source.zero)
         change = long_product(flipped, source.integers, zeros, (1, outputs, inputs), rows)
-        tape.gradients[f"{key}.bias"] = totals.reshape(-1)
-        tape.gradients[f"{key}.weight"] = change.reshape(outputs, inputs).transpose(*as_rows)
+        tape.keep(f"{key}.bias", totals.reshape(-1))
+        tape.keep(f"{key}.weight", change.reshape(outputs, inputs).transpose(*as_rows))
         if tape.wants(source):
             kernel, shift = weights.on_one_grid()
             back = times(gradient.codes, CENTRE, kernel.transpose(*as_rows), outputs, inputs)

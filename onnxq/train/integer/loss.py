@@ -53,7 +53,7 @@ def write_loss(tape: Tape, objective: Objective) -> Loss:
         value = tape.values[end.name]
         if objective.classes and not number:
             terms.append(_divergence(tape, value, shape, target, objective))
-        else:
+        if output.name in objective.powers:
             terms.append(_squared_error(tape, value, target, objective.powers[output.name]))
         declared = _label_shape(shape, objective) if objective.labelled else shape
         targets.append(InputSpec(name, target.dtype, ("batch", *declared)))

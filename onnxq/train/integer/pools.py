@@ -9,7 +9,7 @@ import onnx_graphsurgeon as gs
 
 from onnxq.gradient.rules.windows import Window, windows_of
 from onnxq.graph.interface import Array
-from onnxq.train.integer.flows import Flow, Rounded, rounded
+from onnxq.train.integer.flows import Flow, Rounded
 from onnxq.train.integer.input_gradient import input_gradient
 from onnxq.train.integer.layers import window_attributes
 from onnxq.train.integer.products import CENTRE, LONGEST_SUM
@@ -37,10 +37,10 @@ def average_pool(tape: Tape, node: gs.Node) -> None:
 
     def backward(gradient: Rounded) -> None:
         shared = gradient.wide().times(unit, tape.graph.constant(shares), 2**_SHARE_BITS)
-        codes = rounded(shared, made, tape.batch, tape.noise)
+        codes = tape.rounded(shared, made)
         spread = tape.graph.constant(ones + CENTRE, np.uint8)
         back = input_gradient(codes.codes, spread, windows, kernel, channels)
-        tape.send(source, Flow(back, codes.exponent, taps * CENTRE))
+        tape.send(source, Flow(back.side_by_side(back.sums), codes.exponent, taps * CENTRE))
 
     step, bound = source.step.times(unit), 255 * taps << _SHARE_BITS
     term = Value(sums.to(np.int64) * shares, 0, step, bound, made)

@@ -7,7 +7,7 @@ import numpy as np
 from pydantic import ValidationError
 
 from onnxq.errors import InputError, brief
-from onnxq.files import staged
+from onnxq.files import check_version, staged
 from onnxq.graph.program import Program
 from onnxq.train.checkpoint import State
 from onnxq.train.integer.frames import blank_state
@@ -51,11 +51,9 @@ def read_state(path: Path, model: Program) -> tuple[State, Recipe]:
             raise _damaged(path, f"it lacks {name!r}")
     if floats := [name for name, values in state.items() if values.dtype.kind not in "iu"]:
         raise _damaged(path, f"{floats[0]!r} does not hold integers")
-    if (version := state["state.version"].ravel()[:2].tolist()) != [VERSION]:
-        raise InputError(
-            f"The state {path} has version {' '.join(map(str, version))}, and this onnxq reads "
-            f"version {VERSION}. Use the onnxq that exported it."
-        )
+    if state["state.version"].size != 1:
+        raise _damaged(path, "its version is not one number")
+    check_version(f"The state {path}", state["state.version"].item(), VERSION)
     if not np.array_equal(checksum(state), state["state.checksum"]):
         raise _damaged(path, "its recipe, weight steps, exponents or zero points were changed")
     try:

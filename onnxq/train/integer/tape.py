@@ -57,6 +57,7 @@ class Tape:
         self.values: dict[str, Value] = {}
         self.gradients: dict[str, Tensor] = {}  # by name in the state, each up to a factor
         self.clip_gradients: dict[int, list[Gradient]] = defaultdict(list)
+        self._turn, self._unawaited = batch, list[Tensor]()  # `batch`, as known after those sums
         self._numbers = {site: number for number, site in enumerate(frame.placement.sites)}
         self._records: list[tuple[Value, Callable[[Gradient], None]]] = []
         self._arrived: dict[Value, list[Gradient]] = {}
@@ -129,7 +130,7 @@ class Tape:
         """`backward` gets the result's gradient in 8 bits. `sources` is None for a layer."""
 
         def round_first(gradient: Gradient) -> None:
-            codes = rounded(gradient, result.shape, self.batch, self.noise)
+            codes = self.rounded(gradient, result.shape)
             backward(self._unclipped(codes, result, clipped_to) if clipped_to else codes)
 
         self.on_any_gradient(result, sources, round_first)
@@ -140,6 +141,19 @@ class Tape:
         if sources is None or any(map(self.wants, sources)):
             self._arrived[result] = []
             self._records.append((result, backward))
+
+    def rounded(self, gradient: Gradient, shape: Shape) -> Rounded:
+        """In 8 bits, and only after the sums that read the gradients so far.
+
+        onnxruntime would leave those for last, and hold every layer's codes until then.
+        """
+        while self._unawaited:
+            self._turn += self._unawaited.pop().reshape(-1).take([0]) * 0
+        return rounded(gradient, shape, self._turn, self.noise)
+
+    def keep(self, name: str, gradient: Tensor) -> None:
+        self.gradients[name] = gradient
+        self._unawaited.append(gradient)
 
     def wants(self, value: Value) -> bool:
         """Whether anything that learns lies before the value."""
@@ -172,10 +186,11 @@ class Tape:
     def _unclipped(self, gradient: Rounded, result: Value, site: Site) -> Rounded:
         """A value at an end of its grid gives its gradient to the clip bound, and to no other."""
         coding, codes, size = self.coding(site), result.integers, math.prod(result.shape)
-        at_end = {end: codes.test("Equal", end) for end in (0, coding.top)}
+        at_end = {end: codes.test("Equal", gradient.awaited(end)) for end in (0, coding.top)}
         for end, mask in at_end.items():
             if coding.learns and end != coding.zero:
                 picked = run_sums(gradient.codes * mask, 0, size) - run_sums(mask, 0, size) * CENTRE
                 total = picked.sum() * (end - coding.zero)
                 self.clip_gradients[coding.number].append(Flow.of_scalar(total, gradient.exponent))
+                self._unawaited.append(total)
         return gradient.without(at_end[0] + at_end[coding.top])

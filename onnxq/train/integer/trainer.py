@@ -13,6 +13,7 @@ from onnxq.runtime.session import Session
 from onnxq.train.checkpoint import State
 from onnxq.train.descent import Rates
 from onnxq.train.fixed import FixedTrainer
+from onnxq.train.headroom import roomy_grids
 from onnxq.train.integer.state import RATE_FRACTION, RATES, Frame, model_state, quantization_of
 from onnxq.train.integer.step import build_step, next_name
 from onnxq.train.loop import Course
@@ -28,7 +29,8 @@ def first_state(job: Job, start: Quantization, course: Course, rates: Rates) -> 
         usual = with_rate(FixedTrainer.of(job, start, course.objective, rates), course).rates.lr
         rates = replace(rates, lr=_BOLDNESS * (usual or 0))
     frame = Frame(start.lowered, start.placement, job.scheme)
-    return run_state(rates, course.seed) | model_state(frame, start.encodings)
+    grids = roomy_grids(start, course.objective, job.scheme.steps)
+    return run_state(rates, course.seed) | model_state(frame, replace(start.encodings, grids=grids))
 
 
 def run_state(rates: Rates, seed: int) -> State:

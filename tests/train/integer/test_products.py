@@ -47,8 +47,9 @@ def test_both_gradients_of_a_convolution_are_exact(geometry, batch, groups, inpu
     g = rng.integers(1, 256, (batch, groups * outputs, *(w.count for w in geometry)))
 
     def both(source, codes, gradient, count):
+        phases = input_gradient(gradient, codes, geometry, w.shape, groups)
         return (
-            input_gradient(gradient, codes, geometry, w.shape, groups),
+            phases.side_by_side(phases.sums),
             weight_gradient(source, zero, gradient, geometry, w.shape, groups, count),
         )
 

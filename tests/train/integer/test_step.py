@@ -159,8 +159,8 @@ def test_training_lowers_the_loss_and_what_was_trained_is_what_is_written(option
 
 @pytest.mark.parametrize(
     ("model", "loss"),
-    [(RESIDUAL, "kl"), (MODELS["matrices"], "kl"), (RESIDUAL, "mse")],
-    ids=["logits", "probabilities", "values"],
+    [(RESIDUAL, "kl"), (MODELS["matrices"], "kl"), (RESIDUAL, "mse"), (RESIDUAL, "auto")],
+    ids=["logits", "probabilities", "values", "either"],
 )
 def test_without_labels_it_learns_the_float_outputs(model, loss):
     run = Run.of(model, samples_for(model, classes=0), loss=loss, lr=0.05)
