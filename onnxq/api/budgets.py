@@ -32,14 +32,17 @@ class Allocation:
 
 
 def allocate_bits(
-    conversion: Conversion, options: BudgetOptions, mixed: bool = False
+    conversion: Conversion, options: BudgetOptions, mixed: bool = False, weight_share: float = 1.0
 ) -> Allocation:
     """The best widths for the budget in `options`. Refuses one that no widths can meet.
 
-    With `mixed`, the channels of a large layer may have two neighbouring widths.
+    With `mixed`, the channels of a large layer may have two neighbouring widths. Where inputs
+    compete with the weights for the budget, `weight_share` of the weights' losses counts.
     """
     budget = budget_for(conversion, options)
     losses = losses_for(conversion, budget, mixed)
+    if losses.inputs:
+        losses = losses.discounted(weight_share)
     if budget.kind == "size":
         return fit_size(conversion, budget, losses)
     layers = find_layers(conversion.job.graph)

@@ -86,7 +86,8 @@ def search(
     notes = resumption_notes(chosen.checkpoint)
     rates = Rates(chosen.lr, chosen.momentum, chosen.weight_decay)
 
-    allocation = allocate_bits(conversion, chosen, mixed=chosen.bit_choices is None)
+    share = course.objective.method.lasting_share
+    allocation = allocate_bits(conversion, chosen, chosen.bit_choices is None, share)
     first_choices, start, budget = _within_budget(
         conversion,
         allocation.choices,
@@ -94,11 +95,11 @@ def search(
         allocation.losses,
         lambda c: build(job, c.plan),
     )
-    dials = _dials(conversion, first_choices, budget)
+    dials = _dials(conversion, first_choices, budget, share)
     base = with_rate(FixedTrainer.of(job, start, course.objective, rates), course)
     ladders = Ladders.of(job, start, base, _layers_on(dials, "input_bits"))
-    searcher = FractionalTrainer(ladders, dials)
     searching, gliding, settling = _phase_steps(chosen.epochs, course.steps_per_epoch)
+    searcher = FractionalTrainer(ladders, dials, searching)
     found = train(searcher, course, searching, "Searching widths", later=gliding + settling)
     if chosen.save_fractional:
         _save_fractional(searcher, found.state, chosen.save_fractional)
@@ -139,14 +140,14 @@ def _phase_steps(epochs: int, per_epoch: int) -> tuple[int, int, int]:
     return searching, gliding, left - gliding
 
 
-def _dials(conversion: Conversion, choices: Choices, budget: Budget) -> Dials:
+def _dials(conversion: Conversion, choices: Choices, budget: Budget, share: float) -> Dials:
     """The widths that the user left open. Shared weights do not train, and keep the allocator's."""
     layers, given = find_layers(conversion.job.graph), conversion.choices
     weights = {n for n in given.open_weights if len(budget.widths) > 1 and not layers[n].shared}
     inputs = given.open_inputs if len(budget.input_widths) > 1 else frozenset()
     sides = {"weight_bits": weights, "input_bits": inputs}
     dials = tuple(Dial(name, side) for name in layers for side in sides if name in sides[side])
-    return Dials(dials, choices.plan, budget)
+    return Dials(dials, choices.plan, budget, share)
 
 
 def _layers_on(dials: Dials, side: str) -> frozenset[str]:

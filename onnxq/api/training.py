@@ -86,13 +86,13 @@ class Trained(Quantized):
 
 def plan_course(conversion: Conversion, options: TrainingOptions) -> Course:
     data = conversion.seen
-    objective = Objective.of(options.loss, conversion.job, data)
     usual = min(max(len(data) // _FEWEST_STEPS, _SMALLEST_BATCH), _LARGEST_BATCH)
     checkpoint = Checkpoint()
     if options.checkpoint:
         checkpoint = Checkpoint.open(options.checkpoint, _identity(conversion, options))
         if options.checkpoint.exists():
             announce(f"Resuming from {options.checkpoint}")
+    objective = Objective.of(options.loss, conversion.job, data, checkpoint.method)
     return Course(data, objective, options.batch_size or usual, options.seed, checkpoint)
 
 

@@ -51,6 +51,11 @@ class Losses:
             side[name][bits] for side, bits in sides if name in side and isinstance(bits, int)
         )
 
+    def discounted(self, share: float) -> "Losses":
+        """With this share of the weights' losses."""
+        weights = {n: {b: share * x for b, x in own.items()} for n, own in self.weights.items()}
+        return replace(self, weights=weights)
+
     def total(self, plan: Plan) -> float:
         return sum(self.of(name, entry) for name, entry in plan.items())
 

@@ -12,12 +12,15 @@ import numpy as np
 from pydantic import BaseModel, ConfigDict
 
 from onnxq.errors import InputError, brief
-from onnxq.files import check_version, staged
+from onnxq.files import staged, unknown_version
 from onnxq.graph.interface import Array
+from onnxq.train.method import Method
 
 State = dict[str, Array]
 
-_VERSION = 1
+_VERSION = 2
+# Version 1 had one method, and did not record it.
+_FIRST_METHOD = Method(lasting_share=1, finest_logit_step=0, logits_as_values=False)
 _RECORD = "run.json"
 _LARGEST_RECORD = 2**24  # bytes
 _AFRESH = "Delete it, or give --checkpoint another file, to start afresh."
@@ -57,6 +60,7 @@ class _Phase(BaseModel):
 class _Record(_Header):
     identity: dict[str, str]
     phases: dict[str, _Phase]
+    method: Method = _FIRST_METHOD
 
 
 @dataclass(frozen=True)
@@ -65,6 +69,7 @@ class Checkpoint:
 
     path: Path | None = None
     identity: Mapping[str, str] = field(default_factory=dict)  # what must not change, by name
+    method: Method = field(default_factory=Method)
     _stored: Mapping[str, _Phase] = field(default_factory=dict)
     _positions: dict[str, Position] = field(default_factory=dict)
 
@@ -80,7 +85,7 @@ class Checkpoint:
                 f"The checkpoint {path} is from a run with different {', '.join(changed)}. "
                 f"Repeat that run's command to resume it. {_AFRESH}"
             )
-        return cls(path, identity, record.phases)
+        return cls(path, identity, record.method, record.phases)
 
     def position(self, phase: str, like: State, steps: int) -> Position | None:
         """Where the phase stood. Its arrays must have the names, types and shapes of `like`."""
@@ -101,7 +106,9 @@ class Checkpoint:
             name: _Phase(**{key: getattr(at, key) for key in _Phase.model_fields})
             for name, at in self._positions.items()
         }
-        record = _Record(version=_VERSION, identity=dict(self.identity), phases=phases)
+        record = _Record(
+            version=_VERSION, identity=dict(self.identity), phases=phases, method=self.method
+        )
         with staged(self.path) as draft, zipfile.ZipFile(draft, "w") as archive:
             archive.writestr(zipfile.ZipInfo(_RECORD), record.model_dump_json())
             for name, at in self._positions.items():
@@ -121,12 +128,11 @@ def _read_record(path: Path) -> _Record:
         with zipfile.ZipFile(path) as archive, archive.open(_RECORD) as member:
             text = member.read(_LARGEST_RECORD)
         version = _Header.model_validate_json(text).version
-        record = _Record.model_validate_json(text) if version == _VERSION else None
+        if version in (1, _VERSION):
+            return _Record.model_validate_json(text)
     except Exception as error:  # zipfile's errors share no base class
         raise _damaged(path, brief(error, 120)) from error
-    check_version(f"The checkpoint {path}", version, _VERSION)
-    assert record is not None
-    return record
+    raise unknown_version(f"The checkpoint {path}", version, _VERSION)
 
 
 def _read_state(path: Path, folder: str, like: State) -> State:

@@ -27,13 +27,16 @@ from onnxq.train.weights import real_bias
 from onnxq.train.widths import Between, Dial, Dials, between
 
 WIDTHS = "widths"  # in a state
-_WIDTH_RATE = 0.03  # bits per step
+# A blend has finer levels than either of its widths. Weights that lean on those must learn again at
+# whole widths, so a short run moves its widths only as far as it takes to decide the close calls.
+_SLOWEST_RATE, _LEAST_TRAVEL = 0.003, 0.4  # bits in a step, and in the whole search
 
 
 @dataclass(frozen=True)
 class FractionalTrainer:
     ladders: Ladders
     dials: Dials
+    steps: int  # of the search
 
     @property
     def piece(self) -> int:
@@ -68,7 +71,8 @@ class FractionalTrainer:
             state, layers, self.sites, setting, slopes, base.rates, pace * base.lr, others
         )
         mean, size = moments(state, WIDTHS, base.rates.momentum)
-        state[WIDTHS] = self.dials.moved(state[WIDTHS], mean, size, pace * _WIDTH_RATE)
+        rate = pace * max(_SLOWEST_RATE, _LEAST_TRAVEL / self.steps)
+        state[WIDTHS] = self.dials.moved(state[WIDTHS], mean, size, rate)
         return state, slopes.loss
 
     def setting(self, state: State) -> tuple[Setting, dict[str, Array]]:

@@ -8,8 +8,6 @@ from onnxq.pipeline import Quantization
 from onnxq.scheme.placement import Site
 from onnxq.train.objective import Objective
 
-_FINEST_LOGIT_STEP = 1 / 16
-
 
 def roomy_grids(start: Quantization, objective: Objective, form: StepForm) -> dict[Site, Grid]:
     """The fitted grids, with that of the logits wide enough for a confident answer.
@@ -18,10 +16,10 @@ def roomy_grids(start: Quantization, objective: Objective, form: StepForm) -> di
     can learn, and then tie at its ends.
     """
     grids, placement = dict(start.encodings.grids), start.placement
-    site = placement.coded.get(objective.outputs[0])
+    site, finest = placement.coded.get(objective.outputs[0]), objective.method.finest_logit_step
     logits = objective.labelled and objective.classes and not objective.classes.probabilities
     # A layer's bias counts in steps of its input, so that grid must stay.
     read = {placement.reads[name][0] for name in start.lowered.input_bits}
-    if logits and site and site not in read and grids[site].step < _FINEST_LOGIT_STEP:
-        grids[site] = replace(grids[site], step=float(form.snap(_FINEST_LOGIT_STEP)))
+    if logits and site and site not in read and grids[site].step < finest:
+        grids[site] = replace(grids[site], step=float(form.snap(finest)))
     return grids

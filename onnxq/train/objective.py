@@ -16,6 +16,7 @@ from onnxq.graph.program import Program
 from onnxq.graph.watch import pinned_tensors
 from onnxq.pipeline import Job
 from onnxq.runtime.session import Session
+from onnxq.train.method import Method
 from onnxq.verify.classes import Classes, is_column
 from onnxq.verify.fidelity import real_rows
 
@@ -59,9 +60,10 @@ class Objective:
     shape: tuple[int, ...]  # of the first of them, on some batch
     powers: Mapping[str, float]  # what each squared error counts as a share of
     teacher: Teacher
+    method: Method
 
     @classmethod
-    def of(cls, loss: str, job: Job, data: Dataset) -> "Objective":
+    def of(cls, loss: str, job: Job, data: Dataset, method: Method) -> "Objective":
         """The objective that `--loss` names."""
         if not (outputs := tuple(job.samples.watched)):
             raise InputError("No output depends on the model's layers, so nothing can be learned.")
@@ -79,6 +81,7 @@ class Objective:
                 "on labels needs one for each class. Use --loss mse to learn the float outputs."
             )
         loss = _resolved(loss, classes, firsts, data)
+        loss = "kl" if loss == "kl+mse" and not method.logits_as_values else loss
         if loss == "cross-entropy":
             assert classes is not None and classes.axis is not None
             data.check_labels(firsts[0].shape[classes.axis])
@@ -87,7 +90,7 @@ class Objective:
         powers = {name: _power([lesson.expected[name] for lesson in seen]) for name in squared}
         powers |= {outputs[0]: _LOGIT_POWER} if loss == "kl+mse" else {}
         classes = None if loss == "mse" else classes
-        return cls(loss, outputs, classes, firsts[0].shape, powers, teacher)
+        return cls(loss, outputs, classes, firsts[0].shape, powers, teacher, method)
 
     @property
     def labelled(self) -> bool:

@@ -45,6 +45,7 @@ class Dials:
     dials: tuple[Dial, ...]
     plan: Plan
     budget: Budget
+    lasting_share: float = 1.0  # of the loss that narrow weights cause, beside narrow inputs
 
     def allowed(self, dial: Dial) -> tuple[int, ...]:
         return self.budget.widths if dial.side == "weight_bits" else self.budget.input_widths
@@ -75,6 +76,8 @@ class Dials:
         That is the step for the penalty κ × max(cost − budget, 0) with κ large enough, so κ needs
         no tuning. `mean` and `size` are the moments of the loss's gradient.
         """
+        shares = np.where([d.side == "weight_bits" for d in self.dials], self.lasting_share, 1)
+        mean, size = shares * mean, shares * size
         costs, free = self.bit_costs(widths), size > 0
         narrowest, widest = ([self.allowed(dial)[end] for dial in self.dials] for end in (0, -1))
 

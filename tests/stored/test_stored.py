@@ -53,6 +53,17 @@ def test_a_search_goes_on_from_where_it_was_stopped(steps_taken):
     assert steps_taken[0] == ("Training", 4) and result.score.loss < result.first_score.loss
 
 
+def test_a_finished_search_over_both_sides_gives_its_model(steps_taken):
+    result = onnxq.search(*INPUTS, bitops="3x3", checkpoint="bitops.checkpoint")
+    assert not steps_taken and sqnr(logits("bitops.onnx"), logits(result.model)) > 25
+
+
+def test_a_run_without_labels_keeps_its_loss():
+    samples = {"x": np.load("data.npz")["x"]}
+    result = onnxq.finetune("model.onnx", samples, weight_bits=2, checkpoint="kl.checkpoint")
+    assert result.loss == "kl"
+
+
 def test_a_state_gives_its_model():
     result = onnxq.finetune("model.onnx", integer=True, from_state="state.npz")
     np.testing.assert_array_equal(logits(result.model), logits("integer.onnx"))

@@ -66,9 +66,9 @@ def test_a_later_version_is_refused(saved, tmp_path):
     path = rewritten(
         saved,
         tmp_path / "c",
-        lambda n, data: json.dumps({"version": 2}) if n == "run.json" else data,
+        lambda n, data: json.dumps({"version": 3}) if n == "run.json" else data,
     )
-    with pytest.raises(InputError, match="has version 2"):
+    with pytest.raises(InputError, match="has version 3"):
         Checkpoint.open(path, IDENTITY)
 
 

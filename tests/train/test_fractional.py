@@ -26,7 +26,7 @@ def searcher(model, data):
     base = FixedTrainer.of(job, start, course.objective, Rates(0.01, 0.9, 0))
     budget = Budget("bitops", 10**9, dict.fromkeys(plan, 1), WIDTHS, WIDTHS)
     dials = Dials(tuple(Dial(name, side) for name in plan for side in SIDES), plan, budget)
-    return FractionalTrainer(Ladders.of(job, start, base, plan), dials), course
+    return FractionalTrainer(Ladders.of(job, start, base, plan), dials, 13), course
 
 
 @pytest.fixture(scope="module")
