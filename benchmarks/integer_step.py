@@ -1,6 +1,6 @@
-"""The integer training step's time and peak memory beside a float step's, as a Markdown table.
+"""The integer training step's time and peak memory beside a float step's, for docs/benchmarks.md.
 
-    python benchmarks/integer_step.py MODELS [NAME[=BATCH] ...]
+    python -m benchmarks.integer_step MODELS [NAME[=BATCH] ...]
 
 MODELS has a folder for each classifier, with model.onnx and calib.npz. The float step is plain
 descent with momentum and no quantizer, also as one ONNX graph. Each step runs on onnxruntime with
@@ -18,6 +18,7 @@ import numpy as np
 import onnx
 
 import onnxq
+from benchmarks.process import markdown, publish
 from onnxq.gradient import backward, trace
 from onnxq.graph.builder import Builder, tensor_info
 from onnxq.graph.layers import find_layers
@@ -26,6 +27,7 @@ from onnxq.passes import prepare
 
 DEFAULT_MODELS = ["resnet8=64", "resnet18=16", "mobilenetv2=16"]
 RATE = 1e-4
+HEADERS = ["Model", "Batch", "Integer, ms", "Float, ms", "Speed-up", "Integer, MB", "Float, MB"]
 
 # Processor time, and the least of several runs, so that other work on the machine counts little.
 RUNNER = """
@@ -83,7 +85,7 @@ def row(folder, batch, work):
     try:
         onnxq.finetune(folder / "model.onnx", feed, export_step=work / "integer", **options)
     except onnxq.InputError as error:
-        return [folder.name, batch, error, *[""] * 5]
+        return [folder.name, batch, error, *[""] * 4]
     export_float_step(folder / "model.onnx", feed, work / "float")
     (fast, small), (slow, large) = (
         json.loads(
@@ -98,7 +100,6 @@ def row(folder, batch, work):
         *times,
         f"{small / 1e6:.0f}",
         f"{large / 1e6:.0f}",
-        f"{small / large:.2f}",
     ]
 
 
@@ -107,14 +108,11 @@ def main():
     parser.add_argument("models", type=Path)
     parser.add_argument("names", nargs="*", default=DEFAULT_MODELS)
     given = parser.parse_args()
-    print(
-        "| Model | Batch | Integer, ms | Float, ms | Speed-up | Integer, MB | Float, MB | Share |"
-    )
-    print("|---" * 8 + "|")
+    rows = []
     for name, _, batch in (entry.partition("=") for entry in given.names):
         with tempfile.TemporaryDirectory() as work:
-            cells = row(given.models / name, int(batch or 16), Path(work))
-        print("| " + " | ".join(map(str, cells)) + " |", flush=True)
+            rows.append(row(given.models / name, int(batch or 16), Path(work)))
+    publish("integer-step", markdown(HEADERS, rows))
 
 
 if __name__ == "__main__":

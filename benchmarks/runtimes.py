@@ -1,4 +1,4 @@
-"""Runs onnxq's files on OpenVINO, onnxruntime-web and aarch64, and prints Markdown tables.
+"""Runs onnxq's files on OpenVINO, onnxruntime-web and aarch64, for docs/benchmarks.md.
 
     python -m benchmarks.runtimes MODELS [--arm ROOT]
 
@@ -15,7 +15,7 @@ from pathlib import Path
 import numpy as np
 
 import onnxq
-from benchmarks.process import markdown
+from benchmarks.process import markdown, publish
 from onnxq.runtime.session import Session
 from tests.targets.engines import ENGINES
 
@@ -108,10 +108,6 @@ def arm_rows(root, count, work):
             yield f"`{flags}`", cpu, len(labels), *top1, percent(ours, theirs), gap
 
 
-def print_table(headers, rows):
-    print(markdown(headers, list(rows)), end="\n\n", flush=True)
-
-
 def parse():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("folder", metavar="MODELS", type=Path)
@@ -136,18 +132,17 @@ def main():
         work.mkdir(exist_ok=True)
         if arguments.models:
             top1 = "Top-1 on onnxruntime", "Top-1 there", "Same class, %"
-            print_table(
-                ("Model", "Target", "Samples", *top1, "Float, ms", "Quantized, ms", "Speed-up"),
-                (
-                    runtime_row(arguments.folder / name, target, arguments.samples, work)
-                    for name in arguments.models
-                    for target in arguments.targets
-                ),
-            )
+            times = "Float, ms", "Quantized, ms", "Speed-up"
+            rows = [
+                runtime_row(arguments.folder / name, target, arguments.samples, work)
+                for name in arguments.models
+                for target in arguments.targets
+            ]
+            publish("runtimes", markdown(("Model", "Target", "Samples", *top1, *times), rows))
         if arguments.arm:
             top1 = "Top-1 here", "Top-1 on aarch64", "Equal outputs, %", "Largest difference"
             rows = arm_rows(arguments.arm, arguments.samples, work)
-            print_table(("Demo model", "CPU", "Samples", *top1), rows)
+            publish("arm", markdown(("Demo model", "CPU", "Samples", *top1), rows))
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""The speed, memory and accuracy of `finetune` and `search`, as Markdown tables.
+"""The speed, memory and accuracy of `finetune` and `search`, for docs/benchmarks.md.
 
     python -m benchmarks.training MODELS
 
@@ -9,17 +9,35 @@ calib.npz and eval.npz. The comparison of steps needs torch.
 import argparse
 import json
 import statistics
-import subprocess
 import sys
 import tempfile
+from collections import defaultdict
 from pathlib import Path
 
-import numpy as np
+from benchmarks.process import absolute, markdown, measured, onnxq, publish
 
-from benchmarks.process import absolute, markdown, onnxq
-
-PARTS = ("step", "memory", "accuracy", "seeds", "unlabelled")
 MEMORY_SIZES = (1000, 10000)
+FINETUNED = {"8x8": "", "integer": "--integer", "4x4": "--weight-bits 4 --activation-bits 4"}
+# These run in processes of their own: a child's peak memory starts from what its parent held.
+CUT = """
+import sys, numpy as np
+source, part, size = sys.argv[1:]
+np.savez(part, **{name: values[: int(size)] for name, values in np.load(source).items()})
+"""
+DEVICE = """
+import sys, numpy as np, onnxruntime as ort
+step = ort.InferenceSession(sys.argv[1] + "/step.onnx")
+state, data = dict(np.load(sys.argv[1] + "/state.npz")), dict(np.load(sys.argv[2]))
+outputs = ["loss", *(name.replace("state.", "next.", 1) for name in state)]
+for _ in range(2):
+    losses = []
+    for start in range(0, len(data["labels"]), 64):
+        batch = {name: values[start : start + 64] for name, values in data.items()}
+        loss, *following = step.run(outputs, batch | state)
+        state = dict(zip(state, following))
+        losses.append(loss)
+    print(f"{np.mean(losses):.3f}")
+"""
 
 
 def judged(work, folder, data, name, verb, *options):
@@ -33,97 +51,76 @@ def judged(work, folder, data, name, verb, *options):
     return json.loads(figures.read_text())
 
 
-def table(title, headers, rows):
-    print(f"\n## {title}\n\n{markdown(headers, rows)}", flush=True)
-
-
 def step(given):
     from benchmarks.training_step import step_seconds
 
-    rows = []
+    yield ["Model", "Batch", "onnxq, ms", "torch, ms", "Ratio"]
     for name, data, batch in (("resnet8", "train.npz", 64), ("mobilenetv2", "calib.npz", 8)):
         ours, theirs = step_seconds(given.models / name, data, batch)
-        rows.append([name, batch, f"{ours:.3f}", f"{theirs:.3f}", f"{ours / theirs:.2f}"])
-    headers = ["Model", "Batch", "onnxq, CPU s", "torch, CPU s", "Ratio"]
-    table("One step at 4 × 4 bits", headers, rows)
+        yield [name, batch, f"{1e3 * ours:.0f}", f"{1e3 * theirs:.0f}", f"{ours / theirs:.2f}"]
 
 
 def memory(given):
-    folder, rows = given.models / "resnet8", []
+    folder, part = given.models / "resnet8", given.work / "part.npz"
+    yield ["Samples", "Data, MB", "Peak, MB"]
     for size in MEMORY_SIZES:
-        part = given.work / "part.npz"
-        # In a process of its own: a child's peak starts from what its parent held.
-        cut = "import sys, numpy as n; a = sys.argv; "
-        cut += "n.savez(a[2], **{k: v[: int(a[3])] for k, v in n.load(a[1]).items()})"
-        subprocess.run(
-            [sys.executable, "-c", cut, folder / "train.npz", part, str(size)], check=True
-        )
+        measured(sys.executable, "-c", CUT, folder / "train.npz", part, size)
         options = "--data", part, "-o", given.work / "part.onnx", "--epochs", 1, "--batch-size", 64
         peak = onnxq("finetune", folder / "model.onnx", *options)[0].megabytes
-        rows.append(
-            [len(np.load(part)["labels"]), f"{part.stat().st_size / 1e6:.0f}", f"{peak:.0f}"]
-        )
-        part.unlink()
-    table("Memory of finetune on resnet8", ["Samples", "Data, MB", "Peak, MB"], rows)
+        yield [f"{size:,}", f"{part.stat().st_size / 1e6:.0f}", f"{peak:.0f}"]
 
 
 def accuracy(given):
-    runs = {
-        "8x8": ["finetune"],
-        "4x4": ["finetune", "--weight-bits", "4", "--activation-bits", "4"],
-        "search-0": ["search", "--bitops", "3x3"],
-    }
-    rows = []
-    for name, line in runs.items():
-        got = judged(given.work, given.models / "resnet8", "train.npz", name, *line, "--epochs", 3)
-        rows.append([f"`{' '.join(line)}`", got["float_top1"], got["top1"], got["float_kernels"]])
-    table("resnet8 after 3 epochs", ["Command", "Float top-1", "Top-1", "Float kernels"], rows)
+    yield ["Command", "Top-1 (float)", "Float kernels"]
+    for name, options in FINETUNED.items():
+        line = ["finetune", *options.split()]
+        got = judged(given.work, given.models / "resnet8", "train.npz", name, *line)
+        top1 = f"{got['top1']:.1f} ({got['float_top1']:.1f})"
+        yield [f"`{' '.join(line)}`", top1, got["float_kernels"]]
+
+
+def device(given):
+    folder, exported = given.models / "resnet8", given.work / "step"
+    options = "--integer", "--epochs", 0, "--export-step", exported
+    onnxq("finetune", folder / "model.onnx", "--data", folder / "train.npz", *options)
+    yield ["Mean loss, first pass", "Second pass"]
+    yield measured(sys.executable, "-c", DEVICE, exported, folder / "train.npz").stdout.split()
 
 
 def seeds(given):
-    folder, found = given.models / "resnet8", {}
+    def top1(seed, name, *line):
+        folder = given.models / "resnet8"
+        got = judged(given.work, folder, "train.npz", f"{name}-{seed}", *line, "--seed", seed)
+        return got["top1"]
+
+    found = defaultdict(list)
     for seed in given.seeds:
-
-        def top1(name, *line, seed=seed):
-            return judged(given.work, folder, "train.npz", f"{name}-{seed}", *line, "--seed", seed)[
-                "top1"
-            ]
-
         plan = given.work / f"plan-{seed}.json"
-        top1("fitted", "quantize", "--bitops", "3x3", "--save-plan", plan)
+        uniform = "--weight-bits", 3, "--activation-bits", 3
         runs = {
-            "`search --bitops 3x3`": ["search", "search", "--bitops", "3x3"],
-            "`finetune` at uniform widths": [
-                "uniform",
-                "finetune",
-                "--weight-bits",
-                3,
-                "--activation-bits",
-                3,
-            ],
+            "`quantize --bitops 3x3`": ["fit", "quantize", "--bitops", "3x3", "--save-plan", plan],
+            "`finetune` at uniform widths": ["uniform", "finetune", *uniform],
             "`finetune` on the allocator's plan": ["planned", "finetune", "--plan", plan],
+            "`search --bitops 3x3`": ["search", "search", "--bitops", "3x3"],
         }
         for label, line in runs.items():
-            found.setdefault(label, []).append(top1(*line, "--epochs", 3))
-    rows = [
-        [
-            label,
-            *scores,
-            f"{statistics.mean(scores):.2f}",
-            f"{np.std(scores, ddof=len(scores) > 1):.2f}",
-        ]
-        for label, scores in found.items()
-    ]
-    headers = ["Top-1", *(f"Seed {seed}" for seed in given.seeds), "Mean", "Standard deviation"]
-    table("resnet8 at 3 × 3 bits after 3 epochs", headers, rows)
+            found[label].append(top1(seed, *line))
+    yield ["Top-1", *(f"Seed {seed}" for seed in given.seeds), "Mean", "Standard deviation"]
+    for label, scores in found.items():
+        spread = statistics.stdev(scores) if len(scores) > 1 else 0
+        yield [label, *(f"{x:.2f}" for x in (*scores, statistics.mean(scores), spread))]
 
 
 def unlabelled(given):
-    folder, rows = given.models / "mobilenetv2", []
-    for verb, *options in (["quantize"], ["search", "--loss", "kl"]):
-        got = judged(given.work, folder, "calib.npz", verb, verb, "--average-bits", 3, *options)
-        rows.append([f"`{verb} --average-bits 3`", f"{got['kl']:.4f}", got["top1"]])
-    table("mobilenetv2 without labels", ["Command", "KL", "Top-1"], rows)
+    yield ["Command", "KL", "Top-1"]
+    for verb in ("quantize", "search"):
+        folder = given.models / "mobilenetv2"
+        got = judged(given.work, folder, "calib.npz", verb, verb, "--average-bits", 3)
+        yield [f"`{verb} --average-bits 3`", f"{got['kl']:.3f}", f"{got['top1']:.1f}"]
+
+
+# Each gives its table's headers, and then the rows. The step comes last, since it loads torch.
+PARTS = {part.__name__: part for part in (memory, accuracy, device, seeds, unlabelled, step)}
 
 
 def main():
@@ -138,10 +135,10 @@ def main():
     with tempfile.TemporaryDirectory() as scratch:
         given.work = given.work or Path(scratch)
         given.work.mkdir(parents=True, exist_ok=True)
-        # The step comes last, so that no command starts from a process that holds torch.
-        for part in (memory, accuracy, seeds, unlabelled, step):
-            if part.__name__ in given.only:
-                part(given)
+        for name, part in PARTS.items():
+            if name in given.only:
+                headers, *rows = part(given)
+                publish(name, markdown(headers, rows))
 
 
 if __name__ == "__main__":
