@@ -16,7 +16,7 @@ if TYPE_CHECKING:
     from onnxq.api.sensitivity import sensitivity
     from onnxq.api.targets import targets
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 __all__ = [
     "AccuracyError",
     "InputError",

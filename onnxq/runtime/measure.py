@@ -21,7 +21,8 @@ _FLOAT_KERNELS = {
     "Attention", "Conv", "ConvTranspose", "Einsum", "FusedConv", "FusedGemm", "FusedMatMul", "Gemm",
     "MatMul", "MatMulNBits",
 }  # fmt: skip
-_FEWEST_ROUNDS, _MOST_ROUNDS, _SECONDS = 3, 100, 0.7
+_FEWEST_ROUNDS, _MOST_ROUNDS, _SECONDS = 3, 100, 0.4
+_COLD_SECONDS = 0.07  # a longer run hardly gains from warm caches
 
 
 @dataclass(frozen=True)
@@ -51,7 +52,7 @@ def latencies(*runs: tuple[Program | Path, Feed]) -> list[float]:
         if done >= _FEWEST_ROUNDS and time.perf_counter() > deadline:
             break
         for session, (_, feed), times in zip(sessions, runs, seconds, strict=True):
-            if not times or times[-1] < _SECONDS / 10:
+            if not times or times[-1] < _COLD_SECONDS:
                 session.run(feed)  # the other model emptied the caches
             start = time.perf_counter()
             session.run(feed)
