@@ -7,13 +7,8 @@ from onnxq.api.conversion import start_conversion
 from onnxq.api.delivery import Quantized
 from onnxq.api.integer import finetune_in_integers
 from onnxq.api.restore import Restored, restore
-from onnxq.api.training import (
-    Trained,
-    deliver_trained,
-    has_trainable_layer,
-    held_back_score,
-    plan_course,
-)
+from onnxq.api.trained import Trained, deliver_trained
+from onnxq.api.training import has_trainable_layer, held_back_score, plan_course
 from onnxq.api.training_notes import resumption_notes
 from onnxq.data import DataSource
 from onnxq.files import PathLike

@@ -6,7 +6,8 @@ from functools import partial
 from os.path import realpath
 
 from onnxq.api.conversion import Conversion, start_conversion
-from onnxq.api.training import Trained, deliver_trained, held_back_score, model_digest, plan_course
+from onnxq.api.trained import Trained, deliver_trained
+from onnxq.api.training import held_back_score, model_digest, plan_course
 from onnxq.api.training_notes import resumption_notes
 from onnxq.errors import InputError
 from onnxq.graph.read import ModelSource, read_model

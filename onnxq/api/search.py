@@ -11,13 +11,8 @@ from typing import Any, TypeVar
 from onnxq.api.budgets import allocate_bits, corrected, out_of_reach, written_size
 from onnxq.api.conversion import Conversion, start_conversion
 from onnxq.api.outcome import outcome_of
-from onnxq.api.training import (
-    Trained,
-    deliver_trained,
-    has_trainable_layer,
-    held_back_score,
-    plan_course,
-)
+from onnxq.api.trained import Trained, deliver_trained
+from onnxq.api.training import has_trainable_layer, held_back_score, plan_course
 from onnxq.api.training_notes import resumption_notes
 from onnxq.api.training_page import widths_section
 from onnxq.data import DataSource

@@ -10,7 +10,7 @@ from onnxq.train.checkpoint import Score
 
 if TYPE_CHECKING:
     from onnxq.api.search import Searched
-    from onnxq.api.training import Trained
+    from onnxq.api.trained import Trained
 
 _MOST_EPOCHS_DRAWN = 100
 _WIDTH_HEADERS = ("Layer", "Weight bits", "Searched", "Input bits", "Searched")

@@ -4,7 +4,7 @@ from rich.console import Console
 
 from onnxq.api.delivery import Quantized
 from onnxq.api.restore import Restored
-from onnxq.api.training import Trained
+from onnxq.api.trained import Trained
 from onnxq.api.training_page import run_text, score_name, score_text
 from onnxq.report import quantize
 from onnxq.report.terminal import say

@@ -1,0 +1,121 @@
+"""The result of `finetune` and `search`."""
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import asdict, dataclass
+from functools import partial
+from typing import TypeVar
+
+from onnxq.api.attempts import failures_of
+from onnxq.api.conversion import Conversion
+from onnxq.api.delivery import Quantized, deliver
+from onnxq.api.outcome import Outcome
+from onnxq.api.training_notes import progress_notes
+from onnxq.api.training_page import training_section
+from onnxq.page.content import Section
+from onnxq.pipeline import Built, Quantization
+from onnxq.precision.defaults import Choices
+from onnxq.precision.rescue import Attempt
+from onnxq.train.checkpoint import Position, Score
+from onnxq.train.loop import Course
+
+Result = TypeVar("Result", bound="Trained")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Trained(Quantized):
+    """A trained model, measured against the float one on the held-back samples."""
+
+    loss: str
+    training_samples: int
+    steps: int
+    lr: float | None = None  # given or measured
+    epoch_losses: tuple[float, ...]  # on the training samples
+    scores: tuple[Score, ...]  # of each held-back check
+    first_score: Score  # of the model that training began with
+    score: Score  # of the model that was kept
+    loss_epochs: tuple[float, ...] = ()  # how far the run was at each of `epoch_losses`
+    score_epochs: tuple[float, ...] = ()  # and at each of `scores`
+
+    @property
+    def _origin_text(self) -> str:
+        if self.has_learned:
+            return f"Trained on {self.training_samples} samples"
+        return super()._origin_text
+
+    @property
+    def has_learned(self) -> bool:
+        return self.score != self.first_score
+
+    def training_sections(self) -> list[Section]:
+        return [training_section(self)] if self.steps else []
+
+    def to_json(self) -> dict[str, object]:
+        def finite(loss: float) -> float | None:
+            return round(loss, 6) if math.isfinite(loss) else None
+
+        def shown(score: Score) -> dict[str, object]:
+            return asdict(score) | {"loss": finite(score.loss)}
+
+        return super().to_json() | {
+            "loss": self.loss,
+            "training_samples": self.training_samples,
+            "steps": self.steps,
+            "lr": self.lr,
+            "epoch_losses": [finite(loss) for loss in self.epoch_losses],
+            "scores": [shown(score) for score in self.scores],
+            "first_score": shown(self.first_score),
+            "score": shown(self.score),
+        }
+
+
+def deliver_trained(
+    kind: Callable[..., Result],
+    conversion: Conversion,
+    course: Course,
+    start: Built,
+    kept: tuple[Quantization, Choices],
+    first: Score,
+    phases: Sequence[Position],
+    notes: Sequence[str] = (),
+    budget: Outcome | None = None,
+    can_learn: bool = True,
+) -> Result:
+    """If the kept model is ruined, the fitted `start` shows where the error comes from."""
+    (quantization, choices), last = kept, phases[-1]
+    size_limited = budget is not None and budget.kind == "size"
+    notes = [*notes, *progress_notes(first, last, can_learn, size_limited)]
+    health = conversion.guard.examine(quantization)
+    failures = []
+    if not course.objective.labelled:  # with labels, moving away from the float model is the aim
+        failures = failures_of(conversion, Attempt(choices, start, health, ()))
+    loss_epochs, score_epochs = _timeline(phases, course.steps_per_epoch)
+    trained = partial(
+        kind,
+        loss=course.objective.loss,
+        training_samples=len(course.data),
+        steps=sum(phase.step for phase in phases),
+        epoch_losses=tuple(loss for phase in phases for loss in phase.losses),
+        scores=last.scores,
+        first_score=first,
+        score=last.best_score or first,
+        loss_epochs=loss_epochs,
+        score_epochs=score_epochs,
+    )
+    return deliver(trained, conversion, quantization, choices, health, notes, failures, budget)
+
+
+def _timeline(
+    phases: Sequence[Position], per_epoch: int
+) -> tuple[tuple[float, ...], tuple[float, ...]]:
+    """The epochs done at each mean loss, and at each check. A phase may end within an epoch."""
+    losses: list[float] = []
+    checks: list[float] = []
+    done = 0.0
+    for phase in phases:
+        length = phase.step / per_epoch
+        apart = math.ceil(length / max(len(phase.scores), 1))  # checks are whole epochs apart
+        losses += [done + min(n + 1, length) for n in range(len(phase.losses))]
+        checks = [done + min((n + 1) * apart, length) for n in range(len(phase.scores))]
+        done += length
+    return tuple(losses), tuple(checks)
