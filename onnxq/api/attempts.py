@@ -8,7 +8,7 @@ from onnxq.precision.damage import grid_damage
 from onnxq.precision.defaults import Choices
 from onnxq.precision.guard import Health
 from onnxq.precision.rescue import AIM_DB, RUINED_DB, Attempt, blame
-from onnxq.scheme.plan import widths_used
+from onnxq.scheme.plan import is_narrow
 from onnxq.verify.compare import measure_fidelity
 from onnxq.verify.limits import Limits, Miss
 
@@ -22,11 +22,9 @@ def attempt(conversion: Conversion, limits: Limits, choices: Choices) -> Attempt
 def failures_of(conversion: Conversion, final: Attempt) -> list[str]:
     """The limits that were missed, and ruin at 8 bits, with where the error comes from."""
     failures = [miss.message for miss in final.misses]
-    entries = final.choices.plan.values()
-    widths = {w for e in entries for w in widths_used(e.weight_bits) | widths_used(e.input_bits)}
     # A waveform's phase moves with any change: that is no ruin while a new draw moves it far more.
     beyond_chance = final.health.noise > final.health.chance / 3
-    if widths <= {8} and final.health.sqnr_db < RUINED_DB and beyond_chance:
+    if not is_narrow(final.choices.plan) and final.health.sqnr_db < RUINED_DB and beyond_chance:
         failures.append(
             f"The model is ruined: {final.health.part} has an SQNR of {final.health.sqnr_db:.1f} "
             "dB."

@@ -9,7 +9,6 @@ from onnxq.api.integer import finetune_in_integers
 from onnxq.api.restore import Restored, restore
 from onnxq.api.trained import Trained, deliver_trained
 from onnxq.api.training import has_trainable_layer, held_back_score, plan_course
-from onnxq.api.training_notes import resumption_notes
 from onnxq.data import DataSource
 from onnxq.files import PathLike
 from onnxq.graph.read import ModelSource
@@ -40,7 +39,6 @@ def finetune(
         return finetune_in_integers(model, chosen)
     conversion = start_conversion(model, chosen, (chosen.checkpoint,), training=True)
     course = plan_course(conversion, chosen)
-    notes = resumption_notes(chosen.checkpoint)
     start = build(conversion.job, conversion.choices.plan)
     rates = Rates(chosen.lr, chosen.momentum, chosen.weight_decay)
     trainer = with_rate(FixedTrainer.of(conversion.job, start, course.objective, rates), course)
@@ -56,6 +54,6 @@ def finetune(
         (kept, conversion.choices),
         watch.first,
         [end],
-        [*notes, *trainer.notes()],
+        trainer.notes(),
         can_learn=has_trainable_layer(trainer),
     )

@@ -8,7 +8,6 @@ from os.path import realpath
 from onnxq.api.conversion import Conversion, start_conversion
 from onnxq.api.trained import Trained, deliver_trained
 from onnxq.api.training import held_back_score, model_digest, plan_course
-from onnxq.api.training_notes import resumption_notes
 from onnxq.errors import InputError
 from onnxq.graph.read import ModelSource, read_model
 from onnxq.options.training import FORM_OPTIONS, FinetuneOptions
@@ -56,7 +55,6 @@ def _train(model: ModelSource, options: FinetuneOptions) -> Trained:
     job, plan = conversion.job, conversion.choices.plan
     check_layers(job, conversion.choices)
     course = plan_course(conversion, options)
-    notes = resumption_notes(options.checkpoint)
     rates = Rates(options.lr, options.momentum, options.weight_decay)
     # A step on blank numbers names an op that has no rule, before any time goes into fitting.
     frame = frame_of(job, plan)
@@ -71,6 +69,7 @@ def _train(model: ModelSource, options: FinetuneOptions) -> Trained:
     watch = Watch(trainer.quantization, score, score(start))
     end = train(trainer, course, options.epochs * course.steps_per_epoch, "Training", watch)
 
+    notes = []
     if options.export_step:
         export_step(trainer.model.program, end.best or state, options.export_step)
         notes.append(f"Wrote the training step and its state to {options.export_step}.")

@@ -13,7 +13,6 @@ from onnxq.api.conversion import Conversion, start_conversion
 from onnxq.api.outcome import outcome_of
 from onnxq.api.trained import Trained, deliver_trained
 from onnxq.api.training import has_trainable_layer, held_back_score, plan_course
-from onnxq.api.training_notes import resumption_notes
 from onnxq.api.training_page import widths_section
 from onnxq.data import DataSource
 from onnxq.errors import InputError
@@ -78,7 +77,6 @@ def search(
     files = (chosen.checkpoint, chosen.save_fractional)
     conversion = start_conversion(model, chosen, files, training=True)
     job, course = conversion.job, plan_course(conversion, chosen)
-    notes = resumption_notes(chosen.checkpoint)
     rates = Rates(chosen.lr, chosen.momentum, chosen.weight_decay)
 
     share = course.objective.method.lasting_share
@@ -110,7 +108,7 @@ def search(
     watch = Watch(trainer.quantization, score, score(start))
     end = train(trainer, course, settling, "Training", watch, earlier=searching + gliding)
     kept = (trainer.quantization(end.best), choices) if end.best else (start, first_choices)
-    notes += trainer.notes()
+    notes = trainer.notes()
     if kept[1].plan != rounded.plan:
         notes.append("The allocator's widths scored better than the searched ones, and were kept.")
     settled = replace(allocation, choices=kept[1])

@@ -2,7 +2,7 @@
 
 from onnxq.precision.guard import Health
 from onnxq.precision.rescue import AIM_DB
-from onnxq.scheme.plan import Plan, widths_used
+from onnxq.scheme.plan import Plan, is_narrow
 from onnxq.verify.drop import drop_of
 from onnxq.verify.fidelity import Fidelity
 
@@ -23,10 +23,7 @@ def judge_state(plan: Plan, health: Health, found: Fidelity) -> tuple[list[str],
         f"top-1 is {found.top1:.1f}%, and the float model's {found.float_top1:.1f}% (95% interval "
         f"of the drop: {low:.1f} to {high:.1f} points)."
     )
-    widths = {
-        w for e in plan.values() for w in widths_used(e.weight_bits) | widths_used(e.input_bits)
-    }
-    narrow = bool(widths - {8})
+    narrow = is_narrow(plan)
     if low > max(_RUINOUS_POINTS, _RUINOUS_SHARE * found.float_top1 if narrow else 0):
         return [], [f"The model is ruined: {figures}", _REMEDY]
     if drop.points > (_NOTABLE_POINTS if low > 0 else _RUINOUS_POINTS):

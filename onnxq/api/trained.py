@@ -84,7 +84,8 @@ def deliver_trained(
     """If the kept model is ruined, the fitted `start` shows where the error comes from."""
     (quantization, choices), last = kept, phases[-1]
     size_limited = budget is not None and budget.kind == "size"
-    notes = [*notes, *progress_notes(first, last, can_learn, size_limited)]
+    resumed = [f"Resumed from {course.checkpoint.path}."] if course.checkpoint.resumed else []
+    notes = [*resumed, *notes, *progress_notes(first, last, can_learn, size_limited)]
     health = conversion.guard.examine(quantization)
     failures = []
     if not course.objective.labelled:  # with labels, moving away from the float model is the aim

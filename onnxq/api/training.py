@@ -30,8 +30,8 @@ def plan_course(conversion: Conversion, options: TrainingOptions) -> Course:
     checkpoint = Checkpoint()
     if options.checkpoint:
         checkpoint = Checkpoint.open(options.checkpoint, _identity(conversion, options))
-        if options.checkpoint.exists():
-            announce(f"Resuming from {options.checkpoint}")
+    if checkpoint.resumed:
+        announce(f"Resuming from {checkpoint.path}")
     objective = Objective.of(options.loss, conversion.job, data, checkpoint.method)
     return Course(data, objective, options.batch_size or usual, options.seed, checkpoint)
 

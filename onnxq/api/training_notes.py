@@ -2,18 +2,12 @@
 
 import math
 from collections.abc import Sequence
-from pathlib import Path
 
 from onnxq.train.checkpoint import Position, Score
 
 # The last fall is steep if it is this share both of the loss before it and of the whole fall.
 _STEEP = 0.1
 _FITTED_KEPT = "so the fitted model that it began with was kept."
-
-
-def resumption_notes(checkpoint: Path | None) -> list[str]:
-    """To be called before training, which writes the file."""
-    return [f"Resumed from {checkpoint}."] if checkpoint and checkpoint.exists() else []
 
 
 def progress_notes(first: Score, end: Position, can_learn: bool, size_limited: bool) -> list[str]:

@@ -57,6 +57,12 @@ def mean_bits(bits: WeightBits | None) -> float:
     return float(np.mean(bits)) if isinstance(bits, int | tuple) else 32.0
 
 
+def is_narrow(plan: Plan) -> bool:
+    """Whether any weights or input have fewer than 8 bits."""
+    sides = (bits for entry in plan.values() for bits in (entry.weight_bits, entry.input_bits))
+    return any(widths_used(bits) - {8} for bits in sides)
+
+
 def widths_used(bits: WeightBits | None) -> set[int]:
     if isinstance(bits, PerWeight):
         return {bits.high, bits.low}

@@ -87,6 +87,10 @@ class Checkpoint:
             )
         return cls(path, identity, record.method, record.phases)
 
+    @property
+    def resumed(self) -> bool:
+        return bool(self._stored)
+
     def position(self, phase: str, like: State, steps: int) -> Position | None:
         """Where the phase stood. Its arrays must have the names, types and shapes of `like`."""
         if self.path is None or (stored := self._stored.get(phase)) is None:
