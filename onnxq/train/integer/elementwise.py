@@ -67,9 +67,9 @@ def clamp(tape: Tape, node: gs.Node) -> None:
     result = replace(source, integers=source.integers.clip(low, high))
 
     def backward(gradient: Rounded) -> None:
-        outside = source.integers.test("Greater", gradient.awaited(high))
+        outside = source.integers.test("Greater", high)
         if not rectified:
-            outside += source.integers.test("LessOrEqual", gradient.awaited(low))
+            outside += source.integers.test("LessOrEqual", low)
         tape.send(source, gradient.without(outside))
 
     tape.values[node.outputs[0].name] = result

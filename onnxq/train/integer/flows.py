@@ -64,13 +64,6 @@ class Rounded:
     def moved(self, move: Move) -> "Rounded":
         return Rounded(move(self.codes, CENTRE), self.exponent)
 
-    def awaited(self, bound: Tensor | int) -> Tensor:
-        """`bound`, known only once this gradient is.
-
-        onnxruntime would else make every layer's mask before the backward pass, and hold them all.
-        """
-        return self.exponent * 0 + bound
-
     def without(self, mask: Tensor) -> "Rounded":
         """Zero where the mask is 1. This is many times faster than the Where op."""
         return Rounded(self.codes * (1 - mask) + mask * CENTRE, self.exponent)

@@ -186,7 +186,7 @@ class Tape:
     def _unclipped(self, gradient: Rounded, result: Value, site: Site) -> Rounded:
         """A value at an end of its grid gives its gradient to the clip bound, and to no other."""
         coding, codes, size = self.coding(site), result.integers, math.prod(result.shape)
-        at_end = {end: codes.test("Equal", gradient.awaited(end)) for end in (0, coding.top)}
+        at_end = {end: codes.test("Equal", end) for end in (0, coding.top)}
         for end, mask in at_end.items():
             if coding.learns and end != coding.zero:
                 picked = run_sums(gradient.codes * mask, 0, size) - run_sums(mask, 0, size) * CENTRE
