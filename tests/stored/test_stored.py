@@ -15,8 +15,9 @@ INPUTS = "model.onnx", "data.npz"
 
 
 @pytest.fixture(autouse=True, params=RELEASES, ids=lambda folder: folder.name)
-def in_a_copy(request, tmp_path, monkeypatch):
+def release(request, tmp_path, monkeypatch):
     monkeypatch.chdir(shutil.copytree(request.param, tmp_path / "stored"))
+    return request.param
 
 
 @pytest.fixture
@@ -58,10 +59,10 @@ def test_a_finished_search_over_both_sides_gives_its_model(steps_taken):
     assert not steps_taken and sqnr(logits("bitops.onnx"), logits(result.model)) > 25
 
 
-def test_a_run_without_labels_keeps_its_loss():
+def test_a_run_without_labels_keeps_its_loss(release):
     samples = {"x": np.load("data.npz")["x"]}
     result = onnxq.finetune("model.onnx", samples, weight_bits=2, checkpoint="kl.checkpoint")
-    assert result.loss == "kl"
+    assert result.loss == ("kl" if release.name == "0.1.0" else "kl+mse")
 
 
 def test_a_state_gives_its_model():
