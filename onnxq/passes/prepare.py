@@ -1,6 +1,6 @@
 """The prepare stage: any float model in, a clean float graph with the same function out."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Set
 
 import numpy as np
 import onnx_graphsurgeon as gs
@@ -26,6 +26,7 @@ from onnxq.passes.matmul import plain_matmuls
 from onnxq.passes.merge_affine import merge_affine_chains
 from onnxq.passes.no_ops import remove_no_ops
 from onnxq.passes.opset import LAYER_NORM_OPSET, raise_opset
+from onnxq.passes.plain_forms import plain_forms
 from onnxq.passes.reshapes import simplify_reshapes, transposes_as_reshapes
 from onnxq.passes.sanity import check_layers, check_weights
 from onnxq.passes.shapes import infer_shapes
@@ -45,6 +46,7 @@ STAGES: list[tuple[int, list[Pass]]] = [
             fold_constants,
             take_known_branches,
             remove_no_ops,
+            plain_forms,
             simplify_reshapes,
             unfuse_layers,
             einsums_as_matmuls,
@@ -68,8 +70,19 @@ STAGES: list[tuple[int, list[Pass]]] = [
 ]
 
 
-def prepare(program: Program) -> gs.Graph:
-    """The model as a graph that is ready to quantize. The program is left untouched."""
+def prepare(program: Program, without: Set[str] = frozenset()) -> gs.Graph:
+    """The model as a graph that is ready to quantize. The program is left untouched.
+
+    `without` names the passes to leave out.
+    """
+    graph = load_standard(program)
+    for _ in run_passes(graph, without):
+        pass
+    return graph
+
+
+def load_standard(program: Program) -> gs.Graph:
+    """The model in float32 and at an opset that can be written. These steps cannot be left out."""
     graph = load_graph(standardize(program))
     widen_halves(graph)
     infer_shapes(graph)
@@ -77,12 +90,22 @@ def prepare(program: Program) -> gs.Graph:
     has_norm = any(node.op == "LayerNormalization" for node in all_nodes(graph))
     if raise_opset(graph, LAYER_NORM_OPSET) if has_norm else raise_opset(graph):
         infer_shapes(graph)
-    with np.errstate(all="ignore"):  # each pass checks its results for overflow
-        for rounds, passes in STAGES:
-            for _ in range(rounds):
-                if not sum(run(graph) for run in passes):
-                    break
-                infer_shapes(graph)
-            check_layers(graph)
-    check_weights(graph)
     return graph
+
+
+def run_passes(graph: gs.Graph, without: Set[str]) -> Iterator[str]:
+    """Rewrite the graph, and pause with its name after each pass that changed it."""
+    for rounds, passes in STAGES:
+        for _ in range(rounds):
+            changed = False
+            for run in (run for run in passes if run.__name__ not in without):
+                with np.errstate(all="ignore"):  # each pass checks its results for overflow
+                    did = run(graph)
+                if did:
+                    changed = True
+                    yield run.__name__
+            if not changed:
+                break
+            infer_shapes(graph)
+        check_layers(graph)
+    check_weights(graph)
