@@ -3,6 +3,7 @@
 import json
 import os
 import shutil
+import stat
 import tempfile
 from collections import Counter
 from collections.abc import Iterable, Iterator
@@ -14,14 +15,14 @@ from onnxq.errors import InputError, brief
 PathLike = str | os.PathLike[str]
 
 
-def check_outputs(outputs: Iterable[PathLike | None], inputs: Iterable[object]) -> None:
+def check_writable(outputs: Iterable[Path], inputs: Iterable[object]) -> None:
     """Refuse, before any work, outputs that cannot be written or that would replace an input.
 
     Inputs that are not paths, such as arrays, are ignored.
     """
     sources = [Path(source) for source in inputs if isinstance(source, str | os.PathLike)]
     claimed: set[Path] = set()
-    for path in (Path(output) for output in outputs if output is not None):
+    for path in outputs:
         with _writing(path):
             if path.exists() and not path.is_file():
                 raise InputError(f"{path} is not a regular file. Give the name of a file to write.")
@@ -69,7 +70,7 @@ def check_output_folder(folder: Path, inputs: Iterable[object], replaceable: set
         if target.exists() and not target.is_dir():
             raise InputError(f"{folder} is not a folder. Give the name of a folder to write.")
         for file in sorted(target.iterdir()) if target.exists() else ():
-            if file.name not in replaceable or not file.is_file():
+            if file.name not in replaceable or not file.is_file() or is_read_only(file):
                 raise InputError(
                     f"{folder} holds {file.name}, which would be lost. Choose a new folder."
                 )
@@ -95,6 +96,11 @@ def staged_folder(path: Path) -> Iterator[Path]:
         finally:
             if earlier.exists() and not target.exists():
                 earlier.rename(target)
+
+
+def is_read_only(file: Path) -> bool:
+    """The superuser may write anywhere, so the mode is read as well as tried."""
+    return not (file.stat().st_mode & stat.S_IWUSR and os.access(file, os.W_OK))
 
 
 def write_text(path: PathLike, text: str) -> None:

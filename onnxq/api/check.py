@@ -5,17 +5,18 @@ from pathlib import Path
 from typing import Any
 
 from onnxq.api.inputs import open_samples
+from onnxq.api.outputs import baseline_outputs, check_outputs, report_outputs
 from onnxq.api.reports import examine_layers
 from onnxq.data import DataSource
 from onnxq.errors import InputError
-from onnxq.files import check_outputs
 from onnxq.graph.read import ModelSource, is_quantized, model_files
 from onnxq.options.commands import CheckOptions
 from onnxq.options.config import resolve
 from onnxq.page.command import command_for
 from onnxq.page.comparison import Findings, baseline_section, comparison_page
 from onnxq.page.content import write_page
-from onnxq.verify.baseline import Baseline, Change, kept_tolerances, write_baseline
+from onnxq.verify.baseline import Baseline, Change, write_baseline
+from onnxq.verify.baseline_file import Tolerances, load_record
 from onnxq.verify.compare import Comparison, Subject, check_same_interface, compare
 from onnxq.verify.figures import samples_text
 from onnxq.verify.layers import LayerError, noisiest
@@ -63,8 +64,10 @@ def run_check(
     rewritten = chosen.require("baseline") if chosen.update_baseline else None
     held = None if rewritten else chosen.baseline
     inputs = [*model_files(float_model), *model_files(quantized), source, chosen.config, held]
-    check_outputs([rewritten, chosen.report], inputs)
-    tolerances = kept_tolerances(rewritten) if rewritten else None
+    outputs = baseline_outputs(rewritten) + report_outputs(chosen.report)
+    check_outputs(outputs, inputs, chosen.overwrite)
+    earlier = rewritten if rewritten and outputs[0].is_there else None
+    tolerances = load_record(earlier).tolerances if earlier else Tolerances()
     reference, candidate = Subject.of(float_model), Subject.of(quantized)
     if is_quantized(reference.interface) and not is_quantized(candidate.interface):
         raise InputError(
@@ -81,7 +84,7 @@ def run_check(
         layers, obstacle = examine_layers(float_model, quantized, samples)
     if chosen.layers and obstacle:
         raise InputError(f"{obstacle} Leave out --layers.")
-    if rewritten and tolerances and result.passed:
+    if rewritten and result.passed:
         write_baseline(rewritten, samples, result, tolerances)
         result = replace(result, baseline_written=rewritten)
     if chosen.report:

@@ -3,16 +3,18 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from pathlib import Path
 
 import numpy as np
 import onnx_graphsurgeon as gs
 
 from onnxq.api.drafts import throwaway
 from onnxq.api.inputs import open_samples
+from onnxq.api.outputs import Output, check_outputs, model_outputs, plan_outputs, report_outputs
 from onnxq.api.scheme import check_room_for_widths, scheme_for
 from onnxq.data import Dataset
 from onnxq.errors import InputError
-from onnxq.files import PathLike, check_outputs
+from onnxq.files import PathLike
 from onnxq.fit.samples import (
     Samples,
     choose_batch_size,
@@ -83,15 +85,18 @@ def layers_to_quantize(graph: gs.Graph) -> dict[str, Layer]:
 def check_paths(
     model: ModelSource,
     options: ConversionOptions,
-    other_outputs: tuple[PathLike | None, ...] = (),
+    other_outputs: tuple[Output | PathLike | None, ...] = (),
     other_inputs: tuple[object, ...] = (),
 ) -> None:
     inputs = [*model_files(model), options.data, options.config, options.plan, *other_inputs]
     inputs += [masks_path(options.plan)] if options.plan else []
-    masks = masks_path(options.save_plan) if options.save_plan else None
-    check_outputs(
-        [options.output, options.save_plan, masks, options.report, *other_outputs], inputs
-    )
+    own = model_outputs(options.output) + plan_outputs(options.save_plan)
+    others = [
+        o if isinstance(o, Output) else Output(Path(o), "", lambda _: True)
+        for o in other_outputs
+        if o
+    ]
+    check_outputs([*own, *report_outputs(options.report), *others], inputs, options.overwrite)
 
 
 def prepare_model(shipped: Program, options: ConversionOptions) -> tuple[Program, gs.Graph]:
@@ -105,7 +110,7 @@ def prepare_model(shipped: Program, options: ConversionOptions) -> tuple[Program
 def start_conversion(
     model: ModelSource,
     options: ConversionOptions,
-    other_outputs: tuple[PathLike | None, ...] = (),
+    other_outputs: tuple[Output | PathLike | None, ...] = (),
     other_inputs: tuple[object, ...] = (),
     training: bool = False,
     all_integer: bool = False,

@@ -10,6 +10,7 @@ import onnx
 from onnxq.api.conversion import Conversion
 from onnxq.api.drafts import drafted
 from onnxq.api.outcome import CurvePoint, Outcome
+from onnxq.api.outputs import check_outputs, weights_outputs
 from onnxq.api.reports import conversion_page
 from onnxq.api.standing_notes import standing_notes
 from onnxq.errors import AccuracyError
@@ -110,6 +111,7 @@ def deliver(
     with drafted(options.output) as draft:
         announce("Writing the model")
         write(job, quantization, draft)
+        check_outputs(weights_outputs(options.output, draft), (), options.overwrite)
         comparison = compare(conversion.reference, Subject.of(draft), conversion.judging)
         if found := budget and budget.evaluated:
             # A metric may hold its own ground truth for the evaluation data, so it sees no other.

@@ -10,9 +10,10 @@ import numpy as np
 
 from onnxq.api.conversion import layers_to_quantize
 from onnxq.api.inputs import open_samples
+from onnxq.api.outputs import check_outputs, plan_outputs, report_outputs, sensitivity_outputs
 from onnxq.api.sensitivity_page import sensitivity_page
 from onnxq.data import DataSource
-from onnxq.files import PathLike, check_outputs, staged
+from onnxq.files import PathLike, staged
 from onnxq.fit.samples import Samples, example_feed, float_shapes
 from onnxq.graph.interface import Array
 from onnxq.graph.layers import Layer
@@ -93,9 +94,11 @@ def sensitivity(
     """
     chosen = resolve(SensitivityOptions, {"data": data, "output": output, **options})
     source = chosen.require("data")
-    written, read = ([p, masks_path(p)] if p else [] for p in (chosen.output, chosen.from_))
+    read = [chosen.from_, masks_path(chosen.from_)] if chosen.from_ else []
+    written = sensitivity_outputs(chosen.save) + report_outputs(chosen.report)
     files = model_files(model)
-    check_outputs([chosen.save, chosen.report, *written], [*files, source, chosen.config, *read])
+    inputs = [*files, source, chosen.config, *read]
+    check_outputs(written + plan_outputs(chosen.output), inputs, chosen.overwrite)
     announce("Preparing the model")
     original = read_model(model)
     graph = prepare(original)

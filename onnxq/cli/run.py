@@ -4,6 +4,7 @@ import io
 import json
 import signal
 import sys
+from contextlib import suppress
 from importlib import import_module
 from typing import Any
 
@@ -18,7 +19,9 @@ SUCCESS, MISSED_LIMIT, BAD_INPUT, INTERRUPTED = 0, 1, 2, 130
 
 def main(arguments: list[str] | None = None) -> int:
     # A kill then unwinds as Ctrl-C does, and removes the temporary files.
-    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    for name in {"SIGTERM", "SIGHUP", "SIGQUIT"} & signal.Signals.__members__.keys():
+        if signal.getsignal(signal.Signals[name]) != signal.SIG_IGN:  # as under nohup
+            signal.signal(signal.Signals[name], signal.default_int_handler)
     if isinstance(sys.stdout, io.TextIOWrapper):  # its encoding may lack × or a name's letters
         sys.stdout.reconfigure(errors="backslashreplace")
     try:
@@ -40,7 +43,7 @@ def _run(command: str, models: list[str], **options: Any) -> int:
 
     # Imported only now, so that --help and a mistyped option answer at once.
     from onnxq.report.progress import shown_progress
-    from onnxq.report.terminal import console
+    from onnxq.report.terminal import console, standard_output
 
     function = getattr(import_module(f"onnxq.api.{command}"), command)
     try:
@@ -49,10 +52,11 @@ def _run(command: str, models: list[str], **options: Any) -> int:
         message = " ".join(getattr(result, "failures", ()))
     except AccuracyError as error:
         result, message = error.result, str(error)
-    if result is not None and as_json:
-        console().out(json.dumps(result.to_json()))  # unlike print, it is quiet on a closed pipe
-    elif result is not None:
-        import_module(f"onnxq.report.{command}").show(console(), result)
+    with standard_output() as out:
+        if result is not None and as_json:
+            out.out(json.dumps(result.to_json()))
+        elif result is not None:
+            import_module(f"onnxq.report.{command}").show(out, result)
     if isinstance(chosen, DataOptions) and chosen.data is None and chosen.image_flags:
         _tell(f"Without --data, nothing used {', '.join(chosen.image_flags)}.")
     return _fail(message, MISSED_LIMIT) if message else SUCCESS
@@ -64,4 +68,5 @@ def _fail(message: str, status: int) -> int:
 
 
 def _tell(message: str) -> None:
-    print(f"onnxq: {printable(message)}", file=sys.stderr)
+    with suppress(OSError):  # the terminal may be gone
+        print(f"onnxq: {printable(message)}", file=sys.stderr)

@@ -8,6 +8,7 @@ from typing import Any, Self
 
 import numpy as np
 
+from onnxq.data.labels import IGNORED
 from onnxq.data.parts import Part
 from onnxq.data.preprocess import Preprocess
 from onnxq.errors import InputError, LabelError
@@ -87,7 +88,7 @@ class Dataset:
     def check_labels(self, classes: int) -> None:
         for label, origin in self.label_bounds:
             if not 0 <= label < classes:
-                marks = ", and none marks a token or pixel to ignore" if label < 0 else ""
+                marks = f", and {IGNORED} marks one to ignore" if label < 0 else ""
                 raise LabelError(
                     f"{origin} has the label {label}, outside the model's {classes} classes. "
                     f"Labels run from 0 to {classes - 1}{marks}."

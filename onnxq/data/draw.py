@@ -8,6 +8,7 @@ from functools import partial
 import numpy as np
 
 from onnxq.data.dataset import Dataset, generator
+from onnxq.data.labels import IGNORED
 from onnxq.data.parts import Column, Part, check_count
 from onnxq.data.stored import Spool
 from onnxq.errors import InputError
@@ -35,9 +36,9 @@ def gather(
         if part.labels is None:
             unlabelled, fault = unlabelled or part, fault or part.label_fault
         else:
-            bounds += [
-                (int(label), part.origin) for label in (part.labels.min(), part.labels.max())
-            ]
+            counted = part.labels[part.labels != IGNORED]
+            ends = (counted.min(), counted.max()) if counted.size else (0,)
+            bounds += [(int(label), part.origin) for label in ends]
             bounds = [min(bounds), max(bounds)]
         chosen = np.arange(part.count)
         if limit is not None:

@@ -18,8 +18,13 @@ from onnxq.errors import InputError
 from onnxq.graph.interface import InputSpec
 
 IMAGES = "images"
+# Also those that cannot be decoded: a message is better than a class that shrinks unseen.
+_IMAGE_SUFFIXES = (
+    ".jpg .jpeg .jpe .jfif .jif .pjpeg .pjp .png .apng .webp .bmp .dib .tif .tiff .gif .ppm .pgm "
+    ".pbm .pnm .avif .heic .heif .jxl .jp2 .tga"
+)
 _KINDS = {".npz": ".npz", ".npy": ".npy", ".pb": ".pb"} | dict.fromkeys(
-    (".jpg", ".jpeg", ".png", ".webp", ".bmp"), IMAGES
+    _IMAGE_SUFFIXES.split(), IMAGES
 )
 _TEST_INPUT = re.compile(r"input_(\d+)\.pb", re.IGNORECASE)
 _FORMS = "an .npz, an .npy, or a folder of those, of images or of test_data_set_*/input_*.pb"

@@ -9,7 +9,7 @@ from functools import partial
 from pathlib import Path
 
 import numpy as np
-from PIL import Image, ImageOps, UnidentifiedImageError
+from PIL import Image, ImageFile, ImageOps, UnidentifiedImageError
 
 from onnxq.data import limits
 from onnxq.data.axes import is_free, show
@@ -20,10 +20,12 @@ from onnxq.data.values import cast, check_values
 from onnxq.errors import InputError, brief
 from onnxq.graph.interface import Array, InputSpec
 
-_FORMATS = ("JPEG", "PNG", "WEBP", "BMP")
+_FORMATS = ("JPEG", "PNG", "WEBP", "BMP", "TIFF", "GIF", "PPM")
 _MODES = {1: "L", 3: "RGB", 4: "RGBA"}
 _CHANNELS = re.compile(r"c|.*channel.*", re.IGNORECASE)
 _PRESET_SIDE = 224
+_DEEP_SCALE = 1e-3  # a smaller --pixel-scale is meant for values past 255
+_DARKEST_WHITE = 64  # of 255: 16-bit pixels that all lie under it may be of 10 to 14 bits
 # Up to this many files, all are tried at once. Beyond it, a broken one is found when it is drawn.
 _TRIED_AT_ONCE = 2048
 
@@ -113,8 +115,15 @@ def _check_normalization(target: _Target, preprocess: Preprocess) -> None:
 
 def _read(file: str, target: _Target, preprocess: Preprocess, _index: int) -> Array:
     with _opened(Path(file)) as image:
-        fitted = _fit(_upright(image, _MODES[target.channels]), target, preprocess)
-        pixels = np.atleast_3d(np.asarray(fitted, np.float32))
+        deep = image.mode[0] in "IF" or any(";16" in str(tile.args) for tile in image.tile)
+        deep &= image.format != "BMP"  # whose 16 bits are those of a whole pixel
+        ImageOps.exif_transpose(image, in_place=True)
+        upright = _deep(image, file, target, preprocess) if deep else image
+        if upright.mode != "F":
+            upright = upright.convert(_MODES[target.channels])
+        pixels = np.atleast_3d(np.array(_fit(upright, target, preprocess), np.float32))
+    if pixels.shape[-1] < target.channels:
+        pixels = np.dstack([pixels, pixels, pixels, np.full_like(pixels, 255)][: target.channels])
     if preprocess.bgr and target.channels > 1:
         pixels = pixels[..., [2, 1, 0, 3][: target.channels]]
     # Whole planes normalize faster than interleaved pixels.
@@ -128,11 +137,23 @@ def _read(file: str, target: _Target, preprocess: Preprocess, _index: int) -> Ar
     return values[None] if target.batched else values
 
 
-def _upright(image: Image.Image, mode: str) -> Image.Image:
-    ImageOps.exif_transpose(image, in_place=True)
-    if image.mode.startswith("I"):  # 16-bit grey, which Pillow would clip at 255
-        image = Image.fromarray((np.asarray(image) >> 8).astype(np.uint8))
-    return image.convert(mode)
+def _deep(image: Image.Image, file: str, target: _Target, preprocess: Preprocess) -> Image.Image:
+    """An image of over 8 bits, with all of its levels: as stored, or scaled to 0..255."""
+    values, dtype = np.asarray(image, np.float32), np.dtype(target.spec.dtype)
+    as_stored = (preprocess.pixel_scale or 1) < _DEEP_SCALE or image.mode == "F"
+    as_stored |= dtype.kind in "iu" and dtype.itemsize == 2
+    if image.mode[0] not in "IF":  # of colours, Pillow has kept only the high bytes
+        if not as_stored and values[..., :3].max() >= _DARKEST_WHITE:
+            return image
+    elif as_stored:
+        return Image.fromarray(values)
+    elif not (values % 257).any() or _DARKEST_WHITE <= values.max() / 257 <= 255:
+        scaled = values / 257
+        return Image.fromarray(np.rint(scaled).astype(np.uint8) if dtype.kind in "iu" else scaled)
+    raise InputError(
+        f"{file} has 16 bits a channel, and would lose levels or be too dark as 0..255. For grey "
+        "images, a --pixel-scale such as 1/4095 reads the stored values. Otherwise give arrays."
+    )
 
 
 def _fit(image: Image.Image, target: _Target, preprocess: Preprocess) -> Image.Image:
@@ -176,16 +197,18 @@ def _check_pixels(height: int, width: int) -> None:
 
 
 @contextmanager
-def _opened(file: Path) -> Iterator[Image.Image]:
+def _opened(file: Path) -> Iterator[ImageFile.ImageFile]:
     with reading(file), file.open("rb") as handle, warnings.catch_warnings(action="ignore"):
         try:
             with Image.open(handle, formats=_FORMATS) as image:
                 _check_pixels(image.height, image.width)
                 yield image
+        except InputError:
+            raise
         except Exception as error:  # the decoders raise many unrelated types on damaged bytes
             unknown = isinstance(error, UnidentifiedImageError)
             cause = (
-                "it is broken, or not a JPEG, PNG, WebP or BMP" if unknown else brief(error, 120)
+                f"it is broken, or none of {', '.join(_FORMATS)}" if unknown else brief(error, 120)
             )
             raise InputError(
                 f"Cannot decode the image {file}: {cause}. Replace or remove it."

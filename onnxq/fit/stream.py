@@ -1,6 +1,5 @@
 """Running a graph one segment at a time over all batches, keeping only the live tensors."""
 
-import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import TypeVar
@@ -13,7 +12,7 @@ from onnxq.fit.store import Budget, Column
 from onnxq.graph.builder import Builder
 from onnxq.graph.edit import constant, reads, variables
 from onnxq.graph.interface import Array
-from onnxq.runtime.session import Session
+from onnxq.runtime.session import Session, usable_cores
 from onnxq.scheme.encodings import Encodings
 from onnxq.scheme.lowered import Lowered
 from onnxq.scheme.placement import Placement
@@ -24,7 +23,7 @@ Watcher = Callable[[int, Mapping[str, Array]], None]  # gets a batch's number an
 
 _LIVE_BYTES = 288 * 2**20
 _SEGMENT_WEIGHT_BYTES = 128 * 2**20  # a session holds its own copy of the weights
-_WORKERS = min(os.cpu_count() or 1, 4)  # each holds one batch's tensors
+_WORKERS = min(usable_cores(), 4)  # each holds one batch's tensors
 
 
 def over_batches(
@@ -80,7 +79,7 @@ class Stream:
             for t in given
         ]
         outputs = sorted(set(names.values()) - {value.name for value in inputs})
-        threads = max((os.cpu_count() or 1) // min(_WORKERS, self._batches), 1)
+        threads = max(usable_cores() // min(_WORKERS, self._batches), 1)
         session = Session(builder.finish(inputs, outputs), threads) if outputs else None
 
         def run(batch: int) -> None:

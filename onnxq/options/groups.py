@@ -73,6 +73,9 @@ class SchemeOptions(Options):
 
 class ReportOptions(Options):
     report: OtherOutput | None = option("Also write the result as one HTML page.", "FILE")
+    overwrite: bool = option(
+        "Let an output replace a file of another kind, or a read-only one.", default=False
+    )
 
 
 class ConversionOptions(ReportOptions, ShapeOptions, SchemeOptions, SampleOptions):

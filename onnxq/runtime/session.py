@@ -1,6 +1,7 @@
 """An onnxruntime session whose failures are short messages."""
 
 import copy
+import os
 import re
 from collections import Counter
 from collections.abc import Iterator, Sequence
@@ -26,6 +27,11 @@ class RuntimeFailure(InputError):
     """onnxruntime refused a model or a feed."""
 
 
+def usable_cores() -> int:
+    """Those that this process may run on."""
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
 class Session:
     """A model on the CPU provider, with the default graph optimizations unless `plain`."""
 
@@ -39,7 +45,8 @@ class Session:
     ) -> None:
         options = ort.SessionOptions()
         options.log_severity_level = 4
-        options.intra_op_num_threads = threads
+        # Left to choose, it would pin threads to every core of the machine.
+        options.intra_op_num_threads = threads or usable_cores()
         # Idle threads that spin, and an arena that never shrinks, would starve numpy in between.
         options.add_session_config_entry("session.intra_op.allow_spinning", "0")
         options.enable_cpu_mem_arena = arena

@@ -89,11 +89,6 @@ class Baseline:
         return tuple(_moved(change, now[name]) for name, change in then.items())
 
 
-def kept_tolerances(path: Path) -> Tolerances:
-    """Those of the baseline that is about to be rewritten."""
-    return load_record(path).tolerances if path.exists() else Tolerances()
-
-
 def write_baseline(path: Path, data: Dataset, found: Comparison, tolerances: Tolerances) -> None:
     identity, figures = _identity(data), _figures(found)
     if figures == Figures(bytes=found.bytes):

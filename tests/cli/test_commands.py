@@ -183,21 +183,21 @@ def test_a_full_disk_leaves_the_earlier_output_whole(capsys, monkeypatch):
     Path("out.onnx").write_bytes(b"earlier")
     before = files()
     monkeypatch.setattr(os, "fsync", full)
-    assert main(QUANTIZE) == 2
+    assert main([*QUANTIZE, "--overwrite"]) == 2
     assert "No space left" in capsys.readouterr().err
     assert files() == before
 
 
-@pytest.mark.parametrize("stop", [signal.SIGINT, signal.SIGTERM])
+@pytest.mark.parametrize("stop", [signal.SIGINT, signal.SIGTERM, signal.SIGHUP])
 def test_an_interruption_leaves_the_earlier_output_and_no_draft(folder, stop):
     Path("out.onnx").write_bytes(b"earlier")
     before = sorted(folder.rglob("*"))
     with subprocess.Popen(
-        [sys.executable, "-m", "onnxq", *QUANTIZE],
+        [sys.executable, "-m", "onnxq", *QUANTIZE, "--overwrite"],
         stderr=subprocess.PIPE,
         text=True,
         env=os.environ | {"TMPDIR": str(folder)},
-        preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
+        preexec_fn=lambda: signal.signal(stop, signal.SIG_DFL),
     ) as process:
         next(line for line in process.stderr if line.startswith("Comparing"))
         process.send_signal(stop)
@@ -205,6 +205,23 @@ def test_an_interruption_leaves_the_earlier_output_and_no_draft(folder, stop):
     assert (process.returncode, "Traceback" in rest) == (130, False)
     assert Path("out.onnx").read_bytes() == b"earlier"
     assert sorted(folder.rglob("*")) == before
+
+
+@pytest.mark.parametrize(("limit", "status"), [("20", 0), ("500", 1)])
+def test_a_reader_that_has_gone_leaves_the_verdict(limit, status):
+    reader, writer = os.pipe()
+    os.close(reader)
+    check = ["check", "model.onnx", "model.onnx", "--data", "calib.npz", "--min-sqnr", limit]
+    done = subprocess.run([sys.executable, "-m", "onnxq", *check], stdout=writer, stderr=writer)
+    os.close(writer)
+    assert done.returncode == status
+
+
+def test_a_full_standard_output_is_one_message():
+    with Path("/dev/full").open("w") as full:
+        command = [sys.executable, "-m", "onnxq", "targets"]
+        done = subprocess.run(command, stdout=full, stderr=subprocess.PIPE, text=True)
+    assert (done.returncode, done.stderr.count("\n")) == (2, 1)
 
 
 def test_help_imports_no_numerical_library():

@@ -140,3 +140,30 @@ def test_a_broken_or_huge_image_is_named_when_the_folder_is_opened(tmp_path, mon
     monkeypatch.setattr(limits, "MAX_IMAGE_PIXELS", 4000)
     with pytest.raises(InputError, match=r"odd\.jpg.*64x64 is past the limit"):
         open_data(tmp_path, IMAGE, RAW)
+
+
+TWELVE_BITS = np.arange(30, dtype=np.uint16).reshape(6, 5) * 141
+
+
+def test_16_bit_pixels_keep_their_levels(tmp_path):
+    grey = [spec("N", 1, 6, 5)]
+    stored = read(tmp_path, TWELVE_BITS, grey, Preprocess(pixel_scale=1 / 4095))
+    np.testing.assert_allclose(stored[0, 0], TWELVE_BITS / 4095, rtol=1e-6)
+    whole = read(tmp_path, TWELVE_BITS, [spec("N", 1, 6, 5, dtype=np.uint16)], None)
+    np.testing.assert_array_equal(whole[0, 0], TWELVE_BITS)
+    full_range = read(tmp_path, TWELVE_BITS * 16 + 1, grey)
+    np.testing.assert_allclose(full_range[0, 0], (TWELVE_BITS * 16 + 1) / 257, rtol=1e-6)
+
+
+def test_12_bits_in_16_are_not_read_as_a_black_picture(tmp_path):
+    with pytest.raises(InputError, match="1/4095"):
+        read(tmp_path, TWELVE_BITS, [spec("N", 1, 6, 5)])
+
+
+def test_no_image_is_passed_over_for_its_suffix(tmp_path):
+    for name, form in [("a.png", "PNG"), ("b.jfif", "JPEG"), ("c.TIF", "TIFF"), ("d.gif", "GIF")]:
+        Image.fromarray(PICTURE).save(tmp_path / name, form)
+    assert len(open_data(tmp_path, [spec("N", 3, 6, 5)], RAW)) == 4
+    (tmp_path / "e.heic").write_bytes(b"ftypheic")
+    with pytest.raises(InputError, match=r"e\.heic"):
+        open_data(tmp_path, [spec("N", 3, 6, 5)], RAW)

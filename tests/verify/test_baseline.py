@@ -9,7 +9,8 @@ from hypothesis import strategies as st
 from onnxq.data import open_data
 from onnxq.errors import InputError
 from onnxq.graph.interface import InputSpec
-from onnxq.verify.baseline import Baseline, kept_tolerances, write_baseline
+from onnxq.verify.baseline import Baseline, write_baseline
+from onnxq.verify.baseline_file import Tolerances, load_record
 from onnxq.verify.compare import Comparison
 from onnxq.verify.fidelity import OutputScore
 from tests.support import normal
@@ -31,7 +32,9 @@ def dataset(x=None, labels=(0, 1, 2, 0, 1, 2)):
 
 
 def write(path, found=FOUND):
-    write_baseline(path, dataset(), found, kept_tolerances(path))
+    write_baseline(
+        path, dataset(), found, load_record(path).tolerances if path.exists() else Tolerances()
+    )
     return path
 
 
