@@ -3,22 +3,19 @@
 from functools import partial
 from typing import Any
 
-from onnxq.api.conversion import start_conversion
 from onnxq.api.delivery import Quantized
 from onnxq.api.integer import finetune_in_integers
 from onnxq.api.restore import Restored, restore
-from onnxq.api.trained import Trained, deliver_trained
-from onnxq.api.training import has_trainable_layer, held_back_score, plan_course
+from onnxq.api.trained import Ending, Trained, deliver_trained
+from onnxq.api.training import begin_run, first_trainer, fitted_start, held_back_score, plan_course
 from onnxq.data import DataSource
 from onnxq.files import PathLike
 from onnxq.graph.read import ModelSource
 from onnxq.options.config import resolve
 from onnxq.options.training import FinetuneOptions
 from onnxq.pipeline import build
-from onnxq.train.descent import Rates
-from onnxq.train.fixed import FixedTrainer
-from onnxq.train.loop import Watch, train
-from onnxq.train.rate import with_rate
+from onnxq.train.checkpoint import Score, Watch
+from onnxq.train.loop import train
 
 
 def finetune(
@@ -37,23 +34,19 @@ def finetune(
         return restore(model, chosen)
     if chosen.integer:
         return finetune_in_integers(model, chosen)
-    conversion = start_conversion(model, chosen, (chosen.checkpoint,), training=True)
-    course = plan_course(conversion, chosen)
-    start = build(conversion.job, conversion.choices.plan)
-    rates = Rates(chosen.lr, chosen.momentum, chosen.weight_decay)
-    trainer = with_rate(FixedTrainer.of(conversion.job, start, course.objective, rates), course)
+    conversion, checkpoint = begin_run(model, chosen)
+    job, choices = conversion.job, conversion.choices
+    course = plan_course(conversion, chosen, checkpoint)
+    start = fitted_start(checkpoint, lambda: build(job, choices.plan))
+    trainer = first_trainer(job, start, course, chosen)
     score = partial(held_back_score, conversion, course.objective)
-    watch = Watch(trainer.quantization, score, score(start))
+    first = checkpoint.kept("first_score", Score, lambda: score(start))
+    watch = Watch(trainer.quantization, score, first)
     end = train(trainer, course, chosen.epochs * course.steps_per_epoch, "Training", watch)
-    kept = trainer.quantization(end.best) if end.best else start
-    return deliver_trained(
-        partial(Trained, lr=trainer.lr),
-        conversion,
-        course,
-        start,
-        (kept, conversion.choices),
-        watch.first,
-        [end],
-        trainer.notes(),
-        can_learn=has_trainable_layer(trainer),
-    )
+
+    def ending() -> Ending:
+        kept = trainer.quantization(end.best) if end.best else start
+        return Ending(kept, choices, trainer.notes(), trainer.can_learn)
+
+    kind = partial(Trained, lr=trainer.lr)
+    return deliver_trained(kind, conversion, course, start, first, [end], ending)

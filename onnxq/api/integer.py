@@ -2,26 +2,32 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from dataclasses import replace
 from functools import partial
 from os.path import realpath
+from pathlib import Path
 
-from onnxq.api.conversion import Conversion, start_conversion
-from onnxq.api.trained import Trained, deliver_trained
-from onnxq.api.training import held_back_score, model_digest, plan_course
+from onnxq.api.conversion import Conversion
+from onnxq.api.identity import model_digest
+from onnxq.api.outputs import Output
+from onnxq.api.trained import Ending, Trained, deliver_trained
+from onnxq.api.training import begin_run, fitted_start, held_back_score, plan_course
+from onnxq.api.training_labels import refuse_ignored
 from onnxq.errors import InputError
 from onnxq.graph.read import ModelSource, read_model
 from onnxq.options.training import FORM_OPTIONS, FinetuneOptions
-from onnxq.pipeline import build
+from onnxq.pipeline import Job, build
 from onnxq.progress import announce
+from onnxq.train.checkpoint import Score, Watch
 from onnxq.train.descent import Rates
-from onnxq.train.integer.frames import blank_state, check_layers, frame_of, restorable
-from onnxq.train.integer.recipe import Recipe, structure_of
-from onnxq.train.integer.state import RATE_FRACTION, Frame
-from onnxq.train.integer.state_file import export_paths, export_step
+from onnxq.train.integer.frames import NOTHING_SEEN, blank_state, check_layers, frame_of
+from onnxq.train.integer.recipe import Recipe
+from onnxq.train.integer.state import RATE_FRACTION
+from onnxq.train.integer.state_file import STATE_FILE, STEP_FILE, export_step, is_step, is_untrained
 from onnxq.train.integer.step import build_step
 from onnxq.train.integer.tape import LARGEST_BATCH
-from onnxq.train.integer.trainer import IntegerTrainer, first_state, run_state
-from onnxq.train.loop import Watch, train
+from onnxq.train.integer.trainer import IntegerFooting, IntegerTrainer, first_footing, run_state
+from onnxq.train.loop import Course, train
 
 
 def finetune_in_integers(model: ModelSource, options: FinetuneOptions) -> Trained:
@@ -49,38 +55,74 @@ def _step_folder(options: FinetuneOptions) -> Iterator[None]:
             folder.rmdir()
 
 
-def _train(model: ModelSource, options: FinetuneOptions) -> Trained:
-    outputs = (options.checkpoint, *export_paths(options.export_step))
-    conversion = start_conversion(model, options, outputs, training=True)
-    job, plan = conversion.job, conversion.choices.plan
-    check_layers(job, conversion.choices)
-    course = plan_course(conversion, options)
-    rates = Rates(options.lr, options.momentum, options.weight_decay)
-    # A step on blank numbers names an op that has no rule, before any time goes into fitting.
-    frame = frame_of(job, plan)
-    build_step(frame, blank_state(frame) | run_state(rates, 0), job.example, course.objective, {})
-    recipe = _recipe(model, conversion, frame)
+def _step_outputs(folder: Path | None) -> list[Output]:
+    if folder is None:
+        return []
+    if not folder.exists():
+        return [Output(folder, "a folder", Path.is_dir)]
+    if not folder.is_dir():
+        raise InputError(f"{folder} is not a folder. Give --export-step a folder, or a new name.")
+    return [
+        Output(folder / STEP_FILE, "a training step", is_step),
+        Output(folder / STATE_FILE, "an untrained state", is_untrained),
+    ]
 
-    start = build(restorable(job, plan), plan)
-    announce("Building the training step")
-    state = recipe.sealed(first_state(job, start, course, rates))
-    trainer = IntegerTrainer(job, start, state, course.objective)
+
+def _train(model: ModelSource, options: FinetuneOptions) -> Trained:
+    conversion, checkpoint = begin_run(model, options, _step_outputs(options.export_step))
+    job, choices = conversion.job, conversion.choices
+    check_layers(job, choices)
+    course = plan_course(conversion, options, checkpoint)
+    if course.objective.labelled:
+        refuse_ignored(course.data)
+    rates = Rates(options.lr, options.momentum, options.weight_decay)
+    start = fitted_start(
+        checkpoint, lambda: build(_trainable(conversion, course, rates), choices.plan)
+    )
     score = partial(held_back_score, conversion, course.objective)
-    watch = Watch(trainer.quantization, score, score(start))
+    first = checkpoint.kept("first_score", Score, lambda: score(start))
+
+    announce("Building the training step")
+    footing = checkpoint.kept(
+        "footing",
+        IntegerFooting,
+        lambda: first_footing(job, start, course, rates, _recipe(model, conversion)),
+    )
+    trainer = IntegerTrainer(job, footing, course.objective)
+    watch = Watch(trainer.quantization, score, first)
     end = train(trainer, course, options.epochs * course.steps_per_epoch, "Training", watch)
 
     notes = []
     if options.export_step:
-        export_step(trainer.model.program, end.best or state, options.export_step)
+        export_step(trainer.model.program, end.best or trainer.start(), options.export_step)
         notes.append(f"Wrote the training step and its state to {options.export_step}.")
-    kept = trainer.quantization(end.best) if end.best else start
-    kind = partial(Trained, lr=int(state["state.learning_rate"]) / 2**RATE_FRACTION)
-    return deliver_trained(
-        kind, conversion, course, start, (kept, conversion.choices), watch.first, [end], notes
-    )
+
+    def ending() -> Ending:
+        return Ending(trainer.quantization(end.best) if end.best else start, choices)
+
+    kind = partial(Trained, lr=int(end.state["state.learning_rate"]) / 2**RATE_FRACTION)
+    return deliver_trained(kind, conversion, course, start, first, [end], ending, notes)
 
 
-def _recipe(model: ModelSource, conversion: Conversion, frame: Frame) -> Recipe:
+def _trainable(conversion: Conversion, course: Course, rates: Rates) -> Job:
+    """The job, without its survey if lowering by that adds a node that the step cannot train.
+
+    A step on blank numbers names an op that has no rule, before any time goes into fitting.
+    """
+
+    def tried(job: Job) -> Job:
+        frame = frame_of(job, conversion.choices.plan)
+        build_step(
+            frame, blank_state(frame) | run_state(rates, 0), job.example, course.objective, {}
+        )
+        return job
+
+    with suppress(InputError):
+        return tried(conversion.job)
+    return tried(replace(conversion.job, survey=NOTHING_SEEN))
+
+
+def _recipe(model: ModelSource, conversion: Conversion) -> Recipe:
     job, plan, options = conversion.job, conversion.choices.plan, conversion.options
     form = options.model_dump(include=FORM_OPTIONS, exclude_defaults=True)
     return Recipe.model_validate(
@@ -90,6 +132,5 @@ def _recipe(model: ModelSource, conversion: Conversion, frame: Frame) -> Recipe:
             "shapes": {name: values.shape for name, values in job.example.items()},
             "metadata": job.metadata,
             "layers": {name: (entry.weight_bits, entry.input_bits) for name, entry in plan.items()},
-            "structure": structure_of(frame),
         }
     )

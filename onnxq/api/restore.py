@@ -1,30 +1,34 @@
 """`onnxq finetune --from-state`: the model that a device has trained."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 
-import numpy as np
 import onnx
+import onnx_graphsurgeon as gs
 
-from onnxq.api.conversion import Conversion, check_paths, prepare_model
+from onnxq.api.conversion import Conversion, check_paths
 from onnxq.api.delivery import Quantized, deliver
 from onnxq.api.drafts import drafted
+from onnxq.api.identity import model_digest
 from onnxq.api.inputs import open_samples
+from onnxq.api.migration import STATE_NOTE, FirstRecipe, sealed_anew
 from onnxq.api.scheme import scheme_for
 from onnxq.api.standing_notes import shape_notes
-from onnxq.api.state_verdict import judge_state
-from onnxq.api.training import model_digest
+from onnxq.api.state_verdict import judge_new_task, judge_state
+from onnxq.api.training_labels import knows_labels
 from onnxq.errors import InputError
-from onnxq.fit.samples import Samples, choose_batch_size, float_shapes
-from onnxq.graph.interface import input_specs
+from onnxq.fit.samples import Samples, choose_batch_size, example_feed, float_shapes
+from onnxq.graph.builder import Builder
 from onnxq.graph.layers import find_layers
+from onnxq.graph.pinning import pin_inputs, pin_outputs
 from onnxq.graph.program import Program
 from onnxq.graph.read import ModelSource, read_model
 from onnxq.options.base import flag_name
 from onnxq.options.groups import SAMPLES, ConversionOptions
 from onnxq.options.training import FORM_OPTIONS, FinetuneOptions, TrainingOptions
-from onnxq.pipeline import Job, Quantization, write
+from onnxq.passes import prepare
+from onnxq.pipeline import Job, write
 from onnxq.precision.defaults import Choices
 from onnxq.precision.guard import Guard
 from onnxq.progress import announce
@@ -32,10 +36,10 @@ from onnxq.runtime.session import RuntimeFailure
 from onnxq.scheme.plan import Plan
 from onnxq.scheme.plan_file import load_plan, save_plan
 from onnxq.train.checkpoint import State
-from onnxq.train.integer.frames import NOTHING_SEEN, frame_of
-from onnxq.train.integer.recipe import Recipe
-from onnxq.train.integer.state import quantization_of
-from onnxq.train.integer.state_file import check_state, read_state
+from onnxq.train.integer.frames import NOTHING_SEEN
+from onnxq.train.integer.recipe import VERSION, Recipe
+from onnxq.train.integer.state import Frame, quantization_of
+from onnxq.train.integer.state_file import check_state, read_model_in, read_recipe, read_state
 from onnxq.verify.compare import Subject
 
 _TRAINING_OPTIONS = TrainingOptions.model_fields.keys() - ConversionOptions.model_fields.keys()
@@ -72,16 +76,18 @@ def restore(model: ModelSource, options: FinetuneOptions) -> Quantized | Restore
     path = options.require("from_state")
     check_paths(model, options, other_inputs=(path,))
     shipped = read_model(model)
-    state, recipe = read_state(path, shipped)
-    if recipe.model != model_digest(shipped):
-        raise InputError(
-            f"The state {path} comes from another model. Give the float model that "
-            "--export-step was run on."
-        )
+    state, recipe, notes = _read(path, shipped)
     options = _as_exported(options, recipe)
-    job = _job_without_data(shipped, options, recipe)
-    quantization = _quantization(job, options, state, recipe)
-    notes = _unused_notes(options)
+    stored = read_model_in(path, state, shipped)
+    job = _job_without_data(shipped, options, recipe, stored.lowered.graph)
+    frame = Frame(stored.lowered, stored.placement, job.scheme)
+    check_state(path, state, frame)
+    if options.plan:
+        given = load_plan(options.plan, find_layers(prepare(job.original)))
+        if not _agrees(given, recipe.plan):
+            raise _conflict(options, "plan")
+    quantization = quantization_of(frame, state)
+    notes += _unused_notes(options)
     if options.data is None:
         with drafted(options.output) as draft:
             write(job, quantization, draft)
@@ -97,7 +103,11 @@ def restore(model: ModelSource, options: FinetuneOptions) -> Quantized | Restore
             f"The state {path} holds a model that cannot run, as after training that diverged. "
             f"Train again with a lower state.learning_rate. {error}"
         ) from error
-    judge = partial(judge_state, recipe.plan, health)
+    judge, job = partial(judge_state, recipe.plan, health), conversion.job
+    if not knows_labels(Builder.holding(job.graph), job, conversion.seen):
+        learned = knows_labels(quantization.emitted(job.scheme), job, conversion.seen)
+        verdict = judge_new_task(health, learned, trained=bool(state["state.step"].any()))
+        judge = partial(lambda _: verdict)
     return deliver(
         RestoredAndMeasured,
         conversion,
@@ -107,6 +117,19 @@ def restore(model: ModelSource, options: FinetuneOptions) -> Quantized | Restore
         notes,
         judge=judge,
     )
+
+
+def _read(path: Path, shipped: Program) -> tuple[State, Recipe, list[str]]:
+    state = read_state(path, shipped)
+    recipe = read_recipe(path, state, Recipe if state["state.version"] == VERSION else FirstRecipe)
+    if recipe.model != model_digest(shipped):
+        raise InputError(
+            f"The state {path} comes from another model. Give the float model that "
+            "--export-step was run on."
+        )
+    if isinstance(recipe, FirstRecipe):
+        return sealed_anew(path, state, recipe, shipped), recipe, [STATE_NOTE]
+    return state, recipe, []
 
 
 def _unused_notes(options: FinetuneOptions) -> list[str]:
@@ -123,6 +146,13 @@ def _measuring(
     recorded = onnx.ModelProto()
     onnx.helper.set_model_props(recorded, dict(recipe.metadata))
     data = open_samples(options.data, options, [job.original.proto, recorded])
+    graph = prepare(job.original)
+    if find_layers(graph).keys() != recipe.plan.keys():
+        raise InputError(
+            "This onnxq finds other layers in the model than the state has, so it cannot compare "
+            "the two. Leave out --data, and run `onnxq check` on the result."
+        )
+    job = replace(job, graph=graph, shapes=float_shapes(graph, example_feed(data)))
     drawn = data.shuffled(options.seed).take(SAMPLES)
     batch_size = choose_batch_size(job.graph, job.shapes, drawn)
     guard = Guard(job, Samples.read(job.graph, job.shapes, drawn, batch_size, options.seed))
@@ -139,31 +169,21 @@ def _as_exported(options: FinetuneOptions, recipe: Recipe) -> FinetuneOptions:
     return options.model_copy(update={name: getattr(exported, name) for name in FORM_OPTIONS})
 
 
-def _job_without_data(shipped: Program, options: FinetuneOptions, recipe: Recipe) -> Job:
-    original, graph = prepare_model(shipped, options)
-    specs = input_specs(original.proto)
-    example = {spec.name: np.zeros(recipe.shapes.get(spec.name, ()), spec.dtype) for spec in specs}
-    shapes, samples = float_shapes(graph, example), Samples({}, [], (), [], options.seed)
+def _job_without_data(
+    shipped: Program, options: FinetuneOptions, recipe: Recipe, graph: gs.Graph
+) -> Job:
+    """Enough to write the model, given the state's own graph."""
+    original = pin_inputs(shipped, dict(options.input_shape))
+    original = pin_outputs(original, graph) if options.input_shape else original
     scheme = scheme_for(options, original, graph, all_integer=True)
-    return Job(
-        original, graph, example, shapes, samples, NOTHING_SEEN, scheme, False, recipe.metadata
-    )
-
-
-def _quantization(job: Job, options: FinetuneOptions, state: State, recipe: Recipe) -> Quantization:
-    layers, path = find_layers(job.graph), options.require("from_state")
-    if list(layers) != list(recipe.layers):
-        raise InputError(f"The state {path} names other layers. Use the onnxq that exported it.")
-    if options.plan and not _agrees(load_plan(options.plan, layers), recipe.plan):
-        raise _conflict(options, "plan")
-    frame = frame_of(job, recipe.plan)
-    check_state(path, state, recipe, frame)
-    return quantization_of(frame, state)
+    samples = Samples({}, [], (), [], options.seed)
+    return Job(original, graph, {}, {}, samples, NOTHING_SEEN, scheme, False, recipe.metadata)
 
 
 def _agrees(given: Plan, exported: Plan) -> bool:
     return all(
-        entry.weight_bits in (None, exported[name].weight_bits)
+        name in exported
+        and entry.weight_bits in (None, exported[name].weight_bits)
         and entry.input_bits in (None, exported[name].input_bits)
         for name, entry in given.items()
     )

@@ -4,15 +4,18 @@ import json
 import math
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, replace
-from functools import partial
+from functools import cache, partial
 from pathlib import Path
 from typing import Any, TypeVar
 
-from onnxq.api.budgets import allocate_bits, corrected, out_of_reach, written_size
-from onnxq.api.conversion import Conversion, start_conversion
+import onnx
+
+from onnxq.api.budgets import Allocation, allocate_bits, corrected, out_of_reach, written_size
+from onnxq.api.conversion import Conversion
 from onnxq.api.outcome import outcome_of
-from onnxq.api.trained import Trained, deliver_trained
-from onnxq.api.training import has_trainable_layer, held_back_score, plan_course
+from onnxq.api.outputs import Output
+from onnxq.api.trained import Ending, Trained, deliver_trained
+from onnxq.api.training import begin_run, first_trainer, fitted_start, held_back_score, plan_course
 from onnxq.api.training_page import widths_section
 from onnxq.data import DataSource
 from onnxq.errors import InputError
@@ -23,24 +26,22 @@ from onnxq.graph.save import save_model
 from onnxq.options.config import resolve
 from onnxq.options.training import SearchOptions
 from onnxq.page.content import Section
-from onnxq.pipeline import Quantization, build
-from onnxq.precision.allocator import Losses, allocate
+from onnxq.pipeline import Built, Quantization, build
+from onnxq.precision.allocator import allocate
 from onnxq.precision.budget import Budget
 from onnxq.precision.defaults import Choices
-from onnxq.train.checkpoint import Score, State
-from onnxq.train.descent import Rates
-from onnxq.train.fixed import FixedTrainer
+from onnxq.train.checkpoint import Checkpoint, Score, State, Watch
+from onnxq.train.fixed import FixedTrainer, Footing
 from onnxq.train.fractional import WIDTHS, FractionalTrainer
 from onnxq.train.gliding import GlidingTrainer
-from onnxq.train.ladders import Ladders
-from onnxq.train.loop import Watch, train
+from onnxq.train.ladders import Ladders, Rungs
+from onnxq.train.loop import train
 from onnxq.train.objective import Objective
-from onnxq.train.rate import with_rate
-from onnxq.train.widths import Dial, Dials
+from onnxq.train.widths import LASTING_SHARE, Dial, Dials
 
 Model = TypeVar("Model", bound=Quantization)
 _SEARCHING_SHARE = 3  # one epoch in three
-_FRACTIONAL_VERSION = 1
+_FRACTIONAL_KEY, _FRACTIONAL_VERSION = "onnxq.fractional", 1
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -74,55 +75,65 @@ def search(
     chosen = resolve(SearchOptions, {"data": data, "output": output, **options})
     if chosen.budget is None:
         raise InputError("A search needs a budget: --average-bits, --size or --bitops.")
-    files = (chosen.checkpoint, chosen.save_fractional)
-    conversion = start_conversion(model, chosen, files, training=True)
-    job, course = conversion.job, plan_course(conversion, chosen)
-    rates = Rates(chosen.lr, chosen.momentum, chosen.weight_decay)
+    conversion, checkpoint = begin_run(model, chosen, _fractional_outputs(chosen.save_fractional))
+    job, course, kept = conversion.job, plan_course(conversion, chosen, checkpoint), checkpoint.kept
+    share = kept("lasting_share", float, lambda: LASTING_SHARE)
 
-    share = course.objective.method.lasting_share
-    allocation = allocate_bits(conversion, chosen, chosen.bit_choices is None, share)
-    first_choices, start, budget = _within_budget(
-        conversion,
-        allocation.choices,
-        allocation.budget,
-        allocation.losses,
-        lambda c: build(job, c.plan),
+    @cache
+    def fit() -> tuple[Allocation, Built]:
+        first = allocate_bits(conversion, chosen, chosen.bit_choices is None, share)
+        return _within_budget(conversion, first, lambda choices: build(job, choices.plan))
+
+    allocation = kept("allocation", Allocation, lambda: fit()[0])
+    start = fitted_start(checkpoint, lambda: fit()[1])
+    dials = _dials(conversion, allocation.choices, allocation.budget, share)
+    base = first_trainer(job, start, course, chosen)
+    ladders = Ladders.of(base, kept("rungs", Rungs, lambda: Rungs.of(base, dials, start.gains)))
+    per_epoch = course.steps_per_epoch
+    searching, gliding, settling = kept(
+        "steps", tuple[int, int, int], lambda: _phase_steps(chosen.epochs, per_epoch)
     )
-    dials = _dials(conversion, first_choices, budget, share)
-    base = with_rate(FixedTrainer.of(job, start, course.objective, rates), course)
-    ladders = Ladders.of(job, start, base, _layers_on(dials, "input_bits"))
-    searching, gliding, settling = _phase_steps(chosen.epochs, course.steps_per_epoch)
+    score = partial(_score, conversion, course.objective, allocation.budget)
+    first = kept("first_score", Score, lambda: score(start))
+
     searcher = FractionalTrainer(ladders, dials, searching)
     found = train(searcher, course, searching, "Searching widths", later=gliding + settling)
     if chosen.save_fractional:
         _save_fractional(searcher, found.state, chosen.save_fractional)
 
-    rounded = _rounded(conversion, searcher, found.state, first_choices, allocation.losses)
+    rounded = kept(
+        "rounded", Choices, lambda: _rounded(conversion, searcher, found.state, allocation)
+    )
     glider = GlidingTrainer(
         searcher, found.state, replace(dials, plan=rounded.plan).start(), gliding
     )
     glided = train(glider, course, gliding, "Rounding widths", earlier=searching, later=settling)
 
-    score = partial(_score, conversion, course.objective, budget)
-    choices, trainer = _best_footing(searcher, glided.state, rounded, first_choices, score)
-    watch = Watch(trainer.quantization, score, score(start))
+    choices, trainer = _last_trainer(
+        searcher, glided.state, rounded, allocation.choices, score, checkpoint
+    )
+    watch = Watch(trainer.quantization, score, first)
     end = train(trainer, course, settling, "Training", watch, earlier=searching + gliding)
-    kept = (trainer.quantization(end.best), choices) if end.best else (start, first_choices)
-    notes = trainer.notes()
-    if kept[1].plan != rounded.plan:
-        notes.append("The allocator's widths scored better than the searched ones, and were kept.")
-    settled = replace(allocation, choices=kept[1])
-    outcome = outcome_of(conversion, settled, kept[0], written_size(conversion, kept[0]))
+
+    def ending() -> Ending:
+        final = trainer.quantization(end.best) if end.best else start
+        own = choices if end.best else allocation.choices
+        notes = trainer.notes()
+        if own.plan != rounded.plan:
+            notes.append(
+                "The allocator's widths scored better than the searched ones, and were kept."
+            )
+        settled, size = replace(allocation, choices=own), written_size(conversion, final)
+        outcome = outcome_of(conversion, settled, final, size)
+        return Ending(final, own, notes, trainer.can_learn, outcome)
+
     kind = partial(
         Searched,
         lr=trainer.lr,
         fractional_widths=dials.by_layer(found.state[WIDTHS]),
         fractional_output=chosen.save_fractional,
     )
-    phases, can_learn = [found, glided, end], has_trainable_layer(trainer)
-    return deliver_trained(
-        kind, conversion, course, start, kept, watch.first, phases, notes, outcome, can_learn
-    )
+    return deliver_trained(kind, conversion, course, start, first, [found, glided, end], ending)
 
 
 def _phase_steps(epochs: int, per_epoch: int) -> tuple[int, int, int]:
@@ -148,16 +159,12 @@ def _layers_on(dials: Dials, side: str) -> frozenset[str]:
 
 
 def _rounded(
-    conversion: Conversion,
-    searcher: FractionalTrainer,
-    state: State,
-    first: Choices,
-    measured: Losses,
+    conversion: Conversion, searcher: FractionalTrainer, state: State, first: Allocation
 ) -> Choices:
     dials, layers = searcher.dials, find_layers(conversion.job.graph)
-    losses = dials.rounding_losses(state[WIDTHS], measured)
+    losses = dials.rounding_losses(state[WIDTHS], first.losses)
     given = replace(
-        first,
+        first.choices,
         open_weights=_layers_on(dials, "weight_bits"),
         open_inputs=_layers_on(dials, "input_bits"),
     )
@@ -167,15 +174,16 @@ def _rounded(
     def carried(trial: Choices) -> Quantization:
         return searcher.at_whole_widths(state, trial.plan).first_model()
 
-    return _within_budget(opened, choices, dials.budget, losses, carried)[0]
+    return _within_budget(opened, Allocation(choices, dials.budget, losses), carried)[0].choices
 
 
-def _best_footing(
+def _last_trainer(
     searcher: FractionalTrainer,
     state: State,
     rounded: Choices,
     first: Choices,
     score: Callable[[Quantization], Score],
+    checkpoint: Checkpoint,
 ) -> tuple[Choices, FixedTrainer]:
     """What to go on from: the searched weights, a new fit at their widths, or the first model.
 
@@ -183,28 +191,38 @@ def _best_footing(
     """
     base = searcher.ladders.base
 
-    def footings() -> Iterator[tuple[Choices, FixedTrainer]]:
+    def offers() -> Iterator[tuple[Choices, FixedTrainer]]:
         yield rounded, searcher.at_whole_widths(state, rounded.plan)
         yield first, base
         if rounded.plan != first.plan:
             fitted = build(base.job, rounded.plan)
             yield rounded, FixedTrainer.of(base.job, fitted, base.objective, base.rates)
 
-    return min(footings(), key=lambda footing: score(footing[1].first_model()).loss)
+    def rank(offer: tuple[Choices, FixedTrainer]) -> tuple[float, ...]:
+        trainer = offer[1]
+        return checkpoint.rank(
+            "Training", trainer.start(), lambda s: score(trainer.quantization(s))
+        )
+
+    if checkpoint.holds("last_footing"):  # and so a state that counts from it
+        footing = checkpoint.stored("last_footing", Footing)
+        trainer = FixedTrainer.on(base.job, footing, base.objective, base.rates)
+        return checkpoint.stored("last_choices", Choices), trainer
+    choices, trainer = min(offers(), key=rank)
+    checkpoint.keep("last_choices", choices)
+    checkpoint.keep("last_footing", trainer.footing)
+    return choices, trainer
 
 
 def _within_budget(
-    conversion: Conversion,
-    choices: Choices,
-    budget: Budget,
-    losses: Losses,
-    make: Callable[[Choices], Model],
-) -> tuple[Choices, Model, Budget]:
-    """The model for these choices, or for narrower ones if its file is too large."""
+    conversion: Conversion, allocation: Allocation, make: Callable[[Choices], Model]
+) -> tuple[Allocation, Model]:
+    """The model for the allocation's choices, or for narrower ones if its file is too large."""
+    choices, budget, losses = allocation.choices, allocation.budget, allocation.losses
     while True:
         model = make(choices)
         if budget.kind != "size" or (size := written_size(conversion, model)) <= budget.limit:
-            return choices, model, budget
+            return Allocation(choices, budget, losses), model
         budget = corrected(budget, choices.plan, size)
         narrower = allocate(find_layers(conversion.job.graph), conversion.choices, budget, losses)
         if narrower.plan == choices.plan:
@@ -221,9 +239,17 @@ def _score(
     return held_back_score(conversion, objective, model)
 
 
+def _fractional_outputs(path: Path | None) -> list[Output]:
+    def is_own(file: Path) -> bool:
+        entries = onnx.load(file, "protobuf", load_external_data=False).metadata_props
+        return any(entry.key == _FRACTIONAL_KEY for entry in entries)
+
+    return [Output(path, "a model at fractional widths", is_own)] if path else []
+
+
 def _save_fractional(searcher: FractionalTrainer, state: State, path: Path) -> None:
     job = searcher.ladders.base.job
     record = {"version": _FRACTIONAL_VERSION, "layers": searcher.dials.by_layer(state[WIDTHS])}
-    metadata = {**job.metadata, "onnxq.fractional": json.dumps(record)}
+    metadata = {**job.metadata, _FRACTIONAL_KEY: json.dumps(record)}
     with staged(path) as draft:
         save_model(searcher.as_it_stands(state), job.original, draft, metadata)

@@ -32,6 +32,16 @@ def judge_state(plan: Plan, health: Health, found: Fidelity) -> tuple[list[str],
     return [], []
 
 
+def judge_new_task(health: Health, learned: bool, trained: bool) -> tuple[list[str], list[str]]:
+    """For labels that the float model does not know. `learned` says whether the state does."""
+    if learned:
+        return ["The state has learned labels that the float model does not know."], []
+    doubt = "Neither the float model nor the state knows these labels."
+    if not trained:
+        return [f"{doubt} The state has taken no steps.", *_distance_notes(health)], []
+    return [], [f"{doubt} Check them and the pre-processing. If they are right, train further."]
+
+
 def _distance_notes(health: Health) -> list[str]:
     if health.harm_db >= AIM_DB:
         return []

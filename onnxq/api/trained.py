@@ -9,15 +9,17 @@ from typing import TypeVar
 from onnxq.api.attempts import failures_of
 from onnxq.api.conversion import Conversion
 from onnxq.api.delivery import Quantized, deliver
+from onnxq.api.migration import migration_notes
 from onnxq.api.outcome import Outcome
 from onnxq.api.training_notes import progress_notes
 from onnxq.api.training_page import training_section
 from onnxq.page.content import Section
-from onnxq.pipeline import Built, Quantization
+from onnxq.pipeline import Built
 from onnxq.precision.defaults import Choices
 from onnxq.precision.rescue import Attempt
 from onnxq.train.checkpoint import Position, Score
 from onnxq.train.loop import Course
+from onnxq.train.stored_model import StoredModel
 
 Result = TypeVar("Result", bound="Trained")
 
@@ -69,23 +71,40 @@ class Trained(Quantized):
         }
 
 
+@dataclass(frozen=True)
+class Ending:
+    """What a run came to. A finished checkpoint holds it, and needs no trainer to make it again."""
+
+    model: StoredModel
+    choices: Choices
+    notes: Sequence[str] = ()
+    can_learn: bool = True
+    budget: Outcome | None = None
+
+
 def deliver_trained(
     kind: Callable[..., Result],
     conversion: Conversion,
     course: Course,
     start: Built,
-    kept: tuple[Quantization, Choices],
     first: Score,
     phases: Sequence[Position],
+    end: Callable[[], Ending],
     notes: Sequence[str] = (),
-    budget: Outcome | None = None,
-    can_learn: bool = True,
 ) -> Result:
     """If the kept model is ruined, the fitted `start` shows where the error comes from."""
-    (quantization, choices), last = kept, phases[-1]
+    checkpoint, last = course.checkpoint, phases[-1]
+    ending, score = checkpoint.kept("ending", Ending, end), last.best_score or first
+    checkpoint.flush()
+    quantization, choices, budget = ending.model, ending.choices, ending.budget
     size_limited = budget is not None and budget.kind == "size"
-    resumed = [f"Resumed from {course.checkpoint.path}."] if course.checkpoint.resumed else []
-    notes = [*resumed, *notes, *progress_notes(first, last, can_learn, size_limited)]
+    notes = [
+        *([f"Resumed from {checkpoint.path}."] if checkpoint.resumed else []),
+        *migration_notes(checkpoint, score),
+        *ending.notes,
+        *notes,
+        *progress_notes(first, last, ending.can_learn, size_limited),
+    ]
     health = conversion.guard.examine(quantization)
     failures = []
     if not course.objective.labelled:  # with labels, moving away from the float model is the aim
@@ -99,7 +118,7 @@ def deliver_trained(
         epoch_losses=tuple(loss for phase in phases for loss in phase.losses),
         scores=last.scores,
         first_score=first,
-        score=last.best_score or first,
+        score=score,
         loss_epochs=loss_epochs,
         score_epochs=score_epochs,
     )
@@ -115,8 +134,7 @@ def _timeline(
     done = 0.0
     for phase in phases:
         length = phase.step / per_epoch
-        apart = math.ceil(length / max(len(phase.scores), 1))  # checks are whole epochs apart
         losses += [done + min(n + 1, length) for n in range(len(phase.losses))]
-        checks = [done + min((n + 1) * apart, length) for n in range(len(phase.scores))]
+        checks = [done + step / per_epoch for step in phase.checks]
         done += length
     return tuple(losses), tuple(checks)

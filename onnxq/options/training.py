@@ -30,6 +30,9 @@ class TrainingOptions(ConversionOptions):
         "auto|cross-entropy|kl|mse",
         "auto",
     )
+    new_task: bool = option(
+        "Train on labels that the float model gets no better than by chance.", default=False
+    )
     checkpoint: OtherOutput | None = option(
         "Keep the run's state here, and resume from it.", "FILE"
     )

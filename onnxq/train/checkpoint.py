@@ -1,28 +1,21 @@
-"""Where a run stands, and the file that lets it go on from there.
-
-The file is a zip of `run.json` and one .npy for each array.
-"""
+"""Where a run stands, and the file that lets it go on from there."""
 
 import zipfile
-from collections.abc import Mapping
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass, field, replace
 from pathlib import Path
-
-import numpy as np
-from pydantic import BaseModel, ConfigDict
+from typing import Any
 
 from onnxq.errors import InputError, brief
 from onnxq.files import staged, unknown_version
 from onnxq.graph.interface import Array
-from onnxq.train.method import Method
+from onnxq.pipeline import Quantization
+from onnxq.train.archive import RECORD, Kind, plain, read_archive, typed, write_archive
 
 State = dict[str, Array]
 
-_VERSION = 2
-# Version 1 had one method, and did not record it.
-_FIRST_METHOD = Method(lasting_share=1, finest_logit_step=0, logits_as_values=False)
-_RECORD = "run.json"
-_LARGEST_RECORD = 2**24  # bytes
+VERSION = 3
 _AFRESH = "Delete it, or give --checkpoint another file, to start afresh."
 
 
@@ -33,6 +26,9 @@ class Score:
     loss: float
     top1: float | None = None  # percent, where labels are learned
 
+    def beats(self, best: "Score", first: "Score") -> bool:
+        return self.loss < best.loss and (self.top1 or 0) >= (first.top1 or 0)
+
 
 @dataclass(frozen=True)
 class Position:
@@ -42,124 +38,134 @@ class Position:
     scores: tuple[Score, ...] = ()
     best: State | None = None  # None until a state beats the model that training began with
     best_score: Score | None = None
-
-
-class _Header(BaseModel):
-    model_config = ConfigDict(ser_json_inf_nan="constants")
-    version: int
-
-
-class _Phase(BaseModel):
-    model_config = ConfigDict(ser_json_inf_nan="constants", extra="forbid")
-    step: int
-    losses: tuple[float, ...]
-    scores: tuple[Score, ...]
-    best_score: Score | None
-
-
-class _Record(_Header):
-    identity: dict[str, str]
-    phases: dict[str, _Phase]
-    method: Method = _FIRST_METHOD
+    checks: tuple[int, ...] = ()  # the step at each of the scores
 
 
 @dataclass(frozen=True)
+class Watch:
+    """How a state is judged: as the model that it becomes, on the held-back samples."""
+
+    quantization: Callable[[State], Quantization]
+    score: Callable[[Quantization], Score]
+    first: Score  # of the model that training began with
+
+    def judged(self, at: Position) -> Position:
+        score = self.score(self.quantization(at.state))
+        at = replace(at, scores=(*at.scores, score), checks=(*at.checks, at.step))
+        if score.beats(at.best_score or self.first, self.first):
+            return replace(at, best=at.state, best_score=score)
+        return at
+
+
+@dataclass(frozen=True)
+class _Record:
+    version: int
+    identity: dict[str, str]  # what must not change, by name
+    kept: dict[str, Any] = field(default_factory=dict)  # what gives the states their meaning
+    phases: dict[str, Any] = field(default_factory=dict)
+
+
 class Checkpoint:
     """Without a path, nothing is kept."""
 
-    path: Path | None = None
-    identity: Mapping[str, str] = field(default_factory=dict)  # what must not change, by name
-    method: Method = field(default_factory=Method)
-    _stored: Mapping[str, _Phase] = field(default_factory=dict)
-    _positions: dict[str, Position] = field(default_factory=dict)
+    def __init__(self, path: Path | None = None, identity: Mapping[str, str] | None = None) -> None:
+        self.path, self.record = path, _Record(VERSION, dict(identity or {}))
+        self.resumed = self._unsaved = False
 
     @classmethod
-    def open(cls, path: Path, identity: Mapping[str, str]) -> "Checkpoint":
-        """Refuses a file that another run wrote."""
-        if not path.exists():
-            return cls(path, identity)
-        record = _read_record(path)
-        names = {**identity, **record.identity}
-        if changed := [name for name in names if identity.get(name) != record.identity.get(name)]:
-            raise InputError(
-                f"The checkpoint {path} is from a run with different {', '.join(changed)}. "
-                f"Repeat that run's command to resume it. {_AFRESH}"
-            )
-        return cls(path, identity, record.method, record.phases)
+    def holding(cls, path: Path, stored: Any) -> "Checkpoint":
+        """`stored` comes from `read_checkpoint`, and has this version."""
+        checkpoint = cls(path)
+        with reading(path):
+            checkpoint.record, checkpoint.resumed = typed(_Record, stored), True
+        return checkpoint
 
-    @property
-    def resumed(self) -> bool:
-        return bool(self._stored)
+    def holds(self, name: str) -> bool:
+        return name in self.record.kept
 
-    def position(self, phase: str, like: State, steps: int) -> Position | None:
+    def keep(self, name: str, value: object) -> None:
+        """The next save stores it."""
+        if self.path:
+            self.record.kept[name], self._unsaved = plain(value), True
+
+    def stored(self, name: str, kind: type[Kind]) -> Kind:
+        with reading(self.path):
+            return typed(kind, self.record.kept[name])
+
+    def kept(self, name: str, kind: type[Kind], make: Callable[[], Kind]) -> Kind:
+        """What `make` gave when the run first came here."""
+        if self.holds(name):
+            return self.stored(name, kind)
+        self.keep(name, value := make())
+        return value
+
+    def position(self, phase: str, like: State, steps: int, watch: Watch | None) -> Position | None:
         """Where the phase stood. Its arrays must have the names, types and shapes of `like`."""
-        if self.path is None or (stored := self._stored.get(phase)) is None:
+        if phase not in self.record.phases:
             return None
-        if not 0 < stored.step <= steps or not stored.losses:
-            raise _damaged(self.path, f"{phase} stands at step {stored.step} of {steps}")
-        state = _read_state(self.path, f"{phase}/state", like)
-        best = _read_state(self.path, f"{phase}/best", like) if stored.best_score else None
-        self._positions[phase] = Position(state=state, best=best, **dict(stored))
-        return self._positions[phase]
+        with reading(self.path):
+            at = typed(Position, self.record.phases[phase])
+            if not 0 < at.step <= steps or not at.losses or len(at.scores) != len(at.checks):
+                raise ValueError(f"{phase} stands at step {at.step} of {steps}")
+            if not (is_like(at.state, like) and is_like(at.best or like, like)):
+                raise ValueError(f"an array of {phase} has the wrong shape or type")
+        return at
+
+    def rank(self, phase: str, start: State, score: Callable[[State], Score]) -> tuple[float, ...]:
+        """Of the trainers that a phase may begin with, the one of the lowest rank is taken."""
+        return (score(start).loss,)
+
+    def put(self, phase: str, position: Position) -> None:
+        if self.path:
+            self.record.phases[phase], self._unsaved = plain(position), True
 
     def save(self, phase: str, position: Position) -> None:
-        if self.path is None:
-            return
-        self._positions[phase] = position
-        phases = {
-            name: _Phase(**{key: getattr(at, key) for key in _Phase.model_fields})
-            for name, at in self._positions.items()
-        }
-        record = _Record(
-            version=_VERSION, identity=dict(self.identity), phases=phases, method=self.method
-        )
-        with staged(self.path) as draft, zipfile.ZipFile(draft, "w") as archive:
-            archive.writestr(zipfile.ZipInfo(_RECORD), record.model_dump_json())
-            for name, at in self._positions.items():
-                _write_state(archive, f"{name}/state", at.state)
-                _write_state(archive, f"{name}/best", at.best or {})
+        self.put(phase, position)
+        self.flush()
+
+    def flush(self) -> None:
+        if self.path and self._unsaved:
+            with staged(self.path) as draft:
+                write_archive(draft, vars(self.record))
+            self._unsaved = False
 
 
-def _write_state(archive: zipfile.ZipFile, folder: str, state: State) -> None:
-    """Arrays go by number, since their names are the model's and may hold any text."""
-    for number, name in enumerate(sorted(state)):
-        with archive.open(f"{folder}/{number}.npy", "w", force_zip64=True) as member:
-            np.lib.format.write_array(member, np.array(state[name], order="C"), (1, 0), False)
+def is_like(state: State, like: State) -> bool:
+    found, wanted = ({n: (a.shape, a.dtype) for n, a in each.items()} for each in (state, like))
+    return found == wanted
 
 
-def _read_record(path: Path) -> _Record:
-    try:
-        with zipfile.ZipFile(path) as archive, archive.open(_RECORD) as member:
-            text = member.read(_LARGEST_RECORD)
-        version = _Header.model_validate_json(text).version
-        if version in (1, _VERSION):
-            return _Record.model_validate_json(text)
-    except Exception as error:  # zipfile's errors share no base class
-        raise _damaged(path, brief(error, 120)) from error
-    raise unknown_version(f"The checkpoint {path}", version, _VERSION)
-
-
-def _read_state(path: Path, folder: str, like: State) -> State:
+def is_checkpoint(path: Path) -> bool:
     try:
         with zipfile.ZipFile(path) as archive:
-            found = {
-                name: _read_array(archive, f"{folder}/{number}.npy", np.asarray(like[name]))
-                for number, name in enumerate(sorted(like))
-            }
-    except Exception as error:  # zipfile's errors share no base class
-        raise _damaged(path, brief(error, 120)) from error
-    return {name: found[name] for name in like}
+            return RECORD in archive.namelist()
+    except Exception:  # zipfile's errors share no base class
+        return False
 
 
-def _read_array(archive: zipfile.ZipFile, name: str, like: Array) -> Array:
-    """Reads no more than `like` holds, whatever the file declares."""
-    with archive.open(name) as member:
-        np.lib.format.read_magic(member)
-        if np.lib.format.read_array_header_1_0(member) != (like.shape, False, like.dtype):
-            raise ValueError(f"{name} has the wrong shape or type")
-        # Asking for one byte more reaches the end, where zipfile verifies the checksum.
-        return np.frombuffer(member.read(like.nbytes + 1), like.dtype).reshape(like.shape).copy()
+def read_checkpoint(path: Path) -> tuple[Any, dict[str, Array]]:
+    """The plain record of any version up to this one, and the arrays by name."""
+    with reading(path):
+        stored, arrays = read_archive(path, path.stat().st_size)
+        if stored is None:
+            raise ValueError(f"it lacks {RECORD}")
+        version = stored["version"]
+    if type(version) is not int or not 1 <= version <= VERSION:
+        raise unknown_version(f"The checkpoint {path}", version, VERSION)
+    return stored, arrays
 
 
-def _damaged(path: Path, cause: str) -> InputError:
-    return InputError(f"{path} is damaged, or is no checkpoint ({cause}). {_AFRESH}")
+def another_run(path: Path | None, changed: list[str]) -> InputError:
+    return InputError(
+        f"The checkpoint {path} is from a run with different {', '.join(changed)}. "
+        f"Repeat that run's command to resume it. {_AFRESH}"
+    )
+
+
+@contextmanager
+def reading(path: Path | None) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:  # zipfile's errors share no base class, nor do a wrong record's
+        cause = f"it lacks {error}" if isinstance(error, KeyError) else brief(error, 120)
+        raise InputError(f"{path} is damaged, or is no checkpoint ({cause}). {_AFRESH}") from error

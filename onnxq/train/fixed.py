@@ -21,11 +21,26 @@ from onnxq.train.headroom import roomy_grids
 from onnxq.train.objective import Lesson, Objective
 from onnxq.train.simulate import Blend, Setting
 from onnxq.train.slopes import SlopeFinder
+from onnxq.train.stored_model import StoredModel
 from onnxq.train.student import RANGES, Learner, grown, learn
-from onnxq.train.weights import lattice_of, measure_scales, real_bias
+from onnxq.train.weights import Scale, lattice_of, measure_scales, real_bias
 
 # The fit chose its codes to imitate the float model, so a few noisy steps must not undo them.
 _IMITATING_LEEWAY = 0.5
+
+
+@dataclass(frozen=True)
+class Footing:
+    """What a trainer's states count from."""
+
+    model: StoredModel
+    scales: Mapping[str, Scale]
+
+    @classmethod
+    def of(cls, job: Job, start: Quantization, objective: Objective) -> "Footing":
+        encodings = replace(start.encodings, grids=roomy_grids(start, objective, job.scheme.steps))
+        model = Quantization(start.lowered, start.placement, encodings)
+        return cls(model, measure_scales(start.lowered, job.samples))
 
 
 @dataclass(frozen=True)
@@ -46,8 +61,13 @@ class FixedTrainer:
         cls, job: Job, start: Quantization, objective: Objective, rates: Rates
     ) -> "FixedTrainer":
         """A trainer whose first state is the model `start`."""
+        return cls.on(job, Footing.of(job, start, objective), objective, rates)
+
+    @classmethod
+    def on(cls, job: Job, footing: Footing, objective: Objective, rates: Rates) -> "FixedTrainer":
+        start, scales = footing.model, footing.scales
         lowered, placement, encodings = start.lowered, start.placement, start.encodings
-        layers, scales = find_layers(lowered.graph), measure_scales(lowered, job.samples)
+        layers, grids = find_layers(lowered.graph), encodings.grids
         learners, lattices = {}, {}
         first: dict[str, Array] = {}
         for name, fitted in encodings.layers.items():
@@ -56,8 +76,17 @@ class FixedTrainer:
             learners[name] = Learner.of(form, fitted, scales.get(name))
             lattices[name] = lattice_of(form, fitted)
             first |= learners[name].start(1.0 if objective.labelled else _IMITATING_LEEWAY)
-        grids = roomy_grids(start, objective, job.scheme.steps)
         return cls(job, objective, rates, lowered, placement, learners, lattices, grids, first)
+
+    @property
+    def footing(self) -> Footing:
+        """A trainer on it reads every state as this one does, but may begin with another."""
+        layers = {
+            name: replace(each.fitted, steps=self.lattices[name].steps.ravel(), bits=each.form.bits)
+            for name, each in self.learners.items()
+        }
+        model = Quantization(self.lowered, self.placement, Encodings(dict(self.grids), layers))
+        return Footing(model, {name: each.scale for name, each in self.learners.items()})
 
     @property
     def piece(self) -> int:
@@ -73,6 +102,11 @@ class FixedTrainer:
     def lr(self) -> float:
         assert self.rates.lr is not None, "with_rate chooses one"
         return self.rates.lr
+
+    @property
+    def can_learn(self) -> bool:
+        """Whether a gradient has reached any quantized weight."""
+        return len(self.learners) > len(self.finder.blocked)
 
     def notes(self) -> list[str]:
         if not (blocked := self.finder.blocked):

@@ -16,10 +16,9 @@ def roomy_grids(start: Quantization, objective: Objective, form: StepForm) -> di
     can learn, and then tie at its ends.
     """
     grids, placement = dict(start.encodings.grids), start.placement
-    site, finest = placement.coded.get(objective.outputs[0]), objective.method.finest_logit_step
-    logits = objective.labelled and objective.classes and not objective.classes.probabilities
+    site, finest = placement.coded.get(objective.outputs[0]), objective.finest_logit_step
     # A layer's bias counts in steps of its input, so that grid must stay.
     read = {placement.reads[name][0] for name in start.lowered.input_bits}
-    if logits and site and site not in read and grids[site].step < finest:
+    if site and site not in read and grids[site].step < finest:
         grids[site] = replace(grids[site], step=float(form.snap(finest)))
     return grids

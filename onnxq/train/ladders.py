@@ -1,46 +1,71 @@
 """Each layer's lattice and input grid at every width that the search may give it."""
 
-from collections.abc import Collection, Mapping
-from dataclasses import dataclass, field, replace
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
 
 import numpy as np
 
 from onnxq.fit.codes import LayerForm
+from onnxq.fit.gains import Gains
 from onnxq.fit.observe import observe
 from onnxq.graph.interface import Array
 from onnxq.graph.layers import find_layers
 from onnxq.numerics.grid import Grid
 from onnxq.numerics.lattice import Lattice, choose_lattice
-from onnxq.numerics.ranges import Spread, search_grid
-from onnxq.pipeline import Built, Job
+from onnxq.numerics.ranges import search_grid
 from onnxq.scheme.placement import Placement, Site
 from onnxq.scheme.plan import WeightBits, bits_per_weight
 from onnxq.train.fixed import FixedTrainer
+from onnxq.train.widths import Dials
+
+
+@dataclass(frozen=True)
+class Rungs:
+    """By layer, and then by width."""
+
+    steps: Mapping[str, Mapping[int, Array]]  # of the weights
+    grids: Mapping[str, Mapping[int, Grid]]  # of the input
+
+    @classmethod
+    def of(cls, base: FixedTrainer, dials: Dials, gains: Gains) -> "Rungs":
+        job, graph = base.job, base.lowered.graph
+        layers, scheme = find_layers(graph), job.scheme
+        tensors = [layers[name].input for name, side in dials.dials if side == "input_bits"]
+        spreads = observe(graph, job.samples, tensors, gains.of, [], False).spreads
+        steps, grids = dict[str, dict[int, Array]](), dict[str, dict[int, Grid]]()
+        for dial in dials.dials:
+            name, widths = dial.layer, dials.allowed(dial)
+            if dial.side == "input_bits":
+                spread, symmetric = spreads[layers[name].input.name], scheme.target.symmetric
+                grids[name] = {b: search_grid(spread, b, scheme.steps, symmetric) for b in widths}
+            else:
+                learner = base.learners[name]
+                rows, rules = learner.numbers(base.first).latent, learner.form.rules
+                steps[name] = {
+                    bits: choose_lattice(rows, np.full((1, 1, 1), bits, np.uint8), rules).steps
+                    for bits in widths
+                }
+        return cls(steps, grids)
 
 
 @dataclass(frozen=True)
 class Ladders:
-    """At a layer's fitted width they are the fitted ones. Others are chosen on first use."""
+    """At a layer's fitted width they are the fitted ones."""
 
     base: FixedTrainer
     placement: Placement  # in which each of `inputs` is a grid that one layer alone reads
     inputs: Mapping[str, Site]
-    spreads: Mapping[str, Spread]
-    _steps: dict[tuple[str, int], Array] = field(default_factory=dict)
-    _grids: dict[tuple[str, int], Grid] = field(default_factory=dict)
+    rungs: Rungs
 
     @classmethod
-    def of(cls, job: Job, start: Built, base: FixedTrainer, searched: Collection[str]) -> "Ladders":
-        """`searched` names the layers whose input widths may change."""
-        graph, layers = start.lowered.graph, find_layers(start.lowered.graph)
+    def of(cls, base: FixedTrainer, rungs: Rungs) -> "Ladders":
+        layers = find_layers(base.lowered.graph)
         inputs = {
             name: Site((layers[name].input,), bits)
-            for name, bits in start.lowered.input_bits.items()
-            if name in searched or bits < 8
+            for name, bits in base.lowered.input_bits.items()
+            if name in rungs.grids or bits < 8
         }
-        tensors = [layers[name].input for name in inputs if name in searched]
-        spreads = observe(graph, job.samples, tensors, start.gains.of, [], False).spreads
-        return cls(base, _with_own_inputs(start.placement, inputs), inputs, spreads)
+        return cls(base, _with_own_inputs(base.placement, inputs), inputs, rungs)
 
     def weights(self, name: str, bits: WeightBits | None) -> tuple[LayerForm, Lattice]:
         """None stands for the fitted widths. The bias stays real: the input has no one step."""
@@ -53,28 +78,15 @@ class Ladders:
         widths, steps = form.layer.rows(by_weight)[..., :1], fitted.steps
         for width in np.unique(widths[widths != fitted.bits]).tolist():
             steps = np.where(
-                (widths == width) & (fitted.bits != width), self._steps_at(name, width), steps
+                (widths == width) & (fitted.bits != width), self.rungs.steps[name][width], steps
             )
         lattice = replace(fitted, steps=steps, bits=widths, pairs=form.rules.pairs and 8 in widths)
         return replace(form, bits=by_weight), lattice
 
     def grid(self, name: str, bits: int) -> Grid:
-        site, scheme = self.inputs[name], self.base.job.scheme
-        if bits == site.bits:
+        if bits == self.inputs[name].bits:
             return self.base.grids[self.base.placement.reads[name][0]]
-        if (name, bits) not in self._grids:
-            spread = self.spreads[site.tensors[0].name]
-            self._grids[name, bits] = search_grid(
-                spread, bits, scheme.steps, scheme.target.symmetric
-            )
-        return self._grids[name, bits]
-
-    def _steps_at(self, name: str, bits: int) -> Array:
-        if (name, bits) not in self._steps:
-            learner, widths = self.base.learners[name], np.full((1, 1, 1), bits, np.uint8)
-            rows = learner.numbers(self.base.first).latent
-            self._steps[name, bits] = choose_lattice(rows, widths, learner.form.rules).steps
-        return self._steps[name, bits]
+        return self.rungs.grids[name][bits]
 
 
 def _with_own_inputs(placement: Placement, inputs: Mapping[str, Site]) -> Placement:

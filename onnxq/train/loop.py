@@ -3,15 +3,14 @@
 import itertools
 import math
 import time
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 from typing import Protocol
 
 from onnxq.data import Dataset
 from onnxq.data.dataset import generator
-from onnxq.pipeline import Quantization
 from onnxq.progress import announce
-from onnxq.train.checkpoint import Checkpoint, Position, Score, State
+from onnxq.train.checkpoint import Checkpoint, Position, State, Watch
 from onnxq.train.objective import Lesson, Objective
 
 _WARM_UP = 0.05  # of the steps
@@ -58,15 +57,6 @@ class Course:
             skipped = 0
 
 
-@dataclass(frozen=True)
-class Watch:
-    """How a state is judged: as the model that it becomes, on the held-back samples."""
-
-    quantization: Callable[[State], Quantization]
-    score: Callable[[Quantization], Score]
-    first: Score  # of the model that training began with
-
-
 def pace_at(step: int, steps: int, earlier: int = 0, later: int = 0) -> float:
     """Half a cosine down towards zero over all phases, and a short rise at the start of each."""
     total = earlier + steps + later
@@ -88,7 +78,7 @@ def train(
     `earlier` and `later` count the steps of other phases, which share the schedule and the data.
     """
     start, per_epoch = trainer.start(), course.steps_per_epoch
-    at = course.checkpoint.position(phase, start, steps) or Position(0, start)
+    at = course.checkpoint.position(phase, start, steps, watch) or Position(0, start)
     between_checks = per_epoch * math.ceil(steps / per_epoch / _MOST_CHECKS)
     saved, batches = time.monotonic(), course.batches(earlier + at.step)
     while at.step < steps:
@@ -99,19 +89,10 @@ def train(
         at = replace(at, step=at.step + 1, state=state, losses=(*at.losses[:epoch], mean))
         due = at.step == steps or at.step % between_checks == 0
         if watch and due:
-            at = _judged(at, watch)
+            at = watch.judged(at)
         if due or time.monotonic() > saved + _SECONDS_BETWEEN_SAVES:
             course.checkpoint.save(phase, at)
             saved = time.monotonic()
         held = f", held-back {at.scores[-1].loss:.4g}" if at.scores else ""
         announce(f"{phase}, epoch {epoch + 1}: loss {mean:.4g}{held}", at.step, steps)
-    return at
-
-
-def _judged(at: Position, watch: Watch) -> Position:
-    score = watch.score(watch.quantization(at.state))
-    at = replace(at, scores=(*at.scores, score))
-    to_beat = at.best_score or watch.first
-    if score.loss < to_beat.loss and (score.top1 or 0) >= (watch.first.top1 or 0):
-        return replace(at, best=at.state, best_score=score)
     return at

@@ -8,21 +8,21 @@ import numpy as np
 from scipy.special import log_softmax, logsumexp
 
 from onnxq.data import Batch, Dataset
+from onnxq.data.labels import IGNORED
 from onnxq.errors import InputError
 from onnxq.graph.builder import as_program
 from onnxq.graph.interface import Array
 from onnxq.graph.output_kinds import LEAST_PROBABILITY, OutputKind, output_kind
-from onnxq.graph.program import Program
 from onnxq.graph.watch import pinned_tensors
 from onnxq.pipeline import Job
 from onnxq.runtime.session import Session
-from onnxq.train.method import Method
 from onnxq.verify.classes import Classes, is_column
 from onnxq.verify.fidelity import real_rows
 
 _FIRST_LOOK = 32  # samples
 # Half the mean squared error is what KL comes to where all classes are equally likely.
 _LOGIT_POWER = 2.0
+_FINEST_LOGIT_STEP = 1 / 16
 
 
 @dataclass(frozen=True)
@@ -36,9 +36,12 @@ class Lesson:
 class Teacher:
     """The float model."""
 
-    def __init__(self, program: Program, pinned: list[str]) -> None:
-        self._program, self._pinned = program, pinned
-        self._session = Session(program, arena=True)
+    def __init__(self, job: Job) -> None:
+        if not job.samples.watched:
+            raise InputError("No output depends on the model's layers, so nothing can be learned.")
+        self._pinned = [tensor.name for tensor in pinned_tensors(job.graph)]
+        self._program = as_program(job.graph, [*dict.fromkeys(job.samples.watched + self._pinned)])
+        self._session = Session(self._program, arena=True)
 
     def lessons(self, data: Dataset, piece: int, outputs: tuple[str, ...]) -> Iterator[Lesson]:
         if self._session.random:  # the draws must not depend on how many went before
@@ -51,7 +54,7 @@ class Teacher:
 
 
 @dataclass(frozen=True)
-class Objective:
+class Aim:
     """Where an output is a discrete choice, the loss reads the last float tensor before it."""
 
     loss: str  # "cross-entropy" on labels, or "kl", "kl+mse" or "mse" against the float model
@@ -59,16 +62,12 @@ class Objective:
     classes: Classes | None  # of the first of them, unless the loss is "mse"
     shape: tuple[int, ...]  # of the first of them, on some batch
     powers: Mapping[str, float]  # what each squared error counts as a share of
-    teacher: Teacher
-    method: Method
+    finest_logit_step: float  # of a grid on that first one, where labels will make it grow
 
     @classmethod
-    def of(cls, loss: str, job: Job, data: Dataset, method: Method) -> "Objective":
-        """The objective that `--loss` names."""
-        if not (outputs := tuple(job.samples.watched)):
-            raise InputError("No output depends on the model's layers, so nothing can be learned.")
-        pinned = [tensor.name for tensor in pinned_tensors(job.graph)]
-        teacher = Teacher(as_program(job.graph, list(dict.fromkeys([*outputs, *pinned]))), pinned)
+    def of(cls, loss: str, job: Job, data: Dataset, teacher: Teacher) -> "Aim":
+        """The one that `--loss` names."""
+        outputs = tuple(job.samples.watched)
         seen = list(teacher.lessons(data.take(_FIRST_LOOK), max(job.samples.counts), outputs))
         firsts = [real_rows(lesson.expected[outputs[0]], lesson.batch) for lesson in seen]
         (lone,) = teacher.lessons(data.take(1), 1, outputs)
@@ -81,23 +80,33 @@ class Objective:
                 "on labels needs one for each class. Use --loss mse to learn the float outputs."
             )
         loss = _resolved(loss, classes, firsts, data)
-        loss = "kl" if loss == "kl+mse" and not method.logits_as_values else loss
+        finest = 0.0
         if loss == "cross-entropy":
             assert classes is not None and classes.axis is not None
             data.check_labels(firsts[0].shape[classes.axis])
-            outputs = outputs[:1]
+            outputs, finest = outputs[:1], 0.0 if classes.probabilities else _FINEST_LOGIT_STEP
         squared = outputs if loss == "mse" else outputs[1:]
         powers = {name: _power([lesson.expected[name] for lesson in seen]) for name in squared}
         powers |= {outputs[0]: _LOGIT_POWER} if loss == "kl+mse" else {}
         classes = None if loss == "mse" else classes
-        return cls(loss, outputs, classes, firsts[0].shape, powers, teacher, method)
+        return cls(loss, outputs, classes, firsts[0].shape, powers, finest)
 
     @property
     def labelled(self) -> bool:
         return self.loss == "cross-entropy"
 
+
+@dataclass(frozen=True)
+class Objective(Aim):
+    teacher: Teacher
+
     def lessons(self, data: Dataset, piece: int) -> Iterator[Lesson]:
         return self.teacher.lessons(data, piece, () if self.labelled else self.outputs)
+
+    def weight(self, lesson: Lesson) -> float:
+        """The samples that `measure` sums over, less the share of their labels that is ignored."""
+        labels = lesson.batch.labels if self.labelled else None
+        return lesson.batch.count * (1.0 if labels is None else float(np.mean(labels != IGNORED)))
 
     def measure(self, got: Mapping[str, Array], lesson: Lesson) -> float:
         """The loss, summed over the samples."""
@@ -157,7 +166,8 @@ def _cross_entropies(values: Array, labels: Array, classes: Classes) -> Array:
     with np.errstate(invalid="ignore"):
         probable = classes.probabilities
         logs = np.log(np.maximum(rows, LEAST_PROBABILITY)) if probable else log_softmax(rows, 1)
-    return -logs[np.arange(labels.size), labels.reshape(-1)]
+    counted = labels.reshape(-1) != IGNORED
+    return np.where(counted, -logs[np.arange(labels.size), labels.reshape(-1) * counted], 0)
 
 
 def _imitation(batches: list[Array]) -> str:

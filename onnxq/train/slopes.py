@@ -62,16 +62,16 @@ class SlopeFinder:
     def find(self, setting: Setting, lessons: Iterable[Lesson]) -> Slopes:
         model, numbers = self._model, self._model.feed(setting)
         totals: dict[str, Array] = {}
-        loss, count = 0.0, 0
+        loss, count = 0.0, 0.0
         for lesson in lessons:
             feed = lesson.batch.feed | numbers | self._loss.feed(lesson)
             gradients, outputs = self._backprop.run(feed, {self._loss.total: np.ones(())})
             totals |= {n: totals[n] + g if n in totals else g for n, g in gradients.items()}
             loss += self._loss.objective.measure(outputs, lesson)
-            count += lesson.batch.count
+            count += self._loss.objective.weight(lesson)
         totals = {name: total for name, total in totals.items() if np.isfinite(total).all()}
         return Slopes(
-            loss / count,
+            loss / (count or 1),
             {layer: totals[name] for layer, name in model.weights.items() if name in totals},
             {layer: totals[name] for layer, name in model.biases.items() if name in totals},
             {

@@ -12,6 +12,9 @@ from onnxq.precision.allocator import Losses
 from onnxq.precision.budget import Budget
 from onnxq.scheme.plan import Plan, mean_bits
 
+# Training makes up for much of the weights' rounding, which is the same in every sample, and for
+# none of an input's. So a search counts only this share of what narrow weights lose.
+LASTING_SHARE = 0.5
 _HALVINGS = 40
 _PRICE_REACH = 1e6  # how far the price is sought, to either side of the gradients' own size
 

@@ -16,7 +16,7 @@ NARROW = {"weight_bits": 3, "activation_bits": 4}
 
 
 def test_labels_are_learned_with_the_defaults():
-    result = onnxq.finetune(classifier(), labelled(256), **NARROW)
+    result = onnxq.finetune(classifier(), labelled(256), new_task=True, **NARROW)
     unseen = labelled(200, seed=1)
     assert top1(classifier(), unseen) < 50 and top1(result.model, unseen) > 90
     assert (result.loss, result.float_kernels, result.average_bits) == ("cross-entropy", 0, 3)
@@ -66,7 +66,9 @@ def test_small_logits_have_room_to_grow_on_their_grid(integer):
             small = onnx.numpy_helper.to_array(tensor) / 8
             tensor.CopyFrom(onnx.numpy_helper.from_array(small, tensor.name))
     free, gridded = (
-        onnxq.finetune(model, labelled(256), integer=integer, quantize_outputs=on_grid)
+        onnxq.finetune(
+            model, labelled(256), new_task=True, integer=integer, quantize_outputs=on_grid
+        )
         for on_grid in (False, True)
     )
     logits = run(gridded.model, labelled(200, seed=1))[0]
@@ -91,7 +93,9 @@ def test_a_run_that_does_harm_returns_the_model_it_began_with():
     ],
 )
 def test_other_forms_of_model_learn_too(form):
-    result = onnxq.finetune(classifier(**form), labelled(64), epochs=2, effort="fast")
+    result = onnxq.finetune(
+        classifier(**form), labelled(64), new_task=True, epochs=2, effort="fast"
+    )
     assert result.score.loss < 0.8 * result.first_score.loss
 
 
@@ -101,7 +105,9 @@ def test_layers_that_no_gradient_reaches_are_named():
         h = Asinh(a)
         y = Gemm(h, w2, b2) }"""
     model = text_model(text, w1=normal(8, 8), b1=normal(8), w2=normal(8, 4), b2=normal(4))
-    result = onnxq.finetune(model, {"x": normal(32, 8), "labels": np.arange(32) % 4}, epochs=1)
+    result = onnxq.finetune(
+        model, {"x": normal(32, 8), "labels": np.arange(32) % 4}, epochs=1, new_task=True
+    )
     assert (
         "1 of 2 layers keep their fitted weights, since no gradient passes Asinh." in result.notes
     )
@@ -137,6 +143,7 @@ def test_an_interrupted_run_resumes_to_the_same_bytes(
     given = {
         "model": classifier(),
         "data": labelled(128),
+        "new_task": True,
         "batch_size": 24,
         "epochs": 2,
         "effort": "fast",
@@ -166,6 +173,7 @@ def test_a_checkpoint_of_another_run_is_refused_and_left_alone(tmp_path):
     given = {
         "model": classifier(),
         "data": labelled(24),
+        "new_task": True,
         "epochs": 1,
         "checkpoint": tmp_path / "run",
     }
@@ -183,6 +191,7 @@ def test_the_command_shows_its_loss(tmp_path, capsys, monkeypatch):
     onnx.save(classifier(), "model.onnx")
     np.savez("train.npz", **labelled(48))
     line = ["finetune", "model.onnx", "--data", "train.npz", "-o", "out.onnx", "--epochs", "1"]
+    line += ["--new-task"]
     assert main(line) == 0
     shown = capsys.readouterr()
     assert "Training, epoch 1: loss" in shown.err and "Held-back loss" in shown.out
@@ -198,4 +207,4 @@ def test_a_ruined_model_is_refused_unless_labels_are_the_aim(tmp_path, monkeypat
     assert not path.exists()
     assert not onnxq.finetune(classifier(), unlabelled(32), path, force=True, **options).passed
     assert path.exists()
-    assert onnxq.finetune(classifier(), labelled(32), **options).passed
+    assert onnxq.finetune(classifier(), labelled(32), new_task=True, **options).passed

@@ -10,7 +10,7 @@ from onnxq.api import training
 from onnxq.api.training_notes import progress_notes
 from onnxq.runtime.session import RuntimeFailure, Session
 from onnxq.train.checkpoint import Position, Score
-from tests.train.tasks import classifier, fixed_trainer, labelled, started
+from tests.train.tasks import classifier, fixed_trainer, labelled, started, unlabelled
 
 QUICK = {"epochs": 1, "effort": "fast"}
 FIRST = Score(1.0, 80.0)
@@ -43,7 +43,7 @@ def test_the_advice_follows_the_scores(scores, best, said):
 
 
 def test_no_learning_rate_is_blamed_where_nothing_can_train():
-    result = onnxq.finetune(classifier(), labelled(32), keep_float="*", **QUICK)
+    result = onnxq.finetune(classifier(), labelled(32), new_task=True, keep_float="*", **QUICK)
     assert "Nothing could be trained" in notes(result) and "--lr" not in notes(result)
 
 
@@ -77,7 +77,9 @@ def test_a_model_that_cannot_run_has_the_worst_score(failure, monkeypatch):
 def test_a_diverged_run_keeps_its_best_model(monkeypatch, tmp_path):
     monkeypatch.setattr(training, "Session", failing_session(iter([None, None, "run"])))
     page = tmp_path / "page.html"
-    result = onnxq.finetune(classifier(), labelled(128), epochs=2, effort="fast", report=page)
+    result = onnxq.finetune(
+        classifier(), labelled(128), new_task=True, epochs=2, effort="fast", report=page
+    )
     assert result.score == result.scores[0] and result.scores[1].loss == math.inf
     assert "diverged" in notes(result) and result.to_json()["scores"][1]["loss"] is None
     assert "1 of 2 checks had no finite loss" in page.read_text("utf-8")
@@ -87,7 +89,7 @@ def test_a_diverged_run_keeps_its_best_model(monkeypatch, tmp_path):
     ("function", "options"), [(onnxq.finetune, {}), (onnxq.search, {"average_bits": 4})]
 )
 def test_a_resumed_run_says_so(function, options, tmp_path):
-    given = {"checkpoint": tmp_path / "run", **QUICK, **options}
+    given = {"checkpoint": tmp_path / "run", "new_task": True, **QUICK, **options}
     first, second = (function(classifier(), labelled(24), **given) for _ in range(2))
     assert "Resumed" not in notes(first) and f"Resumed from {tmp_path / 'run'}." in second.notes
 
@@ -104,13 +106,15 @@ def test_a_resumed_run_says_so(function, options, tmp_path):
 @pytest.mark.parametrize("function", [onnxq.quantize, onnxq.search])
 def test_a_budget_out_of_reach_names_its_cause(function, options, cause):
     with pytest.raises(onnxq.InputError, match=cause):
-        function(classifier(), labelled(16), average_bits=4, **options)
+        function(classifier(), unlabelled(16), average_bits=4, **options)
 
 
 @pytest.mark.parametrize("integer", [False, True])
 def test_float_inputs_are_advised_only_where_they_are_taken(integer, monkeypatch):
     monkeypatch.setattr("onnxq.verify.compare.latencies", lambda *models: (1.0, 2.0))
-    result = onnxq.finetune(classifier(), labelled(16), integer=integer, epochs=0, effort="fast")
+    result = onnxq.finetune(
+        classifier(), labelled(16), new_task=True, integer=integer, epochs=0, effort="fast"
+    )
     assert "slower than float" in notes(result) and ("input_bits" in notes(result)) != integer
 
 

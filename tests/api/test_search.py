@@ -18,7 +18,7 @@ def test_the_command_keeps_a_budget_of_bit_operations(tmp_path, capsys, monkeypa
     monkeypatch.chdir(tmp_path)
     onnx.save(classifier(), "model.onnx")
     np.savez("train.npz", **labelled(256))
-    line = "search model.onnx --data train.npz -o out.onnx --bitops 3x3"
+    line = "search model.onnx --data train.npz -o out.onnx --bitops 3x3 --new-task"
     assert main([*line.split(), "--save-plan", "plan.json", "--save-fractional", "f.onnx"]) == 0
     assert "Searched" in capsys.readouterr().out
     unseen = labelled(200, seed=1)
@@ -28,7 +28,7 @@ def test_the_command_keeps_a_budget_of_bit_operations(tmp_path, capsys, monkeypa
         return sum(MACS[name] * weights * inputs for name, (weights, inputs) in widths.items())
 
     limit = bit_operations({"first": (3, 8), "second": (3, 3), "last": (3, 3)})
-    plan = onnxq.finetune("model.onnx", "train.npz", plan="plan.json", epochs=0).plan
+    plan = onnxq.finetune("model.onnx", "train.npz", plan="plan.json", epochs=0, new_task=True).plan
     assert (
         0.8 * limit
         < bit_operations({n: (e.weight_bits, e.input_bits) for n, e in plan.items()})
@@ -46,7 +46,9 @@ def test_the_command_keeps_a_budget_of_bit_operations(tmp_path, capsys, monkeypa
 def test_a_plan_and_the_bit_choices_limit_the_search(tmp_path):
     save_plan({"last": LayerPlan(8)}, tmp_path / "plan.json")
     options = {"average_bits": 5.6, "bit_choices": "4,8", "plan": tmp_path / "plan.json"}
-    result = onnxq.search(classifier(), labelled(48), epochs=1, activation_bits=5, **options)
+    result = onnxq.search(
+        classifier(), labelled(48), new_task=True, epochs=1, activation_bits=5, **options
+    )
     bits = {name: entry.weight_bits for name, entry in result.plan.items()}
     assert bits == {"first": 8, "second": 4, "last": 8}
     assert result.plan["second"].input_bits == 5 and list(result.fractional_widths) == [
@@ -72,6 +74,7 @@ def test_a_size_is_a_hard_limit(tmp_path):
     given = {
         "data": {"x": normal(48, 64), "labels": np.arange(48) % 4},
         "epochs": 1,
+        "new_task": True,
         "effort": "fast",
     }
     limit = 9000
@@ -88,5 +91,5 @@ def test_a_size_is_a_hard_limit(tmp_path):
 )
 def test_a_missing_or_impossible_budget_is_refused(options, message, tmp_path):
     with pytest.raises(onnxq.InputError, match=message):
-        onnxq.search(classifier(), labelled(16), tmp_path / "out.onnx", **options)
+        onnxq.search(classifier(), labelled(16), tmp_path / "out.onnx", new_task=True, **options)
     assert not list(tmp_path.iterdir())

@@ -101,7 +101,7 @@ def test_a_budget_adds_its_curve(files, command, options):
 
 def test_a_trained_model_shows_its_training(files):
     options = {"epochs": 11, "effort": "fast", "report": "page.html"}
-    result = onnxq.finetune(classifier(), labelled(64), **options)
+    result = onnxq.finetune(classifier(), labelled(64), new_task=True, **options)
     training, page = section("Training"), Path("page.html").read_text("utf-8")
     assert f"{result.steps} steps on 56 samples, at --lr {result.lr:.2g}" in training
     assert all(f">{score.loss:.4g}<" in training for score in (result.first_score, result.score))
@@ -113,14 +113,18 @@ def test_a_trained_model_shows_its_training(files):
 
 
 def test_a_model_that_was_only_fitted_shows_no_training(files):
-    onnxq.finetune(classifier(), labelled(16), epochs=0, effort="fast", report="page.html")
+    onnxq.finetune(
+        classifier(), labelled(16), new_task=True, epochs=0, effort="fast", report="page.html"
+    )
     assert "Error by layer" in texts("h2") and "Training" not in texts("h2")
 
 
 def test_a_search_shows_its_widths_and_names_layers_as_text(files):
     model = classifier()
     model.graph.node[0].name = MARKUP
-    result = onnxq.search(model, labelled(64), average_bits=4, effort="fast", report="page.html")
+    result = onnxq.search(
+        model, labelled(64), new_task=True, average_bits=4, effort="fast", report="page.html"
+    )
     widths = section("Searched widths")
     assert "<script>" not in widths and MARKUP in html.unescape(widths)
     assert all(f">{w['weight_bits']:.2f}<" in widths for w in result.fractional_widths.values())

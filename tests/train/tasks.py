@@ -1,10 +1,16 @@
 """A small classifier, labels that it gets partly wrong, and its trainers."""
 
+import sys
+
 import numpy as np
+import pytest
 
 from onnxq.api.conversion import start_conversion
 from onnxq.api.training import plan_course
+from onnxq.graph.edit import Editor
+from onnxq.graph.layers import find_layers
 from onnxq.options.training import FinetuneOptions
+from onnxq.passes.lowering.equalize import equalize
 from onnxq.pipeline import build
 from onnxq.train.descent import Rates
 from onnxq.train.fixed import FixedTrainer
@@ -54,7 +60,7 @@ def top1(model, data):
 
 def started(model, data, kind=FinetuneOptions, **options):
     """The conversion, its course, and the options."""
-    chosen = kind.checked({"data": data, **options})
+    chosen = kind.checked({"data": data, "new_task": True, **options})
     conversion = start_conversion(model, chosen, training=True)
     return conversion, plan_course(conversion, chosen), chosen
 
@@ -64,6 +70,43 @@ def fixed_trainer(model, data, lr=0.01, weight_decay=0.0, **options):
     start = build(conversion.job, conversion.choices.plan)
     rates = Rates(lr, 0.9, weight_decay)
     return FixedTrainer.of(conversion.job, start, course.objective, rates), course, start
+
+
+DECIDERS = {
+    "onnxq.fit.walk": "fit",
+    "onnxq.numerics.lattice": "choose_lattice",
+    "onnxq.numerics.ranges": "search_grid",
+    "onnxq.passes.prepare": "prepare",
+    "onnxq.passes.lowering.equalize": "equalize",
+    "onnxq.pipeline": "lower_and_place",
+    "onnxq.place.sites": "place",
+    "onnxq.precision.allocator": "allocate",
+    "onnxq.precision.defaults": "complete_plan",
+    "onnxq.precision.losses": "estimate_losses",
+    "onnxq.train.headroom": "roomy_grids",
+    "onnxq.train.rate": "with_rate",
+    "onnxq.train.weights": "measure_scales",
+}
+
+
+def forbid_deciding(monkeypatch):
+    """Fail on any use of what a later release may decide otherwise, wherever it was imported."""
+    ours = [module for name, module in sys.modules.items() if name.startswith("onnxq.")]
+    for source, name in DECIDERS.items():
+        function = getattr(sys.modules[source], name)
+        for module in (module for module in ours if vars(module).get(name) is function):
+            monkeypatch.setattr(module, name, lambda *_, n=name, **__: pytest.fail(f"{n} ran"))
+
+
+def shrink_channels(lowered, *others):
+    """Equalization of another release: the same function, on maps a fifth as large."""
+    equalize(lowered, *others)
+    editor, layers = Editor(lowered.graph), find_layers(lowered.graph)
+    editor.set_operand(layers["first"].node, 1, layers["first"].weight / 5)
+    editor.set_operand(layers["last"].node, 1, layers["last"].weight * 5)
+    for name in ("first", "second"):
+        editor.set_operand(layers[name].node, 2, layers[name].bias / 5)
+    return True
 
 
 def after_steps(trainer, course, steps=4):

@@ -1,5 +1,6 @@
 import json
 import zipfile
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -7,24 +8,31 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from onnxq.errors import InputError
-from onnxq.train.checkpoint import Checkpoint, Position, Score
+from onnxq.precision.allocator import Losses
+from onnxq.train.checkpoint import Checkpoint, Position, Score, read_checkpoint
 from tests.support import normal
 
 IDENTITY = {"model": "m", "data": "d", "--lr": "0.1"}
 STATE = {"a/b ü": normal(3, 4), "count": np.array(7), "codes": np.arange(5, dtype=np.int8)}
-BEST = {name: values + values for name, values in STATE.items()}
-AT = Position(7, STATE, (0.5, 0.1), (Score(float("inf")), Score(0.2, 90.0)), BEST, Score(0.2, 90.0))
+BEST = {name: np.array(values + values) for name, values in STATE.items()}
+AT = Position(
+    7, STATE, (0.5, 0.1), (Score(float("inf")), Score(0.2, 90.0)), BEST, Score(0.2, 90.0), (3, 6)
+)
 
 
 @pytest.fixture(scope="module")
 def saved(tmp_path_factory):
     path = tmp_path_factory.mktemp("checkpoint") / "run.ckpt"
-    Checkpoint.open(path, IDENTITY).save("Training", AT)
+    Checkpoint(path, IDENTITY).save("Training", AT)
     return path
 
 
+def opened(path):
+    return Checkpoint.holding(path, read_checkpoint(path)[0])
+
+
 def assert_reads_back(path):
-    got = Checkpoint.open(path, IDENTITY).position("Training", STATE, 10)
+    got = opened(path).position("Training", STATE, 10, None)
     assert (got.step, got.losses, got.scores, got.best_score) == (
         7,
         AT.losses,
@@ -49,38 +57,45 @@ def test_a_position_reads_back(saved):
 
 
 def test_an_earlier_phase_is_kept_when_a_later_one_is_saved(saved, tmp_path):
-    checkpoint = Checkpoint.open(rewritten(saved, tmp_path / "c", lambda _, data: data), IDENTITY)
-    checkpoint.position("Training", STATE, 10)
-    assert checkpoint.position("Later", STATE, 10) is None
+    checkpoint = opened(rewritten(saved, tmp_path / "c", lambda _, data: data))
+    assert checkpoint.position("Later", STATE, 10, None) is None
     checkpoint.save("Later", Position(1, BEST, (1.0,)))
     assert_reads_back(tmp_path / "c")
 
 
-@pytest.mark.parametrize("changed", IDENTITY)
-def test_another_run_is_told_what_differs(saved, changed):
-    with pytest.raises(InputError, match=f"different {changed}[.]"):
-        Checkpoint.open(saved, IDENTITY | {changed: "other"})
+def test_a_value_is_made_once_and_comes_back_in_its_type(tmp_path):
+    first = Checkpoint(tmp_path / "c", IDENTITY)
+    first.kept("losses", Losses, lambda: Losses({"a": {2: np.float32(0.5)}}, {}, {"a": "If"}))
+    first.flush()
+    assert opened(tmp_path / "c").kept("losses", Losses, pytest.fail).weights == {"a": {2: 0.5}}
+    with pytest.raises(InputError, match="is damaged"):
+        opened(tmp_path / "c").stored("losses", Score)
+
+
+def test_a_state_that_is_also_the_best_is_stored_once(tmp_path):
+    Checkpoint(tmp_path / "c").save("Training", replace(AT, best=STATE))
+    assert len(read_checkpoint(tmp_path / "c")[1]) == len(STATE)
 
 
 def test_a_later_version_is_refused(saved, tmp_path):
     path = rewritten(
         saved,
         tmp_path / "c",
-        lambda n, data: json.dumps({"version": 3}) if n == "run.json" else data,
+        lambda n, data: json.dumps({"version": 4}) if n == "run.json" else data,
     )
-    with pytest.raises(InputError, match="has version 3"):
-        Checkpoint.open(path, IDENTITY)
+    with pytest.raises(InputError, match="has version 4"):
+        opened(path)
 
 
 @pytest.mark.parametrize("like", [normal(4, 3), np.zeros((3, 4), object)])
 def test_arrays_of_another_shape_or_type_are_refused(saved, like):
     with pytest.raises(InputError, match="wrong shape or type"):
-        Checkpoint.open(saved, IDENTITY).position("Training", STATE | {"a/b ü": like}, 10)
+        opened(saved).position("Training", STATE | {"a/b ü": like}, 10, None)
 
 
 def test_a_step_past_the_end_is_refused(saved):
     with pytest.raises(InputError, match="step 7 of 6"):
-        Checkpoint.open(saved, IDENTITY).position("Training", STATE, 6)
+        opened(saved).position("Training", STATE, 6, None)
 
 
 @settings(max_examples=300)

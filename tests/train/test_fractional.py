@@ -10,7 +10,7 @@ from onnxq.train.descent import Rates
 from onnxq.train.fixed import FixedTrainer
 from onnxq.train.fractional import FractionalTrainer
 from onnxq.train.gliding import GlidingTrainer
-from onnxq.train.ladders import Ladders
+from onnxq.train.ladders import Ladders, Rungs
 from onnxq.train.widths import Dial, Dials
 from tests.support import normal, run, text_model
 from tests.train.tasks import after_steps, classifier, labelled, started
@@ -26,7 +26,9 @@ def searcher(model, data):
     base = FixedTrainer.of(job, start, course.objective, Rates(0.01, 0.9, 0))
     budget = Budget("bitops", 10**9, dict.fromkeys(plan, 1), WIDTHS, WIDTHS)
     dials = Dials(tuple(Dial(name, side) for name in plan for side in SIDES), plan, budget)
-    return FractionalTrainer(Ladders.of(job, start, base, plan), dials, 13), course
+    return FractionalTrainer(
+        Ladders.of(base, Rungs.of(base, dials, start.gains)), dials, 13
+    ), course
 
 
 @pytest.fixture(scope="module")

@@ -3,8 +3,8 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from onnxq.train.checkpoint import Score
-from onnxq.train.loop import Watch, pace_at, train
+from onnxq.train.checkpoint import Score, Watch
+from onnxq.train.loop import pace_at, train
 from tests.train.tasks import classifier, labelled, started
 
 

@@ -1,6 +1,4 @@
-"""Lowering a model to the same graph with data or without, as a returning state needs."""
-
-from dataclasses import replace
+"""A model's frame before it is fitted, and the layers that no frame can hold."""
 
 import numpy as np
 
@@ -12,7 +10,6 @@ from onnxq.scheme.encodings import Encodings, LayerCodes
 from onnxq.scheme.plan import PerWeight, Plan
 from onnxq.scheme.survey import Survey
 from onnxq.train.checkpoint import State
-from onnxq.train.integer.recipe import structure_of
 from onnxq.train.integer.state import Frame, model_state
 from onnxq.train.integer.tape import refusal
 
@@ -20,15 +17,7 @@ NOTHING_SEEN = Survey({}, {}, 0)
 
 
 def frame_of(job: Job, plan: Plan) -> Frame:
-    """Balancing channels is left out. It changes only weights, and the state holds those."""
-    return Frame(*lower_and_place(replace(job, survey=NOTHING_SEEN), plan), job.scheme)
-
-
-def restorable(job: Job, plan: Plan) -> Job:
-    """The job, without balancing where that would add a node that the state does not hold."""
-    balanced = Frame(*lower_and_place(job, plan), job.scheme)
-    same = structure_of(balanced) == structure_of(frame_of(job, plan))
-    return job if same else replace(job, survey=NOTHING_SEEN)
+    return Frame(*lower_and_place(job, plan), job.scheme)
 
 
 def blank_state(frame: Frame) -> State:

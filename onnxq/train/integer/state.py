@@ -134,7 +134,9 @@ def _encoded(form: LayerForm, state: State, key: str) -> LayerCodes:
         return np.repeat(values.reshape(-1, rules.tied).max(1), rules.tied).reshape(steps.shape)
 
     def rounded_to(wanted: Array) -> tuple[Array, Lattice]:
-        final = rules.form.snap_layer(wanted)
+        final = (steps if (wanted == steps).all() else rules.form.snap_layer(wanted)).astype(
+            np.float32
+        )
         lattice = Lattice(final, form.row_bits, np.ones((1, 1, 1), np.float32), rules.pairs)
         return lattice.nearest(np.where(final == steps, codes, exact) * steps), lattice
 

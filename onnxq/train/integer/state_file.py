@@ -1,31 +1,40 @@
 """The exported step's files, and the checks on a state that comes back."""
 
-import zipfile
 from pathlib import Path
+from typing import TypeVar
 
 import numpy as np
+import onnx
 from pydantic import ValidationError
 
 from onnxq.errors import InputError, brief
-from onnxq.files import check_version, staged
+from onnxq.files import staged, unknown_version
+from onnxq.graph.layers import find_layers
 from onnxq.graph.program import Program
+from onnxq.pipeline import Quantization
+from onnxq.train.archive import read_archive
 from onnxq.train.checkpoint import State
 from onnxq.train.integer.frames import blank_state
-from onnxq.train.integer.recipe import VERSION, Recipe, checksum, structure_of
+from onnxq.train.integer.recipe import VERSION, Recipe, checksum, model_in
 from onnxq.train.integer.state import Frame
+from onnxq.train.integer.step import STEP_NAME
 
-_STEP, _STATE = "step.onnx", "state.npz"
+AnyRecipe = TypeVar("AnyRecipe", bound=Recipe)
+
+STEP_FILE, STATE_FILE = "step.onnx", "state.npz"
 # A state holds 8 bytes for each of a model's 4-byte weights, and padding may double the weights.
 _GROWTH, _SPARE_BYTES = 16, 2**26
 
 
-def export_paths(folder: Path | None) -> tuple[Path, ...]:
-    """What must be writable for `export_step`."""
-    if folder is None:
-        return ()
-    if folder.exists() and not folder.is_dir():
-        raise InputError(f"{folder} is not a folder. Give --export-step a folder, or a new name.")
-    return (folder / _STEP, folder / _STATE) if folder.exists() else (folder,)
+def is_step(path: Path) -> bool:
+    model = onnx.load(path, "protobuf", load_external_data=False)
+    return (model.producer_name, model.graph.name) == ("onnxq", STEP_NAME)
+
+
+def is_untrained(path: Path) -> bool:
+    """Raises for most files that are no state."""
+    with np.load(path) as state:
+        return "state.recipe" in state and not state["state.step"].any()
 
 
 def export_step(step: Program, state: State, folder: Path) -> None:
@@ -33,15 +42,16 @@ def export_step(step: Program, state: State, folder: Path) -> None:
         folder.mkdir(exist_ok=True)
     except OSError as error:
         raise InputError(f"Cannot make the folder {folder}: {error.strerror}.") from error
-    with staged(folder / _STEP) as model, staged(folder / _STATE) as arrays:
+    with staged(folder / STEP_FILE) as model, staged(folder / STATE_FILE) as arrays:
         model.write_bytes(step.embedded().SerializeToString(deterministic=True))
         with arrays.open("wb") as file:
             np.savez(file, allow_pickle=False, **state)
 
 
-def read_state(path: Path, model: Program) -> tuple[State, Recipe]:
+def read_state(path: Path, model: Program) -> State:
+    """Of any version up to this one, with all that no step changes as it was exported."""
     try:
-        state = _arrays(path, _GROWTH * model.nbytes + _SPARE_BYTES)
+        _, state = read_archive(path, _most_bytes(model))
     except OSError as error:
         raise InputError(f"Cannot read the state {path}: {error.strerror or error}.") from error
     except Exception as error:  # zipfile's errors share no base class
@@ -53,22 +63,35 @@ def read_state(path: Path, model: Program) -> tuple[State, Recipe]:
         raise _damaged(path, f"{floats[0]!r} does not hold integers")
     if state["state.version"].size != 1:
         raise _damaged(path, "its version is not one number")
-    check_version(f"The state {path}", state["state.version"].item(), VERSION)
+    if not 1 <= (version := state["state.version"].item()) <= VERSION:
+        raise unknown_version(f"The state {path}", version, VERSION)
     if not np.array_equal(checksum(state), state["state.checksum"]):
-        raise _damaged(path, "its recipe, weight steps, exponents or zero points were changed")
+        raise _damaged(
+            path, "its recipe, model, weight steps, exponents or zero points were changed"
+        )
+    return state
+
+
+def read_recipe(path: Path, state: State, kind: type[AnyRecipe]) -> AnyRecipe:
     try:
-        return state, Recipe.model_validate_json(state["state.recipe"].astype(np.uint8).tobytes())
+        return kind.model_validate_json(state["state.recipe"].astype(np.uint8).tobytes())
     except ValidationError as error:
         raise _damaged(path, "its recipe cannot be read") from error
 
 
-def check_state(path: Path, state: State, recipe: Recipe, frame: Frame) -> None:
+def read_model_in(path: Path, state: State, model: Program) -> Quantization:
+    try:
+        found = model_in(state, _most_bytes(model))
+    except Exception as error:  # zipfile's errors share no base class, nor do a wrong record's
+        raise _damaged(path, f"its model cannot be read: {brief(error, 120)}") from error
+    layers = find_layers(found.lowered.graph).values()
+    if sum(layer.weight.size for layer in layers) > _most_bytes(model):
+        raise _damaged(path, "its model is far too large")
+    return found
+
+
+def check_state(path: Path, state: State, frame: Frame) -> None:
     """Refuse a state that no run of this frame's step could have led to."""
-    if recipe.structure != structure_of(frame):
-        raise InputError(
-            f"The state {path} comes from a version of onnxq that lays the model out otherwise. "
-            "Use the one that exported it."
-        )
     for name, like in blank_state(frame).items():
         if name not in state:
             raise _damaged(path, f"it lacks {name!r}")
@@ -79,15 +102,8 @@ def check_state(path: Path, state: State, recipe: Recipe, frame: Frame) -> None:
             raise _damaged(path, f"{name!r} holds values out of its range")
 
 
-def _arrays(path: Path, most_bytes: int) -> State:
-    with zipfile.ZipFile(path) as archive:
-        if sum(member.file_size for member in archive.infolist()) > most_bytes:
-            raise ValueError("it is far too large for this model")
-        state = {}
-        for name in archive.namelist():
-            with archive.open(name) as member:
-                state[name.removesuffix(".npy")] = np.lib.format.read_array(member)
-    return state
+def _most_bytes(model: Program) -> int:
+    return _GROWTH * model.nbytes + _SPARE_BYTES
 
 
 def _damaged(path: Path, cause: str) -> InputError:

@@ -20,6 +20,7 @@ from onnxq.train.integer.tensors import Graph, Tensor
 from onnxq.train.integer.update import updated
 from onnxq.train.objective import Objective
 
+STEP_NAME = "training step"
 _OPSET = 18  # the first with BitwiseXor
 
 
@@ -51,7 +52,7 @@ def build_step(
     program = builder.finish(
         declared + _described(state), [tensor_info("loss", np.float32, []), *outputs]
     )
-    program.proto.graph.name, program.proto.producer_name = "training step", "onnxq"
+    program.proto.graph.name, program.proto.producer_name = STEP_NAME, "onnxq"
     return StepModel(program, inputs, loss.targets)
 
 

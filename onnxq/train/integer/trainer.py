@@ -1,8 +1,8 @@
 """The integer step, run by the training loop just as a device runs it."""
 
 import math
-from collections.abc import Iterable
-from dataclasses import replace
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -12,25 +12,45 @@ from onnxq.pipeline import Job, Quantization
 from onnxq.runtime.session import Session
 from onnxq.train.checkpoint import State
 from onnxq.train.descent import Rates
-from onnxq.train.fixed import FixedTrainer
-from onnxq.train.headroom import roomy_grids
+from onnxq.train.fixed import FixedTrainer, Footing
+from onnxq.train.integer.recipe import Recipe
 from onnxq.train.integer.state import RATE_FRACTION, RATES, Frame, model_state, quantization_of
 from onnxq.train.integer.step import build_step, next_name
 from onnxq.train.loop import Course
 from onnxq.train.objective import Lesson, Objective
 from onnxq.train.rate import with_rate
-from onnxq.train.weights import measure_scales
+from onnxq.train.weights import Scale
 
 _BOLDNESS = 2.5  # the default learning rate, as a multiple of float training's
 
 
-def first_state(job: Job, start: Quantization, course: Course, rates: Rates) -> State:
+@dataclass(frozen=True)
+class IntegerFooting(Footing):
+    """With the first state, of which the step holds some numbers as constants."""
+
+    at_rest: State  # without its velocities
+
+    @classmethod
+    def at(cls, model: Quantization, scales: Mapping[str, Scale], state: State) -> "IntegerFooting":
+        return cls(model, scales, {n: v for n, v in state.items() if not n.endswith("_velocity")})
+
+    @property
+    def start(self) -> State:
+        learning = (n for n in self.at_rest if n.endswith((".weight", ".bias", ".grids.step")))
+        return self.at_rest | {f"{n}_velocity": np.zeros_like(self.at_rest[n]) for n in learning}
+
+
+def first_footing(
+    job: Job, start: Quantization, course: Course, rates: Rates, recipe: Recipe | None = None
+) -> IntegerFooting:
+    footing = Footing.of(job, start, course.objective)
     if rates.lr is None:
-        usual = with_rate(FixedTrainer.of(job, start, course.objective, rates), course).rates.lr
-        rates = replace(rates, lr=_BOLDNESS * (usual or 0))
+        usual = with_rate(FixedTrainer.on(job, footing, course.objective, rates), course).lr
+        rates = replace(rates, lr=_BOLDNESS * usual)
     frame = Frame(start.lowered, start.placement, job.scheme)
-    grids = roomy_grids(start, course.objective, job.scheme.steps)
-    return run_state(rates, course.seed) | model_state(frame, replace(start.encodings, grids=grids))
+    state = run_state(rates, course.seed) | model_state(frame, footing.model.encodings)
+    state = recipe.sealed(state, frame) if recipe else state
+    return IntegerFooting.at(footing.model, footing.scales, state)
 
 
 def run_state(rates: Rates, seed: int) -> State:
@@ -47,12 +67,11 @@ def run_state(rates: Rates, seed: int) -> State:
 
 
 class IntegerTrainer:
-    def __init__(self, job: Job, start: Quantization, state: State, objective: Objective) -> None:
-        self._frame = Frame(start.lowered, start.placement, job.scheme)
-        self._start, self._objective = state, objective
-        scales = measure_scales(start.lowered, job.samples)
-        means = {name: scale.centre for name, scale in scales.items()}
-        self.model = build_step(self._frame, state, job.example, objective, means)
+    def __init__(self, job: Job, footing: IntegerFooting, objective: Objective) -> None:
+        self._frame = Frame(footing.model.lowered, footing.model.placement, job.scheme)
+        self._start, self._objective = footing.start, objective
+        means = {name: scale.centre for name, scale in footing.scales.items()}
+        self.model = build_step(self._frame, self._start, job.example, objective, means)
         self.piece = max(job.samples.counts)
         self._session = Session(self.model.program, arena=True)
 

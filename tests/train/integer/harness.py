@@ -14,7 +14,7 @@ from onnxq.pipeline import build
 from onnxq.train.descent import Rates
 from onnxq.train.integer.frames import check_layers
 from onnxq.train.integer.tensors import Graph, Tensor
-from onnxq.train.integer.trainer import IntegerTrainer, first_state
+from onnxq.train.integer.trainer import IntegerTrainer, first_footing
 from tests.support import normal, run, text_model
 
 
@@ -61,7 +61,9 @@ class Run:
 
     @classmethod
     def of(cls, model, data, **given):
-        options = FinetuneOptions.checked({"data": data, "effort": "fast", "lr": 0.01} | given)
+        options = FinetuneOptions.checked(
+            {"data": data, "effort": "fast", "lr": 0.01, "new_task": True} | given
+        )
         conversion = start_conversion(model, options, training=True)
         check_layers(conversion.job, conversion.choices)
         course, start = (
@@ -69,12 +71,9 @@ class Run:
             build(conversion.job, conversion.choices.plan),
         )
         rates = Rates(options.lr, options.momentum, options.weight_decay)
-        state = first_state(conversion.job, start, course, rates)
+        footing = first_footing(conversion.job, start, course, rates)
         return cls(
-            conversion,
-            course,
-            start,
-            IntegerTrainer(conversion.job, start, state, course.objective),
+            conversion, course, start, IntegerTrainer(conversion.job, footing, course.objective)
         )
 
     def lessons(self):

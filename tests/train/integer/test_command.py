@@ -2,6 +2,7 @@
 
 import json
 import re
+import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -24,7 +25,7 @@ BODY = (
     "p = GlobalAveragePool(d) f = Flatten(p) y = Gemm<transB=1>(f, w2)"
 )
 MODEL = model_of(BODY, "N, 3, 6, 6", **WEIGHTS)
-QUICK = {"integer": True, "effort": "fast"}
+QUICK = {"integer": True, "effort": "fast", "new_task": True}
 
 
 def shifted_samples(count):
@@ -44,7 +45,10 @@ def exported(tmp_path_factory):
     onnx.save(MODEL, folder / "model.onnx")
     np.savez(folder / "train.npz", **shifted_samples(1000))
     arguments = f"--data {folder}/train.npz --epochs 0 --weight-bits 6 --export-step {folder}/step"
-    assert main(["finetune", f"{folder}/model.onnx", "--integer", *arguments.split()]) == 0
+    assert (
+        main(["finetune", f"{folder}/model.onnx", "--integer", "--new-task", *arguments.split()])
+        == 0
+    )
     return folder
 
 
@@ -129,7 +133,8 @@ def changed(name, change):
 @pytest.mark.parametrize(
     ("damage", "message"),
     [
-        (changed("version", lambda v: v + 1), "has version 2"),
+        (changed("version", lambda v: v + 1), "has version 3"),
+        (changed("model", lambda v: v[:-1]), "were changed"),
         (changed("recipe", lambda v: v[:-1]), "were changed"),
         (changed("layer1.weight_step", lambda v: v + 1), "were changed"),
         (changed("layer1.weight", lambda v: v * 2), "layer1.weight' holds values out of its range"),
@@ -223,6 +228,33 @@ def test_training_options_beside_a_state_are_noted(exported, tmp_path, capsys, w
     line += f" --lr 0.1 -o {tmp_path}/o.onnx" + f" --data {exported}/train.npz" * with_data
     assert main(line.split()) == 0
     assert "nothing used --epochs, --lr." in capsys.readouterr().out
+
+
+def test_labels_that_the_float_model_does_not_know_still_judge_a_trained_state(tmp_path):
+    onnxq.finetune(MODEL, shifted_samples(256), export_step=tmp_path, lr=0.1, **QUICK)
+    data, state = shifted_samples(150), tmp_path / "state.npz"
+    result = onnxq.finetune(MODEL, data, from_state=state)
+    assert accuracy(result.model, data) > 0.8 and "has learned labels" in " ".join(result.notes)
+    with pytest.raises(onnxq.AccuracyError, match="Neither the float model nor the state"):
+        onnxq.finetune(MODEL, samples_for(MODEL, 150), from_state=state)
+
+
+@pytest.mark.parametrize("name", ["step.onnx", "state.npz", "trained"])
+def test_an_export_replaces_only_an_untrained_one(exported, tmp_path, name):
+    folder = shutil.copytree(exported / "step", tmp_path / "step")
+    given = {"data": shifted_samples(20), "epochs": 0, "export_step": folder, **QUICK}
+    onnxq.finetune(MODEL, **given)
+    path = folder / name.replace("trained", "state.npz")
+    if name == "trained":
+        np.savez(path, **changed("step", lambda step: step + 1)(dict(np.load(path))))
+    else:
+        shutil.copy(exported / ("model.onnx" if name == "step.onnx" else "train.npz"), path)
+    before = path.read_bytes()
+    with pytest.raises(onnxq.InputError, match="would be lost"):
+        onnxq.finetune(MODEL, **given)
+    assert path.read_bytes() == before
+    onnxq.finetune(MODEL, overwrite=True, **given)
+    assert path.read_bytes() != before
 
 
 def test_the_model_may_go_in_the_folder_of_a_new_step(tmp_path):

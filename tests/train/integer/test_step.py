@@ -129,7 +129,7 @@ def written_loss(run, state):
 
 @pytest.mark.parametrize("name", MODELS)
 def test_a_step_sees_the_written_models_loss_and_goes_the_float_gradients_way(name, monkeypatch):
-    monkeypatch.setattr("onnxq.train.integer.trainer.measure_scales", lambda *_: {})  # no centring
+    monkeypatch.setattr("onnxq.train.fixed.measure_scales", lambda *_: {})  # no centring
     run = Run.of(MODELS[name], samples_for(MODELS[name]))
     onnx.checker.check_model(run.trainer.model.program.embedded(), full_check=True)
     state, loss = run.step()

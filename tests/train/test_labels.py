@@ -1,0 +1,93 @@
+"""Labels that training refuses, and positions that it leaves out."""
+
+import numpy as np
+import pytest
+from scipy.special import log_softmax
+
+import onnxq
+from tests.support import normal, run, text_model
+from tests.train.tasks import classifier, fixed_trainer, labelled
+
+QUICK = {"epochs": 1, "effort": "fast"}
+TAGGER = text_model(
+    "g (float[N,6,8] x) => (float[N,6,5] y) { [tag] y = MatMul(x, w) }", w=normal(8, 5)
+)
+
+
+def known(count=256):
+    """Labelled by the classifier itself."""
+    data = {"x": normal(count, 3, 4, 4, std=3)}
+    model = text_model(
+        "g (float[N,3,4,4] x) => (float[N,4] y) { f = Flatten(x) y = Gemm(f, w) }",
+        w=normal(48, 4, std=0.1),
+    )
+    return model, data | {"labels": run(model, data)[0].argmax(1)}
+
+
+def tagged(count=64):
+    data = {"x": normal(count, 6, 8)}
+    padding = np.arange(6) > np.arange(count)[:, None] % 7 - 1
+    return data | {"labels": np.where(padding, -100, run(TAGGER, data)[0].argmax(-1))}
+
+
+@pytest.mark.parametrize(
+    ("function", "options"),
+    [
+        (onnxq.finetune, {}),
+        (onnxq.finetune, {"integer": True}),
+        (onnxq.search, {"average_bits": 4}),
+    ],
+)
+def test_classes_in_another_order_are_refused_unless_the_task_is_new(function, options, tmp_path):
+    model, data = known()
+    data["labels"] = (data["labels"] + 1) % 4
+    given = {"output": tmp_path / "out.onnx", "checkpoint": tmp_path / "run", **QUICK, **options}
+    with pytest.raises(onnxq.InputError, match=r"gets 0\.0% of the labels right.*--new-task"):
+        function(model, data, **given)
+    assert not list(tmp_path.iterdir())
+    first = function(model, data, new_task=True, **given)
+    assert function(model, data, **given).score == first.score, "a resumed run is not asked again"
+
+
+def test_labels_that_the_model_knows_poorly_are_trained_on():
+    model, data = known()
+    data["labels"][::2] = np.random.default_rng(0).integers(0, 4, 128)
+    data["x"] += 2 * normal(3, 4, 4)
+    assert 0.4 < np.mean(run(model, data)[0].argmax(1) == data["labels"]) < 0.6
+    assert onnxq.finetune(model, data, **QUICK).steps
+
+
+def test_labels_that_the_loss_does_not_read_are_not_judged():
+    assert onnxq.finetune(classifier(), labelled(64), loss="mse", **QUICK).steps
+
+
+def test_ignored_positions_count_in_neither_the_loss_nor_its_gradient():
+    data = tagged(15)  # so few that all are trained on
+    trainer, course, _ = fixed_trainer(TAGGER, data)
+    setting, counted = trainer.setting(trainer.start()), data["labels"] != -100
+    slopes = trainer.finder.find(setting, course.objective.lessons(course.data, 4))
+    x, labels = data["x"][counted], data["labels"][counted]
+    logs = log_softmax(x @ setting.weights["tag"] + setting.biases.get("tag", 0), 1)
+    assert slopes.loss == pytest.approx(-logs[np.arange(len(x)), labels].mean(), rel=0.02)
+    gradient = x.T @ (np.exp(logs) - np.eye(5)[labels]) / 6
+    assert np.abs(slopes.weights["tag"] - gradient).max() < 0.05 * np.abs(gradient).max()
+
+
+def test_ignored_positions_do_not_count_in_the_score():
+    data = tagged(15)
+    result, counted = onnxq.finetune(TAGGER, data, **QUICK), data["labels"] != -100
+    logs, labels = log_softmax(run(result.model, data)[0][counted], 1), data["labels"][counted]
+    assert result.score.loss == pytest.approx(-logs[np.arange(len(logs)), labels].mean(), rel=1e-4)
+    assert result.score.top1 == pytest.approx(100 * np.mean(logs.argmax(1) == labels))
+
+
+@pytest.mark.parametrize(
+    ("data", "options", "message"),
+    [
+        (tagged(), {"integer": True}, "the integer step counts every one"),
+        (tagged() | {"labels": np.full((64, 6), -100)}, {"new_task": True}, "Every label"),
+    ],
+)
+def test_ignored_positions_that_cannot_be_left_out_are_refused(data, options, message):
+    with pytest.raises(onnxq.InputError, match=message):
+        onnxq.finetune(TAGGER, data, **QUICK, **options)
