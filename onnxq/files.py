@@ -125,9 +125,9 @@ def read_json(path: PathLike, what: str) -> object:
         raise InputError(f"The {what} {path} is not valid JSON: {brief(error)}.") from error
 
 
-def check_version(subject: str, found: object, known: int) -> None:
+def check_version(subject: str, found: object, known: int, oldest: int | None = None) -> None:
     """Refuse a stored format of another version. `subject` starts the sentence."""
-    if found != known or isinstance(found, bool):
+    if found not in range(oldest or known, known + 1) or isinstance(found, bool):
         raise unknown_version(subject, found, known)
 
 

@@ -1,7 +1,8 @@
 """From a float graph and a plan to a quantized model: lower, place, fit, emit."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping, Set
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
 import onnx_graphsurgeon as gs
@@ -17,9 +18,11 @@ from onnxq.graph.interface import Feed, Shapes
 from onnxq.graph.program import Program
 from onnxq.graph.save import save_model
 from onnxq.passes.lowering.equalize import equalize
+from onnxq.passes.lowering.normalize_outputs import normalize_outputs
 from onnxq.passes.lowering.pad_channels import pad_depthwise, pad_inputs
 from onnxq.passes.lowering.pools import pad_before_pools
 from onnxq.passes.lowering.transposed import transposed_as_conv
+from onnxq.passes.prepare import load_standard, run_passes
 from onnxq.place.sites import place
 from onnxq.scheme.encodings import Encodings
 from onnxq.scheme.lowered import Lowered
@@ -27,6 +30,7 @@ from onnxq.scheme.placement import Placement, Site
 from onnxq.scheme.plan import Plan
 from onnxq.scheme.survey import Survey
 from onnxq.scheme.targets import Scheme
+from onnxq.verify.equivalence import Reference
 
 
 @dataclass(frozen=True)
@@ -42,6 +46,7 @@ class Job:
     scheme: Scheme
     thorough: bool
     metadata: Mapping[str, str]
+    reference: Reference | None = None  # what each lowered graph must still compute
 
 
 @dataclass(frozen=True)
@@ -69,22 +74,42 @@ def build(job: Job, plan: Plan) -> Built:
     return Built(lowered, placement, encodings, errors, gains)
 
 
+def faithful_graph(
+    original: Program, prepared: gs.Graph, reference: Reference
+) -> tuple[gs.Graph, frozenset[str]]:
+    """The prepared graph, made again without any pass that changed its results, and their names."""
+    start = partial(load_standard, original)
+    return reference.rewritten(start, run_passes, lambda graph: graph, prepared)
+
+
 def lower_and_place(job: Job, plan: Plan) -> tuple[Lowered, Placement]:
-    lowered = Lowered.of(job.graph, plan)
-    first = place(lowered.graph, lowered.input_bits, job.shapes, job.scheme)
+    lowered, shapes = Lowered.of(job.graph, plan), job.shapes
+    if list(_run_lowerings(job, lowered, frozenset())):
+        if job.reference:
+            start, passes = partial(Lowered.of, job.graph, plan), partial(_run_lowerings, job)
+            lowered, _ = job.reference.rewritten(start, passes, lambda low: low.graph, lowered)
+        shapes = float_shapes(lowered.graph, job.example)
+    return lowered, place(lowered.graph, lowered.input_bits, shapes, job.scheme)
+
+
+def _run_lowerings(job: Job, lowered: Lowered, without: Set[str]) -> Iterator[str]:
+    """Pauses with its name after each pass that changed the graph."""
+    target, shapes = job.scheme.target, dict(job.shapes)
+    first = place(lowered.graph, lowered.input_bits, shapes, job.scheme)
     closed = set(first.coded)
     if job.scheme.integer_io:
         closed |= {tensor.name for tensor in job.graph.inputs}
-    shapes = dict(job.shapes)
-    changed = equalize(lowered, job.survey, shapes, closed)
-    if job.scheme.target.reshape_layers:
-        changed |= pad_depthwise(lowered, shapes)
-        changed |= transposed_as_conv(lowered, shapes)
-        changed |= pad_inputs(lowered, job.scheme.target.pairs_per_tap)
-    changed |= pad_before_pools(lowered.graph, first.reads.keys(), job.scheme.target)
-    if changed:
-        shapes = dict(float_shapes(lowered.graph, job.example))
-    return lowered, place(lowered.graph, lowered.input_bits, shapes, job.scheme)
+    passes = [partial(equalize, lowered, job.survey, shapes, closed)]
+    if not all(spec.is_classes for spec in job.samples.specs.values()):  # which share their unit
+        passes.append(partial(normalize_outputs, lowered, job.survey, job.scheme))
+    if target.reshape_layers:
+        passes += [
+            partial(pad_depthwise, lowered, shapes),
+            partial(transposed_as_conv, lowered, shapes),
+            partial(pad_inputs, lowered, target.pairs_per_tap),
+        ]
+    passes.append(partial(pad_before_pools, lowered.graph, first.reads.keys(), target))
+    return (run.func.__name__ for run in passes if run.func.__name__ not in without and run())
 
 
 def write(job: Job, quantization: Quantization, path: Path) -> None:

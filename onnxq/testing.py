@@ -22,6 +22,7 @@ def assert_accuracy(
 
     The options are those of `onnxq.check`. At least one of `baseline`, `max_drop`, `min_sqnr` and
     `min_agreement` is needed. A check that cannot be made raises InputError.
+    `update_baseline` only writes a baseline that is missing, and then fails.
     """
     __tracebackhide__ = True  # pytest then points at the caller's line
     chosen = resolve(CheckOptions, {"data": data, **options})
@@ -30,9 +31,17 @@ def assert_accuracy(
             "assert_accuracy has nothing to assert. Give baseline, max_drop, min_sqnr or "
             "min_agreement."
         )
+    # Left in a test, update_baseline would let any model pass, and then be the model to match.
+    if chosen.update_baseline and chosen.require("baseline").exists():
+        chosen = chosen.model_copy(update={"update_baseline": False})
     result = run_check(float_model, quantized, chosen, explain=True)
     if not result.passed:
         raise AssertionError("\n".join(map(printable, _explanation(result, chosen))))
+    if result.baseline_written:
+        raise AssertionError(
+            f"The baseline {printable(str(chosen.baseline))} was written, so nothing was compared. "
+            "Commit it, and remove update_baseline."
+        )
     return result
 
 
@@ -43,7 +52,9 @@ def _explanation(result: Checked, chosen: CheckOptions) -> list[str]:
         lines += ["", figures.entry_text(result.layers)]
         lines.append("Give such layers more bits in a plan, or leave them out with --keep-float.")
     if any(change.regressed for change in result.changes):
-        lines.append(f"To accept the change, rewrite {chosen.baseline} with update_baseline=True.")
+        lines.append(
+            f"To accept the change, rewrite {chosen.baseline} with `onnxq check --update-baseline`."
+        )
     if chosen.report:
         lines.append(f"The report is in {chosen.report}.")
     return lines

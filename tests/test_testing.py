@@ -1,3 +1,5 @@
+from pathlib import Path
+
 import pytest
 
 from onnxq import InputError
@@ -21,16 +23,20 @@ def test_a_good_model_passes_and_gives_its_figures():
 
 def test_a_failure_says_what_fell_where_and_what_to_do():
     options = {"data": "eval.npz", "baseline": "b.json", "metric": accuracy}
+    with pytest.raises(AssertionError, match="nothing was compared"):
+        assert_accuracy("float.onnx", "good.onnx", update_baseline=True, **options)
+    written = Path("b.json").read_bytes()
     assert_accuracy("float.onnx", "good.onnx", update_baseline=True, **options)
     with pytest.raises(AssertionError) as failure:
-        assert_accuracy("float.onnx", "bad.onnx", max_drop=0.1, **options)
+        assert_accuracy("float.onnx", "bad.onnx", max_drop=0.1, update_baseline=True, **options)
+    assert Path("b.json").read_bytes() == written
     message = str(failure.value)
     assert message.startswith("The metric fell by 0.")
     for part in (
         "Your metric is 0.",
         "enters at 'project'",
         "--keep-float",
-        "update_baseline=True",
+        "--update-baseline",
     ):
         assert part in message
 

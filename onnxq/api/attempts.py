@@ -3,62 +3,90 @@
 from dataclasses import replace
 
 from onnxq.api.conversion import Conversion
-from onnxq.pipeline import Quantization, build
+from onnxq.pipeline import build
 from onnxq.precision.damage import grid_damage
 from onnxq.precision.defaults import Choices
 from onnxq.precision.guard import Health
-from onnxq.precision.rescue import AIM_DB, RUINED_DB, Attempt, blame
-from onnxq.scheme.plan import is_narrow
+from onnxq.precision.rescue import Attempt, Tryer, blame, rescue
+from onnxq.scheme.plan import Plan, is_narrow
 from onnxq.verify.compare import measure_fidelity
-from onnxq.verify.limits import Limits, Miss
+from onnxq.verify.fidelity import Fidelity
+from onnxq.verify.limits import Limits, aim_misses, sqnr_misses
+from onnxq.verify.output_error import AIM_DB, worst
+
+RUINED_DB, _NARROW_COLLAPSED_DB = 6.0, 3.0
+_WIPED_OUT_DB = 1.0  # a channel that is no better than its mean
+_COLLAPSED_KL = 1.0  # which nearly triples a language model's perplexity
+_OWN_BARS = ("min_sqnr", "max_drop")
+_OTHER_RUN_DB = 0.5  # the written file runs in other batches, and in the original's types
 
 
 def attempt(conversion: Conversion, limits: Limits, choices: Choices) -> Attempt:
     built = build(conversion.job, choices.plan)
-    health = conversion.guard.examine(built)
-    return Attempt(choices, built, health, _misses(conversion, limits, built, health))
+    parts = conversion.guard.parts(built)
+    misses = aim_misses(worst(parts)) if _is_aimed(conversion) else []
+    # The guard also sees joined pieces, and holds random draws and discrete choices equal.
+    if limits.min_sqnr is not None:
+        misses += sqnr_misses(parts, limits.min_sqnr)
+    unjudged = misses or conversion.pinned or not conversion.has_float_output
+    if on_file := replace(limits, min_sqnr=None) if unjudged else limits:
+        with conversion.trial(built) as written:
+            found = measure_fidelity(
+                conversion.reference, written, conversion.judging, specs=conversion.specs
+            )
+        misses += on_file.missed_by(found)
+    return Attempt(choices, built, worst(parts), tuple(misses), parts)
+
+
+def rescued(conversion: Conversion, choices: Choices, try_plan: Tryer) -> Attempt:
+    return rescue(conversion.job, try_plan(choices), try_plan, conversion.guard.samples)
 
 
 def failures_of(conversion: Conversion, final: Attempt) -> list[str]:
-    """The limits that were missed, and ruin at 8 bits, with where the error comes from."""
+    """What was missed, or else a collapse, with where the error comes from."""
     failures = [miss.message for miss in final.misses]
-    # A waveform's phase moves with any change: that is no ruin while a new draw moves it far more.
-    beyond_chance = final.health.noise > final.health.chance / 3
-    if not is_narrow(final.choices.plan) and final.health.sqnr_db < RUINED_DB and beyond_chance:
-        failures.append(
-            f"The model is ruined: {final.health.part} has an SQNR of {final.health.sqnr_db:.1f} "
-            "dB."
-        )
+    if not _has_own_bar(conversion):
+        failures = collapse_of(final.health, final.choices.plan) + failures
     return [*failures, _diagnosis(conversion, final)] if failures else []
 
 
+def written_failures(conversion: Conversion, plan: Plan, found: Fidelity) -> list[str]:
+    """The same verdict on the file itself, beside the user's own model."""
+    if conversion.pinned or _has_own_bar(conversion):
+        return []
+    health = worst([part for output in found.outputs for part in output.parts])
+    misses = aim_misses(health, AIM_DB - _OTHER_RUN_DB) if _is_aimed(conversion) else []
+    return collapse_of(health, plan) + [miss.message for miss in misses]
+
+
+def collapse_of(health: Health, plan: Plan) -> list[str]:
+    if is_narrow(plan):
+        collapsed = health.harm_db < _NARROW_COLLAPSED_DB
+    else:
+        wiped_out = health.kl is None and health.sqnr_db < _WIPED_OUT_DB
+        collapsed = health.harm_db < (AIM_DB / 2 if wiped_out else RUINED_DB)
+    collapsed |= (health.kl or 0) > _COLLAPSED_KL
+    return [f"The model is ruined: {health.text}."] if collapsed else []
+
+
 def warnings_of(final: Attempt) -> list[str]:
-    """For a model that is written, though an output is far from float."""
+    """For a model that is far from float, at widths or limits that the user chose."""
     if final.health.harm_db >= AIM_DB:
         return []
     return [
-        f"The SQNR of {final.health.part} is only {final.health.sqnr_db:.1f} dB. Run `onnxq check` "
-        f"on your task's data, or give --min-sqnr {AIM_DB:g}."
+        f"With these options, {final.health.text}, where the defaults aim at {AIM_DB:g} dB. "
+        "Run `onnxq check` on your task's data."
     ]
 
 
-def _misses(
-    conversion: Conversion, limits: Limits, built: Quantization, health: Health
-) -> tuple[Miss, ...]:
-    # The guard sees every float output, and besides that each part, with random draws held equal.
-    misses = []
-    if limits.min_sqnr is not None and (gap := limits.min_sqnr - health.sqnr_db) > 0:
-        text = (
-            f"The SQNR of {health.part} is {health.sqnr_db:.1f} dB, under the limit of "
-            f"{limits.min_sqnr:g} dB."
-        )
-        misses.append(Miss(text, gap))
-    if others := replace(limits, min_sqnr=None):
-        with conversion.trial(built) as written:
-            misses += others.missed_by(
-                measure_fidelity(conversion.reference, written, conversion.judging)
-            )
-    return tuple(misses)
+def _is_aimed(conversion: Conversion) -> bool:
+    """Whether the user left the accuracy to onnxq, which must then reach its aim or fail."""
+    chosen = _has_own_bar(conversion) or getattr(conversion.options, "budget", None)
+    return conversion.choices.all_open and not (chosen or conversion.job.scheme.quantize_outputs)
+
+
+def _has_own_bar(conversion: Conversion) -> bool:
+    return any(getattr(conversion.options, name, None) is not None for name in _OWN_BARS)
 
 
 def _diagnosis(conversion: Conversion, final: Attempt) -> str:

@@ -2,12 +2,13 @@
 
 from dataclasses import replace
 
+from onnxq.api.attempts import rescued
 from onnxq.api.budgets import allocate_bits, corrected, fit_size, out_of_reach, written_size
 from onnxq.api.conversion import Conversion
 from onnxq.api.outcome import Outcome, outcome_of
 from onnxq.options.groups import BudgetOptions
 from onnxq.precision.allocator import extreme_plan
-from onnxq.precision.rescue import Attempt, Tryer, rescue
+from onnxq.precision.rescue import Attempt, Tryer
 
 
 def best_within(
@@ -16,7 +17,7 @@ def best_within(
     allocation = allocate_bits(conversion, options, mixed=options.bit_choices is None)
     while True:
         # The widths are closed, so a rescue changes only arithmetic, and that only moves the size.
-        final = rescue(conversion.job, try_plan(allocation.choices), try_plan)
+        final = rescued(conversion, allocation.choices, try_plan)
         budget, plan = allocation.budget, allocation.choices.plan
         size = written_size(conversion, final.built)
         if budget.kind != "size" or size <= budget.limit:

@@ -88,7 +88,8 @@ def losses_for(conversion: Conversion, budget: Budget, mixed: bool) -> Losses:
     cut = len(data) - max(len(data) // _JUDGING_SHARE, 1)
 
     def read(part: Dataset) -> Samples:
-        return Samples.read(job.graph, job.shapes, part, max(job.samples.counts), options.seed)
+        size, specs = max(job.samples.counts), job.samples.specs
+        return Samples.read(job.graph, job.shapes, part, size, options.seed, specs=specs)
 
     rounding = read(data.take(cut)) if cut else None
     judging = read(replace(data, order=data.order[cut:]))

@@ -17,10 +17,10 @@ from onnxq.page.comparison import Findings, baseline_section, comparison_page
 from onnxq.page.content import write_page
 from onnxq.verify.baseline import Baseline, Change, write_baseline
 from onnxq.verify.baseline_file import Tolerances, load_record
-from onnxq.verify.compare import Comparison, Subject, check_same_interface, compare
+from onnxq.verify.compare import Comparison, Subject, check_same_interface, compare, reference_specs
 from onnxq.verify.figures import samples_text
 from onnxq.verify.layers import LayerError, noisiest
-from onnxq.verify.limits import Limits
+from onnxq.verify.limits import Limits, check_labels_judge
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -31,11 +31,17 @@ class Checked(Comparison):
     layers: tuple[LayerError, ...] = ()  # with `layers` only
 
     @property
+    def notes(self) -> list[str]:
+        unused = [f"Top-1 was not measured. {self.label_fault}"] if self.label_fault else []
+        return unused + ([self.label_doubt] if self.label_doubt else [])
+
+    @property
     def passed(self) -> bool:
         return not self.failures
 
     def to_json(self) -> dict[str, object]:
         asked = {
+            "notes": self.notes,
             "baseline": [asdict(change) for change in self.changes],
             "baseline_written": self.baseline_written and str(self.baseline_written),
             "layers": [layer.to_json() for layer in self.layers],
@@ -74,10 +80,20 @@ def run_check(
             "The first model is quantized, and the second is not. Give the float model first."
         )
     check_same_interface(reference.interface, candidate.interface)
-    samples = open_samples(source, chosen, [reference.interface, candidate.interface])
+    needs_labels = chosen.max_drop is not None or chosen.metric is not None
+    interfaces = [reference.interface, candidate.interface]
+    samples = open_samples(source, chosen, interfaces, needs_labels=needs_labels)
     baseline = Baseline.read(held, samples) if held else None
+    if baseline:
+        baseline.check_fits(reference.interface, chosen.metric is not None)
+    specs = dict(reference_specs(reference, samples, chosen.output_kind))
+    name, first = next(iter(specs.items()))
+    if baseline and baseline.record.figures.agreement is not None and len(first.axes) == 1:
+        specs[name] = replace(first, may_be_classes=True)
+    # Labels that were read as classes, and do not fit an output of classes, are a mistake.
+    samples = replace(samples, needs_labels=needs_labels or first.may_be_classes)
 
-    result = _judged(compare(reference, candidate, samples, chosen.metric), chosen, baseline)
+    result = _judged(compare(reference, candidate, samples, chosen.metric, specs), chosen, baseline)
     shown = chosen.layers or (explain and not result.passed)
     layers, obstacle = tuple[LayerError, ...](), ""
     if shown or chosen.report:
@@ -99,7 +115,14 @@ def limits_of(chosen: CheckOptions) -> Limits:
 
 
 def _judged(found: Comparison, chosen: CheckOptions, baseline: Baseline | None) -> Checked:
-    changes = baseline.changes(found) if baseline else ()
+    if nan := [output.name for output in found.outputs if output.float_nan]:
+        raise InputError(
+            f"The float model gives NaN, or no finite value, in {nan[0]!r}, so it cannot be the "
+            "reference. Check that the samples are prepared as it takes them."
+        )
+    if chosen.update_baseline and not found.learned_labels and not found.faults:
+        check_labels_judge(found)
+    changes = baseline.changes(found) if baseline and not found.faults else ()
     failures = [miss.message for miss in limits_of(chosen).missed_by(found)]
     failures += [change.message for change in changes if change.regressed]
     if failures and chosen.update_baseline:
@@ -114,7 +137,7 @@ def _findings(
         result,
         failures=result.failures,
         judged=bool(limits_of(chosen) or result.changes),
-        notes=[samples_text(result) + "."],
+        notes=[samples_text(result) + ".", *result.notes],
         layers=layers,
         obstacle=obstacle,
         float_layers={

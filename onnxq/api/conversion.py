@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 
 import numpy as np
@@ -22,20 +23,23 @@ from onnxq.fit.samples import (
     example_feed,
     float_shapes,
 )
+from onnxq.fit.specs import check_kinds
 from onnxq.fit.survey import survey
 from onnxq.graph.edit import all_nodes
 from onnxq.graph.layers import Layer, find_layers
 from onnxq.graph.pinning import pin_inputs, pin_outputs
 from onnxq.graph.program import Program
 from onnxq.graph.read import ModelSource, model_files, read_model
+from onnxq.graph.watch import is_ragged, pinned_tensors
 from onnxq.options.groups import SAMPLES, ConversionOptions
 from onnxq.passes import prepare
-from onnxq.pipeline import Job, Quantization, write
+from onnxq.pipeline import Job, Quantization, faithful_graph, write
 from onnxq.precision.defaults import Choices, check_all_integer, complete_plan
 from onnxq.precision.guard import Guard
 from onnxq.progress import announce
 from onnxq.scheme.plan_file import load_plan, masks_path
-from onnxq.verify.compare import Subject
+from onnxq.verify.compare import Specs, Subject, reference_specs
+from onnxq.verify.equivalence import Reference
 
 _FAST_SAMPLES = 32
 # A model that computes few values per sample gets few patches from each, and can afford more.
@@ -51,6 +55,23 @@ class Conversion:
     seen: Dataset  # all that may be calibrated or trained on
     held_back: Dataset | None
     guard: Guard
+
+    @property
+    def pinned(self) -> bool:
+        """Whether random draws or discrete choices keep two whole models from being compared."""
+        return bool(pinned_tensors(self.job.graph)) or is_ragged(self.job.original.proto)
+
+    @property
+    def has_float_output(self) -> bool:
+        return any(getattr(t.dtype, "kind", "") == "f" for t in self.job.graph.outputs)
+
+    @cached_property
+    def specs(self) -> Specs:
+        """Of the model's own outputs, which the guard may watch under other names."""
+        known = self.guard.samples.specs
+        if all(tensor.name in known for tensor in self.job.graph.outputs):
+            return known
+        return {**reference_specs(self.reference, self.seen, self.options.output_kind), **known}
 
     @property
     def judging(self) -> Dataset:
@@ -122,9 +143,8 @@ def start_conversion(
     announce("Preparing the model")
     shipped = read_model(model)
     original, graph = prepare_model(shipped, options)
-    layers = layers_to_quantize(graph)
-    scheme = scheme_for(options, original, graph, all_integer or training)
-    given = load_plan(options.plan, layers) if options.plan else None
+    layers_to_quantize(graph)
+    check_kinds(options.output_kind, original.proto)
 
     announce("Reading the data")
     limit = None if training else options.max_samples or _SMALL_MODEL_SAMPLES
@@ -132,6 +152,10 @@ def start_conversion(
         source, options, [original.proto], limit, options.seed, needs_labels=training
     )
     data = data.shuffled(options.seed) if training else data
+    reference = Reference(original, data)
+    graph, _ = faithful_graph(original, graph, reference)
+    scheme = scheme_for(options, original, graph, all_integer or training)
+    given = load_plan(options.plan, layers_to_quantize(graph)) if options.plan else None
     example = example_feed(data)
     shapes = float_shapes(graph, example)
     small = not training and computed_values(graph, shapes) <= _SMALL_MODEL_VALUES
@@ -142,7 +166,9 @@ def start_conversion(
     thorough = options.effort != "fast"
     calibration = seen.take(most if thorough else min(most, _FAST_SAMPLES))
     batch_size = choose_batch_size(graph, shapes, calibration)
-    samples = Samples.read(graph, shapes, calibration, batch_size, options.seed)
+    samples = Samples.read(
+        graph, shapes, calibration, batch_size, options.seed, options.output_kind
+    )
     metadata = data.preprocess.to_metadata() if data.preprocess else {}
     job = Job(
         original,
@@ -154,6 +180,7 @@ def start_conversion(
         scheme,
         thorough,
         metadata,
+        reference,
     )
 
     choices = complete_plan(
@@ -164,7 +191,9 @@ def start_conversion(
     if options.all_integer:
         check_all_integer(graph, scheme)
     if held_back:
-        samples = Samples.read(graph, shapes, held_back.take(most), batch_size, options.seed)
+        samples = Samples.read(
+            graph, shapes, held_back.take(most), batch_size, options.seed, specs=samples.specs
+        )
     return Conversion(
         job, options, choices, Subject.of(model, shipped), seen, held_back, Guard(job, samples)
     )

@@ -112,14 +112,19 @@ def deliver(
         announce("Writing the model")
         write(job, quantization, draft)
         check_outputs(weights_outputs(options.output, draft), (), options.overwrite)
-        comparison = compare(conversion.reference, Subject.of(draft), conversion.judging)
+        comparison = compare(
+            conversion.reference, Subject.of(draft), conversion.judging, specs=conversion.specs
+        )
         if found := budget and budget.evaluated:
             # A metric may hold its own ground truth for the evaluation data, so it sees no other.
             comparison = replace(comparison, float_metric=found.float_metric, metric=found.metric)
         if comparison.label_fault:
             notes = [*notes, f"Top-1 was not measured. {comparison.label_fault}"]
+        if comparison.label_doubt and not comparison.learned_labels:
+            notes = [*notes, comparison.label_doubt]
         remarks, faults = judge(comparison) if judge else ([], [])
         notes, failures = [*notes, *remarks], [*failures, *faults]
+        failures += [fault for fault in comparison.faults if fault not in failures]
         refused = bool(failures) and not options.force
         result = kind(
             **vars(comparison),

@@ -5,7 +5,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from onnxq.api.attempts import attempt, failures_of, warnings_of
+from onnxq.api.attempts import attempt, failures_of, rescued, warnings_of, written_failures
 from onnxq.api.budgeted import best_within
 from onnxq.api.conversion import start_conversion
 from onnxq.api.delivery import Quantized, deliver
@@ -15,7 +15,7 @@ from onnxq.files import PathLike
 from onnxq.graph.read import ModelSource
 from onnxq.options.commands import QuantizeOptions
 from onnxq.options.config import resolve
-from onnxq.precision.rescue import rescue
+from onnxq.verify.compare import Comparison
 from onnxq.verify.limits import Limits
 
 _SAME_DATA = "--eval is the calibration data, which flatters the model. Give other samples."
@@ -39,7 +39,7 @@ def quantize(
     )
     try_plan = partial(attempt, conversion, Limits(None, chosen.min_sqnr, chosen.min_agreement))
     if chosen.budget is None:
-        final, outcome = rescue(conversion.job, try_plan(conversion.choices), try_plan), None
+        final, outcome = rescued(conversion, conversion.choices, try_plan), None
     elif chosen.budget == "max_drop":
         final, outcome = smallest_within(conversion, chosen, try_plan)
     else:
@@ -47,8 +47,13 @@ def quantize(
     failures = failures_of(conversion, final)
     notes = [_SAME_DATA] if _same(chosen.data, chosen.eval) else []
     notes += [] if failures else warnings_of(final)
+
+    def judge(found: Comparison) -> tuple[list[str], list[str]]:
+        return [], [] if failures else written_failures(conversion, final.choices.plan, found)
+
+    built, choices = final.built, final.choices
     return deliver(
-        Quantized, conversion, final.built, final.choices, final.health, notes, failures, outcome
+        Quantized, conversion, built, choices, final.health, notes, failures, outcome, judge
     )
 
 

@@ -15,8 +15,9 @@ from onnxq.api.sensitivity_page import sensitivity_page
 from onnxq.data import DataSource
 from onnxq.files import PathLike, staged
 from onnxq.fit.samples import Samples, example_feed, float_shapes
+from onnxq.fit.specs import check_kinds
 from onnxq.graph.interface import Array
-from onnxq.graph.layers import Layer
+from onnxq.graph.layers import Layer, find_layers
 from onnxq.graph.read import ModelSource, model_files, read_model
 from onnxq.options.config import resolve
 from onnxq.options.groups import SAMPLES
@@ -24,12 +25,14 @@ from onnxq.options.sensitivity import SensitivityOptions
 from onnxq.page.command import command_for
 from onnxq.page.content import write_page
 from onnxq.passes import prepare
+from onnxq.pipeline import faithful_graph
 from onnxq.precision.sensitivity import Granularity, Reduction, pooled, weight_derivatives
 from onnxq.precision.slopes import Loss
 from onnxq.precision.threshold import DEFAULT_BITS, Change, Rule, apply_rule, percentile
 from onnxq.progress import announce
 from onnxq.scheme.plan import Plan, WeightBits, mean_bits, widths_used
 from onnxq.scheme.plan_file import load_plan, masks_path, save_plan
+from onnxq.verify.equivalence import Reference
 
 _VERSION = {"onnxq.version": np.array(1)}
 
@@ -101,13 +104,16 @@ def sensitivity(
     check_outputs(written + plan_outputs(chosen.output), inputs, chosen.overwrite)
     announce("Preparing the model")
     original = read_model(model)
+    check_kinds(chosen.output_kind, original.proto)
     graph = prepare(original)
     layers = layers_to_quantize(graph)
     start = load_plan(chosen.from_, layers) if chosen.from_ else None
     drawn = open_samples(
         source, chosen, [original.proto], chosen.max_samples or SAMPLES, chosen.seed
     )
-    samples = Samples.read(graph, float_shapes(graph, example_feed(drawn)), drawn, 1, chosen.seed)
+    graph = faithful_graph(original, graph, Reference(original, drawn))[0]
+    layers, shapes = find_layers(graph), float_shapes(graph, example_feed(drawn))
+    samples = Samples.read(graph, shapes, drawn, 1, chosen.seed, chosen.output_kind)
 
     found = weight_derivatives(graph, samples, drawn, chosen.loss, chosen.reduce)
     values = {name: pooled(layer, found.of[name], chosen.per) for name, layer in layers.items()}

@@ -3,21 +3,25 @@
 import math
 from dataclasses import dataclass, replace
 
+from onnxq.api.attempts import collapse_of, rescued
 from onnxq.api.budgets import Allocation, budget_for, losses_for, rounded_up
 from onnxq.api.conversion import Conversion
 from onnxq.api.inputs import open_samples
 from onnxq.api.outcome import Outcome, point_of
+from onnxq.data import Dataset
 from onnxq.graph.layers import find_layers
 from onnxq.options.commands import QuantizeOptions
 from onnxq.precision.allocator import allocate, extreme_plan
 from onnxq.precision.defaults import Choices
-from onnxq.precision.rescue import Attempt, Tryer, rescue
+from onnxq.precision.rescue import Attempt, Tryer
 from onnxq.scheme.plan import FLOAT, Plan
-from onnxq.verify.compare import measure_fidelity
+from onnxq.verify.compare import Subject, measure_fidelity
 from onnxq.verify.drop import Drop, drop_of
 from onnxq.verify.fidelity import Fidelity
-from onnxq.verify.limits import SLACK, UNKNOWN_GAP_DB, Miss
+from onnxq.verify.limits import SLACK, UNKNOWN_GAP_DB, Miss, check_labels_judge
+from onnxq.verify.output_error import worst
 
+_PREVIEW = 64
 _HALVINGS = 6  # of the range of sizes, which leaves about 2% between a pass and a failure
 
 
@@ -37,13 +41,19 @@ class _Judge:
         self._data = open_samples(options.eval, options, [conversion.job.original.proto])
         self.limit: float = options.require("max_drop")
         self.record: list[_Measured] = []
+        if self._metric is None:  # what cannot be measured is refused before anything is built
+            self._measure(conversion.reference, self._data.shuffled(0).take(_PREVIEW))
 
     def attempt(self, choices: Choices) -> Attempt:
-        tried, reference = self._try_plan(choices), self._conversion.reference
+        tried = self._try_plan(choices)
         with self._conversion.trial(tried.built) as written:
-            fidelity = measure_fidelity(reference, written, self._data, self._metric)
-        drop = drop_of(fidelity)
+            fidelity, drop = self._measure(written, self._data)
         self.record.append(_Measured(choices.plan, written.bytes, fidelity, drop))
+        faults = fidelity.faults
+        if self._metric is None:  # top-1 sees only the first output
+            others = [part for part in tried.parts if part.tensor != tried.parts[0].tensor]
+            faults += collapse_of(worst(others), choices.plan)
+        tried = replace(tried, misses=(*tried.misses, *(Miss(f, UNKNOWN_GAP_DB) for f in faults)))
         if drop.points <= self.limit + SLACK:
             return tried
         least = min(measured.drop.points for measured in self.record)
@@ -52,6 +62,12 @@ class _Judge:
             f"The nearest that can be met is --max-drop {rounded_up(least)}."
         )
         return replace(tried, misses=(*tried.misses, Miss(text, UNKNOWN_GAP_DB)))
+
+    def _measure(self, written: Subject, data: Dataset) -> tuple[Fidelity, Drop]:
+        reference, specs = self._conversion.reference, self._conversion.specs
+        fidelity = measure_fidelity(reference, written, data, self._metric, specs)
+        check_labels_judge(fidelity)
+        return fidelity, drop_of(fidelity)
 
     def measured(self, plan: Plan) -> _Measured | None:
         return next((measured for measured in self.record if measured.plan == plan), None)
@@ -65,14 +81,14 @@ def smallest_within(
     widest = replace(start, plan=extreme_plan(start, budget, widest=True))
     if options.bit_choices:  # float is not among them
         widest = replace(widest, open_weights=frozenset())
-    best = rescue(conversion.job, judge.attempt(widest), judge.attempt)
+    best = rescued(conversion, widest, judge.attempt)
     losses = losses_for(conversion, budget, mixed=options.bit_choices is None)
     allocation = Allocation(start, budget, losses)
     floated = any(best.choices.plan[name].weight_bits == FLOAT for name in start.open_weights)
     if not best.misses and not floated:
         # The arithmetic that the widest model needed stays.
-        rescued = replace(best.choices, open_weights=start.open_weights)
-        best = _bisect(conversion, replace(allocation, choices=rescued), judge, best)
+        opened = replace(best.choices, open_weights=start.open_weights)
+        best = _bisect(conversion, replace(allocation, choices=opened), judge, best)
 
     final = judge.measured(best.choices.plan)
     assert final is not None

@@ -1,14 +1,20 @@
 """What is said of a written model, whichever command made it."""
 
+import math
+
+import onnx
+
 from onnxq.api.conversion import Conversion
 from onnxq.graph.interface import input_specs
 from onnxq.graph.layers import find_layers
+from onnxq.graph.watch import pinned_tensors
 from onnxq.options.groups import ConversionOptions
 from onnxq.options.training import FinetuneOptions
 from onnxq.pipeline import Job, Quantization
 from onnxq.scheme.targets import Scheme
 from onnxq.verify.compare import Comparison
 
+_MOST_NAMED = 5
 _SLOWER = 0.9  # past the noise of a timing
 
 
@@ -23,7 +29,7 @@ def standing_notes(
         )
     if (target := conversion.job.scheme.target) != Scheme().target:
         notes.append(f"The time and kernels are onnxruntime's. On {target.summary} they differ.")
-    notes += shape_notes(conversion.job)
+    notes += shape_notes(conversion.job) + _default_notes(conversion.job.original.proto)
     if not quantization.lowered.input_bits:
         kept_wide = (
             find_layers(quantization.lowered.graph).keys() - quantization.lowered.weight_bits
@@ -32,7 +38,7 @@ def standing_notes(
         notes.append(f"{small} layer uses integer arithmetic.")
     elif measured.speedup < _SLOWER and target == Scheme().target:
         notes.append(_slower_note(conversion.options))
-    if len(conversion.job.samples.declared) > len(conversion.job.graph.inputs):
+    if pinned_tensors(conversion.job.graph):
         notes.append(
             "The model draws random numbers or makes discrete choices, which can move an output "
             "without harming it. The weakest part is measured with those held equal."
@@ -52,6 +58,20 @@ def shape_notes(job: Job) -> list[str]:
     return [
         f"The target {target.name} wants fixed shapes with a batch of 1, and the shape of "
         f"{', '.join(dynamic)} is dynamic. Fix it with --input-shape."
+    ]
+
+
+def _default_notes(model: onnx.ModelProto) -> list[str]:
+    """From IR 4 on, an input with an initializer may be fed, and that is its default."""
+    sizes = {tensor.name: math.prod(tensor.dims) for tensor in model.graph.initializer}
+    names = sorted((v.name for v in model.graph.input if v.name in sizes), key=sizes.__getitem__)
+    if model.ir_version < 4 or not names:
+        return []
+    listed = ", ".join(map(repr, names[:_MOST_NAMED]))
+    listed += f" and {len(names) - _MOST_NAMED} more" if len(names) > _MOST_NAMED else ""
+    return [
+        f"Inputs with a default value are now constants, and cannot be fed: {listed}. To keep one "
+        "as an input, remove its initializer and give it in the data."
     ]
 
 

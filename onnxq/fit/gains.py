@@ -10,7 +10,7 @@ from dataclasses import dataclass
 import numpy as np
 import onnx_graphsurgeon as gs
 
-from onnxq.fit.outputs import relative_noise, watch_outputs
+from onnxq.fit.outputs import watch_outputs
 from onnxq.fit.samples import Samples
 from onnxq.gradient import Backprop
 from onnxq.graph.builder import Builder, tensor_info
@@ -81,7 +81,9 @@ def measured_gains(
     for number, tensor in enumerate(track(tensors, "Measuring each layer's error")):
         runs = [session.run(feed | {switch: np.array(number, np.int64)}) for feed in feeds]
         injected = np.mean([run[errors[tensor.name]] for run in runs])
-        noise = sum(parts.sum() for parts in relative_noise(outputs, runs).values())
+        noise = np.mean(
+            [sum(w.noise(i, run[n]) for n, w in outputs.items()) for i, run in enumerate(runs)]
+        )
         gains[tensor.name] = float(noise / injected) if injected > _TINY else 0.0
     return gains
 

@@ -1,18 +1,18 @@
-"""The float model's watched tensors on some samples, and how far another model is from them."""
+"""The float model's watched tensors on some samples, and how much an error in each value counts."""
 
-from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
 import onnx_graphsurgeon as gs
-from scipy.special import log_softmax
 
 from onnxq.fit.samples import Samples
 from onnxq.gradient.probes import fisher_probe
 from onnxq.graph.builder import Builder
 from onnxq.graph.interface import Array
-from onnxq.graph.output_kinds import OutputKind, output_kind
+from onnxq.graph.output_kinds import OutputKind, OutputSpec
 from onnxq.graph.parts import mark_parts
+from onnxq.numerics.moments import ChannelMoments
 from onnxq.runtime.session import Session
 
 _SILENT = 1e-30
@@ -22,81 +22,86 @@ _SILENT = 1e-30
 class Watched:
     values: list[Array]  # by batch, with whatever is not finite as 0
     parts: list[Array]  # by batch: the part that each value belongs to
-    energy: Array  # of each part, over all batches
-    kind: OutputKind
+    spec: OutputSpec
 
-    def noise(self, batch: int, got: Array) -> Array:
-        """Each part's squared error, as a share of its energy. Other shapes cannot be compared."""
+    @property
+    def kind(self) -> OutputKind:
+        return self.spec.kind
+
+    def noise(self, batch: int, got: Array) -> float:
+        """The mean square of a probe along the error. Other shapes cannot be compared."""
         expected = self.values[batch]
-        error = (
-            expected - np.nan_to_num(got, posinf=0, neginf=0)
-            if got.shape == expected.shape
-            else 0 * expected
-        )
-        total = _energy(error, self.parts[batch], len(self.energy))
-        return np.divide(total, self.energy, out=np.zeros_like(total), where=self.energy > _SILENT)
-
-    def lost_information(self, runs: Sequence[Array]) -> float | None:
-        """For logits: the KL divergence of `runs`, over the float model's from a blind guess.
-
-        For small logits that is noise over signal. A trained classifier bears more noise, since
-        most of it falls on classes that are far behind.
-        """
-        alike = len({batch.shape[1:] for batch in [*runs, *self.values]}) == 1
-        if self.kind is not OutputKind.LOGITS or len(self.energy) > 1 or not alike:
-            return None
-        p, q = (
-            log_softmax(np.concatenate(side, dtype=np.float64), -1) for side in (self.values, runs)
-        )
-        known = np.sum(np.exp(p) * (p + np.log(p.shape[-1])))
-        return float(np.sum(np.exp(p) * (p - q)) / known) if known > _SILENT else None
+        if got.shape != expected.shape:
+            return 0.0
+        error = expected - np.nan_to_num(got, posinf=0, neginf=0)
+        return float(np.square(error * self._weights(batch), dtype=np.float64).sum())
 
     def probe(self, batch: int, rng: np.random.Generator) -> Array:
-        """A random direction along which every part counts alike, or for classes the Fisher one."""
+        """A random direction: for classes the Fisher one, else all parts and channels alike."""
         values = self.values[batch]
-        if self.kind is not OutputKind.OTHER:
-            rows = max(values.size // values.shape[-1], 1)
-            return fisher_probe(_softened(values, self.kind), self.kind, rng) / np.float32(
-                rows**0.5
+        if not (self.spec.is_classes and values.size):
+            return fisher_probe(values, OutputKind.OTHER, rng) * self._weights(batch)
+        rows = self.spec.rows(values)
+        direction = fisher_probe(_softened(rows, self.kind), self.kind, rng)
+        return self.spec.from_rows(direction / np.float32(len(rows) ** 0.5), values)
+
+    def _weights(self, batch: int) -> Array:
+        """Half of an error counts against its part's energy, and half against its channel's."""
+        values, squares = self.values[batch], self._by_part[self.parts[batch]]
+        if self._by_channel is not None and values.size:
+            shape = self.spec.rows(values).shape
+            own, share = (
+                self.spec.from_rows(np.broadcast_to(terms, shape), values)
+                for terms in self._by_channel
             )
-        direction = fisher_probe(values, self.kind, rng)
-        norms = np.sqrt(self.energy / len(self.values))
-        weights = np.divide(1, norms, out=np.zeros_like(norms), where=self.energy > _SILENT)
-        return direction * weights.astype(np.float32)[self.parts[batch]]
+            squares = squares + share * (own - squares)
+        return np.sqrt(squares * len(self.values)).astype(np.float32)
+
+    @cached_property
+    def _by_part(self) -> Array:
+        count = 1 + max(int(numbers.max(initial=0)) for numbers in self.parts)
+        energy = np.sum(list(map(_energy, self.values, self.parts, [count] * len(self.parts))), 0)
+        return np.divide(1, energy, out=np.zeros_like(energy), where=energy > _SILENT)
+
+    @cached_property
+    def _by_channel(self) -> tuple[Array, Array] | None:
+        """Each channel's weight, and its share: less where few values show its variance."""
+        rows, moments = [self.spec.rows(v) for v in self.values if v.size], ChannelMoments()
+        if self.spec.is_classes or len({batch.shape[1] for batch in rows}) != 1:
+            return None
+        for batch in rows:
+            moments.add(batch)
+        signal, chance = moments.signal(self.spec.scores)
+        return 1 / (signal * moments.count * len(signal)), np.isfinite(signal) / (2 * chance)
 
 
-def watch_outputs(graph: gs.Graph, samples: Samples) -> dict[str, Watched]:
+def float_outputs(graph: gs.Graph, samples: Samples) -> dict[str, tuple[list[Array], list[Array]]]:
+    """Each watched tensor's values by batch, and the part of it that each value belongs to."""
     if not samples.watched:
         return {}
     builder = Builder.holding(graph)
     parts = mark_parts(builder, graph)
-    outputs = [
-        *samples.watched,
-        *(parts[name].numbers for name in samples.watched if name in parts),
-    ]
+    outputs = [*samples.watched, *(parts[name] for name in samples.watched if name in parts)]
     session = Session(builder.finish(samples.declared, outputs))
     runs = [session.run(samples.feed(batch)) for batch in range(samples.batches)]
-    found = {}
-    for name in samples.watched:
-        values = [np.nan_to_num(run[name], posinf=0, neginf=0) for run in runs]
-        numbers = [
-            run[parts[name].numbers] if name in parts else np.zeros((), np.intp) for run in runs
-        ]
-        count = parts[name].count if name in parts else 1
-        energy = np.sum(
-            [_energy(v, n, count) for v, n in zip(values, numbers, strict=True)], axis=0
-        )
-        found[name] = Watched(values, numbers, energy, output_kind(*values))
-    return found
-
-
-def relative_noise(
-    reference: Mapping[str, Watched], runs: Sequence[Mapping[str, Array]]
-) -> dict[str, Array]:
-    """For each watched tensor, each part's noise over its signal, from one run per batch."""
+    whole = np.zeros((), np.intp)
     return {
-        name: np.sum([watched.noise(batch, run[name]) for batch, run in enumerate(runs)], axis=0)
-        for name, watched in reference.items()
+        name: (
+            [run[name] for run in runs],
+            [run[parts[name]] if name in parts else whole for run in runs],
+        )
+        for name in samples.watched
+    }
+
+
+def watch_outputs(graph: gs.Graph, samples: Samples) -> dict[str, Watched]:
+    return {
+        name: Watched(
+            [np.nan_to_num(batch, posinf=0, neginf=0) for batch in values],
+            parts,
+            samples.specs[name],
+        )
+        for name, (values, parts) in float_outputs(graph, samples).items()
     }
 
 
@@ -105,7 +110,7 @@ def _softened(values: Array, kind: OutputKind) -> Array:
 
     Otherwise the few samples that the model is unsure of would decide all gains.
     """
-    if kind is not OutputKind.LOGITS:
+    if kind is not OutputKind.LOGITS or values.shape[-1] < 2:
         return values
     runner_up = np.partition(values, -2, axis=-1)[..., -2:-1]
     return np.minimum(values, runner_up + 1)
@@ -113,8 +118,6 @@ def _softened(values: Array, kind: OutputKind) -> Array:
 
 def _energy(values: Array, parts: Array, count: int) -> Array:
     squares = np.square(values, dtype=np.float64)
-    return (
-        np.bincount(parts.ravel(), squares.ravel(), count)
-        if count > 1
-        else np.array([squares.sum()])
-    )
+    if count > 1:
+        return np.bincount(parts.ravel(), squares.ravel(), count)
+    return np.array([squares.sum()])

@@ -1,7 +1,8 @@
 """The calibration samples, read once and cut into batches that suit the model."""
 
 import math
-from dataclasses import dataclass, replace
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 import numpy as np
@@ -9,10 +10,12 @@ import onnx
 import onnx_graphsurgeon as gs
 
 from onnxq.data import Dataset
+from onnxq.fit.specs import Kinds, output_specs
 from onnxq.fit.store import Budget, Column
 from onnxq.gradient import trace
 from onnxq.graph.builder import Builder, as_program, tensor_info, value_info
 from onnxq.graph.interface import Array, Feed, Shapes
+from onnxq.graph.output_kinds import OutputSpec
 from onnxq.graph.program import Program
 from onnxq.graph.watch import pinned_tensors, watched_tensors
 from onnxq.runtime.session import RuntimeFailure, Session
@@ -32,11 +35,20 @@ class Samples:
     watched: list[str]  # the tensors by which a quantized model is judged
     seed: int
     values: int = 0  # how many the model computes for one sample
+    specs: Mapping[str, OutputSpec] = field(default_factory=dict)  # of the watched tensors
 
     @classmethod
     def read(
-        cls, graph: gs.Graph, shapes: Shapes, data: Dataset, batch_size: int, seed: int
+        cls,
+        graph: gs.Graph,
+        shapes: Shapes,
+        data: Dataset,
+        batch_size: int,
+        seed: int,
+        kinds: Kinds = (),
+        specs: Mapping[str, OutputSpec] | None = None,
     ) -> "Samples":
+        """`specs` are those of other samples, so that all of a run's are judged alike."""
         budget, inputs, counts = Budget(_FEED_BYTES), dict[str, Column](), []
         pinned = [tensor.name for tensor in pinned_tensors(graph)]
         session = Session(as_program(graph, pinned)) if pinned else None
@@ -46,8 +58,16 @@ class Samples:
             counts.append(batch.count)
         declared = [value_info(tensor) for tensor in graph.inputs]
         declared += [declare(name, inputs[name][0]) for name in pinned]
-        watched = [tensor.name for tensor in watched_tensors(graph, shapes)]
-        return cls(inputs, declared, tuple(counts), watched, seed, computed_values(graph, shapes))
+        tensors = watched_tensors(graph, shapes)
+        watched = [tensor.name for tensor in tensors]
+        read = cls(inputs, declared, tuple(counts), watched, seed, computed_values(graph, shapes))
+        if specs is None and watched:
+            session = Session(Builder.holding(graph).finish(declared, watched))
+            batches = enumerate(data.batches(batch_size))
+            specs = output_specs(
+                tensors, ((b, session.run(read.feed(i))) for i, b in batches), kinds
+            )
+        return replace(read, specs=specs or {})
 
     @property
     def batches(self) -> int:

@@ -34,7 +34,7 @@ def fit(
         gains = gradient_gains(graph, list(judged.values()), samples)
     tensors = variables(tensor for site in placement.sites for tensor in site.tensors)
     weights = {name: gains.of[at.name] for name, at in judged.items() if at.name in gains.of}
-    fitted = [layer for layer in layers if takes_evidence(layer)]
+    fitted = [n for n in layers if takes_evidence(n) and n.name not in lowered.nearest]
     observed = observe(graph, samples, tensors, weights, fitted, thorough)
 
     encodings, errors = Encodings({}, {}), {}
@@ -49,7 +49,7 @@ def fit(
         encodings.layers[layer.name] = fit_layer(form, evidence, thorough)
 
     for layer in layers:
-        if not takes_evidence(layer):
+        if layer.name in lowered.nearest or not takes_evidence(layer):
             encode(layer, None)
 
     writer = partial(

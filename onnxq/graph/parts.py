@@ -1,7 +1,5 @@
 """The parts of an output that joins different things, such as boxes and scores."""
 
-from dataclasses import dataclass
-
 import numpy as np
 import onnx
 import onnx_graphsurgeon as gs
@@ -14,19 +12,16 @@ _MOST_PARTS = 16  # more are the steps of a sequence, not different things
 _MOST_STEPS = 64
 
 
-@dataclass(frozen=True)
-class Parts:
-    numbers: str  # a tensor of the output's shape, with each value's part
-    count: int
+def mark_parts(builder: Builder, graph: gs.Graph) -> dict[str, str]:
+    """Add nodes that put part numbers through the same Concats and moves as each output.
 
-
-def mark_parts(builder: Builder, graph: gs.Graph) -> dict[str, Parts]:
-    """Add nodes that put part numbers through the same Concats and moves as each output."""
+    Returns, by output, the tensor of its shape that holds each value's part.
+    """
     marked = {}
     for output in graph.outputs:
         sources = _sources(output)
         if 1 < len(sources) <= _MOST_PARTS:
-            marked[output.name] = Parts(_numbered(builder, output, sources), len(sources))
+            marked[output.name] = _numbered(builder, output, sources)
     return marked
 
 

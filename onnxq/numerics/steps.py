@@ -14,6 +14,8 @@ Rounding = Callable[[Array], Array]
 
 # The product of two steps is a bias's step, and must stay a normal float32.
 SMALLEST_STEP = 2.0**-60
+_LEAST_SHARED_M = 4  # rounding up a smaller one would cost its channel much of its precision
+_FINEST_SHARE = 2.0**-32
 
 
 @dataclass(frozen=True)
@@ -36,12 +38,14 @@ class StepForm:
         return np.ldexp(rounding(np.ldexp(fraction, bits)), exponent - bits).astype(np.float32)
 
     def snap_layer(self, steps: Array) -> Array:
-        """A layer's steps, rounded up. Fixed ones share one n, and each M is at least 1."""
+        """A layer's steps, rounded up. Fixed ones share one n, unless it would swamp them."""
         if self.scales != "fixed":
             return self.snap(steps)
         _, exponent = np.frexp(self.snap(steps.max()))
         unit = np.ldexp(1.0, exponent - self.bits)
-        return (np.maximum(np.ceil(steps / unit), 1) * unit).astype(np.float32)
+        shared = (np.ceil(steps / unit) * unit).astype(np.float32)
+        own = self.snap(np.maximum(steps, unit * _FINEST_SHARE))
+        return np.where(steps < _LEAST_SHARED_M * unit, own, shared)
 
 
 def as_fixed_point(step: float) -> tuple[int, int]:

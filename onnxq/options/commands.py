@@ -12,7 +12,7 @@ from onnxq.options.groups import (
     ConversionOptions,
     DataOptions,
     LimitOptions,
-    ReportOptions,
+    MeasuringOptions,
 )
 from onnxq.options.paths import FolderOutput, OtherOutput
 from onnxq.options.sensitivity import SensitivityOptions
@@ -46,7 +46,7 @@ class QuantizeOptions(LimitOptions, BudgetOptions, ConversionOptions):
         return self
 
 
-class CheckOptions(ReportOptions, LimitOptions, DataOptions):
+class CheckOptions(MeasuringOptions, LimitOptions, DataOptions):
     max_drop: float | None = option("The most top-1 points that may be lost.", "POINTS", ge=0)
     baseline: OtherOutput | None = option(
         "Fail if the figures are worse than this file allows.", "FILE"

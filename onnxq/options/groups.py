@@ -1,9 +1,9 @@
 """The groups of options that several commands share."""
 
-from collections.abc import Callable, Set
+from collections.abc import Callable, Mapping, Set
 from typing import Annotated, Any, ClassVar, Literal, Self
 
-from pydantic import BeforeValidator, model_validator
+from pydantic import BeforeValidator, field_validator, model_validator
 
 from onnxq.options.amounts import BitChoices, BitOperations, FileSize
 from onnxq.options.base import Options, flag_name, option
@@ -71,14 +71,33 @@ class SchemeOptions(Options):
     )
 
 
-class ReportOptions(Options):
+def _output_kinds(given: Any) -> Any:
+    """KIND or NAME=KIND, once or in a list. Python may also give a mapping."""
+    if isinstance(given, Mapping):
+        return tuple(given.items())
+    entries = given if isinstance(given, list | tuple) else [given]
+    return tuple(str(entry).rpartition("=")[::2] for entry in entries)
+
+
+OutputKinds = Annotated[
+    tuple[tuple[str, Literal["classes", "values", "auto"]], ...], BeforeValidator(_output_kinds)
+]
+
+
+class MeasuringOptions(Options):
+    output_kind: OutputKinds = option(
+        "What the first output, or the named one, holds: class scores or plain values. By default "
+        "it is classes only where the model or the labels show that.",
+        "[NAME=]classes|values",
+        (),
+    )
     report: OtherOutput | None = option("Also write the result as one HTML page.", "FILE")
     overwrite: bool = option(
         "Let an output replace a file of another kind, or a read-only one.", default=False
     )
 
 
-class ConversionOptions(ReportOptions, ShapeOptions, SchemeOptions, SampleOptions):
+class ConversionOptions(MeasuringOptions, ShapeOptions, SchemeOptions, SampleOptions):
     output: ModelOutput | None = option("The file to write.", "FILE")
     save_plan: OtherOutput | None = option("Write the plan that was used.", "FILE")
     effort: Literal["normal", "fast"] = option(
@@ -125,7 +144,16 @@ class BudgetOptions(SchemeOptions):
 
 class LimitOptions(Options):
     metric: Callable[..., Any] | None = None  # in place of top-1; see verify/metric.py
-    min_sqnr: float | None = option("The lowest SQNR that any output may have.", "DB")
+    min_sqnr: float | None = option(
+        "The lowest SQNR that any output, or any channel of one, may have.", "DB"
+    )
     min_agreement: float | None = option(
         "The lowest top-1 agreement with float.", "PERCENT", ge=0, le=100
     )
+
+    @field_validator("min_agreement")
+    @classmethod
+    def _in_percent(cls, value: float | None) -> float | None:
+        if value is not None and 0 < value <= 1:
+            raise ValueError(f"it is in percent, so write {100 * value:g} for {value:.1%}")
+        return value

@@ -6,12 +6,12 @@ from pydantic import model_validator
 
 from onnxq.options.amounts import Threshold, WidthRange
 from onnxq.options.base import flag_name, option
-from onnxq.options.groups import ReportOptions, SampleOptions
+from onnxq.options.groups import MeasuringOptions, SampleOptions
 from onnxq.options.paths import OtherOutput, PlanFile
 from onnxq.scheme.widths import FLOAT_WIDTH
 
 
-class SensitivityOptions(ReportOptions, SampleOptions):
+class SensitivityOptions(MeasuringOptions, SampleOptions):
     loss: Literal["auto", "cross-entropy", "mse", "fisher"] = option(
         "auto uses labels where there are any.", "auto|cross-entropy|mse|fisher", "auto"
     )

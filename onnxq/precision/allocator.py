@@ -107,7 +107,10 @@ def _offers(
         weights = [*budget.widths, *mixed]
     inputs = budget.input_widths if first in choices.open_inputs else ()
     return [
-        {name: LayerPlan(bits, read or plan[name].input_bits) for name in group}
+        {
+            name: replace(plan[name], weight_bits=bits, input_bits=read or plan[name].input_bits)
+            for name in group
+        }
         for bits in weights
         for read in inputs or [0]
     ]

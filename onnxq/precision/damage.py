@@ -1,19 +1,15 @@
-"""Where a built model's error comes from, by the gains of its grids and weights."""
+"""Where a built model's error comes from, by the gains of its grids."""
 
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from dataclasses import dataclass
 
-import numpy as np
 import onnx_graphsurgeon as gs
 
 from onnxq.fit.gains import gradient_gains, measured_gains
 from onnxq.fit.walk import judged_tensors
 from onnxq.graph.edit import producer, variables
-from onnxq.graph.interface import Array
-from onnxq.graph.layers import Layer, find_layers
 from onnxq.pipeline import Built, Job
-from onnxq.place.kernels import size
 from onnxq.scheme.placement import Site
 
 
@@ -24,29 +20,6 @@ class Damage:
     site: Site
     layers: frozenset[str]
     noise: float
-
-
-@dataclass(frozen=True)
-class OutputGains:
-    of: dict[str, Array]  # by layer, one per output channel
-    blocked: dict[str, str]  # the layers whose gain was measured, and the op with no gradient rule
-
-
-def output_gains(job: Job, layers: Sequence[Layer]) -> OutputGains:
-    """The gain at each layer's output: from gradients, or measured where there are none."""
-    tensors = [layer.output for layer in layers]
-    found = gradient_gains(job.graph, tensors, job.samples)
-    blocked = [tensor for tensor in tensors if tensor.name in found.blocked]
-    measured = measured_gains(job.graph, blocked, job.samples)
-    gains = {}
-    for layer in layers:
-        gain = np.reshape(found.of.get(layer.output.name, measured.get(layer.output.name, 0.0)), -1)
-        by_channel = gain.size == layer.channels and layer.opaque is None
-        gains[layer.name] = gain if by_channel else np.full(layer.channels, gain.mean())
-    causes = {
-        n.name: found.blocked[n.output.name] for n in layers if n.output.name in found.blocked
-    }
-    return OutputGains(gains, causes)
 
 
 def grid_damage(job: Job, built: Built) -> list[Damage]:
@@ -63,22 +36,6 @@ def grid_damage(job: Job, built: Built) -> list[Damage]:
         gain = max([*known, *(missing.get(name, 0.0) for name in names)], default=0.0)
         found.append(Damage(site, frozenset(owners), float(gain * built.errors[site])))
     return found
-
-
-def weight_damage(job: Job, built: Built, names: Sequence[str]) -> dict[str, float]:
-    """The noise that rounding each layer's weights adds, taking its errors as independent."""
-    layers = find_layers(job.graph)
-    gains = output_gains(job, [layers[name] for name in names if not layers[name].nested]).of
-    noise = {}
-    for name in names:
-        layer, seen = layers[name], job.survey.inputs.get(name)
-        steps = np.abs(layer.rows()).max(-1).reshape(-1) / 2.0 ** (
-            built.lowered.weight_bits[name].mean() - 1
-        )
-        power = seen.variance.mean() * layer.columns if seen else 1.0
-        gain = gains[name] if name in gains else np.zeros(1)
-        noise[name] = float(np.mean(gain * steps**2) * power * size(layer.output, job.shapes) / 12)
-    return noise
 
 
 def _owners(built: Built) -> dict[Site, set[str]]:

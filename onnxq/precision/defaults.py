@@ -1,6 +1,6 @@
 """Completing a plan: the user's entries first, then the options, then rules on the graph."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -26,10 +26,24 @@ class Choices:
     open_weights: frozenset[str]  # and those whose weight bits
     open_inputs: frozenset[str] = frozenset()  # and the integer ones whose input bits
 
+    @property
+    def all_open(self) -> bool:
+        """Whether every layer may go all the way to float."""
+        return all(
+            (name in self.open_weights or entry.weight_bits == FLOAT)
+            and (name in self.open_arithmetic or not entry.integer)
+            for name, entry in self.plan.items()
+        )
+
+    def with_nearest(self, names: Iterable[str]) -> "Choices":
+        changed = {name: replace(self.plan[name], rounding="nearest") for name in names}
+        return replace(self, plan={**self.plan, **changed})
+
     def with_float(self, reasons: Mapping[str, str], weights: bool = False) -> "Choices":
         """These layers get float arithmetic, and with `weights` float weights too."""
         changed = {
-            n: LayerPlan(FLOAT if weights else self.plan[n].weight_bits, FLOAT) for n in reasons
+            n: LayerPlan(FLOAT, FLOAT) if weights else replace(self.plan[n], input_bits=FLOAT)
+            for n in reasons
         }
         return replace(self, plan={**self.plan, **changed}, reasons={**self.reasons, **reasons})
 
@@ -61,7 +75,8 @@ def complete_plan(
         elif not entry.integer:
             reasons.setdefault(name, layer.opaque or "the plan says so")
         default = 8 if name in first else activation_bits or 8
-        plan[name] = LayerPlan(weights, FLOAT if name in reasons else entry.input_bits or default)
+        inputs = FLOAT if name in reasons else entry.input_bits or default
+        plan[name] = LayerPlan(weights, inputs, entry.rounding)
         if not (entry.input_bits or activation_bits or name in first or name in reasons):
             open_inputs.add(name)
     choices = Choices(plan, reasons, *map(frozenset, (open_arithmetic, open_weights, open_inputs)))

@@ -16,13 +16,13 @@ from onnxq.graph.builder import Builder
 from onnxq.graph.edit import Editor
 from onnxq.graph.interface import Array
 from onnxq.graph.layers import Layer, find_layers
-from onnxq.pipeline import Job, lower_and_place
+from onnxq.pipeline import Job, Quantization, lower_and_place
 from onnxq.precision.allocator import Bands, ByWidth, Losses
 from onnxq.precision.budget import Budget
 from onnxq.precision.defaults import Choices
 from onnxq.precision.input_losses import input_losses
 from onnxq.precision.nudge import Nudged, blocked_layers
-from onnxq.precision.trials import Trials, try_widths
+from onnxq.precision.trials import Trials, fitted_and_nearest, try_widths
 from onnxq.progress import track
 
 _NARROWEST_TRIED = 4  # widths, and the widest too: past those, a loss follows the squared step
@@ -30,7 +30,8 @@ _LEAST_RUNS = 16  # with few batches, each gets several probes
 _MEASURED_SAMPLES = 8  # each layer with no gradient costs a run on them, at each width
 _MEASURED_PROBES = 8
 _FALL = 0.9  # one more bit leaves at most this share of the loss, whatever chance made it show
-_TINY = 1e-30
+_ROUNDING_SAMPLES = 32
+_TINY, _HUGE = 1e-30, 1e30
 _BANDS = 4  # a large layer's channels are ranked into this many, and may differ in width by band
 
 
@@ -42,15 +43,16 @@ def estimate_losses(
     layers = [layer for name, layer in every.items() if name in choices.open_weights]
     tried = sorted({*budget.widths[:_NARROWEST_TRIED], budget.widths[-1]})
     trials = try_widths(job, lowered, layers, tried, rounding)
-    editor = Editor(graph)
-    for trial in trials:  # a bias of its own, to take a gradient at
-        if trial.rounded[0].shift is not None:
-            editor.set_operand(trial.layer.node, 2, trial.layer.bias)
 
     by_channel, blocked = _by_gradient(graph, trials, judging)
     found = {name: losses.sum(1) for name, losses in by_channel.items()}
     stuck = [trial for trial in trials if trial.layer.name in blocked]
-    found |= _by_running(graph, stuck, judging.first(_MEASURED_SAMPLES))
+    measured = _by_running(graph, stuck, judging)
+    for trial in (trial for trial in stuck if trial.layer.name in measured):
+        # So few runs leave much to chance, so all widths share one loss per squared change.
+        sizes = np.array([np.vdot(change, change) for change, _ in trial.changes()], np.float64)
+        rate = np.mean(measured[trial.layer.name] / np.maximum(sizes, _TINY))
+        found[trial.layer.name] = sizes * rate
     # Each reader of a shared weight saw the effect of changing it for all of them.
     found = {name: loss / len(every[name].weight_tensor.outputs) for name, loss in found.items()}
     weights = _completed(found, {n.name: n.weight.size for n in layers}, tried, budget.widths)
@@ -63,10 +65,25 @@ def estimate_losses(
     return Losses(weights, inputs, blocked | more)
 
 
+def rounding_losses(job: Job, built: Quantization, samples: Samples) -> dict[str, Array]:
+    """What each layer's quantized weights cost: as they were fitted, and rounded to nearest."""
+    graph, samples = built.lowered.graph.copy(), samples.first(_ROUNDING_SAMPLES)
+    layers = [layer for name, layer in find_layers(graph).items() if name in built.encodings.layers]
+    trials = [fitted_and_nearest(job, built, layer) for layer in layers]
+    by_channel, blocked = _by_gradient(graph, trials, samples)
+    found = {name: losses.sum(1) for name, losses in by_channel.items()}
+    found |= _by_running(graph, [t for t in trials if t.layer.name in blocked], samples)
+    return {n.name: np.nan_to_num(found.get(n.name, np.zeros(2)), posinf=_HUGE) for n in layers}
+
+
 def _by_gradient(
     graph: gs.Graph, trials: Sequence[Trials], samples: Samples
 ) -> tuple[dict[str, Array], dict[str, str]]:
     """[widths, tried channels] by layer. Channels round independently, so their losses add up."""
+    editor = Editor(graph)
+    for trial in trials:  # a bias of its own, to take a gradient at
+        if trial.rounded[0].shift is not None:
+            editor.set_operand(trial.layer.node, 2, trial.layer.bias)
     outputs = watch_outputs(graph, samples)
     wrt = sorted({tensor.name for trial in trials for tensor in _constants(trial)})
     backprop = Backprop(Builder.holding(graph), samples.declared, list(outputs), wrt)
@@ -97,6 +114,7 @@ def _effects(trial: Trials, weight: Array, bias: Array | None) -> Iterator[Array
 
 def _by_running(graph: gs.Graph, trials: Sequence[Trials], samples: Samples) -> dict[str, Array]:
     """The same measure for whole layers, from the outputs' real change."""
+    samples = samples.first(_MEASURED_SAMPLES)
     if not trials or not (outputs := watch_outputs(graph, samples)):
         return {}
     model = Nudged(graph, samples, [tensor for trial in trials for tensor in _constants(trial)])
@@ -111,13 +129,10 @@ def _by_running(graph: gs.Graph, trials: Sequence[Trials], samples: Samples) -> 
                     total += float(np.sum(effects**2))
         return total / samples.batches / _MEASURED_PROBES
 
-    found = {}
-    for trial in track(trials, "Measuring each layer's error"):
-        # So few runs leave much to chance, so all widths share one loss per squared change.
-        sizes = np.array([np.vdot(change, change) for change, _ in trial.changes()], np.float64)
-        losses = np.array(list(map(loss, _whole_changes(trial))))
-        found[trial.layer.name] = trial.scale * sizes * np.mean(losses / np.maximum(sizes, _TINY))
-    return found
+    return {
+        trial.layer.name: trial.scale * np.array(list(map(loss, _whole_changes(trial))))
+        for trial in track(trials, "Measuring each layer's error")
+    }
 
 
 def _whole_changes(trial: Trials) -> Iterator[dict[str, Array]]:

@@ -1,30 +1,36 @@
-"""Rescuing a damaged output, with float arithmetic in the layers that make most of its error."""
+"""The float fallback: float arithmetic where it buys most accuracy, and then float weights."""
 
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from itertools import count
 
 import numpy as np
 
+from onnxq.fit.samples import Samples
 from onnxq.graph.interface import Array
 from onnxq.graph.layers import find_layers
 from onnxq.pipeline import Built, Job
-from onnxq.precision.damage import Damage, grid_damage, weight_damage
+from onnxq.precision.damage import Damage, grid_damage
 from onnxq.precision.defaults import Choices, arithmetic_choice
-from onnxq.precision.guard import Health
-from onnxq.scheme.plan import FLOAT, widths_used
+from onnxq.precision.losses import rounding_losses
+from onnxq.scheme.plan import widths_used
 from onnxq.verify.limits import Miss
+from onnxq.verify.output_error import AIM_DB, Health
 
-AIM_DB = 20.0
-RUINED_DB = 6.0
+__all__ = ["AIM_DB", "Attempt", "Tryer", "blame", "rescue"]
+
 _PLENTY_DB = 28.0
 _MARGIN_DB = 1.0
 _LUCK_DB = 8.0
 _ROUNDS = 3
+_LONGEST_STRIDE_DB = 30.0  # estimates are linear, and say little of a larger change
 # The dB that a doubling of the time must buy: short of the aim, and past it.
 _NEEDY_RATE, _CONTENT_RATE = 6.0, 120.0
 _LEAST_GAIN_DB, _LEAST_CONTENT_GAIN_DB = 0.5, 1.5
 # What 8-bit weights are taken to leave, until a second build shows it: 33 dB, or 15% of the noise.
 _WEIGHT_NOISE, _WEIGHT_SHARE = 5e-4, 0.15
+_MISLED_BY = 4.0
+_NOTABLE_SHARE = 0.1  # of the noise, for a remedy to be worth a build
 _PRICES = np.geomspace(1e-3, 1e4, 43)  # of all the noise, in units of the float model's time
 
 
@@ -32,8 +38,9 @@ _PRICES = np.geomspace(1e-3, 1e4, 43)  # of all the noise, in units of the float
 class Attempt:
     choices: Choices
     built: Built
-    health: Health
-    misses: tuple[Miss, ...]  # of the user's own limits
+    health: Health  # of the part that is worst off
+    misses: tuple[Miss, ...]  # of the aim, or of the user's own limits
+    parts: Sequence[Health] = ()
 
     @property
     def shortfall_db(self) -> float:
@@ -50,63 +57,129 @@ class _Option:
     speedup: float
 
 
-def rescue(job: Job, first: Attempt, attempt: Tryer) -> Attempt:
-    """Aim at 20 dB on every part, and go on for as long as the user's own limits are missed."""
-    start = first.choices
-    movable = {name for name in start.open_arithmetic if start.plan[name].integer}
-    # With narrow weights the noise is what the user asked for, and arithmetic does little about it.
-    narrow = any(widths_used(entry.weight_bits) - {8} for entry in start.plan.values())
-    content = narrow or first.health.harm_db >= _PLENTY_DB
-    # Without gradients at hand, looking for a bargain would cost more than the fit did.
-    costly = not job.thorough or bool(first.built.gains.blocked)
-    # A few samples can flatter a model, by about this much.
-    aim = AIM_DB + max(_LUCK_DB / np.sqrt(first.health.samples) - 1, 0)
-    content |= costly and first.health.harm_db >= aim
+def rescue(job: Job, first: Attempt, attempt: Tryer, samples: Samples) -> Attempt:
+    """Go on for as long as something is missed, and then take what accuracy comes cheap.
+
+    `samples` are those that the attempts are judged on.
+    """
     best = first
-    if movable and (first.shortfall_db or not content):
-        best = _float_arithmetic(job, first, movable, attempt, -np.inf if narrow else aim)
-    return _float_weights(job, best, attempt) if best.shortfall_db else best
+    for done in count():
+        # The margin grows, so that estimates that fall short cost few builds.
+        gap = min(
+            best.shortfall_db + _MARGIN_DB * 2 ** min(max(done - 1, 0), 8), _LONGEST_STRIDE_DB
+        )
+        if not best.misses or (choices := _remedied(job, best, gap, samples)) is None:
+            break
+        best = attempt(choices)
+    # With narrow weights the noise is what the user asked for, and arithmetic does little about it.
+    narrow = any(widths_used(entry.weight_bits) - {8} for entry in first.choices.plan.values())
+    # A few samples can flatter a model, by about this much.
+    aim = AIM_DB + max(_LUCK_DB / np.sqrt(samples.count) - 1, 0)
+    # Without gradients at hand, looking for a bargain would cost more than the fit did.
+    costly = not job.thorough or bool(best.built.gains.blocked) or best is not first
+    content = best.health.harm_db >= (aim if costly else _PLENTY_DB)
+    if best.misses or narrow or content or not _movable(best.choices):
+        return best
+    return _bargains(job, best, attempt, aim)
 
 
-def _float_arithmetic(
-    job: Job, first: Attempt, movable: set[str], attempt: Tryer, aim: float
-) -> Attempt:
+def _movable(choices: Choices) -> set[str]:
+    return {name for name in choices.open_arithmetic if choices.plan[name].integer}
+
+
+def _remedied(job: Job, last: Attempt, gap_db: float, samples: Samples) -> Choices | None:
+    """The choices that should cut the noise by `gap_db`, at the least cost. None if all are spent.
+
+    Plain rounding costs nothing, float arithmetic costs time, and float weights cost bytes too.
+    """
+    choices, movable = last.choices, _movable(last.choices)
+    damage = grid_damage(job, last.built) if movable else []
+    losses = rounding_losses(job, last.built, samples)
+    of_grids = sum(grid.noise for grid in damage)
+    # A fit also makes up for earlier layers. That is no error, and plain rounding bounds the rest.
+    noise = {name: float(pair.min()) for name, pair in losses.items()}
+    # The fit minimizes a layer's absolute error. Before a logarithm, that ruins its small values.
+    as_fitted = sum(fitted for fitted, _ in losses.values())
+    misled = [
+        name
+        for name, (fitted, nearest) in losses.items()
+        if fitted > max(_MISLED_BY * nearest, _NOTABLE_SHARE * as_fitted)
+    ]
+    excess = sum(float(np.ptp(losses[name])) for name in misled)
+    if excess < max(as_fitted / 2, of_grids):
+        misled, excess = [], 0.0
+    total = of_grids + sum(noise.values()) + excess
+    allowed = total * 10 ** (-gap_db / 10)
+    room = max(allowed - sum(noise.values()), _NOTABLE_SHARE * sum(noise.values()))
+    choices = choices.with_nearest(misled)
+    free = {
+        name: loss
+        for name, loss in noise.items()
+        if name in choices.open_weights and (name in movable or not choices.plan[name].integer)
+    }
+    if movable and (of_grids > room or not any(free.values())):
+        options = _options(job, choices, movable, damage)
+        enough = (o for o in options if o.floated and o.share * of_grids <= room)
+        floated = next(enough).floated if of_grids > room else frozenset(movable)
+        return choices.with_float(_reasons(floated, damage))
+    if misled or not free:
+        return choices if misled else None
+    kept = sum(noise.values()) - sum(free.values())
+    names = _fewest(job, free, allowed - kept - min(of_grids, _NOTABLE_SHARE * allowed))
+    reasons = {
+        name: f"rounding its weights made {free[name] / total:.0%} of the error, so they stay float"
+        if free[name] >= 0.01 * total > 0
+        else "the accuracy needs its weights in float"
+        for name in names
+    }
+    return choices.with_float(reasons, weights=True)
+
+
+def _fewest(job: Job, noise: Mapping[str, float], allowed: float) -> list[str]:
+    """As few layers as leave no more than `allowed` of the noise, and of those the smallest."""
+    sizes = {name: layer.weight.size for name, layer in find_layers(job.graph).items()}
+    if not any(noise.values()):
+        return list(noise)
+
+    def needed(rank: Callable[[str], float]) -> list[str]:
+        names = sorted(noise, key=rank)
+        spared = np.cumsum([noise[name] for name in names]) <= max(allowed, 0)
+        return names[min(int(spared.sum()), len(names) - 1) :]
+
+    picks = needed(noise.__getitem__), needed(lambda name: noise[name] / sizes[name])
+    return min(picks, key=lambda names: (len(names), sum(sizes[name] for name in names)))
+
+
+def _bargains(job: Job, first: Attempt, attempt: Tryer, aim: float) -> Attempt:
     damage = grid_damage(job, first.built)
-    options = _options(job, first.choices, movable, damage)
+    options = _options(job, first.choices, _movable(first.choices), damage)
     current, best = options[0], first
     grid_share = 1 - min(_WEIGHT_SHARE, _WEIGHT_NOISE / max(first.health.noise, 1e-30))
-    for round_number in range(len(options)):
-        if round_number >= _ROUNDS and not best.shortfall_db:
-            break
+    for _ in range(_ROUNDS):
         later = [option for option in options if option.floated > current.floated]
         left = 1 - grid_share + grid_share * np.array([current.share, *(o.share for o in later)])
         gains = 10 * np.log10(left[0] / left[1:])
-        if (chosen := _pick(later, gains, current, best, aim)) is None:
+        if (chosen := _pick(later, gains, current, aim - best.health.harm_db)) is None:
             break
         tried = attempt(first.choices.with_float(_reasons(chosen.floated, damage)))
-        if not (tried.health.harm < best.health.harm or best.shortfall_db):
+        if tried.misses or tried.health.harm >= best.health.harm:
             break
         removed = 1 - tried.health.harm / max(first.health.harm, 1e-30)
         grid_share = float(np.clip(removed / max(1 - chosen.share, 1e-3), 0.2, 0.9999))
         current, best = chosen, tried
-        if best.health.harm_db >= aim and not best.shortfall_db:
+        if best.health.harm_db >= aim:
             break
     return best
 
 
-def _pick(
-    later: list[_Option], gains: Array, current: _Option, best: Attempt, aim: float
-) -> _Option | None:
-    """The fastest option that should close the gap, or else the best bargain."""
+def _pick(later: list[_Option], gains: Array, current: _Option, missing: float) -> _Option | None:
+    """The fastest option that should gain the `missing` decibels, or else the best bargain."""
     if not later:
         return None
-    missing = max(aim - best.health.harm_db, best.shortfall_db)
     if missing > 0:
         for option, gain in zip(later, gains, strict=True):
-            if gain >= missing + _MARGIN_DB and (option.speedup >= 1 or best.shortfall_db):
+            if gain >= missing + _MARGIN_DB and option.speedup >= 1:
                 return option
-    if best.shortfall_db:
-        return later[-1]
     rate, least = (
         (_NEEDY_RATE, _LEAST_GAIN_DB) if missing > 0 else (_CONTENT_RATE, _LEAST_CONTENT_GAIN_DB)
     )
@@ -129,7 +202,9 @@ def _options(
         floated = frozenset(movable - split.integer) if price else frozenset()
         left = sum(grid.noise for grid in damage if not grid.layers <= floated or not grid.layers)
         options.setdefault(floated, _Option(floated, left / total, split.speedup))
-    options.setdefault(frozenset(movable), _Option(frozenset(movable), 0.0, 1.0))
+    # With every open layer in float, what noise is left is not theirs to remove.
+    last = options.pop(frozenset(movable), _Option(frozenset(movable), 0.0, 1.0))
+    options[last.floated] = replace(last, share=0.0)
     return list(options.values())
 
 
@@ -150,25 +225,3 @@ def _reasons(floated: frozenset[str], damage: Sequence[Damage]) -> dict[str, str
         else "integers would buy too little speed for their error"
         for name in sorted(floated)
     }
-
-
-def _float_weights(job: Job, first: Attempt, attempt: Tryer) -> Attempt:
-    """The last resort for a limit: whole float layers, those with most noise per byte first."""
-    start, layers = first.choices, find_layers(job.graph)
-    names = [
-        name
-        for name, entry in start.plan.items()
-        if name in start.open_weights and entry.weight_bits != FLOAT and not entry.integer
-    ]
-    if not names:
-        return first
-    noise = weight_damage(job, first.built, names)
-    names.sort(key=lambda name: -noise[name] / layers[name].weight.size)
-    left = np.cumsum([noise[name] + 1e-300 for name in reversed(names)])[::-1]
-    best, count = first, 0
-    while best.shortfall_db and count < len(names):
-        allowed = left[count] * 10 ** (-(best.shortfall_db + _MARGIN_DB) / 10)
-        count = max(int(np.sum(left > allowed)), count + 1)
-        reason = "the accuracy limit needs its weights in float"
-        best = attempt(start.with_float(dict.fromkeys(names[:count], reason), weights=True))
-    return best

@@ -6,6 +6,7 @@ from typing import Literal
 import numpy as np
 
 from onnxq.data import Batch
+from onnxq.data.labels import IGNORED
 from onnxq.errors import InputError
 from onnxq.fit.outputs import Watched
 from onnxq.gradient.probes import cross_entropy_gradient, fisher_probe, mse_gradient
@@ -53,21 +54,29 @@ def _probe(loss: Loss, watched: Watched, index: int, rng: np.random.Generator) -
     if loss == "mse":
         errors = fisher_probe(values, OutputKind.OTHER, rng)
         return mse_gradient(errors, np.zeros_like(errors))
-    if watched.kind is OutputKind.OTHER:
+    if not (watched.spec.is_classes and values.size):
         return watched.probe(index, rng)
-    return fisher_probe(values, watched.kind, rng)
+    return watched.spec.from_rows(
+        fisher_probe(watched.spec.rows(values), watched.kind, rng), values
+    )
 
 
 def _from_labels(loss: Loss, values: Array, labels: Array, kind: OutputKind) -> Array:
     axis = _class_axis(values, labels)
     if axis is None:
         return mse_gradient(values, labels)
+    counted = np.expand_dims(labels.reshape(np.delete(values.shape, axis)) != IGNORED, axis)
+    labels = np.where(labels == IGNORED, 0, labels)
     if loss == "cross-entropy":
-        return cross_entropy_gradient(values, labels, kind, axis)
+        return cross_entropy_gradient(values, labels, kind, axis) * counted
     one_hot = -cross_entropy_gradient(np.ones_like(values), labels, OutputKind.PROBABILITIES, axis)
-    return mse_gradient(values, one_hot)
+    return mse_gradient(values, one_hot) * counted
 
 
 def _class_axis(values: Array, labels: Array) -> int | None:
     classes = Classes.of(values, labels)
-    return classes.axis if classes and labels.size != values.size else None
+    return (
+        classes.axis
+        if classes and labels.size * values.shape[classes.axis or 0] == values.size
+        else None
+    )

@@ -61,7 +61,7 @@ def apply_rule(
             continue
         # Float weights have float arithmetic. Once they are small, it is open again.
         reads = FLOAT if after == FLOAT else None if before == FLOAT else entry.input_bits
-        plan[name] = LayerPlan(after, reads)
+        plan[name] = LayerPlan(after, reads, entry.rounding)
         changes.append(Change(name, before, after, _like(layer, new != old, values[name])))
     return Ruling(plan, tuple(changes), tuple(left_alone))
 

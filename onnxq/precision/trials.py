@@ -16,7 +16,7 @@ from onnxq.graph.layers import Layer
 from onnxq.numerics.lattice import WeightRules
 from onnxq.numerics.regression import Evidence, fit_rows
 from onnxq.numerics.steps import StepForm
-from onnxq.pipeline import Job
+from onnxq.pipeline import Job, Quantization
 from onnxq.progress import track
 from onnxq.scheme.lowered import Lowered
 
@@ -64,7 +64,7 @@ def try_widths(
     for layer in track(layers, "Trying widths"):
         form, ranking = LayerForm.of(layer, lowered, job.scheme, None), rankings.get(layer.name)
         tried, evidence = np.arange(layer.channels // layer.groups), None
-        if samples and stream and takes_evidence(layer):
+        if samples and stream and takes_evidence(layer) and layer.name not in lowered.nearest:
             stream.advance(positions[layer.name])
             evidence = gather_evidence(layer, stream.live[layer.input.name], samples)
         if evidence is None:
@@ -76,6 +76,21 @@ def try_widths(
         rounded = _fitted(layer.rows()[:, tried], form.rules, widths, evidence, job.thorough)
         found.append(Trials(layer, tried, rounded, ranking))
     return found
+
+
+def fitted_and_nearest(job: Job, built: Quantization, layer: Layer) -> Trials:
+    """The layer as it was fitted, and with its weights rounded to the nearest value."""
+    encoded, grid = built.encodings.layers[layer.name], built.encodings.input_grid
+    read = grid(built.placement, layer.name)
+    form = LayerForm.of(layer, built.lowered, job.scheme, read.step if read else None)
+    rounded = []
+    for each in (encoded, fit_layer(form, None, correcting=False)):
+        steps, shift = each.steps.reshape(layer.groups, -1, 1), None
+        if takes_evidence(layer):
+            bias = 0 if each.bias is None else each.bias * (each.steps * read.step if read else 1)
+            shift = (bias - layer.bias).astype(np.float32).reshape(steps.shape)
+        rounded.append(Rounded(layer.rows(each.codes), steps, shift))
+    return Trials(layer, np.arange(layer.channels // layer.groups), rounded)
 
 
 def _rankings(graph: gs.Graph, layers: Sequence[Layer], samples: Samples) -> dict[str, Array]:

@@ -13,6 +13,8 @@ def show(out: Console, result: Checked) -> None:
         say(out)
         say(out, figures.entry_text(result.layers), "bold")
         say(out)
+    for note in result.notes:
+        say(out, note)
     say(out, f"{figures.samples_text(result)}:")
     table(out, figures.HEADERS, figures.comparison_rows(result), numeric=(1, 2))
     if result.changes:

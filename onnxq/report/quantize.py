@@ -21,7 +21,8 @@ def show(out: Console, result: Quantized) -> None:
     say(out, f"{result.samples_text}:")
     rows = comparison_rows(result)
     rows.insert(1, ("Bits per weight", "", f"{result.average_bits:.3g}", ""))
-    weakest, lowest = result.weakest_part, result.weakest
-    if lowest is None or abs(weakest.sqnr_db - (lowest.sqnr_db or 0)) > 0.1:
-        rows.append(("Weakest part", "", f"{weakest.sqnr_db:.1f} dB", weakest.part))
+    weakest = result.weakest_part
+    listed = (part for output in result.outputs for part in output.parts)
+    if not any(p.part == weakest.part and abs(p.sqnr_db - weakest.sqnr_db) < 0.1 for p in listed):
+        rows.append(("Weakest part", "", f"{weakest.sqnr_db:.1f} dB", weakest.part.rstrip(",")))
     table(out, HEADERS, rows, numeric=(1, 2))

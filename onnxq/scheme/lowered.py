@@ -18,11 +18,13 @@ class Lowered:
     input_bits: dict[str, int]  # for each layer with integer arithmetic
     # Where one channel of the model became several in a row, how many.
     phases: dict[str, int] = field(default_factory=dict)
+    nearest: frozenset[str] = frozenset()  # the layers whose weights are rounded without data
 
     @classmethod
     def of(cls, graph: gs.Graph, plan: Plan) -> "Lowered":
         """A copy of the graph that shares its weights, under a plan with every choice made."""
-        lowered = cls(graph.copy(), {}, {})
+        nearest = frozenset(name for name, entry in plan.items() if entry.rounding)
+        lowered = cls(graph.copy(), {}, {}, nearest=nearest)
         for name, layer in find_layers(lowered.graph).items():
             if (bits := bits_per_weight(layer, plan[name].weight_bits)) is not None:
                 lowered.weight_bits[name] = bits

@@ -33,6 +33,7 @@ class LayerPlan:
 
     weight_bits: WeightBits | None = None
     input_bits: InputBits | None = None  # "float" means float arithmetic, on weights still small
+    rounding: Literal["nearest"] | None = None  # in place of the fit to the data
 
     @property
     def integer(self) -> bool:

@@ -16,11 +16,12 @@ from onnxq.graph.interface import Array
 from onnxq.graph.layers import Layer
 from onnxq.scheme.plan import Float, LayerPlan, PerWeight, Plan, WeightBits
 
-VERSION = 1
+VERSION = 2  # which added `rounding`. A plan without it is written as version 1.
 _Width = Annotated[int, Field(ge=2, le=8, strict=True)]
 _FORMS = {
     "weight_bits": 'a width from 2 to 8, a list with one per channel, or "float"',
     "input_bits": 'a width from 2 to 8, or "float"',
+    "rounding": '"nearest", or leave it out',
 }
 
 
@@ -37,10 +38,11 @@ class _Masked(_Strict):
 class _Entry(_Strict):
     weight_bits: _Width | Float | tuple[_Width, ...] | _Masked | None = None
     input_bits: _Width | Float | None = None
+    rounding: Literal["nearest"] | None = None
 
 
 class _File(_Strict):
-    version: Literal[1]
+    version: Literal[1, 2]
     masks: str | None = None
     layers: dict[str, _Entry]
 
@@ -59,10 +61,11 @@ def save_plan(plan: Plan, path: Path) -> None:
             key = f"mask{len(masks)}"
             masks[key] = bits.mask
             bits = {"high": bits.high, "low": bits.low, "mask": key}
-        fields = {"weight_bits": bits, "input_bits": entry.input_bits}
+        fields = {"weight_bits": bits, "input_bits": entry.input_bits, "rounding": entry.rounding}
         given = {key: value for key, value in fields.items() if value is not None}
         lines.append(f"  {json.dumps(name, ensure_ascii=False)}: {json.dumps(given)}")
-    head = {"version": VERSION, **({"masks": masks_path(path.resolve()).name} if masks else {})}
+    version = VERSION if any(entry.rounding for entry in plan.values()) else 1
+    head = {"version": version, **({"masks": masks_path(path.resolve()).name} if masks else {})}
     text = json.dumps(head)[:-1] + ', "layers": {\n' + ",\n".join(lines) + "\n}}\n"
     with staged(path) as draft:
         draft.write_text(text, encoding="utf-8", newline="\n")
@@ -74,7 +77,7 @@ def load_plan(path: Path, layers: Mapping[str, Layer]) -> Plan:
     """The plan's entries, checked against the model's layers."""
     content = read_json(path, "plan")
     if isinstance(content, dict) and "version" in content:
-        check_version(f"The plan {path}", content["version"], VERSION)
+        check_version(f"The plan {path}", content["version"], VERSION, oldest=1)
     try:
         parsed = _File.model_validate(content)
     except ValidationError as error:
@@ -98,7 +101,7 @@ def load_plan(path: Path, layers: Mapping[str, Layer]) -> Plan:
                 f"The plan {path} gives {name!r} {len(bits)} widths, but it has "
                 f"{layers[name].channels} output channels. Give one for each, or a single number."
             )
-        plan[name] = LayerPlan(bits, entry.input_bits)
+        plan[name] = LayerPlan(bits, entry.input_bits, entry.rounding)
     return plan
 
 

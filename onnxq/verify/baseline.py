@@ -4,8 +4,11 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
+import onnx
+
 from onnxq.data import Dataset
 from onnxq.errors import InputError
+from onnxq.graph.watch import is_ragged
 from onnxq.verify.baseline_file import (
     VERSION,
     Data,
@@ -67,16 +70,31 @@ class Baseline:
             )
         return cls(path, record)
 
-    def changes(self, found: Comparison) -> tuple[Change, ...]:
-        """A figure that only one side has cannot be checked, and that is an error."""
-        allowed = self.record.tolerances
-        now = {change.figure: change.now for change in _unchanged(_figures(found), allowed)}
-        then = {change.figure: change for change in _unchanged(self.record.figures, allowed)}
-        if _METRIC in then.keys() ^ now.keys():
+    def check_fits(self, model: onnx.ModelProto, has_metric: bool) -> None:
+        """What can be told before anything is measured."""
+        figures = self.record.figures
+        if (figures.metric is not None) != has_metric:
             raise InputError(
-                f"The baseline {self.path} was made {'with' if _METRIC in then else 'without'} a "
+                f"The baseline {self.path} was made {'without' if has_metric else 'with'} a "
                 f"metric of your own. Check it in the same way, {_REWRITE}"
             )
+        kept = figures.sqnr_db.keys() | figures.equal.keys() | figures.reshaped.keys()
+        outputs = {value.name for value in model.graph.output}
+        if kept - outputs or (outputs - kept and not is_ragged(model)):
+            raise InputError(
+                f"The baseline {self.path} is of the outputs {sorted(kept)}, and these models have "
+                f"{sorted(outputs)}. Give the baseline's own models, {_REWRITE}"
+            )
+
+    def changes(self, found: Comparison) -> tuple[Change, ...]:
+        """A figure that only one side has cannot be checked, and that is an error."""
+        allowed, figures = self.record.tolerances, _figures(found)
+        if self.record.version == 1:  # it knew fewer figures, and no classes per token or pixel
+            unknown: dict[str, object] = {"channel_sqnr_db": {}, "reshaped": {}}
+            unknown |= {"agreement": None} if self.record.figures.agreement is None else {}
+            figures = figures.model_copy(update=unknown)
+        now = {change.figure: change.now for change in _unchanged(figures, allowed)}
+        then = {change.figure: change for change in _unchanged(self.record.figures, allowed)}
         if lost := [name for name in then if name not in now]:
             raise InputError(
                 f"{lost[0]} is in the baseline {self.path}, but cannot be measured on these "
@@ -91,7 +109,7 @@ class Baseline:
 
 def write_baseline(path: Path, data: Dataset, found: Comparison, tolerances: Tolerances) -> None:
     identity, figures = _identity(data), _figures(found)
-    if figures == Figures(bytes=found.bytes):
+    if not (figures.sqnr_db or figures.equal or figures.metric is not None):
         raise InputError(
             "No output has the same shape in both models, so there is no accuracy to keep in a "
             "baseline. Pass a metric of your own in Python."
@@ -115,6 +133,10 @@ def _figures(found: Comparison) -> Figures:
         agreement=short(found.agreement),
         metric=found.metric,
         sqnr_db={o.name: round(o.sqnr_db, _DIGITS) for o in found.outputs if o.sqnr_db is not None},
+        channel_sqnr_db={
+            o.name: round(o.channel.sqnr_db, _DIGITS) for o in found.outputs if o.channel
+        },
+        reshaped={o.name: round(o.reshaped, _DIGITS) for o in found.outputs if found.ragged},
         equal={o.name: round(o.equal, _DIGITS) for o in found.outputs if o.equal is not None},
     )
 
@@ -129,6 +151,14 @@ def _unchanged(figures: Figures, allowed: Tolerances) -> Iterator[Change]:
         ("Top-1 agreement", "%", figures.agreement, -points),
         *((f"SQNR of {o}", " dB", db, -allowed.sqnr_db) for o, db in figures.sqnr_db.items()),
         *((f"Equal values of {o}", "%", share, -points) for o, share in figures.equal.items()),
+        *(
+            (f"Weakest channel of {o}", " dB", db, -allowed.channel_sqnr_db)
+            for o, db in figures.channel_sqnr_db.items()
+        ),
+        *(
+            (f"Batches with the shape of {o}", "%", 100 - share, -allowed.reshaped_points)
+            for o, share in figures.reshaped.items()
+        ),
     ]
     for name, unit, value, margin in margins:
         if value is not None:

@@ -9,7 +9,7 @@ from pydantic import BaseModel, ConfigDict, Field, ValidationError
 from onnxq.errors import InputError, nearest
 from onnxq.files import check_version, read_json, write_text
 
-VERSION: Literal[1] = 1
+VERSION: Literal[2] = 2  # which added the weakest channels, and the batches of another shape
 _Tolerance = Annotated[float, Field(ge=0)]
 _Count = Annotated[int, Field(gt=0, lt=2**53, strict=False)]  # some tools write 1000.0
 _Percent = Annotated[float, Field(ge=0, le=100)]
@@ -30,7 +30,9 @@ class Figures(_Strict):
     agreement: _Percent | None = None
     metric: float | None = None
     sqnr_db: dict[str, float] = {}  # by output
+    channel_sqnr_db: dict[str, float] = {}
     equal: dict[str, _Percent] = {}
+    reshaped: dict[str, _Percent] = {}
 
 
 class Tolerances(_Strict):
@@ -39,10 +41,12 @@ class Tolerances(_Strict):
     agreement_points: _Tolerance = 1.0
     metric_percent: _Tolerance = 0.5
     sqnr_db: _Tolerance = 1.0
+    channel_sqnr_db: _Tolerance = 3.0
+    reshaped_points: _Tolerance = 5.0
 
 
 class Record(_Strict):
-    version: Literal[1]
+    version: Literal[1, 2]
     data: Data
     figures: Figures
     tolerances: Tolerances = Tolerances()
@@ -52,7 +56,7 @@ def load_record(path: Path) -> Record:
     content = read_json(path, "baseline")
     if not isinstance(content, dict) or "version" not in content:
         raise InputError(f"{path} is not a baseline. Give a file that --update-baseline wrote.")
-    check_version(f"The baseline {path}", content["version"], VERSION)
+    check_version(f"The baseline {path}", content["version"], VERSION, oldest=1)
     try:
         return Record.model_validate(content)
     except ValidationError as error:

@@ -3,11 +3,11 @@
 from dataclasses import dataclass
 
 import numpy as np
-from scipy.special import log_softmax
 
 from onnxq.errors import LabelError
 from onnxq.graph.interface import Array
-from onnxq.graph.output_kinds import LEAST_PROBABILITY, OutputKind, output_kind
+from onnxq.graph.output_kinds import OutputKind, output_kind
+from onnxq.verify.output_error import log_probabilities
 
 
 @dataclass(frozen=True)
@@ -53,13 +53,9 @@ class Classes:
 
     def divergence(self, expected: Array, got: Array) -> Array:
         """KL(expected ‖ got) of each row."""
-        p, q = (self._logs(self.last(output).astype(np.float64)) for output in (expected, got))
+        kind = OutputKind.PROBABILITIES if self.probabilities else OutputKind.LOGITS
+        p, q = (log_probabilities(self.last(v).astype(np.float64), kind) for v in (expected, got))
         return np.sum(np.exp(p) * np.where(np.isfinite(p), p - q, 0), axis=-1).reshape(-1)
-
-    def _logs(self, output: Array) -> Array:
-        if self.probabilities:
-            return np.log(np.maximum(output, LEAST_PROBABILITY))
-        return log_softmax(output, axis=-1)
 
 
 def is_column(output: Array, labels: Array | None) -> bool:

@@ -1,26 +1,34 @@
 """Running two models side by side."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
+from itertools import chain
 from pathlib import Path
 
+import numpy as np
 import onnx
+from onnx.helper import tensor_dtype_to_np_dtype
 
 from onnxq.data import Batch, Dataset
 from onnxq.emit.records import IntegerIO
 from onnxq.errors import InputError, LabelError
 from onnxq.fit.samples import example_feed, takes_batches, values_in
+from onnxq.fit.specs import Kinds, check_kinds, output_specs
 from onnxq.graph.interface import Array, input_specs
+from onnxq.graph.load import load_graph
+from onnxq.graph.output_kinds import OutputSpec
 from onnxq.graph.program import Program
 from onnxq.graph.read import ModelSource, read_model
 from onnxq.graph.save import model_bytes
+from onnxq.graph.watch import is_ragged
 from onnxq.progress import announce
 from onnxq.runtime.measure import count_kernels, latencies
 from onnxq.runtime.session import Session, has_random_ops
-from onnxq.verify.fidelity import Fidelity, Tally, real_rows
+from onnxq.verify.fidelity import Fidelity, Tally, as_array, real_rows
 from onnxq.verify.metric import Metric, apply_metric
 
 Outputs = dict[str, Array]
+Specs = Mapping[str, OutputSpec]
 
 _VALUES_PER_BATCH = 2**20  # of the inputs
 _LARGEST_BATCH = 16
@@ -82,6 +90,7 @@ class Comparison(Fidelity):
             "outputs": {
                 o.name: {
                     "sqnr_db": _rounded(o.sqnr_db),
+                    "channel_sqnr_db": _rounded(o.channel.sqnr_db if o.channel else None),
                     "equal": _rounded(o.equal),
                     "reshaped": _rounded(o.reshaped),
                 }
@@ -91,9 +100,13 @@ class Comparison(Fidelity):
 
 
 def compare(
-    reference: Subject, candidate: Subject, data: Dataset, metric: Metric | None = None
+    reference: Subject,
+    candidate: Subject,
+    data: Dataset,
+    metric: Metric | None = None,
+    specs: Specs | None = None,
 ) -> Comparison:
-    fidelity = measure_fidelity(reference, candidate, data, metric)
+    fidelity = measure_fidelity(reference, candidate, data, metric, specs)
     announce("Timing both models")
     float_seconds, seconds = latencies(
         *(
@@ -114,21 +127,45 @@ def compare(
 
 
 def measure_fidelity(
-    reference: Subject, candidate: Subject, data: Dataset, metric: Metric | None = None
+    reference: Subject,
+    candidate: Subject,
+    data: Dataset,
+    metric: Metric | None = None,
+    specs: Specs | None = None,
 ) -> Fidelity:
     """Only a metric makes this keep the outputs. It also takes over the meaning of the labels."""
+    specs = reference_specs(reference, data) if specs is None else specs
     try:
-        return replace(_fidelity(reference, candidate, data, metric), label_fault=data.label_fault)
+        found = _fidelity(reference, candidate, data, metric, specs)
     except LabelError as error:
         if data.needs_labels:
             raise
-        return measure_fidelity(reference, candidate, data.without_labels(str(error)), metric)
+        data = data.without_labels(str(error))
+        found = _fidelity(reference, candidate, data, metric, specs)
+    return replace(found, label_fault=data.label_fault, ragged=is_ragged(reference.interface))
+
+
+def reference_specs(reference: Subject, data: Dataset, kinds: Kinds = ()) -> Specs:
+    """What each output holds, from a random few of the samples."""
+    model, session = reference.interface, Session(reference.runnable)
+    check_kinds(kinds, model)
+    ports = IntegerIO.of(model)
+    runs = (
+        (b, {n: as_array(v) for n, v in ports.decode(session.run(ports.encode(b.feed))).items()})
+        for b in data.shuffled(0).batches(1)
+    )
+    first = next(runs)  # the runtime refuses a malformed model before its graph is read
+    hollow = {
+        t.name: np.broadcast_to(np.zeros((), tensor_dtype_to_np_dtype(t.data_type)), tuple(t.dims))
+        for t in model.graph.initializer
+    }
+    return output_specs(load_graph(Program(model, hollow)).outputs, chain([first], runs), kinds)
 
 
 def _fidelity(
-    reference: Subject, candidate: Subject, data: Dataset, metric: Metric | None
+    reference: Subject, candidate: Subject, data: Dataset, metric: Metric | None, specs: Specs
 ) -> Fidelity:
-    tally = Tally()
+    tally = Tally(specs)
     kept: tuple[list[Outputs], list[Outputs]] = [], []
     labels: list[Array] = []
     for batch, expected, got in side_by_side(reference, candidate, data):

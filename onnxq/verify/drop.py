@@ -26,10 +26,11 @@ def drop_of(found: Fidelity) -> Drop:
     """Of the user's metric if there is one, of top-1 if there are labels, and else of agreement."""
     if found.metric is not None and found.float_metric is not None:
         return Drop("metric", found.float_metric - found.metric, None, found.samples)
-    if found.agreement is None:
+    if found.agreement is None or (found.top1 is None and not found.sure_of_classes):
         raise InputError(
-            "--max-drop needs a first output that holds classes. "
-            "Give `metric` in Python, or use --size with --min-sqnr."
+            "--max-drop needs a first output that holds classes, and neither the model nor labels "
+            "show that it does. If it does, give --output-kind classes. Otherwise give `metric` in "
+            "Python, or use --size with --min-sqnr."
         )
     # The pixels or tokens of one sample err together, so each sample counts once.
     count = min(found.samples, found.decisions)

@@ -1,18 +1,18 @@
 """How close a model's outputs are to the float model's, summed as the batches go by."""
 
-import math
 from collections import Counter
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 
 from onnxq.data import Batch
+from onnxq.data.labels import IGNORED, LabelTally
 from onnxq.graph.interface import Array
+from onnxq.graph.output_kinds import OutputKind, OutputSpec
 from onnxq.verify.classes import Classes, as_two_classes, is_column
-
-# JSON has no infinity. These stand for identical outputs, and for ones that are not numbers.
-_BEST_DB, _WORST_DB = 200.0, -200.0
+from onnxq.verify.output_error import Health, OutputError
 
 
 @dataclass(frozen=True)
@@ -21,6 +21,20 @@ class OutputScore:
     sqnr_db: float | None  # for float outputs
     equal: float | None  # percent of values, for the others
     reshaped: float = 0.0  # percent of batches with another shape than float's; they are left out
+    parts: tuple[Health, ...] = ()  # of a float output: the whole, and its weakest channel
+    lost_numbers: bool = False  # it has NaN or infinity where the float model has a number
+    float_nan: bool = False  # the float model has NaN in it, or no finite value at all
+
+    @property
+    def reshaped_text(self) -> str:
+        return (
+            f"The output {self.name!r} has another shape than the float model's in "
+            f"{self.reshaped:.0f}% of the batches."
+        )
+
+    @property
+    def channel(self) -> Health | None:
+        return self.parts[1] if len(self.parts) > 1 else None
 
 
 @dataclass(frozen=True)
@@ -39,6 +53,20 @@ class Fidelity:
     float_metric: float | None = None  # the user's own, where one was given
     metric: float | None = None
     label_fault: str = ""  # why the data's labels were left out
+    label_doubt: str = ""  # why they cannot be the float model's
+    learned_labels: bool = False  # they are this model's, though, as after training for a new task
+    sure_of_classes: bool = False  # the model or the user shows that the first output holds them
+    ragged: bool = False  # the model's sizes follow from values, as a detector's count of boxes
+
+    @property
+    def faults(self) -> list[str]:
+        """What is wrong with the outputs, whatever the limits."""
+        found = [
+            f"The output {o.name!r} has NaN or infinity where the float model has numbers."
+            for o in self.outputs
+            if o.lost_numbers
+        ]
+        return found + [o.reshaped_text for o in self.outputs if o.reshaped and not self.ragged]
 
     @property
     def sqnr_db(self) -> float | None:
@@ -49,32 +77,6 @@ class Fidelity:
     def weakest(self) -> OutputScore | None:
         scored = (output for output in self.outputs if output.sqnr_db is not None)
         return min(scored, key=lambda output: output.sqnr_db or 0.0, default=None)
-
-
-def decibels(signal: float, noise: float) -> float:
-    if noise == 0:
-        return _BEST_DB
-    ratio = signal / noise
-    return min(max(10 * math.log10(ratio), _WORST_DB), _BEST_DB) if ratio > 0 else _WORST_DB
-
-
-@dataclass
-class Noise:
-    """Powers, summed over batches."""
-
-    signal: float = 0.0
-    noise: float = 0.0
-
-    def add(self, expected: Array, got: Array) -> "Noise":
-        if not (finite := np.isfinite(expected)).all():  # a mask's -inf is neither
-            expected, got = expected[finite], got[finite]
-        self.signal += float(np.square(expected, dtype=np.float64).sum())
-        self.noise += float(np.square(np.subtract(expected, got, dtype=np.float64)).sum())
-        return self
-
-    @property
-    def sqnr_db(self) -> float:
-        return decibels(self.signal, self.noise)
 
 
 def as_array(output: Any) -> Array:
@@ -96,76 +98,121 @@ def real_rows(output: Any, batch: Batch) -> Array:
 
 @dataclass
 class Tally:
+    specs: Mapping[str, OutputSpec] = field(default_factory=dict)
     samples: int = 0
     classes: Classes | None = None
+    _errors: dict[str, OutputError] = field(default_factory=dict)
     _by_output: dict[str, Counter[str]] = field(default_factory=dict)
     _sums: Counter[str] = field(default_factory=Counter)
+    _labels: tuple[LabelTally, ...] = field(default_factory=lambda: (LabelTally(), LabelTally()))
     # A lone score per sample is kept, since only all of them show whether it is a probability.
     _columns: list[Array] = field(default_factory=list)  # each is (expected, got, labels)
 
     def add(self, expected: dict[str, Array], got: dict[str, Array], batch: Batch) -> None:
         for name, values in expected.items():
             self._by_output.setdefault(name, Counter()).update(_differences(values, got[name]))
+            if values.dtype.kind == "f" and values.shape == got[name].shape:
+                error = OutputError(name, self.specs.get(name, OutputSpec()))
+                self._errors.setdefault(name, error).add(values, got[name])
         first = next(iter(expected))
         if not self.samples:
-            self.classes = Classes.of(expected[first], batch.labels)
+            self.classes = _classes(expected[first], self.specs.get(first), batch.labels)
         self.samples += batch.count
         if not expected[first].size or expected[first].shape != got[first].shape:
             return
         if self.classes:
-            self._sums.update(_choices(self.classes, expected[first], got[first], batch.labels))
+            self._add_choices(self.classes, expected[first], got[first], batch.labels)
         elif batch.labels is not None and is_column(expected[first], batch.labels):
             self._columns.append(
                 np.stack([v.ravel() for v in (expected[first], got[first], batch.labels)])
             )
 
     def total(self) -> Fidelity:
-        sums = self._sums or Counter(_binary_choices(self._columns))
-        decisions = sums["decisions"]
+        if self._columns:
+            expected, got, labels = np.concatenate(self._columns, axis=1)
+            if np.isin(labels, (0, 1, IGNORED)).all():
+                self._add_choices(*as_two_classes(expected, got), labels)
+        sums, self._columns = self._sums, []
 
-        def mean(key: str, unit: float = 100) -> float | None:
-            return unit * sums[key] / decisions if key in sums else None
+        def mean(key: str, count: str, unit: float = 100) -> float | None:
+            return unit * sums[key] / sums[count] if key in sums and sums[count] else None
 
-        outputs = tuple(_score(name, found) for name, found in self._by_output.items())
-        figures = mean("kl", 1), mean("agreed"), mean("float_hits"), mean("hits")
-        return Fidelity(self.samples, outputs, *figures, decisions, sums["lost"], sums["gained"])
+        outputs = tuple(
+            _score(n, found, self._errors.get(n)) for n, found in self._by_output.items()
+        )
+        first = self.specs.get(outputs[0].name, OutputSpec())
+        return Fidelity(
+            self.samples,
+            outputs,
+            mean("kl", "choices", 1),
+            mean("agreed", "choices"),
+            mean("float_hits", "labels"),
+            mean("hits", "labels"),
+            sums["labels"] or sums["choices"],
+            sums["lost"],
+            sums["gained"],
+            label_doubt=self._labels[0].fault(),
+            learned_labels=not self._labels[1].fault(),
+            sure_of_classes=first.is_classes or outputs[0].equal is not None,
+        )
+
+    def _add_choices(
+        self, classes: Classes, expected: Array, got: Array, labels: Array | None
+    ) -> None:
+        tops = classes.top(expected), classes.top(got)
+        sums: dict[str, Any] = {"choices": tops[0].size, "agreed": int(np.sum(tops[0] == tops[1]))}
+        if classes.axis is not None:
+            with np.errstate(invalid="ignore"):
+                divergence = classes.divergence(expected, got)
+            sums["kl"] = float(np.nan_to_num(divergence, nan=1e9, posinf=1e9).sum())
+        if labels is not None:
+            before, after = classes.hits(expected, labels), classes.hits(got, labels)
+            counted = {
+                "labels": labels != IGNORED,
+                "float_hits": before,
+                "hits": after,
+                "lost": before & ~after,
+                "gained": after & ~before,
+            }
+            sums |= {key: int(hits.sum()) for key, hits in counted.items()}
+            for tally, top in zip(self._labels, tops, strict=True):
+                tally.add(top, labels)
+        self._sums.update(sums)
 
 
-def _differences(expected: Array, got: Array) -> dict[str, Any]:
+def _classes(output: Array, spec: OutputSpec | None, labels: Array | None) -> Classes | None:
+    if labels is not None or output.dtype.kind != "f":
+        return Classes.of(output, labels)
+    if spec is None or not spec.may_be_classes:
+        return None
+    rank = max(output.ndim, -spec.axes[0])
+    return Classes(rank + spec.axes[0], spec.kind is OutputKind.PROBABILITIES, rank)
+
+
+def _differences(expected: Array, got: Array) -> dict[str, int]:
     if expected.shape != got.shape:
         return {"batches": 1, "reshaped": 1}
+    batches = int(expected.size > 0)  # two empty results show nothing
     if expected.dtype.kind != "f":
-        return {"batches": 1, "values": expected.size, "equal": int(np.sum(expected == got))}
-    return {"batches": 1, **vars(Noise().add(expected, got))}
+        return {"batches": batches, "values": expected.size, "equal": int(np.sum(expected == got))}
+    finite = np.isfinite(expected)
+    return {
+        "batches": batches,
+        "finite": int(finite.any()),
+        "float_nan": int(np.isnan(expected).any()),
+        "lost": int(
+            not np.isfinite(got).all(where=finite) or np.isnan(got[np.isinf(expected)]).any()
+        ),
+    }
 
 
-def _choices(classes: Classes, expected: Array, got: Array, labels: Array | None) -> dict[str, Any]:
-    agreed = classes.top(expected) == classes.top(got)
-    sums: dict[str, Any] = {"decisions": agreed.size, "agreed": int(agreed.sum())}
-    if classes.axis is not None:
-        with np.errstate(invalid="ignore"):
-            divergence = classes.divergence(expected, got)
-        sums["kl"] = float(np.nan_to_num(divergence, nan=1e9, posinf=1e9).sum())
-    if labels is not None:
-        before, after = classes.hits(expected, labels), classes.hits(got, labels)
-        counted = {
-            "float_hits": before,
-            "hits": after,
-            "lost": before & ~after,
-            "gained": after & ~before,
-        }
-        sums |= {key: int(hits.sum()) for key, hits in counted.items()}
-    return sums
-
-
-def _binary_choices(columns: list[Array]) -> dict[str, Any]:
-    if not columns:
-        return {}
-    expected, got, labels = np.concatenate(columns, axis=1)
-    return _choices(*as_two_classes(expected, got), labels) if np.isin(labels, (0, 1)).all() else {}
-
-
-def _score(name: str, sums: Counter[str]) -> OutputScore:
-    sqnr = decibels(sums["signal"], sums["noise"]) if "signal" in sums else None
-    equal = 100 * sums["equal"] / sums["values"] if sums["values"] else None
-    return OutputScore(name, sqnr, equal, 100 * sums["reshaped"] / sums["batches"])
+def _score(name: str, sums: Counter[str], error: OutputError | None) -> OutputScore:
+    return OutputScore(
+        name,
+        error.whole.sqnr_db if error else None,
+        100 * sums["equal"] / sums["values"] if sums["values"] else None,
+        100 * sums["reshaped"] / max(sums["batches"], 1),
+        tuple(error.parts()) if error else (),
+        sums["lost"] > 0,
+        sums["float_nan"] > 0 or bool(error and sums["batches"] and not sums["finite"]),
+    )

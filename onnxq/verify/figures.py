@@ -1,6 +1,6 @@
 """A comparison's figures as text, beside the float model's."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from statistics import median
 
 from onnxq.verify.baseline import Change
@@ -37,7 +37,7 @@ def comparison_rows(found: Comparison) -> list[tuple[str, str, str, str]]:
             f"speed-up {found.speedup:.2f}×",
         ),
         ("Kernels", "", kernels, ""),
-        *map(_output_row, found.outputs),
+        *(row for output in found.outputs for row in _output_rows(output)),
     ]
     if found.kl is not None:
         rows.append(("KL divergence", "", f"{found.kl:.3g}", ""))
@@ -89,11 +89,15 @@ def time_text(seconds: float) -> str:
     return f"{seconds * 1e3:.2f} ms" if seconds >= 1e-3 else f"{seconds * 1e6:.0f} µs"
 
 
-def _output_row(output: OutputScore) -> tuple[str, str, str, str]:
+def _output_rows(output: OutputScore) -> Iterator[tuple[str, str, str, str]]:
     remark = f"{output.reshaped:.0f}% of batches had another shape" if output.reshaped else ""
     if output.equal is not None:
-        return f"Equal values of {output.name}", "", f"{output.equal:.2f}%", remark
-    return f"SQNR of {output.name}", "", decibel_text(output.sqnr_db), remark
+        yield f"Equal values of {output.name}", "", f"{output.equal:.2f}%", remark
+    else:
+        yield f"SQNR of {output.name}", "", decibel_text(output.sqnr_db), remark
+    if output.channel:
+        weakest = decibel_text(output.channel.sqnr_db)
+        yield f"Weakest channel of {output.name}", "", weakest, "about its mean"
 
 
 def _findings(layer: LayerError) -> tuple[str, ...]:

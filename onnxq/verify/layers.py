@@ -20,7 +20,7 @@ from onnxq.graph.walk import model_nodes
 from onnxq.graph.watch import pinned_tensors
 from onnxq.progress import announce
 from onnxq.verify.counterparts import find_counterparts
-from onnxq.verify.fidelity import Noise
+from onnxq.verify.output_error import Noise
 from onnxq.verify.own_noise import noise_by_layer
 from onnxq.verify.taps import Taps
 

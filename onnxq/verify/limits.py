@@ -1,13 +1,16 @@
 """The accuracy limits that a user can set."""
 
 import math
-from dataclasses import dataclass
+from collections.abc import Iterable
+from dataclasses import dataclass, replace
 
 from onnxq.errors import InputError
 from onnxq.verify.fidelity import Fidelity
+from onnxq.verify.output_error import AIM_DB, Health
 
 SLACK = 1e-9  # percentages are ratios of whole numbers, and a limit that is just met is met
-UNKNOWN_GAP_DB = 3.0
+UNKNOWN_GAP_DB, _FAR_DB = 3.0, 30.0
+_MOST_RESHAPED = 50.0  # percent of batches, where sizes follow from values
 
 
 @dataclass(frozen=True)
@@ -27,7 +30,15 @@ class Limits:
 
     def missed_by(self, found: Fidelity) -> list[Miss]:
         """A limit that cannot be measured is an error, never a pass."""
-        misses = []
+        misses = [Miss(fault, _FAR_DB) for fault in found.faults]
+        if misses:
+            return misses
+        # Figures leave out the batches of another shape, and must rest on most of the data.
+        judged = found.outputs if self.min_sqnr is not None else found.outputs[:1]
+        if self and (found.metric is None or self != Limits(self.max_drop)):
+            left_out = (o for o in judged if o.reshaped > _MOST_RESHAPED)
+            if misses := [Miss(o.reshaped_text, UNKNOWN_GAP_DB) for o in left_out]:
+                return misses
         if self.min_sqnr is not None:
             misses += _sqnr_misses(found, self.min_sqnr)
         if self.min_agreement is not None:
@@ -43,20 +54,58 @@ def _sqnr_misses(found: Fidelity, limit: float) -> list[Miss]:
             "--min-sqnr needs a float output whose shape is the same in both models. "
             "Use --min-agreement, or leave the limit out."
         )
-    return [
-        Miss(
-            f"The output {o.name!r} has an SQNR of {o.sqnr_db:.1f} dB, under the limit of "
-            f"{limit:g} dB.",
-            limit - o.sqnr_db,
-        )
+    silent = [  # where the float model gives only zeros, any noise is too much
+        Miss(f"The output {o.name!r} has an SQNR of {o.sqnr_db:.1f} dB{_under(limit)}", _FAR_DB)
         for o in found.outputs
-        if o.sqnr_db is not None and o.sqnr_db < limit
+        if o.sqnr_db is not None and o.sqnr_db < limit and not sqnr_misses(o.parts, limit)
     ]
+    return silent + sqnr_misses([part for o in found.outputs for part in o.parts], limit)
+
+
+def sqnr_misses(parts: Iterable[Health], limit: float) -> list[Miss]:
+    """One for each tensor that misses the limit, about its part that is furthest from it."""
+    found: dict[str, Miss] = {}
+    for part in parts:
+        misses = [Miss(_sentence(part.text) + _under(limit), limit - part.harm_db)]
+        if part.kl is not None:
+            # Scores with a large common offset have a high SQNR, however wrong their softmax is.
+            misses = [
+                Miss(_sentence(replace(part, kl=None).text) + _under(limit), limit - part.sqnr_db),
+                replace(misses[0], gap_db=min(limit, AIM_DB) - part.harm_db),
+            ]
+        for miss in misses:
+            if miss.gap_db > found.get(part.tensor, Miss("", 0)).gap_db:
+                found[part.tensor] = miss
+    return list(found.values())
+
+
+def aim_misses(health: Health, aim: float = AIM_DB) -> list[Miss]:
+    if health.harm_db >= aim:
+        return []
+    text = f"{_sentence(health.text)}, short of the aim of {AIM_DB:g} dB."
+    return [Miss(text, aim - health.harm_db)]
+
+
+def check_labels_judge(found: Fidelity) -> None:
+    """Refuse labels on which any model would pass."""
+    if found.label_doubt:
+        raise InputError(f"Top-1 cannot judge a model on these labels. {found.label_doubt}")
+
+
+def _sentence(text: str) -> str:
+    return text[:1].upper() + text[1:]
+
+
+def _under(limit: float) -> str:
+    return f", under the limit of {limit:g} dB."
 
 
 def _agreement_misses(found: Fidelity, limit: float) -> list[Miss]:
     if found.agreement is None:
-        raise InputError("--min-agreement needs a first output that holds classes. Use --min-sqnr.")
+        raise InputError(
+            "--min-agreement needs a first output that holds classes. Use --min-sqnr, or if it "
+            "does hold them, give --output-kind classes."
+        )
     if found.agreement >= limit - SLACK:
         return []
     # Flipped choices grow about as the noise's amplitude does.
@@ -70,6 +119,7 @@ def _drop_misses(found: Fidelity, limit: float) -> list[Miss]:
         drop = found.float_metric - found.metric
         text = f"The metric fell by {drop:.4g}"
     elif found.top1 is not None and found.float_top1 is not None:
+        check_labels_judge(found)
         drop = found.float_top1 - found.top1
         text = f"Top-1 fell by {drop:.2f} points"
     else:

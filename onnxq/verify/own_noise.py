@@ -21,8 +21,8 @@ from onnxq.graph.edit import reads
 from onnxq.graph.interface import Array, Feed
 from onnxq.graph.layers import Layer
 from onnxq.progress import announce
-from onnxq.verify.fidelity import Noise
 from onnxq.verify.likeness import Likeness
+from onnxq.verify.output_error import Noise
 from onnxq.verify.stepper import Stepper
 from onnxq.verify.taps import Taps, in_float_shape
 

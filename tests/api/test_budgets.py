@@ -87,7 +87,7 @@ def test_a_budget_out_of_reach_names_one_within_it(name, amount, tmp_path):
         onnxq.quantize(network(), DATA, tmp_path / "q.onnx", **{name: amount})
     assert not list(tmp_path.iterdir())
     nearest = re.search(r" (\S+)\.$", str(refusal.value))[1]
-    result = onnxq.quantize(network(), DATA, **{name: nearest})
+    result = onnxq.quantize(network(), DATA, force=True, **{name: nearest})
     assert widths(result)["middle"] == 2
 
 
@@ -140,7 +140,7 @@ def test_the_drop_holds_on_the_written_file_and_is_shown(tmp_path, capsys):
     command = ["quantize", str(tmp_path / "m.onnx"), "--data", str(tmp_path / "d.npz")]
     command += ["--eval", str(tmp_path / "e.npz"), "--effort", "fast", "-o", str(out)]
 
-    assert main([*command, "--max-drop", "12", "--json"]) == 0
+    assert main([*command, "--max-drop", "12", "--output-kind", "classes", "--json"]) == 0
     budget = json.loads(capsys.readouterr().out)["budget"]
     flipped = 100 * np.mean(classes(model) != classes(out))
     assert budget["drop"]["measure"] == "agreement"
@@ -158,7 +158,9 @@ def test_the_drop_holds_on_the_written_file_and_is_shown(tmp_path, capsys):
 
 
 def test_evaluating_on_the_calibration_data_is_pointed_out():
-    result = onnxq.quantize(network(), DATA, max_drop=50, eval=DATA, bit_choices=8)
+    result = onnxq.quantize(
+        network(), DATA, max_drop=50, eval=DATA, output_kind="classes", bit_choices=8
+    )
     assert any("--eval is the calibration data" in note for note in result.notes)
 
 
@@ -178,7 +180,7 @@ def test_the_users_metric_decides():
 
 
 def test_a_drop_out_of_reach_names_the_nearest(tmp_path):
-    options = {"eval": EVAL, "bit_choices": 2, "all_integer": True}
+    options = {"eval": EVAL, "bit_choices": 2, "all_integer": True, "output_kind": "classes"}
     with pytest.raises(onnxq.AccuracyError, match="nearest") as refusal:
         onnxq.quantize(network(), DATA, tmp_path / "q.onnx", max_drop=1, **options)
     assert not list(tmp_path.iterdir())

@@ -36,8 +36,11 @@ def test_labels_per_token_are_measured_and_learned(tokens, head, result, axis):
     assert onnxq.check(model, model, data).top1 == pytest.approx(100 - 100 / tokens)
     trained = onnxq.finetune(model, data, epochs=1, **FAST)
     assert trained.loss == "cross-entropy" and trained.score.top1 > 60
-    with pytest.raises(onnxq.InputError, match="ignore"):
-        onnxq.check(model, model, {"x": x, "labels": np.full(labels.shape, -100)})
+    padded = labels.astype(int)
+    padded[:, 0] = -100
+    assert onnxq.check(model, model, {"x": x, "labels": padded}).top1 == 100
+    with pytest.raises(onnxq.InputError, match="-100 marks one to ignore"):
+        onnxq.check(model, model, {"x": x, "labels": np.maximum(padded, -1)})
 
 
 @pytest.mark.parametrize(
@@ -48,14 +51,15 @@ def test_labels_that_cannot_be_used_stop_only_what_needs_them(labels):
     result = onnxq.quantize(network(), data, **FAST)
     assert result.top1 is None and "Top-1 was not measured" in " ".join(result.notes)
     with pytest.raises(onnxq.InputError, match="label"):
-        onnxq.check(network(), result.model, data)
+        onnxq.check(network(), result.model, data, max_drop=1)
 
 
 @pytest.mark.parametrize(("head", "edge"), [("y = Sigmoid(z)", 0.5), ("y = Identity(z)", 0)])
 def test_one_column_with_binary_labels_is_two_classes(head, edge):
-    model, x, labels = network(head, "N,1", width=1), normal(49, 8), np.arange(49) % 2
+    model, x = network(head, "N,1", width=1), normal(49, 8)
+    labels = (run(model, {"x": x})[0][:, 0] > edge) ^ (np.arange(49) % 7 == 0)
     data = {"x": x, "labels": labels}
-    small = onnxq.quantize(model, data, weight_bits=2, **FAST).model
+    small = onnxq.quantize(model, data, weight_bits=2, force=True, **FAST).model
     before, after = (run(m, {"x": x})[0][:, 0] > edge for m in (model, small))
     found = onnxq.check(model, small, data, max_drop=100)
     assert 0 < before.mean() < 1

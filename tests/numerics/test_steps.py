@@ -34,10 +34,11 @@ def test_a_fixed_step_is_the_next_one_with_a_short_multiplier(wanted, bits):
 
 
 @given(st.lists(steps, min_size=1, max_size=8))
-def test_a_layers_steps_share_one_exponent(wanted):
-    snapped = StepForm().snap_layer(np.array(wanted)).astype(np.float64)
-    shift = max(as_fixed_point(step)[1] for step in snapped)
-    multipliers = snapped * 2.0**shift
+def test_a_layers_steps_share_one_exponent_that_swamps_none(wanted):
+    wanted = np.array(wanted)
+    snapped = StepForm().snap_layer(wanted).astype(np.float64)
     assert (snapped >= wanted).all()
-    assert (multipliers == np.rint(multipliers)).all()
-    assert 1 <= multipliers.min() <= multipliers.max() < 4096
+    assert (snapped <= np.maximum(1.25 * wanted, 1e-12 * wanted.max())).all()
+    assert all(as_fixed_point(step)[0] < 4096 for step in snapped)
+    near = snapped[wanted > wanted.max() / 500]
+    assert near.max() * 2.0 ** max(as_fixed_point(step)[1] for step in near) < 4096

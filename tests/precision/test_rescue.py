@@ -93,23 +93,21 @@ def test_features_of_very_different_sizes_are_evened_out_or_named():
         onnxq.quantize(model, data, integer_io=True)
 
 
-@pytest.mark.parametrize(("spread", "ruined"), [(1.0, False), (0.001, True)])
-def test_a_phase_that_other_draws_move_much_more_is_not_ruined(spread, ruined):
+def test_random_draws_excuse_no_error():
     model = text_model(
-        f"""g (float[N,96] x) => (float[N,96] y) {{ h = MatMul(x, w)
-            n = RandomNormalLike<scale={spread}>(h) s = Add(h, n)
-            p = Mul(s, pitch) y = Sin(p) }}""",
+        """g (float[N,96] x) => (float[N,96] y) { h = MatMul(x, w)
+            n = RandomNormalLike(h) s = Add(h, n) p = Mul(s, pitch) y = Sin(p) }""",
         w=weight(96, 96),
         pitch=50.0,
     )
-    result = onnxq.quantize(model, normal(256, 96), all_integer=True, force=True)
-    assert result.weakest_part.sqnr_db < 6
-    assert result.passed != ruined
+    with pytest.raises(onnxq.AccuracyError, match="ruined"):
+        onnxq.quantize(model, normal(256, 96), all_integer=True)
+    assert onnxq.quantize(model, normal(256, 96)).weakest_part.harm_db > 20
 
 
 def test_a_weak_output_is_pointed_out():
     result, _ = convert(fragile(1), DRAW, weight_bits=3)
-    assert any("is only" in note for note in result.notes)
+    assert any("aim at 20 dB" in note for note in result.notes)
 
 
 def test_a_limit_never_overrides_the_widths_that_were_given():

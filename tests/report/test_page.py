@@ -148,7 +148,7 @@ def test_check_marks_the_damaged_layer(files):
 
 def test_sensitivity_names_its_first_layer_as_text(files):
     model = network()
-    for node in model.graph.node:
+    for node in (node for node in model.graph.node if node.name):
         node.name += MARKUP + "\x1b[2J"
     onnx.save(model, "float.onnx")
     options = {"threshold": "50%", "high": 8, "low": 4, "report": "page.html"}

@@ -107,8 +107,8 @@ def test_other_data_is_an_error(path, other, cause):
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        (lambda c: c.update(version=2), "has version 2.*Upgrade"),
-        (lambda c: c.update(version="1"), "should be the plain number 1"),
+        (lambda c: c.update(version=3), "has version 3.*Upgrade"),
+        (lambda c: c.update(version="1"), "should be the plain number 2"),
         (lambda c: c.pop("version"), "is not a baseline"),
         (lambda c: c.pop("data"), "lacks 'data'"),
         (lambda c: c["tolerances"].update(top1_point=1), "Did you mean 'top1_points'"),
@@ -116,7 +116,7 @@ def test_other_data_is_an_error(path, other, cause):
         (lambda c: c["tolerances"].update(sqnr_db=float("nan")), "finite"),
         (lambda c: c["figures"].update(top1="66,7"), "wrong 'figures.top1'"),
         (lambda c: c["figures"].pop("top1"), "Top-1 is missing from the baseline"),
-        (lambda c: c["figures"].update(metric=1), "made with a metric"),
+        (lambda c: c["figures"].update(metric=1), "Your metric is in the baseline"),
         (lambda c: c["figures"]["sqnr_db"].update(z=3), "SQNR of z .* cannot be measured"),
     ],
 )

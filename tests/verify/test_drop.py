@@ -9,7 +9,11 @@ from onnxq.verify.fidelity import Fidelity
 
 @pytest.mark.parametrize(("flips", "count"), [(0, 50), (7, 200), (30, 30)])
 def test_agreement_has_wilsons_interval(flips, count):
-    drop = drop_of(Fidelity(count, (), agreement=100 - 100 * flips / count, decisions=count))
+    drop = drop_of(
+        Fidelity(
+            count, (), agreement=100 - 100 * flips / count, decisions=count, sure_of_classes=True
+        )
+    )
     expected = binomtest(flips, count).proportion_ci(method="wilson")
     assert (drop.measure, drop.points) == ("agreement", pytest.approx(100 * flips / count))
     assert drop.interval == pytest.approx((100 * expected.low, 100 * expected.high), abs=1e-4)

@@ -7,6 +7,7 @@ from scipy.stats import entropy
 
 from onnxq.data import Batch
 from onnxq.errors import InputError
+from onnxq.graph.output_kinds import OutputSpec
 from onnxq.verify.classes import Classes
 from onnxq.verify.fidelity import Tally, as_array, real_rows
 from onnxq.verify.metric import apply_metric
@@ -14,7 +15,9 @@ from tests.support import normal, sqnr
 
 
 def tally(expected, got, labels=None, size=1000):
-    sums = Tally()
+    sums = Tally(
+        {"y": OutputSpec(axes=(-1,), may_be_classes=expected.ndim == 2 and expected.shape[1] > 1)}
+    )
     for start in range(0, len(expected), size):
         rows = slice(start, start + size)
         batch = Batch({}, None if labels is None else labels[rows], len(expected[rows]))

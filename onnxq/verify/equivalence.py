@@ -1,0 +1,106 @@
+"""Holding a rewritten float graph to the user's own model, on real samples."""
+
+from collections.abc import Callable, Iterator, Set
+from contextlib import suppress
+from typing import TypeVar
+
+import numpy as np
+import onnx_graphsurgeon as gs
+
+from onnxq.data import Dataset
+from onnxq.errors import InputError
+from onnxq.graph.builder import as_program
+from onnxq.graph.interface import Array, Feed
+from onnxq.graph.output_kinds import OutputSpec
+from onnxq.graph.program import Program
+from onnxq.runtime.session import RuntimeFailure, Session
+from onnxq.verify.fidelity import as_array
+from onnxq.verify.output_error import AIM_DB, OutputError, decibels
+
+Rewritten = TypeVar("Rewritten")
+
+_LOOKED_AT, _MOST_SHAPES, _BATCH = 16, 3, 4
+# Float rounding leaves 90 dB or more in most models. Offsets and cancellation leave less of a
+# channel's own variation, so that has a lower bar.
+_SAME_DB, _CHANNEL_LEEWAY_DB = 60.0, 30.0
+_TOLERANCE_DB = 10.0  # under what the model reaches before any pass, as in half precision
+
+
+class Reference:
+    """The user's model's outputs on a batch, and on a sample of each other shape."""
+
+    def __init__(self, original: Program, data: Dataset) -> None:
+        singles: dict[object, Feed] = {}
+        for batch in data.take(_LOOKED_AT).batches(1):
+            shapes = tuple(getattr(value, "shape", ()) for value in batch.feed.values())
+            singles.setdefault(shapes, batch.feed)
+        session = Session(original)
+        self._runs = [(f, session.run(f)) for f in list(singles.values())[:_MOST_SHAPES]]
+        with suppress(RuntimeFailure):  # a batch of 1 may be built into a Reshape
+            feed = [batch.feed for batch in data.take(_BATCH).batches(_BATCH)][-1]
+            self._runs.append((feed, session.run(feed)))
+        self._original = original
+
+    def likeness_db(self, model: gs.Graph | Program) -> float:
+        """The SQNR of the output that differs most. A model that fails to run has none."""
+        try:
+            session = Session(model if isinstance(model, Program) else as_program(model))
+            results = [(expected, session.run(feed)) for feed, expected in self._runs]
+        except RuntimeFailure:
+            return -np.inf
+        return min(
+            _likeness_db([(as_array(one[name]), as_array(other[name])) for one, other in results])
+            for name in results[0][0]
+        )
+
+    def rewritten(
+        self,
+        start: Callable[[], Rewritten],
+        run_passes: Callable[[Rewritten, Set[str]], Iterator[str]],
+        graph_of: Callable[[Rewritten], gs.Graph],
+        done: Rewritten,
+    ) -> tuple[Rewritten, frozenset[str]]:
+        """`done` if it keeps the function. Otherwise it is made again without the passes that
+        change it, and those are named. `run_passes` yields after each pass that did something.
+        """
+        without = frozenset[str]()
+        if (reached := self.likeness_db(graph_of(done))) >= _SAME_DB:
+            return done, without
+        least = min(self._starting_db(graph_of(start())) - _TOLERANCE_DB, _SAME_DB)
+        while reached < least:
+            done = start()
+            passes = run_passes(done, without)
+            culprit = next((p for p in passes if self.likeness_db(graph_of(done)) < least), None)
+            if culprit is None:
+                break
+            without |= {culprit}
+        return done, without
+
+    def _starting_db(self, graph: gs.Graph) -> float:
+        if (reached := self.likeness_db(graph)) >= AIM_DB:
+            return reached
+        half = any(getattr(t.dtype, "itemsize", 0) == 2 for t in [*graph.inputs, *graph.outputs])
+        if half or self.likeness_db(self._original) < _SAME_DB:  # the model's own noise
+            return reached
+        raise InputError(
+            "The model gives other results once it is in float32 and at an opset that can be "
+            "quantized. Export it again in float32, with opset 17 or later."
+        )
+
+
+def _likeness_db(pairs: list[tuple[Array, Array]]) -> float:
+    if any(expected.shape != got.shape for expected, got in pairs):
+        return -np.inf
+    if pairs[0][0].dtype.kind != "f":
+        differing = sum(int(np.sum(expected != got)) for expected, got in pairs)
+        # A near tie may fall either way.
+        return decibels(1, (differing / max(sum(e.size for e, _ in pairs), 1)) ** 2)
+    likeness = np.inf
+    for axis in {-1, min(1 - pairs[0][0].ndim, -1)}:  # whichever of them has the channels
+        error = OutputError("", OutputSpec(axes=(axis,)))
+        for pair in pairs:
+            error.add(*pair)
+        whole, *channel = error.parts()
+        leeway = [part.harm_db + _CHANNEL_LEEWAY_DB for part in channel]
+        likeness = min(likeness, whole.sqnr_db, *leeway)
+    return likeness

@@ -1,0 +1,181 @@
+"""One float output's error, judged for what the output holds."""
+
+import math
+from dataclasses import dataclass, field, replace
+
+import numpy as np
+from scipy.special import log_softmax
+
+from onnxq.graph.interface import Array
+from onnxq.graph.output_kinds import LEAST_PROBABILITY, MASKED_LOGIT, OutputKind, OutputSpec
+from onnxq.numerics.moments import ChannelMoments
+
+AIM_DB = 20.0
+# JSON has no infinity. These stand for identical outputs, and for ones that are not numbers.
+_BEST_DB, _WORST_DB = 200.0, -200.0
+# Up to this many channels, each is held to a limit in full. More are used together, as features
+# are, and the weakest may have that many times the noise, up to a ceiling.
+_FEW_CHANNELS, _MOST_LEEWAY = 16, 5.0
+_NEGLIGIBLE_KL = 0.02
+_VALUES_AT_ONCE = 2**22
+
+
+def decibels(signal: float, noise: float) -> float:
+    if noise == 0:
+        return _BEST_DB
+    ratio = signal / noise
+    return min(max(10 * math.log10(ratio), _WORST_DB), _BEST_DB) if ratio > 0 else _WORST_DB
+
+
+@dataclass
+class Noise:
+    """Powers, summed over batches."""
+
+    signal: float = 0.0
+    noise: float = 0.0
+
+    def add(self, expected: Array, got: Array) -> "Noise":
+        if not (finite := np.isfinite(expected)).all():  # a mask's -inf is neither
+            expected, got = expected[finite], got[finite]
+        self.signal += float(np.square(expected, dtype=np.float64).sum())
+        self.noise += float(np.square(np.subtract(expected, got, dtype=np.float64)).sum())
+        return self
+
+    @property
+    def ratio(self) -> float:
+        """Noise over signal. A signal of zeros has no scale to judge by."""
+        if not math.isfinite(self.noise):
+            return math.inf
+        return self.noise / self.signal if self.signal else 0.0
+
+    @property
+    def sqnr_db(self) -> float:
+        return decibels(self.signal, self.noise)
+
+
+@dataclass(frozen=True)
+class Health:
+    """How far one part of an output is from float: the whole of it, a joined piece or a channel."""
+
+    part: str
+    noise: float  # over its signal; a channel's is taken about its mean
+    harm: float = 0.0  # the same, as it counts against the aim
+    kl: float | None = None  # where the part holds classes
+    tensor: str = ""
+
+    @property
+    def harm_db(self) -> float:
+        return decibels(1.0, self.harm)
+
+    @property
+    def sqnr_db(self) -> float:
+        return decibels(1.0, self.noise)
+
+    @property
+    def text(self) -> str:
+        if self.kl is None:
+            return f"{self.part} has an SQNR of {self.sqnr_db:.1f} dB"
+        return (
+            f"{self.part} has a KL divergence of {self.kl:.3g} from float, which counts as "
+            f"{self.harm_db:.1f} dB"
+        )
+
+
+@dataclass
+class OutputError:
+    """Sums over batches. Positions where the float model is not finite are left out."""
+
+    name: str
+    spec: OutputSpec
+    noun: str = "output"
+    whole: Noise = field(default_factory=Noise)
+    _moments: ChannelMoments = field(default_factory=ChannelMoments)
+    _by_channel: Array | None = None
+    _centred: Noise = field(default_factory=Noise)
+    _rows: int = 0
+    _divergence: float = 0.0
+    _information: float = 0.0  # the float model's divergence from a blind guess
+
+    @property
+    def label(self) -> str:
+        return f"the {self.noun} {self.name!r}"
+
+    def add(self, expected: Array, got: Array) -> None:
+        if not expected.size:
+            return
+        rows = self.spec.rows(expected), self.spec.rows(got)
+        step = max(_VALUES_AT_ONCE // rows[0].shape[1], 1)
+        with np.errstate(invalid="ignore", over="ignore"):
+            for start in range(0, len(rows[0]), step):
+                piece = rows[0][start : start + step], rows[1][start : start + step]
+                self.whole.add(*piece)
+                (self._add_classes if self.spec.is_classes else self._add_channels)(*piece)
+
+    def parts(self) -> list[Health]:
+        """The whole output, and where it holds values, its weakest channel."""
+        return [replace(part, tensor=self.name) for part in self._parts()]
+
+    def _parts(self) -> list[Health]:
+        noise = self.whole.ratio
+        if noise == math.inf:
+            return [Health(self.label, noise, noise)]
+        if self._rows:
+            return [Health(self.label, noise, self._lost, self._divergence / self._rows)]
+        return [Health(self.label, noise, noise), *self._weakest_channel()]
+
+    @property
+    def _lost(self) -> float:
+        """For small logits, this is noise over signal. A trained classifier bears more noise, since
+        most of it falls on classes that are far behind.
+        """
+        lost = max(self._divergence, 0) / max(self._information, 1e-30)
+        # Among few samples, one close call can make most of a small divergence.
+        small = self._divergence <= _NEGLIGIBLE_KL * self._rows
+        return min(lost, self._centred.ratio) if small else lost
+
+    def _weakest_channel(self) -> list[Health]:
+        if self._by_channel is None or not self._moments.count:
+            return []
+        signal, chance = self._moments.signal(self.spec.scores)
+        noise = self._by_channel / self._moments.count / signal
+        index, count = int(np.argmax(noise / chance)), len(noise)
+        leeway = chance[index] * min(max(count / _FEW_CHANNELS, 1), _MOST_LEEWAY)
+        label = f"channel {index} of {self.label}" if count > 1 else self.label
+        return [
+            Health(f"{label}, about its mean,", float(noise[index]), float(noise[index] / leeway))
+        ]
+
+    def _add_channels(self, expected: Array, got: Array) -> None:
+        if self._by_channel is None:
+            self._by_channel = np.zeros(expected.shape[1])
+        if len(self._by_channel) != expected.shape[1]:  # so those were no channels
+            self._by_channel, self._moments = np.zeros(0), ChannelMoments()
+            return
+        if not (finite := np.isfinite(expected)).all():
+            expected, got = np.where(finite, expected, 0), np.where(finite, got, 0)
+        self._moments.add(expected)
+        self._by_channel += np.square(np.subtract(expected, got, dtype=np.float64)).sum(0)
+
+    def _add_classes(self, expected: Array, got: Array) -> None:
+        usable = np.isfinite(expected.max(1))
+        expected, got = expected[usable].astype(np.float64), got[usable].astype(np.float64)
+        p, q = (log_probabilities(values, self.spec.kind) for values in (expected, got))
+        weights, open_ = np.exp(p), expected > MASKED_LOGIT
+        counts = np.maximum(open_.sum(1, keepdims=True), 1)
+        self._rows += len(p)
+        self._divergence += float(np.sum(weights * (p - q), where=weights > 0))
+        self._information += float(np.sum(weights * (p + np.log(counts)), where=weights > 0))
+        # Softmax ignores what a row's scores have in common, however large that is.
+        centred = (v - v.sum(1, keepdims=True, where=open_) / counts for v in (expected, got))
+        self._centred.add(*(values[open_] for values in centred))
+
+
+def log_probabilities(scores: Array, kind: OutputKind) -> Array:
+    """With the classes along the last axis."""
+    if kind is OutputKind.PROBABILITIES:
+        return np.log(np.maximum(scores, LEAST_PROBABILITY))
+    return log_softmax(scores, axis=-1)
+
+
+def worst(parts: list[Health]) -> Health:
+    return max(parts, key=lambda part: part.harm, default=Health("the output", 0.0))
