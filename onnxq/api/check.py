@@ -85,7 +85,7 @@ def run_check(
     samples = open_samples(source, chosen, interfaces, needs_labels=needs_labels)
     baseline = Baseline.read(held, samples) if held else None
     if baseline:
-        baseline.check_fits(reference.interface, chosen.metric is not None)
+        baseline.check_fits(reference, chosen.metric is not None)
     specs = dict(reference_specs(reference, samples, chosen.output_kind))
     name, first = next(iter(specs.items()))
     if baseline and baseline.record.figures.agreement is not None and len(first.axes) == 1:

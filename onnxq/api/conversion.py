@@ -30,7 +30,7 @@ from onnxq.graph.layers import Layer, find_layers
 from onnxq.graph.pinning import pin_inputs, pin_outputs
 from onnxq.graph.program import Program
 from onnxq.graph.read import ModelSource, model_files, read_model
-from onnxq.graph.watch import is_ragged, pinned_tensors
+from onnxq.graph.watch import pinned_tensors
 from onnxq.options.groups import SAMPLES, ConversionOptions
 from onnxq.passes import prepare
 from onnxq.pipeline import Job, Quantization, faithful_graph, write
@@ -59,7 +59,7 @@ class Conversion:
     @property
     def pinned(self) -> bool:
         """Whether random draws or discrete choices keep two whole models from being compared."""
-        return bool(pinned_tensors(self.job.graph)) or is_ragged(self.job.original.proto)
+        return bool(pinned_tensors(self.job.graph))
 
     @property
     def has_float_output(self) -> bool:

@@ -2,19 +2,12 @@
 
 from collections.abc import Iterator
 
-import onnx
 import onnx_graphsurgeon as gs
 
 from onnxq.graph.edit import nodes_inside, producer, reads, variables
 from onnxq.graph.interface import Shapes
 from onnxq.graph.layers import layers_of
 from onnxq.graph.ops import op_of
-from onnxq.graph.walk import model_nodes, op_name
-
-_SIZING = {
-    "Ceil", "Compress", "Floor", "If", "Loop", "NonMaxSuppression", "NonZero", "Round", "Unique",
-    "com.microsoft.BeamSearch", "com.microsoft.GreedySearch", "com.microsoft.Unique",
-}  # fmt: skip
 
 
 def pinned_tensors(graph: gs.Graph) -> list[gs.Tensor]:
@@ -39,11 +32,6 @@ def watched_tensors(graph: gs.Graph, shapes: Shapes) -> list[gs.Tensor]:
             if tensor.name not in shapes and (maker := producer(tensor)) is not None:
                 waiting += variables(maker.inputs)
     return [tensor for name, tensor in found.items() if name in shapes]
-
-
-def is_ragged(model: onnx.ModelProto) -> bool:
-    """Whether a size may follow from values that quantization moves, as a count of boxes does."""
-    return any(op_name(node) in _SIZING for node in model_nodes(model))
 
 
 def _deciders(graph: gs.Graph) -> Iterator[gs.Node]:

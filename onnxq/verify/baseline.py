@@ -4,11 +4,8 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
-import onnx
-
 from onnxq.data import Dataset
 from onnxq.errors import InputError
-from onnxq.graph.watch import is_ragged
 from onnxq.verify.baseline_file import (
     VERSION,
     Data,
@@ -18,7 +15,7 @@ from onnxq.verify.baseline_file import (
     load_record,
     save_record,
 )
-from onnxq.verify.compare import Comparison
+from onnxq.verify.compare import Comparison, Subject
 from onnxq.verify.limits import SLACK
 
 _DIGITS = 4
@@ -70,7 +67,7 @@ class Baseline:
             )
         return cls(path, record)
 
-    def check_fits(self, model: onnx.ModelProto, has_metric: bool) -> None:
+    def check_fits(self, model: Subject, has_metric: bool) -> None:
         """What can be told before anything is measured."""
         figures = self.record.figures
         if (figures.metric is not None) != has_metric:
@@ -79,8 +76,8 @@ class Baseline:
                 f"metric of your own. Check it in the same way, {_REWRITE}"
             )
         kept = figures.sqnr_db.keys() | figures.equal.keys() | figures.reshaped.keys()
-        outputs = {value.name for value in model.graph.output}
-        if kept - outputs or (outputs - kept and not is_ragged(model)):
+        outputs = {value.name for value in model.interface.graph.output}
+        if kept - outputs or (outputs - kept and not model.ragged):
             raise InputError(
                 f"The baseline {self.path} is of the outputs {sorted(kept)}, and these models have "
                 f"{sorted(outputs)}. Give the baseline's own models, {_REWRITE}"

@@ -2,11 +2,13 @@
 
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
+from functools import cached_property
 from itertools import chain
 from pathlib import Path
 
 import numpy as np
 import onnx
+import onnx_graphsurgeon as gs
 from onnx.helper import tensor_dtype_to_np_dtype
 
 from onnxq.data import Batch, Dataset
@@ -14,13 +16,15 @@ from onnxq.emit.records import IntegerIO
 from onnxq.errors import InputError, LabelError
 from onnxq.fit.samples import example_feed, takes_batches, values_in
 from onnxq.fit.specs import Kinds, check_kinds, output_specs
-from onnxq.graph.interface import Array, input_specs
+from onnxq.gradient.tracing import sizing_tensors
+from onnxq.graph.builder import Builder
+from onnxq.graph.edit import bodies
+from onnxq.graph.interface import Array, fed_inputs, input_specs
 from onnxq.graph.load import load_graph
 from onnxq.graph.output_kinds import OutputSpec
 from onnxq.graph.program import Program
 from onnxq.graph.read import ModelSource, read_model
 from onnxq.graph.save import model_bytes
-from onnxq.graph.watch import is_ragged
 from onnxq.progress import announce
 from onnxq.runtime.measure import count_kernels, latencies
 from onnxq.runtime.session import Session, has_random_ops
@@ -51,6 +55,22 @@ class Subject:
         # Random ops get seeds, so that both models draw the same numbers.
         runnable = program if has_random_ops(program.proto) else Path(source)
         return cls(runnable, program.proto, model_bytes(Path(source)), Path(source))
+
+    @cached_property
+    def outline(self) -> gs.Graph:
+        """The graph, with zeros that take no memory in place of its weights."""
+        zeros = {
+            t.name: np.broadcast_to(np.zeros((), tensor_dtype_to_np_dtype(t.data_type)), t.dims[:])
+            for t in self.interface.graph.initializer
+        }
+        return load_graph(Program(self.interface, zeros))
+
+    @cached_property
+    def ragged(self) -> bool:
+        """Whether a size may follow from values, as a detector's count of boxes does."""
+        hidden = self.interface.functions or any(map(bodies, self.outline.nodes))
+        inputs = fed_inputs(self.interface.graph)
+        return bool(hidden or sizing_tensors(Builder.holding(self.outline), inputs))
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -142,7 +162,7 @@ def measure_fidelity(
             raise
         data = data.without_labels(str(error))
         found = _fidelity(reference, candidate, data, metric, specs)
-    return replace(found, label_fault=data.label_fault, ragged=is_ragged(reference.interface))
+    return replace(found, label_fault=data.label_fault, ragged=reference.ragged)
 
 
 def reference_specs(reference: Subject, data: Dataset, kinds: Kinds = ()) -> Specs:
@@ -155,11 +175,7 @@ def reference_specs(reference: Subject, data: Dataset, kinds: Kinds = ()) -> Spe
         for b in data.shuffled(0).batches(1)
     )
     first = next(runs)  # the runtime refuses a malformed model before its graph is read
-    hollow = {
-        t.name: np.broadcast_to(np.zeros((), tensor_dtype_to_np_dtype(t.data_type)), tuple(t.dims))
-        for t in model.graph.initializer
-    }
-    return output_specs(load_graph(Program(model, hollow)).outputs, chain([first], runs), kinds)
+    return output_specs(reference.outline.outputs, chain([first], runs), kinds)
 
 
 def _fidelity(

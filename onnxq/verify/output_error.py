@@ -15,7 +15,7 @@ AIM_DB = 20.0
 _BEST_DB, _WORST_DB = 200.0, -200.0
 # Up to this many channels, each is held to a limit in full. More are used together, as features
 # are, and the weakest may have that many times the noise, up to a ceiling.
-_FEW_CHANNELS, _MOST_LEEWAY = 16, 5.0
+_FEW_CHANNELS, _MOST_LEEWAY = 16, 8.0
 _NEGLIGIBLE_KL = 0.02
 _VALUES_AT_ONCE = 2**22
 
