@@ -10,6 +10,7 @@ from onnxq.errors import InputError
 from onnxq.gradient.reverse import NO_OVERRIDES, Gradients, Overrides, backward
 from onnxq.gradient.tracing import Example, Tracer, duplicate, sizing_tensors
 from onnxq.graph.builder import Builder, attributes, tensor_info
+from onnxq.graph.inference import sizes_are_doubtful
 from onnxq.graph.interface import Array, Feed
 from onnxq.runtime.session import Session
 
@@ -93,8 +94,11 @@ class Backprop:
         builder = duplicate(self._builder)
         gradients = backward(builder, self._seeds, self._wrt, examples, self._overrides)
         shapes = {name: examples[name].shape for name in self._seeds}
-        # With ceil_mode, shape inference may count one window more than the runtime makes.
-        fixed = not any(attributes(node).get("ceil_mode") for node in self._builder.nodes)
+        values = {name: example.values for name, example in examples.items()}
+        fixed = not any(
+            sizes_are_doubtful(node.op_type, attributes(node), list(map(values.get, node.input)))
+            for node in self._builder.nodes
+        )
         inputs = [_declared(value, examples[value.name], fixed) for value in self._inputs]
         inputs += [tensor_info(self._seeds[n], np.float32, shape) for n, shape in shapes.items()]
         outputs = list(dict.fromkeys([*gradients.of.values(), *self._also]))

@@ -48,6 +48,12 @@ def declared_shape(tensor: onnx.TypeProto.Tensor) -> Shape | None:
     )
 
 
+def fixed_sizes(shape: Shape | None) -> Array | None:
+    """The sizes, if there are some and all of them are fixed."""
+    fixed = shape and all(isinstance(size, int) for size in shape)
+    return np.array(shape, np.int64) if fixed else None
+
+
 def _spec(value: onnx.ValueInfoProto) -> InputSpec:
     kind = value.type
     if optional := kind.HasField("optional_type"):

@@ -8,7 +8,7 @@ import onnx
 import onnx_graphsurgeon as gs
 
 from onnxq.errors import InputError, nearest
-from onnxq.graph.interface import InputSpec, Shape, input_specs
+from onnxq.graph.interface import InputSpec, Shape, fixed_sizes, input_specs
 from onnxq.graph.limits import check_tensor_size
 from onnxq.graph.program import Program
 
@@ -26,7 +26,7 @@ def pin_inputs(program: Program, shapes: Mapping[str, tuple[int, ...]]) -> Progr
 
 def pin_outputs(program: Program, graph: gs.Graph) -> Program:
     """A copy whose outputs declare the shapes that were inferred in full for the graph."""
-    known = (t for t in graph.outputs if t.shape and all(isinstance(s, int) for s in t.shape))
+    known = (t for t in graph.outputs if fixed_sizes(t.shape) is not None)
     return _with_shapes(program, {tensor.name: tuple(tensor.shape) for tensor in known})
 
 

@@ -4,6 +4,7 @@ onnx.checker refuses models that onnxruntime runs well, such as those with unsor
 outputs of no declared shape. So only its check of single nodes is used.
 """
 
+import contextlib
 import graphlib
 import math
 from collections import ChainMap, Counter
@@ -14,6 +15,7 @@ from onnx import helper, version_converter
 
 from onnxq.errors import InputError, brief
 from onnxq.graph import limits
+from onnxq.graph.inference import check_ranks
 from onnxq.graph.interface import fed_inputs, input_specs
 from onnxq.graph.walk import Body, bodies_of, model_nodes, scopes
 
@@ -104,6 +106,8 @@ def check_and_sort(model: onnx.ModelProto) -> None:
     roots: list[Body] = [model.graph, *model.functions]
     for root in roots:
         _sort(root, ChainMap())
+    with contextlib.suppress(*ONNX_ERRORS):  # whoever needs the types reports those
+        check_ranks(model)
 
 
 def _check_types(model: onnx.ModelProto) -> None:
@@ -128,6 +132,8 @@ def _check_node(
         return
     if not onnx.defs.has(node.op_type, opsets[node.domain], node.domain):
         # onnxruntime had some ops, such as LayerNormalization, before the standard did.
+        if node.op_type == "MeanVarianceNormalization":  # which had other attributes then
+            return
         context = onnx.checker.C.CheckerContext()
         context.ir_version = onnx.IR_VERSION
         since = onnx.defs.get_schema(node.op_type, node.domain).since_version
