@@ -59,6 +59,10 @@ def _does_nothing(editor: Editor, node: gs.Node) -> bool:
             return maker is not None and maker.op == "Reshape" and maker.inputs[1] is node.inputs[1]
         case "Slice":
             return _slices_everything(node)
+        case "Resize":
+            scales = constant(operand(node, 2))
+            crops = node.attrs.get("coordinate_transformation_mode") == "tf_crop_and_resize"
+            return scales is not None and set(scales.flat) == {1} and not crops
         case "Pad":
             pads = constant(operand(node, 1))
             return pads is not None and not pads.any()

@@ -14,10 +14,21 @@ import onnx_graphsurgeon as gs
 from onnx import helper
 
 from onnxq.errors import InputError
-from onnxq.graph.edit import Editor, all_graphs, all_nodes, constant, rank, rewrite, tidy
+from onnxq.graph.edit import (
+    Editor,
+    Node,
+    all_graphs,
+    all_nodes,
+    constant,
+    rank,
+    rewrite,
+    tidy,
+    variables,
+)
+from onnxq.graph.validate import malformed
 from onnxq.passes.shapes import infer_shapes
 
-OLDEST = 7  # the changes below start here, but for that of Scan in opset 9
+OLDEST = 7  # the changes below start here
 LAYER_NORM_OPSET = 17  # and end here
 _FLATTENING = ("Softmax", "LogSoftmax", "Hardmax")
 
@@ -57,12 +68,12 @@ def _top_k(editor: Editor, node: gs.Node) -> None:
     editor.set_operand(node, 1, np.array([node.attrs.pop("k")], np.int64))
 
 
-def _upsample(editor: Editor, node: gs.Node) -> None:
-    node.op = "Resize"
+def _rename(editor: Editor, node: gs.Node, op: str) -> None:
+    node.op = op
 
 
 def _image_scaler(editor: Editor, node: gs.Node) -> None:
-    """Affine and ImageScaler were experimental ops, which early converters wrote."""
+    """This and the next three were experimental ops, which early converters wrote."""
     scale, offset = node.attrs.get("scale", node.attrs.get("alpha", 1)), node.attrs.get("beta", 0)
     if isinstance(bias := node.attrs.get("bias"), list):
         offset = np.reshape(bias, (-1, 1, 1))
@@ -70,22 +81,77 @@ def _image_scaler(editor: Editor, node: gs.Node) -> None:
     editor.add("Add", scaled, np.array(offset, np.float32), out=node.outputs[0])
 
 
+def _scaled_curve(editor: Editor, node: gs.Node, op: str) -> None:
+    """alpha × op(beta × x)."""
+    alpha, beta = (np.array(node.attrs.get(key, 1), np.float32) for key in ("alpha", "beta"))
+    curve = editor.add(op, editor.add("Mul", node.inputs[0], beta))
+    editor.add("Mul", curve, alpha, out=node.outputs[0])
+
+
+def _crop(editor: Editor, node: gs.Node) -> None:
+    """`border` is left, top, right and bottom. `scale` is a height and a width to take instead."""
+    border, sizes = node.attrs.get("border"), node.attrs.get("scale")
+    if np.shape(border) != (4,) or np.shape(sizes) not in ((), (2,)):
+        raise malformed(f"the Crop {node.name!r} needs four borders, and two sizes or none")
+    starts, cuts = np.array(border, np.int64).reshape(2, 2)[:, ::-1]
+    ends = starts + sizes if np.shape(sizes) else np.where(cuts, -cuts, np.iinfo(np.int64).max)
+    editor.add("Slice", node.inputs[0], starts, ends, np.array([2, 3]), out=node.outputs[0])
+
+
+def _mean_variance(editor: Editor, node: gs.Node) -> None:
+    source, axes = node.inputs[0], [0, 1, 2, 3] if node.attrs.get("across_channels") else [0, 2, 3]
+    if node.attrs.get("normalize_variance", 1):
+        node.attrs = {"axes": axes}
+    else:
+        editor.add("Sub", source, editor.add("ReduceMean", source, axes=axes), out=node.outputs[0])
+
+
 def _resize(editor: Editor, node: gs.Node) -> None:
-    scales = constant(node.inputs[1])
-    shrinks = scales is not None and bool((scales < 1).any())
-    node.inputs.insert(1, gs.Variable.empty())
-    node.attrs["coordinate_transformation_mode"] = "asymmetric"
-    node.attrs["nearest_mode"] = "ceil" if shrinks else "floor"
+    """Nearest rounded up on the axes that shrink, and down on those that grow: one node each."""
+    source, scales = node.inputs[0], node.inputs[-1]
+    node.attrs.update(coordinate_transformation_mode="asymmetric", nearest_mode="floor")
+    values, one = constant(scales), np.ones(1, np.float32)
+    if node.op == "Resize" and node.attrs.get("mode", "nearest") == "nearest":
+        if values is None or ((values < 1).any() and (values > 1).any()):
+            down, scales = editor.add("Min", scales, one), editor.add("Max", scales, one)
+            attrs = node.attrs | {"nearest_mode": "ceil"}
+            source = editor.add("Resize", source, gs.Variable.empty(), down, **attrs)
+        elif (values < 1).any():
+            node.attrs["nearest_mode"] = "ceil"
+    node.op, node.inputs = "Resize", [source, gs.Variable.empty(), scales]
+
+
+def _scan(editor: Editor, node: gs.Node) -> None:
+    """In opset 8 every input and output had a batch axis. An outer Scan now walks along it."""
+    if node.inputs.pop(0).name:
+        raise InputError(f"The Scan {node.name!r} has sequence_lens. Export with opset 9 or later.")
+    if isinstance(directions := node.attrs.pop("directions", None), list):
+        node.attrs["scan_input_directions"] = directions
+    inputs, outputs = ([editor.variable() for _ in side] for side in (node.inputs, node.outputs))
+    ends = node.attrs["body"].outputs
+    states = len(inputs) - node.attrs["num_scan_inputs"]
+    for index, (output, end) in enumerate(zip(outputs, ends, strict=False)):
+        if end.shape is not None:
+            output.dtype, output.shape = end.dtype, (*[None] * (index >= states), *end.shape)
+    inner = Node("Scan", editor.names.fresh("Scan"), node.attrs, inputs, outputs)
+    body = gs.Graph([inner], inputs, outputs, "batch")
+    node.attrs = {"body": body, "num_scan_inputs": len(inputs)}
+
+
+def _dropout(editor: Editor, node: gs.Node) -> None:
+    """Before opset 12 onnxruntime's mask is all zeros, and before 10 it has the input's type."""
+    for mask in variables(node.outputs[1:]):
+        dtype = bool if editor.opset >= 10 else node.inputs[0].dtype or np.float32
+        node.outputs.pop()
+        zero = gs.Constant("", np.zeros(1, dtype))
+        editor.add("ConstantOfShape", editor.add("Shape", node.inputs[0]), out=mask, value=zero)
+    _to_inputs(editor, node, ratio=np.float32)
 
 
 def _drop_empty_operands(editor: Editor, node: gs.Node) -> None:
     for index, tensor in enumerate(node.inputs[1:], start=1):
         if tensor.shape is not None and 0 in tensor.shape:
             node.inputs[index] = gs.Variable.empty()
-
-
-def _scatter(editor: Editor, node: gs.Node) -> None:
-    node.op = "ScatterElements"
 
 
 def _flatten(editor: Editor, node: gs.Node) -> bool:
@@ -97,16 +163,24 @@ def _flatten(editor: Editor, node: gs.Node) -> bool:
     if axis == -1 or axis + 1 == rank(source):
         return False
     node.inputs[0] = editor.add("Flatten", source, axis=axis)
-    editor.follow(node, "Reshape", editor.add("Shape", source))
+    editor.follow(node, "Reshape", editor.add("Shape", source), allowzero=1)
     return True
 
 
 def _batch_norm(editor: Editor, node: gs.Node) -> None:
     if any(tensor.outputs or editor.is_output(tensor) for tensor in node.outputs[1:]):
         raise InputError(f"The node {node.name!r} is in training mode. Export for inference.")
-    if not node.attrs.pop("spatial", 1) and rank(node.inputs[1]) != 1:
-        raise InputError(f"The node {node.name!r} has spatial=0. Export with opset 9 or later.")
-    node.outputs = node.outputs[:1]
+    if not node.attrs.pop("spatial", 1):  # one number of each kind per channel and position
+        source, gain, bias, mean, variance = node.inputs
+        epsilon = np.array(node.attrs.get("epsilon", 1e-5), _float_type(node))
+        factor = editor.add("Div", gain, editor.add("Sqrt", editor.add("Add", variance, epsilon)))
+        scaled = editor.add("Mul", editor.add("Sub", source, mean), factor)
+        editor.add("Add", scaled, bias, out=node.outputs[0])
+    elif variables(node.outputs[1:]):  # to name them was to ask for the batch's own statistics
+        node.attrs["training_mode"] = 1
+        node.outputs = [node.outputs[0], editor.variable(), editor.variable()]
+    else:
+        node.outputs = node.outputs[:1]
 
 
 def _roi_align(editor: Editor, node: gs.Node) -> None:
@@ -114,16 +188,21 @@ def _roi_align(editor: Editor, node: gs.Node) -> None:
 
 
 _CHANGES: list[tuple[int, tuple[str, ...], Callable[[Editor, gs.Node], None]]] = [
+    (9, ("MeanVarianceNormalization",), _mean_variance),
+    (9, ("Scan",), _scan),
     (9, ("Upsample",), partial(_to_inputs, scales=np.float32)),
     (10, ("Slice",), partial(_to_inputs, starts=np.int64, ends=np.int64, axes=np.int64)),
-    (10, ("Affine", "ImageScaler"), _image_scaler),
+    (10, ("DynamicSlice",), partial(_rename, op="Slice")),
+    (10, ("Affine", "ImageScaler", "Scale"), _image_scaler),
+    (10, ("ScaledTanh",), partial(_scaled_curve, op="Tanh")),
+    (10, ("ParametricSoftplus",), partial(_scaled_curve, op="Softplus")),
+    (10, ("Crop",), _crop),
     (10, ("TopK",), _top_k),
-    (10, ("Upsample",), _upsample),
     (11, ("Clip",), partial(_to_inputs, min=None, max=None)),
     (11, ("Pad",), partial(_to_inputs, pads=np.int64, value=None)),
-    (11, ("Resize",), _resize),
-    (11, ("Scatter",), _scatter),
-    (12, ("Dropout",), partial(_to_inputs, ratio=np.float32)),
+    (11, ("Resize", "Upsample"), _resize),
+    (11, ("Scatter",), partial(_rename, op="ScatterElements")),
+    (12, ("Dropout",), _dropout),
     (13, ("ReduceSum", "Squeeze", "Unsqueeze"), partial(_to_inputs, axes=np.int64)),
     (13, ("Split",), partial(_to_inputs, split=np.int64)),
     (13, ("Resize",), _drop_empty_operands),

@@ -25,17 +25,15 @@ def standardize(program: Program) -> Program:
     opset = next(entry.version for entry in model.opset_import if entry.domain == "")
     try:
         if model.functions:
-            model = _inlined(model)
-        oldest = 9 if any(node.op_type == "Scan" for node in model_nodes(model)) else OLDEST
-        if not oldest <= opset <= NEWEST:
-            model = version_converter.convert_version(model, min(max(opset, oldest), NEWEST))
+            check_and_sort(model := _inlined(model))
+        if not OLDEST <= opset <= NEWEST:
+            model = version_converter.convert_version(model, min(max(opset, OLDEST), NEWEST))
+            check_and_sort(model)
     except ONNX_ERRORS as error:
         raise InputError(
             f"Cannot convert the model, which has opset {opset}: {brief(error)} "
             "Export it again with opset 17 and no local functions."
         ) from error
-    if model is not program.proto:
-        check_and_sort(model)
     return Program(model, program.weights)
 
 
