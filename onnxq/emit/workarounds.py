@@ -6,18 +6,23 @@ import numpy as np
 import onnx_graphsurgeon as gs
 
 from onnxq.graph.builder import Builder
-from onnxq.graph.edit import constant, operand, producer
+from onnxq.graph.edit import producer
+from onnxq.graph.interface import fixed_sizes
 from onnxq.graph.layers import Layer
 from onnxq.graph.ops import Kernel, op_of
-from onnxq.place.kernels import value_readers
+from onnxq.place.kernels import keeps_own_layout, value_readers
 from onnxq.scheme.encodings import LayerCodes
 from onnxq.scheme.placement import Placement
 from onnxq.scheme.targets import Target
 
 
 def needs_gemm(layer: Layer, encoded: LayerCodes, target: Target) -> bool:
-    """Where it knows the shapes, onnxruntime would join a MatMul and its Add into a float Gemm."""
-    return layer.op == "MatMul" and encoded.bias is not None and target.reshape_layers
+    """Where it knows the shapes, onnxruntime would join a MatMul and its Add into a float Gemm.
+
+    With int8 activations, the Reshape that it adds for that can keep the model from loading.
+    """
+    wanted = target.reshape_layers or fixed_sizes(layer.input.shape) is not None
+    return layer.op == "MatMul" and encoded.bias is not None and wanted
 
 
 def write_as_gemm(
@@ -46,11 +51,15 @@ class Guards:
             self._behind_sum(value) if self._must_hide_dq(node, tensor) else value
             for tensor, value in zip(node.inputs, values, strict=True)
         ]
-        if _may_shrink_cubically(node) and self._placement.reads:
-            # onnxruntime would carry its integer layout into a Resize that has no kernel for it.
-            shape = self._builder.op("Shape", guarded[0])
-            guarded[0] = self._builder.op("Reshape", guarded[0], shape)
+        if keeps_own_layout(node) and self._placement.reads:
+            guarded[0] = self._behind_reshape(node.inputs[0], guarded[0])
         return guarded
+
+    def _behind_reshape(self, tensor: gs.Tensor, value: str) -> str:
+        """No layout passes a Flatten. A Reshape alone is dropped where the sizes are known."""
+        sizes = fixed_sizes(tensor.shape)
+        shape = self._builder.op("Shape", value) if sizes is None else sizes
+        return self._builder.op("Reshape", self._builder.op("Flatten", value), shape, allowzero=1)
 
     def _must_hide_dq(self, node: gs.Node, tensor: gs.Tensor) -> bool:
         """onnxruntime quantizes a float layer between a DQ and a Q, and copies a DQ per reader."""
@@ -61,7 +70,11 @@ class Guards:
             source = maker.inputs[0]
         float_readers = [n for n in value_readers(tensor) if n.name not in self._placement.reads]
         exposed = op_of(node).product or (source is tensor and len(float_readers) > 1)
-        return exposed and held(source.name) is not None and self._target.float_layers
+        # From opset 21 it puts an int8 Q of its own after a move, and then fails to make it uint8.
+        moves = op_of(node).kernel is Kernel.MOVES or node.op == "MatMul"
+        clashes = self._target.symmetric and self._builder.opset >= 21 and source is tensor
+        breaks = _is_misfused(node) or (clashes and moves)
+        return held(source.name) is not None and (breaks or (exposed and self._target.float_layers))
 
     def _behind_sum(self, value: str) -> str:
         if value not in self._sums:
@@ -69,7 +82,7 @@ class Guards:
         return self._sums[value]
 
 
-def _may_shrink_cubically(node: gs.Node) -> bool:
-    scales = constant(operand(node, 2))
-    grows = scales is not None and scales.size and (scales >= 1).all()
-    return node.attrs.get("mode") == "cubic" and not grows
+def _is_misfused(node: gs.Node) -> bool:
+    """The integer AveragePool has no `dilations`, and counts what `ceil_mode` adds as padding."""
+    miscounts = node.attrs.get("ceil_mode") and node.attrs.get("count_include_pad")
+    return node.op == "AveragePool" and bool(miscounts or "dilations" in node.attrs)

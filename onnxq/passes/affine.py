@@ -12,6 +12,9 @@ from onnxq.graph.layers import Layer, layers_of
 
 _ONE, _ZERO = np.ones(()), np.zeros(())
 _LONGEST_CHAIN = 32  # keeps a search from each node linear in the graph
+# Adding this much rounds a float32 to 2^-9. Models round in that way on purpose, and taking such an
+# offset away is exact only in the order that the model has.
+_ROUNDING_SHIFT = 2.0**14
 
 
 @dataclass(frozen=True)
@@ -81,7 +84,8 @@ def affine_of(node: gs.Node | None, axes: int | None = None) -> Affine | None:
             terms = scale, bias - mean * scale
         case _:
             return None
-    return Affine(sources[0], (node,), *terms) if fits_float32(*terms) else None
+    exact = node.op == "BatchNormalization" or not rounds_away(terms[1])
+    return Affine(sources[0], (node,), *terms) if exact and fits_float32(*terms) else None
 
 
 def affine_chain(editor: Editor, node: gs.Node) -> Affine | None:
@@ -92,7 +96,7 @@ def affine_chain(editor: Editor, node: gs.Node) -> Affine | None:
         if step is None or not _nested(chain.scale, chain.shift, step.scale, step.shift):
             break
         longer = chain.then(step)
-        if not fits_float32(longer.scale, longer.shift):
+        if rounds_away(longer.shift) or not fits_float32(longer.scale, longer.shift):
             break
         chain = longer
     return chain
@@ -120,6 +124,11 @@ def _nested(*arrays: Array) -> bool:
         for values in arrays
         for size, limit in zip_longest(values.shape[::-1], largest, fillvalue=1)
     )
+
+
+def rounds_away(shift: Array) -> bool:
+    """Whether adding it in float32 may lose digits that matter."""
+    return bool((np.abs(shift) >= _ROUNDING_SHIFT).any())
 
 
 def fits_float32(*arrays: Array) -> bool:

@@ -47,13 +47,9 @@ def _spatial_zeros(pad: gs.Node) -> list[int] | None:
 
 
 def pad_widths(pad: gs.Node) -> Array | None:
-    """A Pad's constant widths as [before or after, axis], with every axis of its input listed."""
-    widths, axes = constant(operand(pad, 1)), rank(pad.inputs[0])
-    if widths is None or widths.dtype != np.int64 or not axes:
+    """A Pad's constant widths as [before or after, axis], if it lists every axis."""
+    widths = constant(operand(pad, 1))
+    if widths is None or widths.dtype != np.int64 or operand(pad, 3) is not None:
         return None
-    listed = np.arange(axes) if operand(pad, 3) is None else constant(pad.inputs[3])
-    if listed is None or listed.dtype.kind != "i" or widths.shape != (2 * listed.size,):
-        return None
-    every = np.zeros((2, axes), np.int64)
-    every[:, listed.ravel() % axes] = widths.reshape(2, -1)
-    return every
+    axes = rank(pad.inputs[0]) or widths.size // 2
+    return widths.reshape(2, axes) if widths.shape == (2 * axes,) else None

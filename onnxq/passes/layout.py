@@ -187,5 +187,4 @@ def _switch_settings(editor: Editor, node: gs.Node, zone: _Zone) -> None:
         listed = node.inputs[3].values
         editor.set_operand(node, 3, np.array(perm, listed.dtype)[listed % len(perm)])
     elif node.op == "Pad" and (widths := pad_widths(node)) is not None:
-        node.inputs = node.inputs[:3]
         editor.set_operand(node, 1, widths[:, zone.inverse].ravel())

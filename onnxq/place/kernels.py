@@ -5,9 +5,10 @@ import math
 import numpy as np
 import onnx_graphsurgeon as gs
 
-from onnxq.graph.edit import clamp_bounds, constant, pads_with_zeros, readers, variables
+from onnxq.graph.edit import clamp_bounds, constant, operand, pads_with_zeros, readers, variables
 from onnxq.graph.interface import Shapes
 from onnxq.graph.ops import Kernel, op_of
+from onnxq.passes.affine import rounds_away
 from onnxq.passes.elementwise import elementwise_region
 from onnxq.scheme.targets import Scheme
 
@@ -42,12 +43,30 @@ def integer_capable(graph: gs.Graph, shapes: Shapes, scheme: Scheme) -> set[str]
     return capable
 
 
+def keeps_own_layout(node: gs.Node) -> bool:
+    """Whether it goes wrong with its channels last, as onnxruntime's integer layers have them."""
+    if node.op == "Pad":
+        return operand(node, 3) is not None
+    if node.op != "Resize":
+        return node.op == "CenterCropPad" and "axes" in node.attrs  # it is written out as a Pad
+    mode, scales = node.attrs.get("mode", "nearest"), constant(operand(node, 2))
+    if "axes" in node.attrs or mode != "linear":
+        return "axes" in node.attrs or mode == "cubic"
+    if scales is not None and scales.size:
+        return scales[1:2].tolist() != [1]
+    # The linear kernel keeps either the second axis or the last.
+    before, after = ((tensor.shape or ()) for tensor in (node.inputs[0], node.outputs[0]))
+    kept = [a is not None and a == b for a, b in zip(before, after, strict=False)]
+    return len(kept) > 2 and kept[-1] and not kept[1]
+
+
 def _has_kernel(node: gs.Node, shapes: Shapes, scheme: Scheme, returned: set[str]) -> bool:
     kernel = op_of(node).kernel
     if (
         kernel is Kernel.FLOAT
         or node.op in scheme.target.float_ops
         or node.name in scheme.float_nodes
+        or keeps_own_layout(node)
     ):
         return False
     data = [node.inputs[index] for index in data_operands(node)]
@@ -67,6 +86,10 @@ def _has_kernel(node: gs.Node, shapes: Shapes, scheme: Scheme, returned: set[str
     match node.op:
         case "Mul":  # one grid would lose the small ones among several factors
             return all(values.size == 1 for values in fixed)
+        case "Add":
+            return not any(map(rounds_away, fixed))
+        case "AveragePool":
+            return "dilations" not in node.attrs
         case "Pad":
             return pads_with_zeros(node)
         case "Resize":  # the other modes blend values, and so need more than the grid they make

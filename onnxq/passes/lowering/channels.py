@@ -5,8 +5,9 @@ from dataclasses import dataclass, field
 
 import onnx_graphsurgeon as gs
 
-from onnxq.graph.edit import Editor, producer, readers
+from onnxq.graph.edit import Editor, constant, operand, producer, readers
 from onnxq.graph.layers import Layer, layers_of
+from onnxq.passes.fold_pad import pad_widths
 
 # The tensors that a node ties together, channel by channel. Empty if it ties none.
 Ties = Callable[[gs.Node], list[gs.Tensor]]
@@ -38,6 +39,20 @@ def channel_group(start: gs.Tensor, ties: Ties, editor: Editor) -> ChannelGroup:
             else:
                 (group.makers if node is maker else group.users)[node.name] = node
     return group
+
+
+def may_move_channels(node: gs.Node) -> bool:
+    """A Pad or a Resize can shift the channels and yet keep their number."""
+    if node.op == "Pad":
+        return (widths := pad_widths(node)) is None or bool(widths[:, 1:2].any())
+    if node.op != "Resize":
+        return False
+    if node.attrs.get("coordinate_transformation_mode") == "tf_crop_and_resize":
+        return True
+    if operand(node, 3) is not None:  # sizes, of which each gives its own axis a scale
+        return node.attrs.get("keep_aspect_ratio_policy", "stretch") != "stretch"
+    scales = constant(operand(node, 2))
+    return scales is None or "axes" in node.attrs or scales[1:2].tolist() != [1]
 
 
 def editable_layer(node: gs.Node, layers: dict[str, Layer]) -> Layer | None:

@@ -13,7 +13,12 @@ from onnxq.graph.interface import Array, Shapes
 from onnxq.graph.layers import Layer, find_layers, layers_of
 from onnxq.graph.ops import op_of
 from onnxq.numerics.balance import Balance, Reader, best_balance
-from onnxq.passes.lowering.channels import ChannelGroup, channel_group, editable_layer
+from onnxq.passes.lowering.channels import (
+    ChannelGroup,
+    channel_group,
+    editable_layer,
+    may_move_channels,
+)
 from onnxq.scheme.lowered import Lowered
 from onnxq.scheme.survey import Survey
 
@@ -87,17 +92,20 @@ def _ties(node: gs.Node, shapes: Shapes, axis: int) -> list[gs.Tensor]:
         return [max(whole, key=lambda t: bool(t.inputs and layers_of(t.inputs[0]))), output]
     if (
         inputs[0] is not node.inputs[0]
+        or any(tensor is inputs[0] for tensor in inputs[1:])
         or min(len(before), len(after)) < 2
         or before[axis] != after[axis]
     ):
         return []
     if node.op in ("Flatten", "Reshape", "Squeeze"):
         pooled = axis == 1 and len(after) == 2 and math.prod(before[2:]) == 1
-        return [inputs[0], output] if pooled else []
-    if node.op == "Pad" and not pads_with_zeros(node):
+        # At another size a Flatten or Squeeze would fail, but a Reshape would mix the channels.
+        always = node.op != "Reshape" or set((inputs[0].shape or [0] * 3)[2:]) <= {1}
+        return [inputs[0], output] if pooled and always else []
+    if may_move_channels(node) or (node.op == "Pad" and not pads_with_zeros(node)):
         return []
     passes = op_of(node).homogeneous and (axis == 1 or op_of(node).elementwise)
-    return [inputs[0], output] if passes and not node.attrs.get("extrapolation_value") else []
+    return [inputs[0], output] if passes else []
 
 
 def _users(

@@ -9,7 +9,7 @@ from onnxq.graph.edit import Editor, constant, operand, tidy, variables
 from onnxq.graph.interface import Shapes
 from onnxq.graph.layers import Layer, find_layers
 from onnxq.graph.ops import Kernel, op_of
-from onnxq.passes.lowering.channels import channel_group, editable_layer
+from onnxq.passes.lowering.channels import channel_group, editable_layer, may_move_channels
 from onnxq.scheme.lowered import Lowered
 
 _DEPTHWISE_MULTIPLE = 16
@@ -76,7 +76,9 @@ def _ties(
         return [layer.input, layer.output] if layer and layer.depthwise else []
     op, tensors = op_of(node), variables([*node.inputs, *node.outputs])
     scalars = all(values.size == 1 for t in node.inputs if (values := constant(t)) is not None)
-    alone = op.elementwise or (op.homogeneous and node.op != "Resize")
+    alone = op.elementwise or (
+        op.homogeneous and node.op != "Resize" and not may_move_channels(node)
+    )
     if op.kernel is Kernel.FLOAT or not alone or (op.elementwise and not scalars):
         return []
     ranks = {len(shapes.get(tensor.name, ())) for tensor in tensors}

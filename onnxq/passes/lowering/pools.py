@@ -26,12 +26,16 @@ def pad_before_pools(graph: gs.Graph, integer: Set[str], target: Target) -> bool
 def _split(editor: Editor, node: gs.Node) -> bool:
     kernel = np.array(node.attrs["kernel_shape"])
     pads = np.reshape(node.attrs.get("pads", [0] * 2 * len(kernel)), (2, -1))
-    # ceil_mode drops a window that starts in the padding, but not one that starts in a Pad.
-    drops = pads[1].any() and (pads[1] + node.attrs.get("strides", 1) > kernel).any()
-    if node.attrs.get("auto_pad", "").startswith("SAME") or (drops and node.attrs.get("ceil_mode")):
+    if node.attrs.get("auto_pad", "").startswith("SAME"):
         return False
     if pads.any():
         widths = np.pad(pads, [(0, 0), (2, 0)]).reshape(-1).astype(np.int64)
         node.inputs[0] = editor.add("Pad", node.inputs[0], widths)
     node.attrs = {k: v for k, v in node.attrs.items() if k not in ("pads", "count_include_pad")}
+    # ceil_mode drops a window that starts in the padding, but not one that starts in a Pad. So the
+    # pool rounds down, with as much padding of its own as only the other windows can fill.
+    reach = np.subtract(node.attrs.get("strides", 1), 1)
+    overhang = np.minimum(reach, kernel - 1 - pads[1])
+    if pads[1].any() and (overhang < reach).any() and node.attrs.pop("ceil_mode", 0):
+        node.attrs["pads"] = [0] * len(kernel) + overhang.tolist()
     return True

@@ -10,7 +10,7 @@ import numpy as np
 import onnx_graphsurgeon as gs
 
 from onnxq.graph.edit import Editor, operand, tidy
-from onnxq.graph.interface import Array, Shapes
+from onnxq.graph.interface import Array, Shapes, fixed_sizes
 from onnxq.graph.layers import Layer, find_layers
 from onnxq.graph.windows import Window, window_of
 from onnxq.scheme.lowered import Lowered
@@ -21,10 +21,20 @@ _TO_THE_END = np.iinfo(np.int64).max
 def transposed_as_conv(lowered: Lowered, shapes: Shapes) -> bool:
     editor, layers = Editor(lowered.graph), find_layers(lowered.graph)
     found = [layers[name] for name in lowered.input_bits if layers[name].op == "ConvTranspose"]
+    found = [layer for layer in found if has_fixed_padding(layer)]
     for layer in found:
         _rewrite(layer, shapes[layer.input.name][2:], lowered, editor)
     tidy(lowered.graph)
     return bool(found)
+
+
+def has_fixed_padding(layer: Layer) -> bool:
+    """With `output_shape`, the padding follows the input's size."""
+    return "output_shape" not in layer.node.attrs or _spatial_sizes(layer.input) is not None
+
+
+def _spatial_sizes(tensor: gs.Tensor) -> Array | None:
+    return fixed_sizes((tensor.shape or ())[2:])
 
 
 def weight_growth(layer: Layer) -> float:
@@ -58,6 +68,8 @@ def _rewrite(layer: Layer, spatial: tuple[int, ...], lowered: Lowered, editor: E
     node.op = "Conv"
     node.attrs = {"group": layer.groups, "pads": (taps - 1 - whole).reshape(-1).tolist()}
     output, node.outputs[0] = node.outputs[0], editor.variable()
+    if (sizes := _spatial_sizes(layer.input)) is not None:
+        node.outputs[0].shape = (None, None, *(sizes + taps - 1 - whole.sum(0)).tolist())
     result = (
         _interleave(node.outputs[0], channels, window.strides, editor)
         if phases > 1
@@ -90,7 +102,9 @@ def _interleave(
     rank = len(strides)
     if rank == 2 and strides[0] == strides[1]:
         return editor.add("DepthToSpace", phased, blocksize=strides[0], mode="CRD")
-    sizes = editor.add("Slice", editor.add("Shape", phased), np.array([2]), np.array([2 + rank]))
+    if (sizes := _spatial_sizes(phased)) is None:
+        sizes = editor.add("Shape", phased)
+        sizes = editor.add("Slice", sizes, np.array([2]), np.array([2 + rank]))
     apart = editor.add("Concat", np.array([0, channels, *strides]), sizes, axis=0)
     order = [0, 1, *(axis for a in range(rank) for axis in (2 + rank + a, 2 + a))]
     moved = editor.add("Transpose", editor.add("Reshape", phased, apart), perm=order)

@@ -78,6 +78,53 @@ def test_equalization_folds_through_what_commutes_with_a_scale(between):
     assert len(graph.nodes) == len(model.graph.node)
 
 
+@pytest.mark.parametrize(
+    "between",
+    [
+        "h = Pad(a, shift)",
+        "n = Size(x) z = Sub(n, n) k = Add(shift, z) h = Pad(a, k)",
+        "h = Resize(a, , stretch)",
+        'h = Resize<coordinate_transformation_mode="tf_crop_and_resize">(a, flip, stretch)',
+        "h = PRelu(a, a)",
+    ],
+)
+def test_factors_do_not_cross_what_moves_or_squares_channels(between):
+    model = text_model(
+        f"g (float[N,8,6,6] x) => (float[N,8,H,W] y) {{ a = Conv(x, v) {between} y = Conv(h, u) }}",
+        v=weight(24, 8, 1, 1) * UNEVEN[:, None, None, None],
+        u=weight(8, 24, 1, 1) / UNEVEN[:, None, None],
+        shift=np.int64([0, 1, 0, 0, 0, -1, 0, 0]),
+        stretch=[1, 1.04, 2, 1],
+        flip=[0, 0.3, 0, 0, 1, 1, 1, 1],
+    )
+    lower(model, normal(32, 8, 6, 6), "equalize")
+
+
+def test_factors_do_not_cross_a_reshape_that_mixes_channels_at_other_sizes():
+    model = text_model(
+        """g (float[N,8,H,W] x) => (float[M,8] y) {
+            a = Conv(x, v) h = Reshape(a, rows) y = Gemm(h, u) }""",
+        v=weight(24, 8, 1, 1) * UNEVEN[:, None, None, None],
+        u=weight(24, 8) / UNEVEN[:, None],
+        rows=np.int64([-1, 24]),
+    )
+    graph, other = lower(model, normal(64, 8, 1, 1), "equalize"), {"x": normal(2, 8, 2, 3)}
+    assert sqnr(run(model, other)[0], run(as_program(graph).embedded(), other)[0]) > 70
+
+
+def test_no_channel_is_added_where_a_pad_would_shift_it_in():
+    model = text_model(
+        """g (float[N,8,6,6] x) => (float[N,8,4,4] y) {
+            a = Conv(x, v) s = Sigmoid(a) h = Pad(s, shift)
+            d = Conv<group=24>(h, depth) y = Conv(d, u) }""",
+        v=weight(24, 8, 1, 1),
+        shift=np.int64([0, -1, 0, 0, 0, 1, 0, 0]),
+        depth=weight(24, 1, 3, 3),
+        u=weight(8, 24, 1, 1),
+    )
+    lower(model, normal(4, 8, 6, 6), "depthwise")
+
+
 @pytest.mark.parametrize(("ending", "muls"), [("Identity(m)", 0), ("Add(m, h)", 1)])
 def test_outlier_channels_move_from_a_layer_norm_into_the_weights(ending, muls):
     model = text_model(
