@@ -57,9 +57,14 @@ class Guards:
 
     def _behind_reshape(self, tensor: gs.Tensor, value: str) -> str:
         """No layout passes a Flatten. A Reshape alone is dropped where the sizes are known."""
-        sizes = fixed_sizes(tensor.shape)
-        shape = self._builder.op("Shape", value) if sizes is None else sizes
-        return self._builder.op("Reshape", self._builder.op("Flatten", value), shape, allowzero=1)
+        builder, sizes = self._builder, fixed_sizes(tensor.shape)
+        maker = next((node for node in reversed(builder.nodes) if value in node.output), None)
+        if maker and maker.op_type == "DequantizeLinear" and self._target.code_ops:
+            # On the codes, so that the node still reads a grid.
+            codes = self._behind_reshape(tensor, maker.input[0])
+            return builder.op("DequantizeLinear", codes, *maker.input[1:])
+        shape = builder.op("Shape", value) if sizes is None else sizes
+        return builder.op("Reshape", builder.op("Flatten", value), shape, allowzero=1)
 
     def _must_hide_dq(self, node: gs.Node, tensor: gs.Tensor) -> bool:
         """onnxruntime quantizes a float layer between a DQ and a Q, and copies a DQ per reader."""

@@ -50,14 +50,16 @@ def keeps_own_layout(node: gs.Node) -> bool:
     if node.op != "Resize":
         return node.op == "CenterCropPad" and "axes" in node.attrs  # it is written out as a Pad
     mode, scales = node.attrs.get("mode", "nearest"), constant(operand(node, 2))
-    if "axes" in node.attrs or mode != "linear":
-        return "axes" in node.attrs or mode == "cubic"
+    if "axes" in node.attrs or mode == "nearest":
+        return "axes" in node.attrs
     if scales is not None and scales.size:
-        return scales[1:2].tolist() != [1]
+        # The cubic kernel cannot shrink, and skips an axis that grows by less than one value.
+        grows = ((scales == 1) | (scales >= 1.5)).all()
+        return scales[1:2].tolist() != [1] or (mode == "cubic" and not grows)
     # The linear kernel keeps either the second axis or the last.
     before, after = ((tensor.shape or ()) for tensor in (node.inputs[0], node.outputs[0]))
     kept = [a is not None and a == b for a, b in zip(before, after, strict=False)]
-    return len(kept) > 2 and kept[-1] and not kept[1]
+    return mode == "cubic" or (len(kept) > 2 and kept[-1] and not kept[1])
 
 
 def _has_kernel(node: gs.Node, shapes: Shapes, scheme: Scheme, returned: set[str]) -> bool:
