@@ -58,4 +58,5 @@ def plan_digest(graph: gs.Graph, plan: Plan) -> str:
         entry = plan.get(name, LayerPlan())
         bits = bits_per_weight(layer, entry.weight_bits)
         digest.update(repr(entry.input_bits).encode() + (b"" if bits is None else bits.tobytes()))
+        digest.update((entry.rounding or "").encode())
     return digest.hexdigest()

@@ -92,16 +92,16 @@ def _train(model: ModelSource, options: FinetuneOptions) -> Trained:
     watch = Watch(trainer.quantization, score, first)
     end = train(trainer, course, options.epochs * course.steps_per_epoch, "Training", watch)
 
-    notes = []
-    if options.export_step:
-        export_step(trainer.model.program, end.best or trainer.start(), options.export_step)
-        notes.append(f"Wrote the training step and its state to {options.export_step}.")
-
     def ending() -> Ending:
         return Ending(trainer.quantization(end.best) if end.best else start, choices)
 
     kind = partial(Trained, lr=int(end.state["state.learning_rate"]) / 2**RATE_FRACTION)
-    return deliver_trained(kind, conversion, course, start, first, [end], ending, notes)
+    result = deliver_trained(kind, conversion, course, start, first, [end], ending)
+    if (folder := options.export_step) is None:
+        return result
+    export_step(trainer.model.program, end.best or trainer.start(), folder)
+    note = f"Wrote the training step and its state to {folder}."
+    return replace(result, notes=(*result.notes, note))
 
 
 def _trainable(conversion: Conversion, course: Course, rates: Rates) -> Job:

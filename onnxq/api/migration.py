@@ -26,7 +26,6 @@ from onnxq.graph.program import Program
 from onnxq.options.training import FinetuneOptions, TrainingOptions
 from onnxq.pipeline import Job
 from onnxq.progress import announce
-from onnxq.scheme.plan import LayerPlan
 from onnxq.train.archive import Kind, typed
 from onnxq.train.checkpoint import (
     VERSION,
@@ -128,9 +127,10 @@ def migrate(
     with reading(path):
         old = typed(_Record, stored)
     plan = {  # what the user left open had 8 bits
-        name: LayerPlan(
-            8 if name in choices.open_weights else entry.weight_bits,
-            8 if name in choices.open_inputs else entry.input_bits,
+        name: replace(
+            entry,
+            weight_bits=8 if name in choices.open_weights else entry.weight_bits,
+            input_bits=8 if name in choices.open_inputs else entry.input_bits,
         )
         for name, entry in choices.plan.items()
     }

@@ -15,11 +15,10 @@ from onnxq.api.inputs import open_samples
 from onnxq.api.migration import STATE_NOTE, FirstRecipe, sealed_anew
 from onnxq.api.scheme import scheme_for
 from onnxq.api.standing_notes import shape_notes
-from onnxq.api.state_verdict import judge_new_task, judge_state
-from onnxq.api.training_labels import knows_labels
+from onnxq.api.state_verdict import judge_state
 from onnxq.errors import InputError
 from onnxq.fit.samples import Samples, choose_batch_size, example_feed, float_shapes
-from onnxq.graph.builder import Builder
+from onnxq.fit.specs import check_kinds
 from onnxq.graph.layers import find_layers
 from onnxq.graph.pinning import pin_inputs, pin_outputs
 from onnxq.graph.program import Program
@@ -28,7 +27,7 @@ from onnxq.options.base import flag_name
 from onnxq.options.groups import SAMPLES, ConversionOptions
 from onnxq.options.training import FORM_OPTIONS, FinetuneOptions, TrainingOptions
 from onnxq.passes import prepare
-from onnxq.pipeline import Job, write
+from onnxq.pipeline import Job, faithful_graph, write
 from onnxq.precision.defaults import Choices
 from onnxq.precision.guard import Guard
 from onnxq.progress import announce
@@ -41,6 +40,7 @@ from onnxq.train.integer.recipe import VERSION, Recipe
 from onnxq.train.integer.state import Frame, quantization_of
 from onnxq.train.integer.state_file import check_state, read_model_in, read_recipe, read_state
 from onnxq.verify.compare import Subject
+from onnxq.verify.equivalence import Reference
 
 _TRAINING_OPTIONS = TrainingOptions.model_fields.keys() - ConversionOptions.model_fields.keys()
 _FITTING_OPTIONS = {"effort", "max_samples"}
@@ -103,11 +103,7 @@ def restore(model: ModelSource, options: FinetuneOptions) -> Quantized | Restore
             f"The state {path} holds a model that cannot run, as after training that diverged. "
             f"Train again with a lower state.learning_rate. {error}"
         ) from error
-    judge, job = partial(judge_state, recipe.plan, health), conversion.job
-    if not knows_labels(Builder.holding(job.graph), job, conversion.seen):
-        learned = knows_labels(quantization.emitted(job.scheme), job, conversion.seen)
-        verdict = judge_new_task(health, learned, trained=bool(state["state.step"].any()))
-        judge = partial(lambda _: verdict)
+    judge = partial(judge_state, recipe.plan, health, trained=bool(state["state.step"].any()))
     return deliver(
         RestoredAndMeasured,
         conversion,
@@ -146,7 +142,8 @@ def _measuring(
     recorded = onnx.ModelProto()
     onnx.helper.set_model_props(recorded, dict(recipe.metadata))
     data = open_samples(options.data, options, [job.original.proto, recorded])
-    graph = prepare(job.original)
+    check_kinds(options.output_kind, job.original.proto)
+    graph, _ = faithful_graph(job.original, prepare(job.original), Reference(job.original, data))
     if find_layers(graph).keys() != recipe.plan.keys():
         raise InputError(
             "This onnxq finds other layers in the model than the state has, so it cannot compare "
@@ -155,9 +152,9 @@ def _measuring(
     job = replace(job, graph=graph, shapes=float_shapes(graph, example_feed(data)))
     drawn = data.shuffled(options.seed).take(SAMPLES)
     batch_size = choose_batch_size(job.graph, job.shapes, drawn)
-    guard = Guard(job, Samples.read(job.graph, job.shapes, drawn, batch_size, options.seed))
+    samples = Samples.read(graph, job.shapes, drawn, batch_size, options.seed, options.output_kind)
     choices = Choices(recipe.plan, {}, frozenset(), frozenset())
-    return Conversion(job, options, choices, reference, data, data, guard)
+    return Conversion(job, options, choices, reference, data, data, Guard(job, samples))
 
 
 def _as_exported(options: FinetuneOptions, recipe: Recipe) -> FinetuneOptions:

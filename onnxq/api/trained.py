@@ -6,11 +6,12 @@ from dataclasses import asdict, dataclass
 from functools import partial
 from typing import TypeVar
 
-from onnxq.api.attempts import failures_of
+from onnxq.api.attempts import failures_of, written_failures
 from onnxq.api.conversion import Conversion
 from onnxq.api.delivery import Quantized, deliver
 from onnxq.api.migration import migration_notes
 from onnxq.api.outcome import Outcome
+from onnxq.api.state_verdict import ruin_of
 from onnxq.api.training_notes import progress_notes
 from onnxq.api.training_page import training_section
 from onnxq.page.content import Section
@@ -20,6 +21,7 @@ from onnxq.precision.rescue import Attempt
 from onnxq.train.checkpoint import Position, Score
 from onnxq.train.loop import Course
 from onnxq.train.stored_model import StoredModel
+from onnxq.verify.fidelity import Fidelity
 
 Result = TypeVar("Result", bound="Trained")
 
@@ -90,7 +92,6 @@ def deliver_trained(
     first: Score,
     phases: Sequence[Position],
     end: Callable[[], Ending],
-    notes: Sequence[str] = (),
 ) -> Result:
     """If the kept model is ruined, the fitted `start` shows where the error comes from."""
     checkpoint, last = course.checkpoint, phases[-1]
@@ -102,13 +103,19 @@ def deliver_trained(
         *([f"Resumed from {checkpoint.path}."] if checkpoint.resumed else []),
         *migration_notes(checkpoint, score),
         *ending.notes,
-        *notes,
         *progress_notes(first, last, ending.can_learn, size_limited),
     ]
     health = conversion.guard.examine(quantization)
     failures = []
     if not course.objective.labelled:  # with labels, moving away from the float model is the aim
         failures = failures_of(conversion, Attempt(choices, start, health, ()))
+
+    def judge(found: Fidelity) -> tuple[list[str], list[str]]:
+        if not course.objective.labelled:
+            return [], [] if failures else written_failures(conversion, choices.plan, found)
+        ruin = ruin_of(choices.plan, found)
+        return [], [ruin, "Give more bits, more --epochs or more samples."] if ruin else []
+
     loss_epochs, score_epochs = _timeline(phases, course.steps_per_epoch)
     trained = partial(
         kind,
@@ -122,7 +129,9 @@ def deliver_trained(
         loss_epochs=loss_epochs,
         score_epochs=score_epochs,
     )
-    return deliver(trained, conversion, quantization, choices, health, notes, failures, budget)
+    return deliver(
+        trained, conversion, quantization, choices, health, notes, failures, budget, judge
+    )
 
 
 def _timeline(

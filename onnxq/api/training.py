@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 
 from onnxq.api.conversion import Conversion, check_paths, start_conversion
 from onnxq.api.identity import changed_between, identity_of
@@ -11,7 +12,6 @@ from onnxq.api.migration import migrate
 from onnxq.api.outputs import Output
 from onnxq.api.scheme import scheme_for
 from onnxq.api.training_labels import check_task
-from onnxq.data import Dataset
 from onnxq.data.labels import IGNORED
 from onnxq.fit.gains import Gains
 from onnxq.fit.samples import Samples, example_feed, float_shapes
@@ -40,6 +40,7 @@ from onnxq.train.objective import Aim, Objective, Teacher
 from onnxq.train.rate import with_rate
 from onnxq.train.stored_model import StoredGraph, StoredModel
 from onnxq.verify.compare import Subject
+from onnxq.verify.equivalence import Reference
 from onnxq.verify.fidelity import real_rows
 
 _LARGEST_BATCH, _SMALLEST_BATCH = 64, 8
@@ -100,9 +101,6 @@ def _resumed(model: ModelSource, options: TrainingOptions, checkpoint: Checkpoin
         if changed := changed_between(checkpoint.record.identity, identity, options):
             raise another_run(checkpoint.path, changed)
 
-    def read(part: Dataset) -> Samples:
-        return Samples.read(graph, shapes, part, setup.piece, seed)
-
     check_identity()  # first, since another model would not even take the data
     setup = checkpoint.stored("setup", _Setup)
     graph, original = setup.graph, pin_inputs(shipped, dict(options.input_shape))
@@ -111,13 +109,23 @@ def _resumed(model: ModelSource, options: TrainingOptions, checkpoint: Checkpoin
     data = open_samples(source, options, [original.proto], seed=seed).shuffled(seed)
     example, (seen, held_back) = example_feed(data), data.hold_back(seed)
     shapes = float_shapes(graph, example)
-    samples = read(seen.take(setup.calibration_samples))
-    scheme, thorough = scheme_for(options, original, graph, True), options.effort != "fast"
-    surveyed = survey(graph, samples)
-    job = Job(original, graph, example, shapes, samples, surveyed, scheme, thorough, setup.metadata)
-    guard = Guard(
-        job, read(held_back.take(options.max_samples or SAMPLES)) if held_back else samples
+    read = partial(Samples.read, graph, shapes, batch_size=setup.piece, seed=seed)
+    samples = read(seen.take(setup.calibration_samples), kinds=options.output_kind)
+    job = Job(
+        original,
+        graph,
+        example,
+        shapes,
+        samples,
+        survey(graph, samples),
+        scheme_for(options, original, graph, all_integer=True),
+        options.effort != "fast",
+        setup.metadata,
+        Reference(original, data),
     )
+    if held_back:
+        samples = read(held_back.take(options.max_samples or SAMPLES), specs=samples.specs)
+    guard = Guard(job, samples)
     reference = Subject.of(model, shipped)
     conversion = Conversion(job, options, setup.choices, reference, seen, held_back, guard)
     check_identity(conversion)

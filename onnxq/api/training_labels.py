@@ -1,17 +1,12 @@
-"""Whether labels can be trained on, and whether a model already knows them."""
+"""Whether labels can be trained on."""
 
 from collections.abc import Iterator
 
 from onnxq.data import Dataset
 from onnxq.data.labels import IGNORED, LabelTally
 from onnxq.errors import InputError, LabelError
-from onnxq.fit.samples import choose_batch_size
-from onnxq.graph.builder import Builder, value_info
 from onnxq.graph.interface import Array
-from onnxq.pipeline import Job
-from onnxq.runtime.session import Session
 from onnxq.train.objective import Objective
-from onnxq.verify.classes import Classes
 from onnxq.verify.fidelity import real_rows
 
 _TALLIED = 4096  # samples: a few for each of a thousand classes
@@ -29,12 +24,9 @@ def check_task(objective: Objective, data: Dataset, piece: int, new_task: bool) 
     tally, name = LabelTally(), objective.outputs[0]
     for lesson in objective.teacher.lessons(data.take(_TALLIED), piece, (name,)):
         assert objective.classes and lesson.batch.labels is not None
-        _add(
-            tally,
-            objective.classes,
-            real_rows(lesson.expected[name], lesson.batch),
-            lesson.batch.labels,
-        )
+        scores = real_rows(lesson.expected[name], lesson.batch)
+        if (top := objective.classes.top(scores)).size == lesson.batch.labels.size:
+            tally.add(top, lesson.batch.labels)  # the loss names labels that do not fit
     if fault := tally.fault():
         raise LabelError(f"{fault} If the model is to learn other classes, give --new-task.")
 
@@ -45,26 +37,6 @@ def refuse_ignored(data: Dataset) -> None:
             f"{data.origin} marks labels to ignore with {IGNORED}, and the integer step counts "
             "every one. Give each position its class, or use finetune without --integer."
         )
-
-
-def knows_labels(model: Builder, job: Job, data: Dataset) -> bool:
-    """Also where there are none, or none that its first output can be judged by."""
-    if not data.labelled:
-        return True
-    tally, name = LabelTally(), job.graph.outputs[0].name
-    session = Session(model.finish([value_info(tensor) for tensor in job.graph.inputs], [name]))
-    data = data.shuffled(0).take(_TALLIED)
-    for batch in data.batches(choose_batch_size(job.graph, job.shapes, data)):
-        output = real_rows(session.run(batch.feed)[name], batch)
-        classes = Classes.of(output, batch.labels)
-        if classes and batch.labels is not None:
-            _add(tally, classes, output, batch.labels)
-    return not tally.fault()
-
-
-def _add(tally: LabelTally, classes: Classes, output: Array, labels: Array) -> None:
-    if (top := classes.top(output)).size == labels.size:  # another check names a misfit
-        tally.add(top, labels)
 
 
 def _labels(data: Dataset) -> Iterator[Array]:

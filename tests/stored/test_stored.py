@@ -48,14 +48,14 @@ def test_a_baseline_passes_its_model_and_fails_a_worse_one():
         return onnxq.check("model.onnx", model, "data.npz", baseline="baseline.json").passed
 
     assert passes("finetuned.onnx")
-    assert not passes(onnxq.quantize(*INPUTS, weight_bits=2).model)
+    assert not passes(onnxq.quantize(*INPUTS, weight_bits=2, force=True).model)
 
 
 FINISHED = {
     "finetuned.onnx": (onnxq.finetune, {"weight_bits": 4, "checkpoint": "finetune.checkpoint"}),
     "bitops.onnx": (onnxq.search, {"bitops": "3x3", "checkpoint": "bitops.checkpoint"}),
     "integer.onnx": (onnxq.finetune, {"integer": True, "checkpoint": "integer.checkpoint"}),
-    "kl.onnx": (onnxq.finetune, {"weight_bits": 2, "checkpoint": "kl.checkpoint"}),
+    "kl.onnx": (onnxq.finetune, {"weight_bits": 2, "checkpoint": "kl.checkpoint", "force": True}),
 }
 # 0.1.0 left no checkpoint of integer training, and no model of the run without labels.
 RUNS = [(f, name) for f in RELEASES for name in FINISHED if f.name != "0.1.0" or name[0] in "fb"]

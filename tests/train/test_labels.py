@@ -2,6 +2,7 @@
 
 import numpy as np
 import pytest
+from onnx.numpy_helper import from_array
 from scipy.special import log_softmax
 
 import onnxq
@@ -55,6 +56,19 @@ def test_labels_that_the_model_knows_poorly_are_trained_on():
     data["x"] += 2 * normal(3, 4, 4)
     assert 0.4 < np.mean(run(model, data)[0].argmax(1) == data["labels"]) < 0.6
     assert onnxq.finetune(model, data, **QUICK).steps
+
+
+def test_a_narrow_model_that_has_lost_its_classes_is_refused_with_its_step(tmp_path):
+    model, data = known(1024)
+    data["x"][:, 0, 0, 0] = 1e4  # beside this, 8 bits leave nothing of the other inputs
+    model.graph.initializer[0].CopyFrom(
+        from_array(normal(48, 4) * (np.arange(48) > 0)[:, None], "w")
+    )
+    data["labels"] = run(model, data)[0].argmax(1)
+    given = {"integer": True, "integer_io": True, "export_step": tmp_path / "step", **QUICK}
+    with pytest.raises(onnxq.AccuracyError, match=r"ruined: top-1 is .* float model's 100\.0%"):
+        onnxq.finetune(model, data, weight_bits=4, **given)
+    assert not list(tmp_path.iterdir())
 
 
 def test_labels_that_the_loss_does_not_read_are_not_judged():

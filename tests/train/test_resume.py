@@ -10,9 +10,11 @@ import pytest
 import onnxq
 from onnxq import pipeline
 from onnxq.api import outcome
+from onnxq.graph.edit import Editor, tidy
+from onnxq.graph.layers import find_layers
 from onnxq.progress import listening
 from onnxq.train import loop
-from tests.support import normal, run, sqnr, text_model
+from tests.support import normal, op_types, run, sqnr, text_model
 from tests.train.tasks import classifier, forbid_deciding, labelled, shrink_channels
 
 RUNS = {
@@ -114,6 +116,18 @@ def test_a_state_gives_its_model_and_holds_no_second_copy_of_the_weights(tmp_pat
     assert sum(m.file_size for m in packed.infolist() if m.filename != "run.json") < floats / 2
 
 
+def test_integer_training_keeps_small_output_channels_beside_large_ones(tmp_path):
+    text = (
+        "g (float[N,4,6,6] x) => (float[N,2,6,6] y) { a = Conv(x, w) r = Relu(a) y = Conv(r, v) }"
+    )
+    sizes = np.float32([100, 0.01]).reshape(2, 1, 1, 1)
+    model = text_model(text, w=normal(16, 4, 1, 1), v=normal(2, 16, 1, 1) * sizes)
+    data = {"x": normal(64, 4, 6, 6)}
+    result = onnxq.finetune(model, data, integer=True, epochs=1, export_step=tmp_path)
+    assert sqnr(run(model, data)[0][:, 1], run(result.model, data)[0][:, 1]) > 25
+    assert onnxq.finetune(model, from_state=tmp_path / "state.npz").model == result.model
+
+
 def test_integer_training_keeps_a_factor_that_equalization_puts_on_the_input(tmp_path):
     sizes = np.geomspace(1, 1e-3, 16, dtype=np.float32)
     text = "g (float[N,16] x) => (float[N,8] y) { a = Gemm(x, w, b) r = Relu(a) y = Gemm(r, v) }"
@@ -122,3 +136,16 @@ def test_integer_training_keeps_a_factor_that_equalization_puts_on_the_input(tmp
     result = onnxq.finetune(model, data, integer=True, epochs=1, export_step=tmp_path)
     assert sqnr(run(model, data)[0], run(result.model, data)[0]) > 30
     assert onnxq.finetune(model, from_state=tmp_path / "state.npz").model == result.model
+
+
+def test_integer_training_goes_without_a_lowering_that_it_cannot_train(monkeypatch):
+    def add_a_node(lowered, survey, *_):
+        if survey.samples:
+            editor, node = Editor(lowered.graph), find_layers(lowered.graph)["second"].node
+            node.inputs[0] = editor.add("Max", node.inputs[0], node.inputs[0])
+            tidy(lowered.graph)
+        return bool(survey.samples)
+
+    monkeypatch.setattr(pipeline, "equalize", add_a_node)
+    assert "Max" in op_types(trained("finetune", epochs=0).model)
+    assert "Max" not in op_types(trained("integer", epochs=0).model)
