@@ -58,7 +58,7 @@ def _by_weight(builder: Builder, rows: Array, bits: Array, strides: Array) -> st
         return builder.op("Cast", tensor, to=TensorProto.INT32)
 
     one, axis = np.int32(1), np.int32(0)
-    mask = whole(_unsigned(builder, high.astype(np.uint8), 1))
+    mask = _unsigned(builder, high.astype(np.uint8), 1)
     is_high = builder.op("Equal", mask, one)
     highs_before = builder.op("CumSum", mask, axis, exclusive=1)
     lows_before = builder.op("CumSum", builder.op("Sub", one, mask), axis, exclusive=1)
@@ -73,22 +73,30 @@ def _by_weight(builder: Builder, rows: Array, bits: Array, strides: Array) -> st
 def _signed(builder: Builder, codes: Array, bits: int) -> str:
     if codes.size * (8 - bits) / 8 < UNPACK_BYTES:
         return builder.constant(codes)
-    offset = np.int8(2 ** (bits - 1))
-    shifted = _unsigned(builder, (codes + offset).view(np.uint8), bits)
-    return builder.op("Sub", builder.op("Cast", shifted, to=TensorProto.INT8), offset)
+    offset = 2 ** (bits - 1)
+    shifted = _unsigned(builder, (codes + np.int8(offset)).view(np.uint8), bits)
+    return builder.op("Cast", builder.op("Sub", shifted, np.int32(offset)), to=TensorProto.INT8)
 
 
 def _unsigned(builder: Builder, values: Array, bits: int) -> str:
-    """Undoes `pack_bits`: each row's number starts in one byte and may end in the next."""
+    """Undoes `pack_bits`, to int32: each row's number starts in one byte and may end in the next.
+
+    onnxruntime 1.20 and older can shift bytes, but neither add nor subtract them.
+    """
+
+    def part(indices: Array, by: Array, direction: str) -> str:
+        moved = builder.op(
+            "BitShift", builder.op("Gather", packed, indices), by, direction=direction
+        )
+        return builder.op("Cast", builder.op("Mod", moved, np.uint8(2**bits)), to=TensorProto.INT32)
+
     packed = builder.constant(pack_bits(values, bits))
     byte, shift = np.divmod(np.arange(8, dtype=np.int32) * bits, 8)
     shift = shift.astype(np.uint8)[:, None]
-    joined = builder.op("BitShift", builder.op("Gather", packed, byte), shift, direction="RIGHT")
+    numbers = part(byte, shift, "RIGHT")
     if 8 % bits:
-        following = builder.op("Gather", packed, np.minimum(byte + 1, bits - 1))
-        rest = builder.op("BitShift", following, np.minimum(8 - shift, 7), direction="LEFT")
-        joined = builder.op("Add", joined, rest)
-    numbers = builder.op("Mod", joined, np.uint8(2**bits))
+        rest = part(np.minimum(byte + 1, bits - 1), np.minimum(8 - shift, 7), "LEFT")
+        numbers = builder.op("Add", numbers, rest)
     if values.size % 8:
         flat = builder.op("Reshape", numbers, np.array([-1]))
         numbers = builder.op("Slice", flat, np.array([0]), np.array([values.size]))

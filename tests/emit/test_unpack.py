@@ -43,4 +43,9 @@ def test_the_runtime_unpacks_the_codes_from_a_smaller_file(kind, low, per):
     )
     packed = builder.finish([], [builder.op("Cast", name, to=onnx.TensorProto.INT32)]).embedded()
     np.testing.assert_array_equal(run(packed, {})[0], codes)
+    # onnxruntime 1.20 has no kernel for these on bytes.
+    typed = onnx.shape_inference.infer_shapes(packed).graph
+    sums = {node.output[0] for node in typed.node if node.op_type in ("Add", "Sub", "Mul")}
+    kinds = {v.type.tensor_type.elem_type for v in typed.value_info if v.name in sums}
+    assert kinds == {onnx.TensorProto.INT32}
     assert packed.ByteSize() < (bits.mean() + (per == "weight")) * codes.size / 8 + 2200
