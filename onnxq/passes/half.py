@@ -5,8 +5,9 @@ import onnx
 import onnx_graphsurgeon as gs
 from onnx import TensorProto, helper
 
-from onnxq.graph.edit import Editor, all_graphs, all_nodes, producer, tidy
+from onnxq.graph.edit import Editor, all_graphs, all_nodes, producer, rewrite, tidy
 from onnxq.graph.walk import messages
+from onnxq.passes.shapes import infer_shapes
 
 _HALF_TYPES = (TensorProto.FLOAT16, TensorProto.BFLOAT16)
 _HALF_DTYPES = [helper.tensor_dtype_to_np_dtype(code) for code in _HALF_TYPES]
@@ -16,15 +17,44 @@ def widen_halves(graph: gs.Graph) -> bool:
     # A Cast cannot convert a sequence.
     if any(_half_parts(tensor) for tensor in graph.inputs + graph.outputs):
         return False
+    bit_casts = _half_bit_casts(graph)
     ends = {t.name: t.dtype for t in graph.inputs + graph.outputs if _is_half(t)}
     nodes = list(all_nodes(graph))
     tensors = [tensor for scope in all_graphs(graph) for tensor in scope.inputs]
     tensors += [tensor for node in nodes for tensor in node.inputs + node.outputs]
     tensors += [v for node in nodes for v in node.attrs.values() if isinstance(v, gs.Constant)]
     changed = sum(map(_widen_tensor, tensors)) + sum(map(_widen_attributes, nodes))
+    if bit_casts:
+        rewrite(
+            graph,
+            lambda editor, node: node in bit_casts and _keep_bits(editor, node, *bit_casts[node]),
+        )
     if ends:
         _cast_at_ends(graph, ends)
     return changed > 0
+
+
+def _half_bit_casts(graph: gs.Graph) -> dict[gs.Node, tuple[int | None, int]]:
+    """The type that each BitCast reads, where that is a half, and the type that it writes."""
+    found = [node for node in all_nodes(graph) if node.op == "BitCast"]
+    if found:
+        infer_shapes(graph)
+    return {
+        n: (
+            helper.np_dtype_to_tensor_dtype(n.inputs[0].dtype) if _is_half(n.inputs[0]) else None,
+            n.attrs["to"],
+        )
+        for n in found
+    }
+
+
+def _keep_bits(editor: Editor, node: gs.Node, read: int | None, written: int) -> bool:
+    node.attrs["to"] = written
+    if read is not None:
+        node.inputs[0] = editor.add("Cast", node.inputs[0], to=read)
+    if written in _HALF_TYPES:
+        editor.follow(node, "Cast", to=TensorProto.FLOAT)
+    return True
 
 
 def _is_half(tensor: gs.Tensor) -> bool:
