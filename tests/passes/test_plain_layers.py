@@ -75,6 +75,11 @@ def einsum(equation, w, rank, operands="x, w"):
         ("dc,abc->abd", (5, 4), 3, "w, x"),
         ("abc,cde->abde", (4, 5, 2), 4),
         ("abc,cdb->ad", (4, 5, 3), 2),
+        ("abc,bd->adc", (3, 5), 3),
+        ("a...,ad->d...", (2, 5), 3),
+        ("abc,dce->ebda", (5, 4, 6), 4),
+        ("xbc,ca", (4, 5), 3),
+        ("abc,cd->abd", (1, 5), 3),
     ],
 )
 def test_an_einsum_with_a_weight_is_a_matmul(case):
@@ -82,10 +87,15 @@ def test_an_einsum_with_a_weight_is_a_matmul(case):
 
 
 @pytest.mark.parametrize(
-    "case", [("abc,bcd->abd", (3, 4, 5), 3), ("abc,bd->adc", (3, 5), 3), ("abc,cd->bad", (4, 5), 3)]
+    "case", [("abc,bcd->abd", (3, 4, 5), 3), ("abc,cd->ad", (4, 5), 2), ("abc,cc->abc", (4, 4), 3)]
 )
 def test_other_einsums_stay(case):
     assert declines(einsums_as_matmuls, einsum(*case))
+
+
+def test_an_input_that_an_einsum_broadcasts_meets_the_summed_weight():
+    source = model('[it] y = Einsum <equation = "ab,bc->ac"> (x, w)', (2, 1), 2, w=normal(4, 3))
+    assert is_plain(applied(einsums_as_matmuls, source))
 
 
 @pytest.mark.parametrize(
