@@ -9,6 +9,7 @@ import onnx_graphsurgeon as gs
 from onnxq.graph.builder import Builder
 from onnxq.graph.edit import all_nodes, constant, operand, producer, readers, variables
 from onnxq.graph.interface import Array
+from onnxq.graph.learned import is_bulky
 from onnxq.graph.ops import Kernel, op_of
 from onnxq.numerics.grid import Grid
 from onnxq.runtime.session import Session
@@ -85,6 +86,7 @@ def read_layers(graph: gs.Graph) -> Iterator[StoredLayer]:
                 values, scales = weight_of(weight, constants)
                 integer = grid is not None and _is_dequantizer(_maker(weight))
                 yield StoredLayer(node, values, scales, grid, integer)
+            yield from _operands(node, constants)
 
 
 def weight_of(tensor: gs.Tensor, constants: Constants) -> tuple[Array, Array | None]:
@@ -173,6 +175,21 @@ def _table(node: gs.Node, constants: Constants) -> Iterator[StoredLayer]:
         ):
             steps = constants[rows.inputs[0]].reshape(-1) if values.dtype.kind != "f" else None
     yield StoredLayer(node, values, steps, None, False)
+
+
+def _operands(node: gs.Node, constants: Constants) -> Iterator[StoredLayer]:
+    """The large operands of any other op that are stored as codes."""
+    for slot, tensor in enumerate(node.inputs):
+        if slot in op_of(node).weights or tensor not in constants:
+            continue
+        stored, maker = tensor, _maker(tensor)
+        if maker is None or not (maker.op == "Mul" or _is_dequantizer(maker)):
+            continue
+        if _is_dequantizer(maker) and (first := _maker(maker.inputs[0])):
+            stored = first.inputs[0] if first.op == "QuantizeLinear" else tensor
+        values, steps = weight_of(stored, constants)
+        if steps is not None and values.itemsize == 1 and is_bulky(values, flat_too=True):
+            yield StoredLayer(node, values, steps, None, False)
 
 
 def _is_dequantizer(node: gs.Node | None) -> bool:

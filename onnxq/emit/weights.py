@@ -29,8 +29,10 @@ def integer_operands(
     codes = _stored_codes(builder, layer, encoded, target)
     per_channel = target.per_channel and not layer.batched and layer.channels > 1
     axis = layer.view_order[1] - 1
-    if layer.op == "ConvTranspose" and layer.groups > 1 and per_channel:
-        weight = folded_weight(builder, layer, encoded, target)  # its channels lie on no one axis
+    scattered = layer.op == "ConvTranspose" and layer.groups > 1  # its channels lie on no one axis
+    per_channel &= not (scattered and (encoded.steps == encoded.steps[0]).all())
+    if scattered and per_channel:
+        weight = folded_weight(builder, layer, encoded, target)
     elif per_channel:
         steps = _repeating(builder, encoded.steps, phases)
         weight = builder.op(
@@ -63,8 +65,8 @@ def folded_weight(builder: Builder, layer: Layer, encoded: LayerCodes, target: T
     if (encoded.steps == encoded.steps[0]).all():
         return builder.op("Mul", values, encoded.steps[0])
     steps, shape = layer.along_channels(encoded.steps), layer.weight.shape
-    if layer.groups == 1 and steps.ndim == len(shape) + 1:
-        return builder.op("Mul", values, steps[0])
+    if layer.view_shape == (1, *shape):
+        return builder.op("Mul", values, _shaped_steps(builder, layer, steps[0]))
     viewed = builder.op("Reshape", values, np.array(layer.view_shape))
     return builder.op("Reshape", builder.op("Mul", viewed, steps), np.array(shape))
 
@@ -75,8 +77,16 @@ def look_up(
     """An embedding: only the rows that are asked for become floats."""
     codes = _stored_codes(builder, layer, encoded, target)
     rows = builder.op("Gather", codes, ids, name=layer.name)
-    steps = builder.op("Gather", encoded.steps.reshape(-1, *[1] * (layer.weight.ndim - 1)), ids)
+    by_row = encoded.steps.reshape(-1, *[1] * (layer.weight.ndim - 1))
+    steps = builder.op("Gather", _shaped_steps(builder, layer, by_row), ids)
     builder.op("Mul", builder.op("Cast", rows, to=TensorProto.FLOAT), steps, out=out)
+
+
+def _shaped_steps(builder: Builder, layer: Layer, steps: Array) -> str:
+    """A shared weight's steps are stored once, flat, as a DQ takes them."""
+    if layer.shared:
+        return builder.op("Reshape", steps.reshape(-1), np.array(steps.shape))
+    return builder.constant(steps)
 
 
 def _repeating(builder: Builder, vector: Array, repeats: int) -> str:

@@ -9,11 +9,11 @@ from onnxq.emit.weights import folded_weight, integer_operands, look_up
 from onnxq.emit.workarounds import Guards, needs_gemm, write_as_gemm
 from onnxq.graph.builder import Builder, Operand
 from onnxq.graph.edit import clamp_bounds, constant, nodes_inside, reads, variables
-from onnxq.graph.layers import Layer, layers_of
+from onnxq.graph.layers import Layer, StoredOperand, all_layers_of, layers_of
 from onnxq.graph.ops import Kernel, op_of
 from onnxq.numerics.grid import Grid
 from onnxq.place.kernels import value_readers
-from onnxq.scheme.encodings import Encodings
+from onnxq.scheme.encodings import Encodings, LayerCodes
 from onnxq.scheme.lowered import Lowered
 from onnxq.scheme.placement import Placement, Site
 from onnxq.scheme.targets import Scheme
@@ -48,6 +48,7 @@ class Writer:
         self._codes: dict[tuple[str, Site], str] = {}
         self._values: dict[tuple[str, Site], str] = {}
         self._rows: dict[tuple[str, Site], tuple[str, str]] = {}
+        self._weights: dict[str, list[tuple[Layer, LayerCodes, str]]] = {}
         self._guards = Guards(builder, placement, scheme.target)
 
     def write(self, nodes: Iterable[gs.Node]) -> None:
@@ -113,6 +114,13 @@ class Writer:
 
     def _integer_node(self, node: gs.Node) -> None:
         sites = self.placement.reads[node.name]
+        for layer in (layer for layer in all_layers_of(node) if layer.slot in sites):
+            self.builder.layer_nodes.add(node.name)
+            encoded, site = self.encodings.layers.get(layer.name), sites[layer.slot]
+            # Otherwise the grid's own codes are as small, and are rounded only once.
+            if encoded and (layer.shared or encoded.bits.min() < 8):
+                codes = self._quantize(self._folded(layer, encoded), self.encodings.grids[site])
+                self._codes[layer.weight_tensor.name, site] = codes
         inputs: list[Operand] = [
             self._on_grid(tensor, sites[index]) if index in sites else self.floats(tensor)
             for index, tensor in enumerate(node.inputs)
@@ -188,31 +196,42 @@ class Writer:
 
     def _float_node(self, node: gs.Node) -> None:
         if op_of(node).shape_only:
-            self.builder.copy(node, [self.stored(node.inputs[0])], self._results(node))
+            read = self.stored if self.scheme.target.code_ops else self.floats
+            self.builder.copy(node, [read(node.inputs[0])], self._results(node))
             return
         for tensor in variables(reads(node)):
             self.floats(tensor)
         values = self._guards.operands(node, [self.floats(tensor) for tensor in node.inputs])
         inputs: list[Operand] = [*values]
         target = self.scheme.target
-        for layer in layers_of(node):
+        for layer in all_layers_of(node):
+            self.builder.layer_nodes.add(node.name)
             if encoded := self.encodings.layers.get(layer.name):
-                if layer.op == "Gather" and target.casts:
+                if layer.op == "Gather" and target.casts and not isinstance(layer, StoredOperand):
                     look_up(self.builder, layer, encoded, target, values[1], *self._results(node))
                     return
-                inputs[layer.slot] = folded_weight(self.builder, layer, encoded, target)
+                inputs[layer.slot] = self._folded(layer, encoded)
                 if encoded.bias is not None:
                     inputs[2:] = [encoded.bias]
         self._define_nested_weights(node)
         self.builder.copy(node, inputs, self._results(node))
 
     def _define_nested_weights(self, node: gs.Node) -> None:
-        """A body's weights become floats outside it, under the names that the body reads."""
-        for layer in (layer for n in nodes_inside(node) for layer in layers_of(n, nested=True)):
-            name = layer.weight_tensor.name
-            if (encoded := self.encodings.layers.get(layer.name)) and not self.builder.makes(name):
-                weight = folded_weight(self.builder, layer, encoded, self.scheme.target)
-                self.builder.op("Identity", weight, out=name)
+        """A body's weights become floats outside it, once for all that have the same numbers."""
+        for layer in (layer for n in nodes_inside(node) for layer in all_layers_of(n, nested=True)):
+            self.builder.layer_nodes.add(layer.node.name)
+            if encoded := self.encodings.layers.get(layer.name):
+                self.builder.substitutes[layer.node.name, layer.slot] = self._folded(layer, encoded)
+
+    def _folded(self, layer: Layer, encoded: LayerCodes) -> str:
+        made = self._weights.setdefault(layer.weight_tensor.name, [])
+        for other, known, name in made:
+            if np.array_equal(known.weight(other), encoded.weight(layer)):
+                return name
+        made.append(
+            (layer, encoded, folded_weight(self.builder, layer, encoded, self.scheme.target))
+        )
+        return made[-1][-1]
 
 
 def _parameters(grid: Grid) -> tuple[np.float32, np.integer]:

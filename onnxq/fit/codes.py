@@ -6,12 +6,12 @@ import numpy as np
 from threadpoolctl import ThreadpoolController
 
 from onnxq.graph.interface import Array
-from onnxq.graph.layers import Layer
-from onnxq.numerics.lattice import Lattice, WeightRules, choose_lattice
+from onnxq.graph.layers import Layer, StoredOperand
+from onnxq.numerics.lattice import PAIR_LIMIT, Lattice, WeightRules, choose_lattice
 from onnxq.numerics.regression import Evidence, fit_rows
 from onnxq.scheme.encodings import LayerCodes
 from onnxq.scheme.lowered import Lowered
-from onnxq.scheme.targets import Scheme
+from onnxq.scheme.targets import Scheme, Target
 
 # Far inside int32, and small enough that the sum with the products is still exact in float32.
 _LARGEST_BIAS_CODE = 2**23
@@ -29,17 +29,26 @@ class LayerForm:
     rules: WeightRules
     input_step: float | None  # None under float arithmetic
     bias_bits: int | None
+    least_step: float = 0.0
 
     @classmethod
     def of(
         cls, layer: Layer, lowered: Lowered, scheme: Scheme, input_step: float | None
     ) -> "LayerForm":
+        """A shared weight keeps the rules of all its users, so that they get the same codes."""
+        users = [n for n in layer.sharers if n.name in lowered.weight_bits] if layer.shared else []
+        crossed = len({n.layout for n in users if not isinstance(n, StoredOperand)}) > 1
+        integer = [n for n in users or [layer] if n.name in lowered.input_bits]
         # Narrower input codes cannot saturate a pair, and depthwise kernels do not add in pairs.
-        saturates = lowered.input_bits.get(layer.name) == 8 and not layer.depthwise
-        one_step = input_step is not None and (layer.batched or not scheme.target.per_channel)
+        pairing = [n for n in integer if lowered.input_bits[n.name] == 8 and not n.depthwise]
+        on_kernels = integer if users or input_step is not None else []
+        one_step = crossed or any(_has_one_step(user, scheme.target) for user in on_kernels)
         tied = layer.channels if one_step else lowered.phases.get(layer.name, 1)
-        rules = WeightRules(scheme.steps, saturates, tied)
-        return cls(layer, lowered.weight_bits[layer.name], rules, input_step, scheme.bias_bits)
+        bits, least = lowered.weight_bits[layer.name], 0.0
+        rules = WeightRules(scheme.steps, bool(pairing) and not crossed, tied)
+        if crossed and bits.max() == 8:  # no one order of rounding suits pairs on two axes
+            least = max((_widest_pair(user) for user in pairing), default=0) / (PAIR_LIMIT - 1)
+        return cls(layer, bits, rules, input_step, scheme.bias_bits, least)
 
     @property
     def has_bias(self) -> bool:
@@ -53,10 +62,20 @@ class LayerForm:
     def least_steps(self, bias: Array) -> Array | float:
         """The steps at which the bias fits the accumulator."""
         if self.input_step is None or not self.has_bias:
-            return 0.0
-        return np.abs(bias).reshape(self.layer.groups, -1, 1) / (
-            self.input_step * _LARGEST_BIAS_CODE
-        )
+            return self.least_step
+        sizes = np.abs(bias).reshape(self.layer.groups, -1, 1)
+        return np.maximum(sizes / (self.input_step * _LARGEST_BIAS_CODE), self.least_step)
+
+
+def _has_one_step(layer: Layer, target: Target) -> bool:
+    """In integers. A DQ has steps on one axis, and a grouped ConvTranspose channels on two."""
+    scattered = layer.op == "ConvTranspose" and layer.groups > 1 and not target.reshape_layers
+    return layer.batched or scattered or not target.per_channel
+
+
+def _widest_pair(layer: Layer) -> float:
+    rows = layer.rows()
+    return float(np.abs(rows[..., :-1:2] + rows[..., 1::2]).max(initial=0))
 
 
 def fit_layer(form: LayerForm, evidence: Evidence | None, correcting: bool) -> LayerCodes:

@@ -1,5 +1,6 @@
 """Writing new ONNX graphs, node by node."""
 
+import copy
 import hashlib
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
@@ -10,11 +11,13 @@ import onnx_graphsurgeon as gs
 from onnx import helper
 
 from onnxq.graph.edit import all_graphs, all_nodes, constant
-from onnxq.graph.interface import Array
+from onnxq.graph.interface import Array, fed_inputs
 from onnxq.graph.names import Names
 from onnxq.graph.program import Program, is_large, placeholder
+from onnxq.graph.walk import bodies_of, model_nodes
 
 Operand = str | Array | np.generic  # a tensor's name ("" if omitted), or a constant's values
+_INTERFACES = "onnxq.interfaces"
 
 
 class Builder:
@@ -25,6 +28,9 @@ class Builder:
         self.names = Names(taken)
         self.nodes: list[onnx.NodeProto] = []
         self.constants: dict[str, Array] = {}
+        # What an operand of a node in a body is written as, by the node's name and the slot.
+        self.substitutes: dict[tuple[str, int], str] = {}
+        self.layer_nodes: set[str] = set()  # whose names a plan refers to, whatever their op
         self._by_content: dict[tuple[str, tuple[int, ...], bytes], str] = {}
         self._computed: set[str] = set()
 
@@ -97,13 +103,22 @@ class Builder:
         outputs: Sequence[str] | None = None,
     ) -> None:
         """Add a graph's node, with other inputs or outputs if they are given."""
-        inputs = [self.use(tensor) for tensor in node.inputs] if inputs is None else inputs
+        if inputs is None:
+            inputs = [
+                self.substitutes.get((node.name, slot)) or self.use(tensor)
+                for slot, tensor in enumerate(node.inputs)
+            ]
         outputs = [tensor.name for tensor in node.outputs] if outputs is None else outputs
         if node.op == "MatMul" and len(inputs) == 3:
             product = self.op("MatMul", *inputs[:2], name=node.name)
             self.op("Add", product, inputs[2], out=outputs[0])
             return
-        attributes = [self._attribute(key, value) for key, value in node.attrs.items()]
+        attributes = [self._attribute(k, v) for k, v in node.attrs.items() if k != _INTERFACES]
+        if _INTERFACES in node.attrs:
+            inner = [entry.g for entry in attributes if entry.HasField("g")]
+            self._keep_to_common_reads(inner)
+            for body, ends in zip(inner, node.attrs[_INTERFACES].graphs, strict=True):
+                _restore_interface(body, ends)
         op_type = node.op.removeprefix(f"{node.domain}.")
         written = self.node(op_type, inputs, outputs, name=node.name, domain=node.domain)
         written.attribute.extend(attributes)
@@ -155,6 +170,59 @@ class Builder:
         nodes, self.nodes = self.nodes, outer
         inputs, outputs = ([value_info(t) for t in side] for side in (body.inputs, body.outputs))
         return helper.make_graph(nodes, body.name, inputs, outputs)
+
+    def _keep_to_common_reads(self, bodies: Sequence[onnx.GraphProto]) -> None:
+        """BeamSearch gives each body all that any of them reads from outside, and fails on a spare.
+
+        So only the weights that all of them read stay outside. Small constants may be folded away.
+        """
+        reads = [{name for node in body.node for name in names_read(node)} for body in bodies]
+        small = {name for name, values in self.constants.items() if not is_large(values)}
+        common = set.intersection(*reads) - small
+        fixed, makers = {"", *self.constants}, []
+        for node in self.nodes:
+            if node.input and fixed.issuperset(names_read(node)):
+                fixed.update(node.output)
+                makers.append(node)
+        for body, read in zip(bodies, reads, strict=True):
+            own, nodes = (read & fixed) - common, list(body.node)
+            for node in reversed(makers):
+                if own.intersection(node.output):
+                    own.update(node.input, node.output)
+                    nodes.insert(0, node)
+            names = {name: self.names.fresh("b") for name in sorted(own - {""})}
+            nodes = copy.deepcopy(nodes)
+            rename(nodes, names)
+            del body.node[:]
+            body.node.extend(nodes)
+            body.initializer.extend(
+                onnx.numpy_helper.from_array(self.constants[name], local)
+                for name, local in names.items()
+                if name in self.constants
+            )
+
+
+def with_interfaces(program: Program) -> Program:
+    """The program with a record of each body's inputs and outputs, where the op is not standard.
+
+    BeamSearch finds them by name and reads sizes from their types. Loading and shape inference may
+    change both, and the builder writes them back.
+    """
+    if not any(node.domain and bodies_of(node) for node in model_nodes(program.proto)):
+        return program
+    model = copy.deepcopy(program.proto)
+    for node in (node for node in model_nodes(model) if node.domain and bodies_of(node)):
+        ends = [helper.make_graph([], "", fed_inputs(g), g.output) for g in bodies_of(node)]
+        if all(entry.name != _INTERFACES for entry in node.attribute):
+            node.attribute.append(helper.make_attribute(_INTERFACES, ends))
+    return Program(model, program.weights)
+
+
+def _restore_interface(body: onnx.GraphProto, ends: onnx.GraphProto) -> None:
+    pairs = list(zip([*body.input, *body.output], [*ends.input, *ends.output], strict=True))
+    rename(body.node, {now.name: given.name for now, given in pairs})
+    for now, given in pairs:
+        now.CopyFrom(given)
 
 
 def names_read(node: onnx.NodeProto) -> list[str]:

@@ -2,14 +2,14 @@
 
 import math
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 import onnx_graphsurgeon as gs
 
-from onnxq.graph.edit import all_graphs, constant, operand
+from onnxq.graph.edit import all_graphs, constant, operand, readers
 from onnxq.graph.interface import Array
-from onnxq.graph.ops import op_of
+from onnxq.graph.learned import is_bulky, profile
+from onnxq.graph.ops import Kernel, op_of
 
 # A Gather from a smaller table is a look-up of exact values, not an embedding.
 _SMALLEST_TABLE = 256
@@ -70,6 +70,12 @@ class Layer:
         return len(self.weight_tensor.outputs) > 1
 
     @property
+    def sharers(self) -> list["Layer"]:
+        """Every layer with the same stored weight, and so this one too."""
+        found = (layer for node in readers(self.weight_tensor) for layer in all_layers_of(node))
+        return [layer for layer in found if layer.weight_tensor is self.weight_tensor]
+
+    @property
     def groups(self) -> int:
         return self.view_shape[0]
 
@@ -103,6 +109,11 @@ class Layer:
     def view_order(self) -> tuple[int, ...]:
         """The axes of `view_shape` in the order of `rows`."""
         return self._view[1]
+
+    @property
+    def layout(self) -> tuple[tuple[int, ...], tuple[int, ...]]:
+        """Equal for two layers that see one weight as the same channels."""
+        return self.view_shape, self.view_order
 
     @property
     def opaque(self) -> str | None:
@@ -178,14 +189,68 @@ class Layer:
         return (math.prod(shape[:-2]), *shape[-2:]), (0, 2, 1) if by_column else (0, 1, 2)
 
 
+class StoredOperand(Layer):
+    """Weights that any other op reads, such as a kernel that the graph modulates.
+
+    The node runs as it did, on values that were stored small. The layer is called `NAME#SLOT`.
+    """
+
+    @property
+    def input(self) -> gs.Tensor:
+        return gs.Variable.empty()  # what the weights meet, and how often, is the op's own affair
+
+    @property
+    def bias(self) -> Array:
+        return np.zeros(self.channels, np.float32)
+
+    @property
+    def opaque(self) -> str:
+        return "its weights are not the matrix of a plain product"
+
+    @property
+    def _view(self) -> tuple[tuple[int, ...], tuple[int, ...]]:
+        for node in readers(self.weight_tensor) if self.shared else ():
+            for layer in layers_of(node):
+                if layer.weight_tensor is self.weight_tensor:
+                    return layer._view
+        found = profile(self.weight)
+        shape = (1, found.rows, self.weight.size // found.rows)
+        return shape, (0, 2, 1) if found.by_column else (0, 1, 2)
+
+
 def layers_of(node: gs.Node, nested: bool = False) -> list[Layer]:
-    """A node's layers. An LSTM has two, and its recurrent one is called `NAME/R`."""
+    """The layers that the node is. An LSTM is two, and its recurrent one is called `NAME/R`."""
     slots = [
-        slot for slot in op_of(node).weights if _is_weight(node, constant(operand(node, slot)))
+        slot
+        for slot in op_of(node).weights
+        if (values := constant(operand(node, slot))) is not None
+        and values.dtype == np.float32
+        and is_weight(node, values)
     ]
     if op_of(node).product:
         del slots[1:]  # of two constants, the other is the input
     return [Layer(node.name + ("/R" if slot == 2 else ""), node, slot, nested) for slot in slots]
+
+
+def all_layers_of(node: gs.Node, nested: bool = False) -> list[Layer]:
+    """Those, and the other weights that it reads."""
+    layers = layers_of(node, nested)
+    others = (slot for slot in range(len(node.inputs)) if all(slot != n.slot for n in layers))
+    return layers + [
+        StoredOperand(f"{node.name}#{slot}", node, slot, nested)
+        for slot in others
+        if node.inputs[slot].dtype == np.float32 and is_weight_operand(node, slot)
+    ]
+
+
+def is_weight_operand(node: gs.Node, slot: int) -> bool:
+    """Whether a float operand is a large constant that bears rounding."""
+    op, values = op_of(node), constant(node.inputs[slot])
+    if values is None or op.exact or op.discrete or op.chooses or op.shape_only:
+        return False
+    if not is_bulky(values, flat_too=op.kernel is Kernel.MOVES):
+        return False
+    return profile(values).finite if slot in op.weighted else profile(values).learned
 
 
 def find_layers(graph: gs.Graph) -> dict[str, Layer]:
@@ -194,14 +259,15 @@ def find_layers(graph: gs.Graph) -> dict[str, Layer]:
         layer.name: layer
         for scope in all_graphs(graph)
         for node in scope.nodes
-        for layer in layers_of(node, nested=scope is not graph)
+        for layer in all_layers_of(node, nested=scope is not graph)
     }
 
 
-def _is_weight(node: gs.Node, values: Any) -> bool:
-    if values is None or values.dtype != np.float32 or values.size == 0 or values.ndim == 0:
+def is_weight(node: gs.Node, values: Array) -> bool:
+    """Whether floats in one of the op's weight slots make it a layer."""
+    if values.size == 0 or values.ndim == 0:
         return False
     if node.op != "Gather":
         return True
     by_row = node.attrs.get("axis", 0) == 0 and values[0].size >= _SHORTEST_TABLE_ROW
-    return by_row and values.size >= _SMALLEST_TABLE
+    return by_row and values.size >= _SMALLEST_TABLE and profile(values).finite

@@ -20,6 +20,8 @@ class Kernel(Enum):
 class Op:
     weights: tuple[int, ...] = ()  # the operands that may hold a layer's weights
     product: bool = False  # a convolution or a matrix product
+    weighted: tuple[int, ...] = ()  # operands that are weights, in a form that only the op knows
+    exact: bool = False  # its large operands are positions or angles, and never weights
     kernel: Kernel = Kernel.FLOAT
     elementwise: bool = False
     # Each channel is handled alone, and f(s * x) = s * f(x) for s > 0.
@@ -39,7 +41,20 @@ def _rows(names: str, op: Op) -> dict[str, Op]:
 _TABLE: dict[str, Op] = {
     **_rows("Conv ConvTranspose Gemm", Op(weights=(1,), product=True)),
     "MatMul": Op(weights=(1, 0), product=True),
-    "Einsum": Op(product=True),
+    "Einsum": Op(product=True, weighted=(0, 1, 2, 3)),
+    **_rows(
+        "DeformConv com.microsoft.Attention com.microsoft.ConvTransposeWithDynamicPads "
+        "com.microsoft.FusedConv com.microsoft.FusedGemm com.microsoft.FusedMatMul",
+        Op(weighted=(1,)),
+    ),
+    "com.microsoft.EmbedLayerNormalization": Op(weighted=(2, 3, 4)),
+    "com.microsoft.MoE": Op(weighted=(2, 4, 6)),
+    **_rows(
+        "BitCast GridSample RotaryEmbedding com.microsoft.GridSample "
+        "com.microsoft.GroupQueryAttention com.microsoft.MRotaryEmbedding "
+        "com.microsoft.RotaryEmbedding com.microsoft.SparseAttention",
+        Op(exact=True),
+    ),
     "Gather": Op(weights=(0,)),
     **_rows("LSTM GRU RNN", Op(weights=(1, 2))),
     **_rows("MaxPool Resize Pad", Op(kernel=Kernel.MOVES, homogeneous=True)),

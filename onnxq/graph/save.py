@@ -3,7 +3,7 @@
 import itertools
 import string
 from collections import defaultdict
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Set
 from pathlib import Path
 from types import MappingProxyType
 
@@ -17,7 +17,7 @@ from onnxq.graph.interface import fed_inputs
 from onnxq.graph.ops import op_named
 from onnxq.graph.program import Program
 from onnxq.graph.read import model_files
-from onnxq.graph.walk import model_graphs, model_nodes, op_name
+from onnxq.graph.walk import bodies_of, model_graphs, model_nodes, op_name
 
 _PAGE = 4096  # external tensors start on a page, so that a runtime can map them
 
@@ -30,7 +30,7 @@ def save_model(
 ) -> None:
     """Write the builder's nodes. Past 2 GB, the weights go to `NAME.data` beside the file."""
     source = original.proto.graph
-    program = _compact(builder.finish(fed_inputs(source), source.output))
+    program = _compact(builder.finish(fed_inputs(source), source.output), builder.layer_nodes)
     _describe(program.proto, original.proto, metadata)
     if program.nbytes < limits.MAX_PROTO_BYTES:
         model = program.embedded()
@@ -44,17 +44,19 @@ def model_bytes(path: Path) -> int:
     return sum(file.stat().st_size for file in model_files(path))
 
 
-def _compact(program: Program) -> Program:
+def _compact(program: Program, layer_nodes: Set[str]) -> Program:
     """Short tensor names, and node names only where a plan or a report refers to them."""
     model = program.proto
-    kept = {"", *(value.name for value in [*model.graph.input, *model.graph.output])}
+    # An op outside the standard may look its body's inputs and outputs up by name.
+    public = [model.graph, *(g for n in model_nodes(model) if n.domain for g in bodies_of(n))]
+    kept = {"", *(value.name for graph in public for value in [*graph.input, *graph.output])}
     unused = (name for name in _short_names() if name not in kept)
     names = defaultdict(lambda: next(unused), {name: name for name in kept})
     for node in model_nodes(model):
         node.input[:] = [names[name] for name in node.input]
         node.output[:] = [names[name] for name in node.output]
         op = op_named(op_name(node))
-        if not (node.name and (op.weights or op.product)):
+        if not (node.name and (op.weights or op.product or node.name in layer_nodes)):
             node.ClearField("name")
         if not node.domain:
             node.ClearField("domain")

@@ -9,6 +9,7 @@ import onnx_graphsurgeon as gs
 from onnxq.graph.edit import Editor, rewrite, variables
 from onnxq.graph.ops import op_of
 from onnxq.passes.affine import affine_layer, affine_of, layer_rank, update_layer, write_affine
+from onnxq.passes.fold_after import may_copy
 
 
 def fold_through_activations(graph: gs.Graph) -> bool:
@@ -16,7 +17,7 @@ def fold_through_activations(graph: gs.Graph) -> bool:
 
 
 def _fold(editor: Editor, node: gs.Node) -> bool:
-    if (layer := affine_layer(node)) is None:
+    if (layer := affine_layer(node)) is None or not may_copy(layer):
         return False
     reader = editor.sole_reader(layer.output)
     while reader is not None and _passes_factors(reader):

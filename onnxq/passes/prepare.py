@@ -5,15 +5,17 @@ from collections.abc import Callable, Iterator, Set
 import numpy as np
 import onnx_graphsurgeon as gs
 
+from onnxq.graph.builder import with_interfaces
 from onnxq.graph.edit import all_nodes
 from onnxq.graph.load import load_graph
 from onnxq.graph.program import Program
 from onnxq.passes.activations import fuse_activations
 from onnxq.passes.branches import take_known_branches
 from onnxq.passes.constants import fold_constants
-from onnxq.passes.duplicates import merge_equal_constants
+from onnxq.passes.double import narrow_doubles
+from onnxq.passes.duplicates import merge_equal_constants, tie_transposed_weights
 from onnxq.passes.einsum import einsums_as_matmuls
-from onnxq.passes.fold_after import fold_after_layers
+from onnxq.passes.fold_after import fold_after_layers, fold_into_shared_weights
 from onnxq.passes.fold_before import fold_before_layers
 from onnxq.passes.fold_pad import fold_pads
 from onnxq.passes.fold_through import fold_through_activations
@@ -48,6 +50,7 @@ STAGES: list[tuple[int, list[Pass]]] = [
             remove_no_ops,
             plain_forms,
             simplify_reshapes,
+            narrow_doubles,
             unfuse_layers,
             einsums_as_matmuls,
         ],
@@ -55,6 +58,8 @@ STAGES: list[tuple[int, list[Pass]]] = [
     (1, [fuse_layer_norms, fuse_softmaxes, fuse_activations, plain_matmuls, plain_gemms]),
     (4, [merge_transposes, push_transposes]),
     (1, [means_as_pools, transposes_as_reshapes, simplify_reshapes]),
+    # Before a fold makes the copies of a weight differ.
+    (1, [merge_equal_constants, tie_transposed_weights, fold_into_shared_weights]),
     (
         4,
         [
@@ -83,7 +88,7 @@ def prepare(program: Program, without: Set[str] = frozenset()) -> gs.Graph:
 
 def load_standard(program: Program) -> gs.Graph:
     """The model in float32 and at an opset that can be written. These steps cannot be left out."""
-    graph = load_graph(standardize(program))
+    graph = load_graph(with_interfaces(standardize(program)))
     widen_halves(graph)
     infer_shapes(graph)
     # onnxruntime has LayerNormalization in every opset, and the standard has not.

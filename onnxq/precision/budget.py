@@ -1,12 +1,17 @@
 """Budgets: what each layer's bits cost, and how much may be spent in all."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from typing import Literal
 
+import onnx_graphsurgeon as gs
+
 from onnxq.emit.unpack import UNPACK_BYTES
-from onnxq.graph.layers import Layer
+from onnxq.graph.edit import all_nodes, constant
+from onnxq.graph.interface import Array
+from onnxq.graph.layers import Layer, find_layers
+from onnxq.graph.learned import is_bulky
 from onnxq.scheme.plan import FLOAT, LayerPlan, PerWeight, Plan, WeightBits, mean_bits, widths_used
 
 Kind = Literal["average_bits", "size", "bitops"]
@@ -55,7 +60,7 @@ def keepers(layers: Mapping[str, Layer], plan: Plan) -> dict[str, str]:
     found = {}
     for name, layer in layers.items():
         bits = plan[name].weight_bits
-        layout = None if bits == FLOAT else layer.view_order
+        layout = layer.layout if isinstance(bits, tuple) else None
         found[name] = first.setdefault((layer.weight_tensor.name, layout, bits), name)
     return found
 
@@ -68,7 +73,29 @@ def stored_weights(layers: Mapping[str, Layer], plan: Plan) -> dict[str, int]:
     }
 
 
-def average_bits(layers: Mapping[str, Layer], plan: Plan) -> float:
+def average_bits(layers: Mapping[str, Layer], plan: Plan, others: Collection[Array] = ()) -> float:
+    """Of the layers' weights, and of `others` at their own width."""
     counts = stored_weights(layers, plan)
     bits = sum(count * mean_bits(plan[name].weight_bits) for name, count in counts.items())
-    return bits / sum(counts.values())
+    bits += 8 * sum(values.nbytes for values in others)
+    return bits / (sum(counts.values()) + sum(values.size for values in others))
+
+
+def stored_average_bits(graph: gs.Graph, plan: Plan) -> float:
+    """Of every weight that the file stores, with the large float tensors that are no layer."""
+    layers = find_layers(graph)
+    planned = {(layer.node.name, layer.slot) for layer in layers.values()}
+    counted = {
+        n.weight_tensor.name for name, n in layers.items() if plan[name].weight_bits == FLOAT
+    }
+    others = {
+        tensor.name: values
+        for node in all_nodes(graph)
+        for slot, tensor in enumerate(node.inputs)
+        if (values := constant(tensor)) is not None
+        and values.dtype.kind == "f"
+        and is_bulky(values)
+        and (node.name, slot) not in planned
+        and tensor.name not in counted
+    }
+    return average_bits(layers, plan, others.values())

@@ -166,3 +166,20 @@ def test_transformers_get_static_integer_products_and_an_int8_table(all_integer,
     assert not any("Dynamic" in op for op in ops)
     assert wide_share(result.model, ATTENTION) < 0.05
     assert db > 30
+
+
+def test_a_symmetric_target_reads_codes_and_weights_only_through_a_dq():
+    model = block_model(
+        """s = Shape(a) [wide] c = ConvTranspose <group = 2> (a, half)
+        t = Transpose <perm = [0,1,3,2]> (c) h = Reshape(t, s)"""
+    )
+    next(t for t in model.graph.initializer if t.name == "half").dims[:2] = [32, 16]
+    for size in model.graph.input[0].type.tensor_type.shape.dim[2:]:
+        size.dim_param = "S"
+    result, db = convert(model, noise(2, 16, 8, 8), target="int8-symmetric")
+    nodes = result.model.graph.node
+    makers = {node.output[0]: node.op_type for node in nodes}
+    reading = {n.op_type for n in nodes if "QuantizeLinear" in map(makers.get, n.input)}
+    assert reading == {"DequantizeLinear"}
+    assert [makers[n.input[1]] for n in nodes if n.name == "wide"] == ["DequantizeLinear"]
+    assert db > 30
