@@ -36,6 +36,7 @@ from onnxq.passes.softmax import fuse_softmaxes
 from onnxq.passes.standardize import standardize
 from onnxq.passes.transposes import merge_transposes
 from onnxq.passes.unfuse import unfuse_layers
+from onnxq.passes.unfuse_transformer import unfuse_transformers
 
 Pass = Callable[[gs.Graph], bool]
 
@@ -52,6 +53,7 @@ STAGES: list[tuple[int, list[Pass]]] = [
             simplify_reshapes,
             narrow_doubles,
             unfuse_layers,
+            unfuse_transformers,
             einsums_as_matmuls,
         ],
     ),

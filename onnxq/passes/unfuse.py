@@ -60,8 +60,8 @@ def _split_activation(editor: Editor, node: gs.Node) -> bool:
 def _split_product(editor: Editor, node: gs.Node) -> bool:
     ranks = {i: rank(node.inputs[i]) or 0 for i in (0, 1) if node.attrs.get(f"trans{'AB'[i]}")}
     batched = node.attrs.get("transBatchA") or node.attrs.get("transBatchB")
-    # Between two activations there is no weight to gain, and the fused op is the faster.
-    if batched or min(ranks.values(), default=2) < 2 or not isinstance(node.inputs[1], gs.Constant):
+    # Also between two activations: gradients then pass, and onnxruntime fuses it again.
+    if batched or min(ranks.values(), default=2) < 2:
         return False
     for index, axes in ranks.items():
         node.inputs[index] = editor.add(
