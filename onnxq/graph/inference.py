@@ -55,7 +55,7 @@ def sizes_are_doubtful(op: str, attrs: Mapping[str, Any], given: Sequence[Array 
         case "AveragePool" | "LpPool" | "MaxPool":
             return bool(attrs.get("ceil_mode")) or (same and "dilations" in attrs)
         case "ConvTranspose":
-            return same and "output_padding" in attrs
+            return "output_shape" in attrs or (same and "output_padding" in attrs)
         case "Resize":  # one multiplies in float32, and the other in float64
             inexact = 2 in known and known[2].dtype.kind == "f" and np.any(known[2] % 2**-6)
             return bool(inexact) or attrs.get("keep_aspect_ratio_policy", "stretch") != "stretch"

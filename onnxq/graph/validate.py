@@ -130,8 +130,11 @@ def _check_node(
         if "." in node.op_type:
             raise malformed(f"{label} has a domain in its type")
         return
-    if not onnx.defs.has(node.op_type, opsets[node.domain], node.domain):
-        # onnxruntime had some ops, such as LayerNormalization, before the standard did.
+    version = opsets[node.domain]
+    early = not onnx.defs.has(node.op_type, version, node.domain)
+    if early or onnx.defs.get_schema(node.op_type, version, node.domain).deprecated:
+        # onnxruntime had some ops, such as LayerNormalization, before the standard did. It also
+        # runs the first GroupNormalization, which the standard has withdrawn.
         if node.op_type == "MeanVarianceNormalization":  # which had other attributes then
             return
         context = onnx.checker.C.CheckerContext()

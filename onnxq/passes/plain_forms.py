@@ -1,6 +1,7 @@
 """Spelling a node in the one way that the later passes and the runtime's optimizer understand."""
 
 import numpy as np
+import onnx
 import onnx_graphsurgeon as gs
 
 from onnxq.graph.edit import Editor, constant, operand, rank, rewrite
@@ -35,6 +36,9 @@ def _plain_pad(editor: Editor, node: gs.Node) -> bool:
 def _plain_resize(editor: Editor, node: gs.Node) -> bool:
     """As for a Pad. An aspect ratio is kept among the listed axes only, so those stay."""
     axes = node.attrs.get("axes")
+    if isinstance(axes, onnx.AttributeProto):  # an empty list, which stands for all
+        del node.attrs["axes"]
+        return True
     stretches = node.attrs.get("keep_aspect_ratio_policy", "stretch") == "stretch"
     if not (isinstance(axes, list) and stretches) or (picks := _picks(node, axes)) is None:
         return False

@@ -103,7 +103,8 @@ def _real_shape(graph: gs.Graph, node: gs.Node) -> Shape | None:
         real = Session(program, threads=1, plain=True).run(feed)[sizes].tolist()
     except RuntimeFailure:  # it may be in a branch that never runs
         return output.shape
-    pairs = zip(output.shape, real, strict=True)
+    # Inference leaves off the axes of an `output_shape` that is smaller than the input.
+    pairs = zip([*output.shape, *real[len(output.shape) :]], real, strict=False)
     return tuple(size if isinstance(guess, int) else guess for guess, size in pairs)
 
 

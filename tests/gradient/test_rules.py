@@ -154,6 +154,7 @@ RESIZE = [
     ),
     case("Resize", (1, 1, 4, 6), None, [0.5], axes=[3], mode="linear", antialias=1, opset=18),
     case("Resize", (1, 2, 3), None, [1, 1, 2.0], mode="linear"),
+    case("Resize", (1, 1, 10, 10), None, [1, 1, 0.7, 1.3], mode="linear"),
     case("Resize", (1, 1, 2, 3, 2), None, [1, 1, 2.0, 2, 2], mode="linear"),
     *(
         case("Resize", normal(1, 2, 601), None, [1, 1, scale], mode=mode)

@@ -70,6 +70,7 @@ def test_listed_axes_become_all_axes(body):
         "n = Size(x) z = Sub(n, n) k = Add(axes, z) b = Pad(a, pads, , k)",
         'b = Resize<axes=[2,3], keep_aspect_ratio_policy="not_smaller">(a, , , sizes)',
         "b = CenterCropPad<axes=[2,3]>(a, sizes)",
+        "b = Resize<axes: ints = []>(a, , shrink)",
         'b = Resize<mode="cubic">(a, , shrink)',
         'b = Resize<mode="cubic">(a, , barely)',
         'r = Resize<mode="linear">(a, , rows) b = Slice(r, zero, eight, channel)',
@@ -84,6 +85,10 @@ def test_listed_axes_become_all_axes(body):
 def test_onnxruntime_optimizes_the_written_model_without_harm(body, shape):
     others = [(2, 8, 7, 8), (1, 8, 5, 9)] if shape[0] == "N" else []
     _converted(_between(body, shape=shape), *others)
+
+
+def test_the_first_group_normalization_converts():
+    _converted(_between("b = GroupNormalization<num_groups=2>(a, two, two)", 18))
 
 
 def test_a_float_pool_is_not_given_the_integer_kernel_that_miscounts():

@@ -65,6 +65,11 @@ def test_each_correction_reaches_the_nodes_after_it(windows):
     assert loaded(_model(body, "N,2,50,9")).outputs[0].shape[1:] == real[1:]
 
 
+def test_an_output_shape_below_the_input_keeps_its_rank():
+    model = _model("y = ConvTranspose<output_shape=[9,9]>(x, w)")
+    assert loaded(model).outputs[0].shape[1:] == _real_shape(model, 1, 2, 10, 9)[1:]
+
+
 def test_sizes_are_left_open_after_too_many_corrections():
     pool = "MaxPool<kernel_shape=[2,2], strides=[2,2], pads=[1,1,1,1], ceil_mode=1>"
     steps = " ".join(f"t{i + 1} = {pool}(t{i}) " for i in range(20))

@@ -34,7 +34,8 @@ def _responses(s: Step, axis: int, period: int) -> Value:
         target = [rows.lift(np.array([1, 1, 1, scales[axis]], np.float32))]
     else:
         target = [omitted, rows.lift(ints([period, 1, 1, s.y.shape[axis]]))]
-    return rows.op("Resize", omitted, *target, **attrs).reshape([period, -1])
+    # The length is spelled out, since shape inference may round a scaled one the other way.
+    return rows.op("Resize", omitted, *target, **attrs).reshape([period, s.y.shape[axis]])
 
 
 def _dense(s: Step, axis: int, g: Value, inner: int) -> Value:
