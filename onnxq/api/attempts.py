@@ -6,13 +6,12 @@ from onnxq.api.conversion import Conversion
 from onnxq.pipeline import build
 from onnxq.precision.damage import grid_damage
 from onnxq.precision.defaults import Choices
-from onnxq.precision.guard import Health
 from onnxq.precision.rescue import Attempt, Tryer, blame, rescue
 from onnxq.scheme.plan import Plan, is_narrow
 from onnxq.verify.compare import measure_fidelity
 from onnxq.verify.fidelity import Fidelity
 from onnxq.verify.limits import Limits, aim_misses, sqnr_misses
-from onnxq.verify.output_error import AIM_DB, worst
+from onnxq.verify.output_error import AIM_DB, Health, worst
 
 RUINED_DB, _NARROW_COLLAPSED_DB = 6.0, 3.0
 _WIPED_OUT_DB = 1.0  # a channel that is no better than its mean

@@ -1,12 +1,10 @@
 """The start of every command that writes a model: read, prepare, sample, and plan."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cached_property
-from pathlib import Path
 
-import numpy as np
 import onnx_graphsurgeon as gs
 
 from onnxq.api.drafts import throwaway
@@ -15,7 +13,6 @@ from onnxq.api.outputs import Output, check_outputs, model_outputs, plan_outputs
 from onnxq.api.scheme import check_room_for_widths, scheme_for
 from onnxq.data import Dataset
 from onnxq.errors import InputError
-from onnxq.files import PathLike
 from onnxq.fit.samples import (
     Samples,
     choose_batch_size,
@@ -25,7 +22,6 @@ from onnxq.fit.samples import (
 )
 from onnxq.fit.specs import check_kinds
 from onnxq.fit.survey import survey
-from onnxq.graph.edit import all_nodes
 from onnxq.graph.layers import Layer, find_layers
 from onnxq.graph.pinning import pin_inputs, pin_outputs
 from onnxq.graph.program import Program
@@ -89,14 +85,6 @@ class Conversion:
 def layers_to_quantize(graph: gs.Graph) -> dict[str, Layer]:
     if layers := find_layers(graph):
         return layers
-    tensors = (tensor for node in all_nodes(graph) for tensor in node.inputs)
-    if any(
-        isinstance(t, gs.Constant) and t.dtype == np.float64 and len(t.shape) > 1 for t in tensors
-    ):
-        raise InputError(
-            "The model has nothing to quantize: its weights are float64, and onnxq takes layers "
-            "with float32 or float16 weights. Export the model in float32."
-        )
     raise InputError(
         "The model has nothing to quantize: no Conv, ConvTranspose, Gemm, MatMul, embedding "
         "or recurrent layer with constant float weights."
@@ -106,18 +94,14 @@ def layers_to_quantize(graph: gs.Graph) -> dict[str, Layer]:
 def check_paths(
     model: ModelSource,
     options: ConversionOptions,
-    other_outputs: tuple[Output | PathLike | None, ...] = (),
+    other_outputs: Sequence[Output] = (),
     other_inputs: tuple[object, ...] = (),
 ) -> None:
     inputs = [*model_files(model), options.data, options.config, options.plan, *other_inputs]
     inputs += [masks_path(options.plan)] if options.plan else []
     own = model_outputs(options.output) + plan_outputs(options.save_plan)
-    others = [
-        o if isinstance(o, Output) else Output(Path(o), "", lambda _: True)
-        for o in other_outputs
-        if o
-    ]
-    check_outputs([*own, *report_outputs(options.report), *others], inputs, options.overwrite)
+    outputs = [*own, *report_outputs(options.report), *other_outputs]
+    check_outputs(outputs, inputs, options.overwrite)
 
 
 def prepare_model(shipped: Program, options: ConversionOptions) -> tuple[Program, gs.Graph]:
@@ -131,7 +115,7 @@ def prepare_model(shipped: Program, options: ConversionOptions) -> tuple[Program
 def start_conversion(
     model: ModelSource,
     options: ConversionOptions,
-    other_outputs: tuple[Output | PathLike | None, ...] = (),
+    other_outputs: Sequence[Output] = (),
     other_inputs: tuple[object, ...] = (),
     training: bool = False,
     all_integer: bool = False,

@@ -14,17 +14,16 @@ from onnxq.api.outputs import check_outputs, weights_outputs
 from onnxq.api.reports import conversion_page
 from onnxq.api.standing_notes import standing_notes
 from onnxq.errors import AccuracyError
-from onnxq.graph.layers import find_layers
 from onnxq.page.content import Section, write_page
 from onnxq.pipeline import Quantization, write
 from onnxq.place.sites import float_ops
-from onnxq.precision.budget import average_bits
+from onnxq.precision.budget import stored_average_bits
 from onnxq.precision.defaults import Choices
-from onnxq.precision.guard import Health
 from onnxq.progress import announce
 from onnxq.scheme.plan import Plan
 from onnxq.scheme.plan_file import save_plan
 from onnxq.verify.compare import Comparison, Subject, compare
+from onnxq.verify.output_error import Health
 
 Result = TypeVar("Result", bound="Quantized")
 
@@ -133,7 +132,7 @@ def deliver(
             calibration_samples=job.samples.count,
             held_back=len(conversion.held_back or ()),
             plan=choices.plan,
-            average_bits=average_bits(find_layers(job.graph), choices.plan),
+            average_bits=stored_average_bits(job.graph, choices.plan),
             weakest_part=health,
             float_layers={
                 name: choices.reasons[name] for name in choices.plan if name in choices.reasons

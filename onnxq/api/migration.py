@@ -245,7 +245,7 @@ class _Migrated(Checkpoint):
             powers = {name: p for name, p in value.powers.items() if name != value.outputs[0]}
             value = replace(value, loss="kl", powers=powers)
         finest = min(value.finest_logit_step, method.finest_logit_step)
-        return replace(value, finest_logit_step=finest)
+        return replace(value, finest_logit_step=finest, emphasis={})
 
     def _integer_footing(self, today: IntegerFooting) -> IntegerFooting:
         """An integer state holds all of its numbers, so the best one can take the fit's place."""

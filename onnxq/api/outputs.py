@@ -90,7 +90,8 @@ def _is_quantized_model(file: Path) -> bool:
     model = onnx.load(file, "protobuf", load_external_data=False)
     stored = {tensor.name for tensor in model.graph.initializer}
     rounded = (node.input[0] for node in model.graph.node if node.op_type == "QuantizeLinear")
-    return is_quantized(model) and stored.isdisjoint(rounded)
+    trains = "state.recipe" in (value.name for value in model.graph.input)
+    return is_quantized(model) and stored.isdisjoint(rounded) and not trains
 
 
 def _keys(file: Path) -> set[str]:

@@ -1,10 +1,9 @@
 """Judging a trained model by its labels, above all where a device trained it, unwatched."""
 
-from onnxq.precision.guard import Health
-from onnxq.precision.rescue import AIM_DB
 from onnxq.scheme.plan import Plan, is_narrow
 from onnxq.verify.drop import drop_of
 from onnxq.verify.fidelity import Fidelity
+from onnxq.verify.output_error import AIM_DB, Health
 
 _RUINOUS_POINTS = 10.0  # of top-1, at 8 bits
 _RUINOUS_SHARE = 0.5  # of the float model's top-1, at narrower widths

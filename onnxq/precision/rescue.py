@@ -17,8 +17,6 @@ from onnxq.scheme.plan import widths_used
 from onnxq.verify.limits import Miss
 from onnxq.verify.output_error import AIM_DB, Health
 
-__all__ = ["AIM_DB", "Attempt", "Tryer", "blame", "rescue"]
-
 _PLENTY_DB = 28.0
 _MARGIN_DB = 1.0
 _LUCK_DB = 8.0

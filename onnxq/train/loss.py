@@ -56,7 +56,8 @@ class LossNodes:
             expected = lesson.expected[name]
             finite = np.isfinite(expected)
             feed[self.targets[name]] = np.where(finite, expected, 0)
-            feed[self.shares[name]] = finite * (count / max(expected.size, 1) / power)
+            share = self.objective.emphasis.get(name, 1) * count / max(expected.size, 1) / power
+            feed[self.shares[name]] = finite * share
         return {name: np.asarray(values, np.float32) for name, values in feed.items()}
 
 

@@ -12,13 +12,15 @@ from onnxq.data.labels import IGNORED
 from onnxq.errors import InputError
 from onnxq.graph.builder import as_program
 from onnxq.graph.interface import Array
-from onnxq.graph.output_kinds import LEAST_PROBABILITY, OutputKind, output_kind
+from onnxq.graph.output_kinds import LEAST_PROBABILITY, OutputKind, OutputSpec, output_kind
 from onnxq.graph.watch import pinned_tensors
+from onnxq.numerics.moments import ChannelMoments
 from onnxq.pipeline import Job
 from onnxq.runtime.session import Session
 from onnxq.verify.classes import Classes, is_column
 from onnxq.verify.fidelity import real_rows
 
+_UNEVEN = 100.0
 _FIRST_LOOK = 32  # samples
 # Half the mean squared error is what KL comes to where all classes are equally likely.
 _LOGIT_POWER = 2.0
@@ -63,6 +65,7 @@ class Aim:
     shape: tuple[int, ...]  # of the first of them, on some batch
     powers: Mapping[str, float]  # what each squared error counts as a share of
     finest_logit_step: float  # of a grid on that first one, where labels will make it grow
+    emphasis: Mapping[str, Array]  # on each channel of an output whose channels differ widely
 
     @classmethod
     def of(cls, loss: str, job: Job, data: Dataset, teacher: Teacher) -> "Aim":
@@ -79,6 +82,10 @@ class Aim:
                 "The model gives one score per sample, as a binary classifier does, and training "
                 "on labels needs one for each class. Use --loss mse to learn the float outputs."
             )
+        batches = {name: [lesson.expected[name] for lesson in seen] for name in outputs}
+        found = {name: _emphasis(job.samples.specs[name], batches[name]) for name in outputs}
+        if loss == "auto" and not data.labelled and found[outputs[0]] is not None:
+            loss = "mse"
         loss = _resolved(loss, classes, firsts, data)
         finest = 0.0
         if loss == "cross-entropy":
@@ -86,10 +93,11 @@ class Aim:
             data.check_labels(firsts[0].shape[classes.axis])
             outputs, finest = outputs[:1], 0.0 if classes.probabilities else _FINEST_LOGIT_STEP
         squared = outputs if loss == "mse" else outputs[1:]
-        powers = {name: _power([lesson.expected[name] for lesson in seen]) for name in squared}
+        powers = {name: _power(batches[name]) for name in squared}
         powers |= {outputs[0]: _LOGIT_POWER} if loss == "kl+mse" else {}
         classes = None if loss == "mse" else classes
-        return cls(loss, outputs, classes, firsts[0].shape, powers, finest)
+        emphasis = {name: factors for name in squared if (factors := found[name]) is not None}
+        return cls(loss, outputs, classes, firsts[0].shape, powers, finest, emphasis)
 
     @property
     def labelled(self) -> bool:
@@ -129,7 +137,7 @@ class Objective(Aim):
         values, expected = (real_rows(a, lesson.batch) for a in (output, lesson.expected[name]))
         with np.errstate(invalid="ignore", over="ignore"):
             errors = np.where(np.isfinite(expected), values - expected, 0)  # a mask's -inf is none
-            return np.square(errors) / self.powers[name]
+            return np.square(errors) * self.emphasis.get(name, 1) / self.powers[name]
 
 
 def _steady_classes(firsts: list[Array], lone: Array, labels: Array | None) -> Classes | None:
@@ -176,6 +184,19 @@ def _imitation(batches: list[Array]) -> str:
         return "mse"
     logarithms = all(np.allclose(logsumexp(rows, -1), 0, atol=1e-3) for rows in batches)
     return "kl" if kind is OutputKind.PROBABILITIES or logarithms else "kl+mse"
+
+
+def _emphasis(spec: OutputSpec, batches: list[Array]) -> Array | None:
+    """Factors under which small channels count too, if some vary far less than the output does."""
+    if spec.is_classes or not all(batch.size and np.isfinite(batch).all() for batch in batches):
+        return None
+    moments = ChannelMoments()
+    for batch in batches:
+        moments.add(spec.rows(batch))
+    factors = _power(batches) / np.multiply(*moments.signal(spec.scores))
+    axes = range(min(spec.axes, default=0), 0)
+    shape = [batches[0].shape[axis] if axis in spec.axes else 1 for axis in axes]
+    return (1 + factors).reshape(shape) / 2 if factors.max() > _UNEVEN else None
 
 
 def _power(batches: list[Array]) -> float:

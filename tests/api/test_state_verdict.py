@@ -1,9 +1,9 @@
 import pytest
 
 from onnxq.api.state_verdict import judge_state
-from onnxq.precision.guard import Health
 from onnxq.scheme.plan import LayerPlan
 from onnxq.verify.fidelity import Fidelity
+from onnxq.verify.output_error import Health
 
 FAR, NEAR = Health("the output 'y'", 2.0, 2.0), Health("the output 'y'", 1e-4, 1e-4)
 

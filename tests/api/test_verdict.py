@@ -284,3 +284,11 @@ def test_an_input_with_a_default_is_named():
     model = dense()
     model.graph.input.append(onnx.helper.make_tensor_value_info("b", onnx.TensorProto.FLOAT, [4]))
     assert "cannot be fed: 'b'" in " ".join(onnxq.quantize(model, ROWS, **FAST).notes)
+
+
+def test_training_without_labels_keeps_the_small_columns():
+    model, options = dense((1e3, 1e3, 1, 1e-3)), {"weight_bits": 4, "epochs": 6}
+    fitted = onnxq.quantize(model, ROWS, weight_bits=4, all_integer=True).model
+    trained = onnxq.finetune(model, ROWS, **options)
+    before, after = (by_channel(model, m, NEW_ROWS)[2:].min() for m in (fitted, trained.model))
+    assert trained.loss == "mse" and after > before - 0.5
