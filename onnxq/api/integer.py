@@ -131,6 +131,8 @@ def _recipe(model: ModelSource, conversion: Conversion) -> Recipe:
             "options": form | {"input_shape": dict(options.input_shape)},
             "shapes": {name: values.shape for name, values in job.example.items()},
             "metadata": job.metadata,
-            "layers": {name: (entry.weight_bits, entry.input_bits) for name, entry in plan.items()},
+            "layers": {
+                name: (e.weight_bits, e.input_bits) for name, e in plan.items() if e.integer
+            },
         }
     )

@@ -38,7 +38,7 @@ from onnxq.train.checkpoint import (
     is_like,
     reading,
 )
-from onnxq.train.integer.frames import NOTHING_SEEN, frame_of
+from onnxq.train.integer.frames import NOTHING_SEEN, frame_of, with_operands
 from onnxq.train.integer.recipe import SEAL, Recipe, checksum
 from onnxq.train.integer.state import Frame, quantization_of
 from onnxq.train.integer.trainer import IntegerFooting
@@ -79,7 +79,7 @@ def sealed_anew(path: Path, state: State, recipe: FirstRecipe, shipped: Program)
 
 def _frame_then(job: Job, recipe: FirstRecipe) -> Frame | None:
     """Such a state was lowered with no node that depends on data, and lists its grids by number."""
-    if list(find_layers(job.graph)) != list(recipe.layers):
+    if find_layers(job.graph).keys() != with_operands(job.graph, recipe.plan).keys():
         return None
     frame = frame_of(replace(job, survey=NOTHING_SEEN), recipe.plan)
     numbers = {site: (number, site.bits) for number, site in enumerate(frame.placement.sites)}

@@ -35,7 +35,7 @@ from onnxq.runtime.session import RuntimeFailure
 from onnxq.scheme.plan import Plan
 from onnxq.scheme.plan_file import load_plan, save_plan
 from onnxq.train.checkpoint import State
-from onnxq.train.integer.frames import NOTHING_SEEN
+from onnxq.train.integer.frames import NOTHING_SEEN, with_operands
 from onnxq.train.integer.recipe import VERSION, Recipe
 from onnxq.train.integer.state import Frame, quantization_of
 from onnxq.train.integer.state_file import check_state, read_model_in, read_recipe, read_state
@@ -144,7 +144,8 @@ def _measuring(
     data = open_samples(options.data, options, [job.original.proto, recorded])
     check_kinds(options.output_kind, job.original.proto)
     graph, _ = faithful_graph(job.original, prepare(job.original), Reference(job.original, data))
-    if find_layers(graph).keys() != recipe.plan.keys():
+    plan = with_operands(graph, recipe.plan)
+    if find_layers(graph).keys() != plan.keys():
         raise InputError(
             "This onnxq finds other layers in the model than the state has, so it cannot compare "
             "the two. Leave out --data, and run `onnxq check` on the result."
@@ -153,7 +154,7 @@ def _measuring(
     drawn = data.shuffled(options.seed).take(SAMPLES)
     batch_size = choose_batch_size(job.graph, job.shapes, drawn)
     samples = Samples.read(graph, job.shapes, drawn, batch_size, options.seed, options.output_kind)
-    choices = Choices(recipe.plan, {}, frozenset(), frozenset())
+    choices = Choices(plan, {}, frozenset(), frozenset())
     return Conversion(job, options, choices, reference, data, data, Guard(job, samples))
 
 

@@ -8,6 +8,7 @@ import onnx_graphsurgeon as gs
 
 from onnxq.errors import InputError, nearest
 from onnxq.graph.edit import all_nodes
+from onnxq.graph.layers import all_layers_of
 from onnxq.graph.program import Program
 from onnxq.graph.walk import model_nodes
 from onnxq.numerics.steps import StepForm
@@ -81,7 +82,10 @@ def _check_ports(graph: gs.Graph) -> None:
 def _matching(patterns: Sequence[str], original: Program, graph: gs.Graph) -> frozenset[str]:
     """The nodes that a pattern names, by their name or by the op type that they have or had."""
     shipped = {node.name: node.op_type for node in model_nodes(original.proto)}
-    words = {n.name: (n.name, n.op, shipped.get(n.name, n.op)) for n in all_nodes(graph)}
+    words = {
+        n.name: (n.name, n.op, shipped.get(n.name, n.op), *(own.name for own in all_layers_of(n)))
+        for n in all_nodes(graph)
+    }
     found: set[str] = set()
     for pattern in patterns:
         matches = {

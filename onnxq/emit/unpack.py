@@ -58,7 +58,7 @@ def _by_weight(builder: Builder, rows: Array, bits: Array, strides: Array) -> st
         return builder.op("Cast", tensor, to=TensorProto.INT32)
 
     one, axis = np.int32(1), np.int32(0)
-    mask = _unsigned(builder, high.astype(np.uint8), 1)
+    mask = whole(_unpacked(builder, high.astype(np.uint8), 1))
     is_high = builder.op("Equal", mask, one)
     highs_before = builder.op("CumSum", mask, axis, exclusive=1)
     lows_before = builder.op("CumSum", builder.op("Sub", one, mask), axis, exclusive=1)
@@ -74,14 +74,14 @@ def _signed(builder: Builder, codes: Array, bits: int) -> str:
     if codes.size * (8 - bits) / 8 < UNPACK_BYTES:
         return builder.constant(codes)
     offset = 2 ** (bits - 1)
-    shifted = _unsigned(builder, (codes + np.int8(offset)).view(np.uint8), bits)
-    return builder.op("Cast", builder.op("Sub", shifted, np.int32(offset)), to=TensorProto.INT8)
+    return _unpacked(builder, (codes + np.int8(offset)).view(np.uint8), bits, offset)
 
 
-def _unsigned(builder: Builder, values: Array, bits: int) -> str:
-    """Undoes `pack_bits`, to int32: each row's number starts in one byte and may end in the next.
+def _unpacked(builder: Builder, values: Array, bits: int, offset: int = 0) -> str:
+    """Undoes `pack_bits`, to int8: each row's number starts in one byte and may end in the next.
 
-    onnxruntime 1.20 and older can shift bytes, but neither add nor subtract them.
+    onnxruntime 1.20 and older can shift bytes, but neither add nor subtract them. Only those two
+    steps are in int32, since the runtime holds every step's result while it loads the model.
     """
 
     def part(indices: Array, by: Array, direction: str) -> str:
@@ -97,6 +97,9 @@ def _unsigned(builder: Builder, values: Array, bits: int) -> str:
     if 8 % bits:
         rest = part(np.minimum(byte + 1, bits - 1), np.minimum(8 - shift, 7), "LEFT")
         numbers = builder.op("Add", numbers, rest)
+    if offset:
+        numbers = builder.op("Sub", numbers, np.int32(offset))
+    numbers = builder.op("Cast", numbers, to=TensorProto.INT8)
     if values.size % 8:
         flat = builder.op("Reshape", numbers, np.array([-1]))
         numbers = builder.op("Slice", flat, np.array([0]), np.array([values.size]))

@@ -12,6 +12,7 @@ import onnx
 import onnx_graphsurgeon as gs
 from onnx import AttributeProto
 
+from onnxq.graph.builder import with_interfaces
 from onnxq.graph.edit import Node, all_nodes, tidy
 from onnxq.graph.interface import Array, declared_dtype, declared_shape, fed_inputs
 from onnxq.graph.names import Names
@@ -24,6 +25,7 @@ _LITERAL_TYPES = {"value_float": np.float32, "value_int": np.int64, "value_strin
 
 def load_graph(program: Program) -> gs.Graph:
     """The graph, sorted, with no Constant nodes and a unique name on every tensor and node."""
+    program = with_interfaces(program)
     graph = _Loader(program).graph(program.proto.graph, ChainMap())
     tidy(graph)
     names = Names()

@@ -6,7 +6,7 @@ import onnx_graphsurgeon as gs
 
 from onnxq.graph.edit import nodes_inside, producer, reads, variables
 from onnxq.graph.interface import Shapes
-from onnxq.graph.layers import layers_of
+from onnxq.graph.layers import all_layers_of
 from onnxq.graph.ops import op_of
 
 
@@ -54,6 +54,6 @@ def _downstream(graph: gs.Graph, stops: set[str]) -> set[str]:
     for node in graph.nodes:
         inner = [node, *nodes_inside(node)]
         follows = not op_of(node).shape_only and any(t.name in found for t in reads(node))
-        if node.name not in stops and (follows or any(layers_of(n) for n in inner)):
+        if node.name not in stops and (follows or any(all_layers_of(n) for n in inner)):
             found.update(tensor.name for tensor in variables(node.outputs))
     return found

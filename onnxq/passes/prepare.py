@@ -5,7 +5,6 @@ from collections.abc import Callable, Iterator, Set
 import numpy as np
 import onnx_graphsurgeon as gs
 
-from onnxq.graph.builder import with_interfaces
 from onnxq.graph.edit import all_nodes
 from onnxq.graph.load import load_graph
 from onnxq.graph.program import Program
@@ -90,7 +89,7 @@ def prepare(program: Program, without: Set[str] = frozenset()) -> gs.Graph:
 
 def load_standard(program: Program) -> gs.Graph:
     """The model in float32 and at an opset that can be written. These steps cannot be left out."""
-    graph = load_graph(with_interfaces(standardize(program)))
+    graph = load_graph(standardize(program))
     widen_halves(graph)
     infer_shapes(graph)
     # onnxruntime has LayerNormalization in every opset, and the standard has not.

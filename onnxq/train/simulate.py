@@ -10,7 +10,7 @@ from onnxq.gradient import Fused, Step, Value
 from onnxq.graph.builder import Builder, Operand
 from onnxq.graph.edit import nodes_inside, variables
 from onnxq.graph.interface import Array
-from onnxq.graph.layers import layers_of
+from onnxq.graph.layers import all_layers_of
 from onnxq.graph.ops import Kernel, op_of
 from onnxq.numerics.grid import Grid
 from onnxq.place.kernels import value_readers
@@ -88,7 +88,7 @@ class Simulation:
         inputs: list[Operand] = [
             self._read(tensor, sites.get(index)) for index, tensor in enumerate(node.inputs)
         ]
-        for layer in layers_of(node):
+        for layer in all_layers_of(node):
             inputs[layer.slot] = self.weights.get(layer.name, inputs[layer.slot])
             if layer.name in self.biases:
                 inputs[2:] = [self.biases[layer.name]]
@@ -144,12 +144,11 @@ class Simulation:
         return out
 
     def _define_nested_weights(self, node: gs.Node) -> None:
-        """A body reads its weights from outside, under their own names."""
+        """A body reads its weights from outside."""
         for inner in nodes_inside(node):
-            for layer in layers_of(inner, nested=True):
-                name = layer.weight_tensor.name
-                if layer.name in self.weights and not self.builder.makes(name):
-                    self.builder.op("Identity", self.weights[layer.name], out=name)
+            for layer in all_layers_of(inner, nested=True):
+                if layer.name in self.weights:
+                    self.builder.substitutes[inner.name, layer.slot] = self.weights[layer.name]
 
 
 def _gradient(s: Step, clipped_name: str) -> Value:

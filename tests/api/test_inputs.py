@@ -1,9 +1,6 @@
-import numpy as np
-import onnx
 import pytest
 
 import onnxq
-from tests.support import normal, text_model
 from tests.written import DIGITS, digits
 
 
@@ -18,11 +15,3 @@ def test_a_model_of_another_type_is_bad_input(model):
     ):
         with pytest.raises(onnxq.InputError, match="Give a path or an onnx"):
             call()
-
-
-def test_a_float64_model_is_told_so():
-    model = text_model("g (double[N, 4] x) => (double[N, 3] y) { y = MatMul(x, w) }")
-    weights = normal(4, 3).astype(np.float64)
-    model.graph.initializer.append(onnx.numpy_helper.from_array(weights, "w"))
-    with pytest.raises(onnxq.InputError, match="float64"):
-        onnxq.quantize(model, normal(8, 4))

@@ -7,7 +7,9 @@ import onnx
 import pytest
 
 import onnxq
+from onnxq.graph.builder import as_program
 from onnxq.graph.layers import find_layers
+from onnxq.graph.load import load_graph
 from onnxq.graph.read import read_model
 from onnxq.passes import prepare
 from onnxq.precision.budget import stored_average_bits
@@ -97,9 +99,28 @@ def test_such_weights_have_a_name_for_plans_options_and_inspect(tmp_path):
     assert stored == {"shift": 8, "it": 8}
     plan = tmp_path / "plan.json"
     plan.write_text(json.dumps({"version": 1, "layers": {"shift#1": {"weight_bits": "float"}}}))
-    for options in ({"plan": plan}, {"keep_float": ["shift"]}):
+    for options in ({"plan": plan}, {"keep_float": ["shift"]}, {"keep_float": ["shift#1"]}):
         written = convert(model, noise(2, 16, 64), **options)[0].model
         assert normal(16, 64).tobytes() in written.SerializeToString()
+
+
+def test_a_model_with_only_such_weights_is_held_to_its_aim():
+    text, shape, constants = READERS["einsum by head"]
+    model = text_model(text, **constants)
+    assert convert(model, noise(*shape))[0].weakest_part.sqnr_db < 60
+    assert convert(model, noise(*shape), min_sqnr=70)[1] > 70
+
+
+def test_training_in_integers_leaves_such_weights_as_they_are():
+    model = text_model(
+        """g (float[N,16,8,8] x) => (float[N,4] y) { h = Conv(x, u) a = Add(h, places) r = Relu(a)
+            p = GlobalAveragePool(r) f = Flatten(p) y = Gemm(f, w) }""",
+        u=weight(32, 16, 1, 1),
+        places=normal(1, 32, 8, 8),
+        w=weight(32, 4),
+    )
+    data = normal(48, 16, 8, 8)
+    assert onnxq.finetune(model, data, integer=True, epochs=1).sqnr_db > 25
 
 
 def test_an_integer_add_gets_its_operand_at_the_planned_width():
@@ -156,6 +177,7 @@ def test_a_node_kept_in_float_reads_exact_weights_that_a_body_shares():
     written = convert(model, draw, keep_float=["Mul", "kept"])[0].model
     for expected, got in zip(run(model, draw(1)), run(written, draw(1)), strict=True):
         np.testing.assert_array_equal(got, expected)
+    assert large_tensors(convert(model, draw)[0].model, 4096) == [4096]
 
 
 HEADS = {
@@ -265,6 +287,8 @@ def test_a_search_op_finds_its_bodies_as_they_were(first):
     feed = {"input_ids": prompts}
     assert np.mean(run(written, feed)[0] == run(model, feed)[0]) > 0.95
     assert wide_share(written, model) < 0.05
+    assert all(layer.weight_bits == 8 for layer in onnxq.inspect(written).layers)
+    run(as_program(load_graph(read_model(written))).embedded(), feed)
 
 
 def doubles(body, **constants):

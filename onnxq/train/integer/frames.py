@@ -1,13 +1,14 @@
 """A model's frame before it is fitted, and the layers that no frame can hold."""
 
 import numpy as np
+import onnx_graphsurgeon as gs
 
-from onnxq.graph.layers import find_layers
+from onnxq.graph.layers import StoredOperand, find_layers
 from onnxq.numerics.grid import Grid
 from onnxq.pipeline import Job, lower_and_place
 from onnxq.precision.defaults import Choices
 from onnxq.scheme.encodings import Encodings, LayerCodes
-from onnxq.scheme.plan import PerWeight, Plan
+from onnxq.scheme.plan import FLOAT, LayerPlan, PerWeight, Plan
 from onnxq.scheme.survey import Survey
 from onnxq.train.checkpoint import State
 from onnxq.train.integer.state import Frame, model_state
@@ -17,7 +18,13 @@ NOTHING_SEEN = Survey({}, {}, 0)
 
 
 def frame_of(job: Job, plan: Plan) -> Frame:
-    return Frame(*lower_and_place(job, plan), job.scheme)
+    return Frame(*lower_and_place(job, with_operands(job.graph, plan)), job.scheme)
+
+
+def with_operands(graph: gs.Graph, plan: Plan) -> Plan:
+    """A state lists only the layers that train. The others lie on their nodes' 8-bit grids."""
+    found = (name for name, n in find_layers(graph).items() if isinstance(n, StoredOperand))
+    return dict.fromkeys(found, LayerPlan(8, FLOAT)) | dict(plan)
 
 
 def blank_state(frame: Frame) -> State:
@@ -36,6 +43,8 @@ def blank_state(frame: Frame) -> State:
 
 def check_layers(job: Job, choices: Choices) -> None:
     for name, layer in find_layers(job.graph).items():
+        if isinstance(layer, StoredOperand):  # a constant on its node's grid, which does not train
+            continue
         entry = choices.plan[name]
         if not entry.integer:
             raise refusal(layer.node, choices.reasons.get(name, "the plan leaves it in float"))

@@ -7,7 +7,7 @@ import numpy as np
 
 from onnxq.fit.codes import LayerForm, layer_codes
 from onnxq.graph.interface import Array
-from onnxq.graph.layers import Layer, find_layers
+from onnxq.graph.layers import Layer, StoredOperand, find_layers
 from onnxq.numerics.grid import Grid
 from onnxq.numerics.lattice import PAIR_LIMIT, Lattice
 from onnxq.pipeline import Quantization
@@ -40,7 +40,8 @@ class Frame:
     @property
     def layers(self) -> dict[str, Layer]:
         """By the start of their names in the state."""
-        found = find_layers(self.lowered.graph).values()
+        every = find_layers(self.lowered.graph).values()
+        found = (layer for layer in every if not isinstance(layer, StoredOperand))
         return {f"state.layer{number}": layer for number, layer in enumerate(found)}
 
     @property
