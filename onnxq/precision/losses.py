@@ -24,13 +24,14 @@ from onnxq.precision.input_losses import input_losses
 from onnxq.precision.nudge import Nudged, blocked_layers
 from onnxq.precision.trials import Trials, fitted_and_nearest, try_widths
 from onnxq.progress import track
+from onnxq.verify.output_error import OutputError, worst
 
 _NARROWEST_TRIED = 4  # widths, and the widest too: past those, a loss follows the squared step
 _LEAST_RUNS = 16  # with few batches, each gets several probes
 _MEASURED_SAMPLES = 8  # each layer with no gradient costs a run on them, at each width
 _MEASURED_PROBES = 8
 _FALL = 0.9  # one more bit leaves at most this share of the loss, whatever chance made it show
-_ROUNDING_SAMPLES = 32
+_ROUNDING_SAMPLES, _SUSPECTS = 32, 8
 _TINY, _HUGE = 1e-30, 1e30
 _BANDS = 4  # a large layer's channels are ranked into this many, and may differ in width by band
 
@@ -73,7 +74,21 @@ def rounding_losses(job: Job, built: Quantization, samples: Samples) -> dict[str
     by_channel, blocked = _by_gradient(graph, trials, samples)
     found = {name: losses.sum(1) for name, losses in by_channel.items()}
     found |= _by_running(graph, [t for t in trials if t.layer.name in blocked], samples)
-    return {n.name: np.nan_to_num(found.get(n.name, np.zeros(2)), posinf=_HUGE) for n in layers}
+    found = {n.name: np.nan_to_num(found.get(n.name, np.zeros(2)), posinf=_HUGE) for n in layers}
+    # A gradient misses what is not linear, and what falls on one channel. So the likeliest are run.
+    suspects = sorted(trials, key=lambda trial: -found[trial.layer.name].min())[:_SUSPECTS]
+    outputs = watch_outputs(graph, samples)
+    model = Nudged(graph, samples, [tensor for trial in suspects for tensor in _constants(trial)])
+    for trial in track(suspects if outputs else (), "Measuring each layer's error"):
+        losses = found[trial.layer.name]
+        changes = list(_whole_changes(trial))[losses.argmin()]
+        errors = {name: OutputError(name, watched.spec) for name, watched in outputs.items()}
+        for batch in range(samples.batches):
+            for name, moved in model.moved(batch, changes).items():
+                errors[name].add(expected := outputs[name].values[batch], expected + moved)
+        harm = worst([part for error in errors.values() for part in error.parts()]).harm
+        found[trial.layer.name] = np.maximum(losses, min(harm, _HUGE))
+    return found
 
 
 def _by_gradient(

@@ -27,7 +27,7 @@ _NEEDY_RATE, _CONTENT_RATE = 6.0, 120.0
 _LEAST_GAIN_DB, _LEAST_CONTENT_GAIN_DB = 0.5, 1.5
 # What 8-bit weights are taken to leave, until a second build shows it: 33 dB, or 15% of the noise.
 _WEIGHT_NOISE, _WEIGHT_SHARE = 5e-4, 0.15
-_MISLED_BY = 4.0
+_MISLED_BY, _GRID_SHARE = 4.0, 0.3
 _NOTABLE_SHARE = 0.1  # of the noise, for a remedy to be worth a build
 _PRICES = np.geomspace(1e-3, 1e4, 43)  # of all the noise, in units of the float model's time
 
@@ -108,7 +108,9 @@ def _remedied(job: Job, last: Attempt, gap_db: float, samples: Samples) -> Choic
         misled, excess = [], 0.0
     total = of_grids + sum(noise.values()) + excess
     allowed = total * 10 ** (-gap_db / 10)
-    room = max(allowed - sum(noise.values()), _NOTABLE_SHARE * sum(noise.values()))
+    # Where weights must go to float in any case, the grids keep a share of what is allowed.
+    room = allowed - sum(noise.values())
+    room = room if room > _NOTABLE_SHARE * allowed else _GRID_SHARE * allowed
     choices = choices.with_nearest(misled)
     free = {
         name: loss
@@ -123,7 +125,7 @@ def _remedied(job: Job, last: Attempt, gap_db: float, samples: Samples) -> Choic
     if misled or not free:
         return choices if misled else None
     kept = sum(noise.values()) - sum(free.values())
-    names = _fewest(job, free, allowed - kept - min(of_grids, _NOTABLE_SHARE * allowed))
+    names = _fewest(job, free, allowed - kept - of_grids)
     reasons = {
         name: f"rounding its weights made {free[name] / total:.0%} of the error, so they stay float"
         if free[name] >= 0.01 * total > 0
