@@ -3,10 +3,12 @@
 from dataclasses import replace
 
 from onnxq.api.conversion import Conversion
+from onnxq.errors import InputError
 from onnxq.pipeline import build
 from onnxq.precision.damage import grid_damage
 from onnxq.precision.defaults import Choices
 from onnxq.precision.rescue import Attempt, Tryer, blame, rescue
+from onnxq.runtime.session import RuntimeFailure
 from onnxq.scheme.plan import Plan, is_narrow
 from onnxq.verify.compare import measure_fidelity
 from onnxq.verify.fidelity import Fidelity
@@ -38,7 +40,17 @@ def attempt(conversion: Conversion, limits: Limits, choices: Choices) -> Attempt
 
 
 def rescued(conversion: Conversion, choices: Choices, try_plan: Tryer) -> Attempt:
-    return rescue(conversion.job, try_plan(choices), try_plan, conversion.guard.samples)
+    try:
+        first = try_plan(choices)
+    except RuntimeFailure as error:  # the float model has run, so its optimizer is at fault
+        if not choices.movable:
+            raise InputError(
+                "The float model runs, but its integer form does not. Leave the node in float "
+                f"with --keep-float, or leave the arithmetic to onnxq. {error}"
+            ) from error
+        reason = "onnxruntime fails on a node near an integer layer of this model"
+        first = try_plan(choices.with_float(dict.fromkeys(sorted(choices.movable), reason)))
+    return rescue(conversion.job, first, try_plan, conversion.guard.samples)
 
 
 def failures_of(conversion: Conversion, final: Attempt) -> list[str]:

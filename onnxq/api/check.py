@@ -82,7 +82,9 @@ def run_check(
     check_same_interface(reference.interface, candidate.interface)
     needs_labels = chosen.max_drop is not None or chosen.metric is not None
     interfaces = [reference.interface, candidate.interface]
-    samples = open_samples(source, chosen, interfaces, needs_labels=needs_labels)
+    samples = open_samples(
+        source, chosen, interfaces, needs_labels=needs_labels, runnable=reference.runnable
+    )
     baseline = Baseline.read(held, samples) if held else None
     if baseline:
         baseline.check_fits(reference, chosen.metric is not None)

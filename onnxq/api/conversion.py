@@ -132,9 +132,7 @@ def start_conversion(
 
     announce("Reading the data")
     limit = None if training else options.max_samples or _SMALL_MODEL_SAMPLES
-    data = open_samples(
-        source, options, [original.proto], limit, options.seed, needs_labels=training
-    )
+    data = open_samples(source, options, [original.proto], limit, options.seed, training, original)
     data = data.shuffled(options.seed) if training else data
     reference = Reference(original, data)
     graph, _ = faithful_graph(original, graph, reference)

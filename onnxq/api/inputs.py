@@ -8,8 +8,10 @@ import onnx
 
 from onnxq.data import Dataset, DataSource, Preprocess, open_data
 from onnxq.data.folders import IMAGES, find_files
+from onnxq.fit.samples import in_runnable_batches
 from onnxq.graph.interface import input_specs
 from onnxq.graph.pinning import narrowed
+from onnxq.graph.program import Program
 from onnxq.options.groups import IMAGE_OPTIONS, DataOptions
 
 
@@ -20,6 +22,7 @@ def open_samples(
     limit: int | None = None,
     seed: int = 0,
     needs_labels: bool = True,
+    runnable: Program | Path | None = None,
 ) -> Dataset:
     """Data for the first model. Without image options, those recorded in any of the models hold."""
     preprocess = Preprocess.from_options(
@@ -36,7 +39,8 @@ def open_samples(
             {p.key: p.value for p in model.metadata_props}
         )
     specs = [narrowed(spec, models[-1]) for spec in input_specs(models[0])]
-    return open_data(source, specs, preprocess, limit=limit, seed=seed, needs_labels=needs_labels)
+    data = open_data(source, specs, preprocess, limit=limit, seed=seed, needs_labels=needs_labels)
+    return in_runnable_batches(data, runnable) if runnable else data
 
 
 def _is_images(source: object) -> bool:

@@ -109,7 +109,12 @@ def sensitivity(
     layers = layers_to_quantize(graph)
     start = load_plan(chosen.from_, layers) if chosen.from_ else None
     drawn = open_samples(
-        source, chosen, [original.proto], chosen.max_samples or SAMPLES, chosen.seed
+        source,
+        chosen,
+        [original.proto],
+        chosen.max_samples or SAMPLES,
+        chosen.seed,
+        runnable=original,
     )
     graph = faithful_graph(original, graph, Reference(original, drawn))[0]
     layers, shapes = find_layers(graph), float_shapes(graph, example_feed(drawn))

@@ -38,7 +38,8 @@ class _Judge:
 
     def __init__(self, conversion: Conversion, options: QuantizeOptions, try_plan: Tryer) -> None:
         self._conversion, self._try_plan, self._metric = conversion, try_plan, options.metric
-        self._data = open_samples(options.eval, options, [conversion.job.original.proto])
+        original = conversion.job.original
+        self._data = open_samples(options.eval, options, [original.proto], runnable=original)
         self.limit: float = options.require("max_drop")
         self.record: list[_Measured] = []
         if self._metric is None:  # what cannot be measured is refused before anything is built

@@ -106,7 +106,9 @@ def _resumed(model: ModelSource, options: TrainingOptions, checkpoint: Checkpoin
     graph, original = setup.graph, pin_inputs(shipped, dict(options.input_shape))
     original = pin_outputs(original, graph) if options.input_shape else original
     announce("Reading the data")
-    data = open_samples(source, options, [original.proto], seed=seed).shuffled(seed)
+    data = open_samples(source, options, [original.proto], seed=seed, runnable=original).shuffled(
+        seed
+    )
     example, (seen, held_back) = example_feed(data), data.hold_back(seed)
     shapes = float_shapes(graph, example)
     read = partial(Samples.read, graph, shapes, batch_size=setup.piece, seed=seed)

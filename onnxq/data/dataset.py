@@ -70,6 +70,11 @@ class Dataset:
         held = generator(seed, "hold back").permutation(len(self)) < len(self) // _HELD_BACK_SHARE
         return replace(self, order=self.order[~held]), replace(self, order=self.order[held])
 
+    def in_batches_of(self, size: int) -> Self:
+        """As for a model whose batch size is fixed."""
+        parts = [replace(part, batch_size=size) if part.joined else part for part in self.parts]
+        return replace(self, parts=parts)
+
     def without_labels(self, fault: str) -> Self:
         return replace(self, label_bounds=(), label_fault=fault)
 

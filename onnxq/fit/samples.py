@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
@@ -23,6 +24,7 @@ from onnxq.runtime.session import RuntimeFailure, Session
 _FEED_BYTES = 192 * 2**20
 _VALUES_PER_BATCH = 32 * 2**20  # over all of the model's tensors
 _LARGEST_BATCH = 32
+_FEWEST_UNSQUEEZED, _LARGEST_BUILT_IN = 4, 256
 
 
 @dataclass(frozen=True)
@@ -114,6 +116,17 @@ def choose_batch_size(graph: gs.Graph, shapes: Shapes, data: Dataset) -> int:
     """From the model's size alone, so that a conversion is the same on every machine."""
     size = min(_VALUES_PER_BATCH // max(computed_values(graph, shapes), 1), _LARGEST_BATCH)
     return size if size > 1 and takes_batches(as_program(graph), data) else 1
+
+
+def in_runnable_batches(data: Dataset, model: Program | Path) -> Dataset:
+    """Some models declare a dynamic batch, but squeeze one of 1 away or have a size built in."""
+    session = Session(model, plain=True)
+    shipped = min(data.parts[0].count, _LARGEST_BUILT_IN)
+    for trial in (data, *map(data.in_batches_of, (_FEWEST_UNSQUEEZED, shipped))):
+        with suppress(RuntimeFailure):
+            session.run(next(trial.batches(1)).feed)
+            return trial
+    return data
 
 
 def takes_batches(model: Program | Path, data: Dataset) -> bool:

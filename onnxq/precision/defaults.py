@@ -11,7 +11,7 @@ from onnxq.graph.edit import all_nodes, reads
 from onnxq.graph.interface import Shapes
 from onnxq.graph.layers import Layer, find_layers, layers_of
 from onnxq.graph.ops import op_of
-from onnxq.passes.lowering.transposed import weight_growth
+from onnxq.passes.lowering.transposed import has_fixed_padding, weight_growth
 from onnxq.place.arithmetic import ArithmeticChoice
 from onnxq.scheme.plan import FLOAT, LayerPlan, Plan, widths_used
 from onnxq.scheme.survey import Survey
@@ -34,6 +34,11 @@ class Choices:
             and (name in self.open_arithmetic or not entry.integer)
             for name, entry in self.plan.items()
         )
+
+    @property
+    def movable(self) -> set[str]:
+        """The integer layers that may get float arithmetic."""
+        return {name for name in self.open_arithmetic if self.plan[name].integer}
 
     def with_nearest(self, names: Iterable[str]) -> "Choices":
         changed = {name: replace(self.plan[name], rounding="nearest") for name in names}
@@ -112,8 +117,11 @@ def first_layers(graph: gs.Graph) -> set[str]:
 def _needs_float(layer: Layer, scheme: Scheme, survey: Survey | None) -> str | None:
     if layer.opaque or scheme.all_integer:
         return layer.opaque
-    if layer.op == "ConvTranspose" and scheme.target.reshape_layers and weight_growth(layer) > 1:
-        return "its integer form would need more weights"
+    if layer.op == "ConvTranspose" and scheme.target.reshape_layers:
+        if not has_fixed_padding(layer):
+            return "its padding depends on the input's size"
+        if weight_growth(layer) > 1:
+            return "its integer form would need more weights"
     if survey is not None:
         seen = survey.inputs.get(layer.name)
         if seen is None or not seen.reach.any():

@@ -76,13 +76,9 @@ def rescue(job: Job, first: Attempt, attempt: Tryer, samples: Samples) -> Attemp
     # Without gradients at hand, looking for a bargain would cost more than the fit did.
     costly = not job.thorough or bool(best.built.gains.blocked) or best is not first
     content = best.health.harm_db >= (aim if costly else _PLENTY_DB)
-    if best.misses or narrow or content or not _movable(best.choices):
+    if best.misses or narrow or content or not best.choices.movable:
         return best
     return _bargains(job, best, attempt, aim)
-
-
-def _movable(choices: Choices) -> set[str]:
-    return {name for name in choices.open_arithmetic if choices.plan[name].integer}
 
 
 def _remedied(job: Job, last: Attempt, gap_db: float, samples: Samples) -> Choices | None:
@@ -90,7 +86,7 @@ def _remedied(job: Job, last: Attempt, gap_db: float, samples: Samples) -> Choic
 
     Plain rounding costs nothing, float arithmetic costs time, and float weights cost bytes too.
     """
-    choices, movable = last.choices, _movable(last.choices)
+    choices, movable = last.choices, last.choices.movable
     damage = grid_damage(job, last.built) if movable else []
     losses = rounding_losses(job, last.built, samples)
     of_grids = sum(grid.noise for grid in damage)
@@ -152,7 +148,7 @@ def _fewest(job: Job, noise: Mapping[str, float], allowed: float) -> list[str]:
 
 def _bargains(job: Job, first: Attempt, attempt: Tryer, aim: float) -> Attempt:
     damage = grid_damage(job, first.built)
-    options = _options(job, first.choices, _movable(first.choices), damage)
+    options = _options(job, first.choices, first.choices.movable, damage)
     current, best = options[0], first
     grid_share = 1 - min(_WEIGHT_SHARE, _WEIGHT_NOISE / max(first.health.noise, 1e-30))
     for _ in range(_ROUNDS):

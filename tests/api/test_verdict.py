@@ -292,3 +292,28 @@ def test_training_without_labels_keeps_the_small_columns():
     trained = onnxq.finetune(model, ROWS, **options)
     before, after = (by_channel(model, m, NEW_ROWS)[2:].min() for m in (fitted, trained.model))
     assert trained.loss == "mse" and after > before - 0.5
+
+
+@pytest.mark.parametrize("middle", ["s = Squeeze(h)", "s = Reshape(h, six_rows)"])
+def test_a_free_batch_that_cannot_be_one_sample(middle):
+    model = text_model(
+        f"g (float[N,64] x) => (float[N,64] y) {{ h = MatMul(x, w) {middle} y = Gemm(s, w) }}",
+        w=normal(64, 64, std=1 / 8),
+        six_rows=np.int64([6, 64]),
+    )
+    feeds = [{"x": normal(6, 64, seed=seed)} for seed in range(20)]
+    written = onnxq.quantize(model, feeds).model
+    assert onnxq.check(model, written, feeds, min_sqnr=25).passed
+
+
+def test_a_resize_that_the_runtimes_integer_layout_breaks_still_converts():
+    model = text_model(
+        """g (float[N,32,8,8] x, int64[4] to) => (float[N,32,H,W] y) {
+            a = Conv<pads=[1,1,1,1]>(x, u) r = Resize<mode="linear">(a, , , to)
+            y = Conv<pads=[1,1,1,1]>(r, v) }""",
+        u=normal(32, 32, 3, 3, std=0.06),
+        v=normal(32, 64, 3, 3, std=0.04),
+    )
+    feeds = [{"x": normal(2, 32, 8, 8, seed=s), "to": np.int64([2, 64, 16, 8])} for s in range(8)]
+    written = onnxq.quantize(model, feeds).model
+    assert sqnr(run(model, feeds[0])[0], run(written, feeds[0])[0]) > 25
