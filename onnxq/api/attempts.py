@@ -9,7 +9,7 @@ from onnxq.precision.damage import grid_damage
 from onnxq.precision.defaults import Choices
 from onnxq.precision.rescue import Attempt, Tryer, blame, rescue
 from onnxq.runtime.session import RuntimeFailure
-from onnxq.scheme.plan import Plan, is_narrow
+from onnxq.scheme.plan import Plan, is_narrow, widths_used
 from onnxq.verify.compare import measure_fidelity
 from onnxq.verify.fidelity import Fidelity
 from onnxq.verify.limits import Limits, aim_misses, sqnr_misses
@@ -101,7 +101,9 @@ def _has_own_bar(conversion: Conversion) -> bool:
 
 
 def _diagnosis(conversion: Conversion, final: Attempt) -> str:
-    built = final.built
+    built, entries = final.built, final.choices.plan.values()
+    if any(widths_used(entry.weight_bits) - {8} for entry in entries):
+        return "Give more bits. `onnxq sensitivity` shows which layers need them."
     damage = grid_damage(conversion.job, built)
     ends = {
         built.placement.held(t.name)
