@@ -19,11 +19,11 @@ import onnx
 
 import onnxq
 from benchmarks.process import markdown, publish
-from onnxq.gradient import backward, trace
+from onnxq.autodiff import backward, trace
 from onnxq.graph.builder import Builder, tensor_info
 from onnxq.graph.layers import find_layers
 from onnxq.graph.read import read_model
-from onnxq.passes import prepare
+from onnxq.prepare import prepare
 
 DEFAULT_MODELS = ["resnet8=64", "resnet18=16", "mobilenetv2=16"]
 RATE = 1e-4

@@ -6,14 +6,14 @@ import time
 import torch
 from torch.nn import functional
 
-from onnxq.api.conversion import start_conversion
-from onnxq.api.training import plan_course
+from onnxq.commands.conversion import start_conversion
+from onnxq.commands.training import plan_course
 from onnxq.graph.builder import attributes
-from onnxq.options.training import FinetuneOptions
-from onnxq.pipeline import build
-from onnxq.train.descent import Rates
+from onnxq.job import build
+from onnxq.options.commands import FinetuneOptions
+from onnxq.train.fake_quantization import Simulation
 from onnxq.train.fixed import FixedTrainer
-from onnxq.train.simulate import Simulation
+from onnxq.train.student import Rates
 
 REPEATS = 9
 RATE = 1e-5

@@ -6,15 +6,15 @@ from typing import TYPE_CHECKING, Any
 from onnxq.errors import AccuracyError, InputError, OnnxqError
 
 if TYPE_CHECKING:
-    from onnxq.api.check import check
-    from onnxq.api.demo import demo
-    from onnxq.api.export import export
-    from onnxq.api.finetune import finetune
-    from onnxq.api.inspect import inspect
-    from onnxq.api.quantize import quantize
-    from onnxq.api.search import search
-    from onnxq.api.sensitivity import sensitivity
-    from onnxq.api.targets import targets
+    from onnxq.commands.check import check
+    from onnxq.commands.demo import demo
+    from onnxq.commands.export import export
+    from onnxq.commands.finetune import finetune
+    from onnxq.commands.inspect import inspect
+    from onnxq.commands.quantize import quantize
+    from onnxq.commands.search import search
+    from onnxq.commands.sensitivity import sensitivity
+    from onnxq.commands.targets import targets
 
 __version__ = "0.2.0"
 __all__ = [
@@ -37,4 +37,4 @@ def __getattr__(name: str) -> Any:
     """The functions are imported on first use, so that the command starts quickly."""
     if name not in __all__:
         raise AttributeError(f"module 'onnxq' has no attribute {name!r}")
-    return getattr(import_module(f"onnxq.api.{name}"), name)
+    return getattr(import_module(f"onnxq.commands.{name}"), name)

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import Any
 
-from onnxq.api.check import Checked, limits_of, run_check
+from onnxq.commands.check import Checked, limits_of, run_check
 from onnxq.data import DataSource
 from onnxq.errors import InputError, printable
 from onnxq.graph.read import ModelSource

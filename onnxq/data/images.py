@@ -12,11 +12,10 @@ import numpy as np
 from PIL import Image, ImageFile, ImageOps, UnidentifiedImageError
 
 from onnxq.data import limits
-from onnxq.data.axes import is_free, show
 from onnxq.data.parts import Part
 from onnxq.data.preprocess import Preprocess
 from onnxq.data.stored import in_memory, reading
-from onnxq.data.values import cast, check_values
+from onnxq.data.values import cast, check_values, is_free, show
 from onnxq.errors import InputError, brief
 from onnxq.graph.interface import Array, InputSpec
 

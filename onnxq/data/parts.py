@@ -9,9 +9,20 @@ from typing import Any
 import numpy as np
 
 from onnxq.data import limits
-from onnxq.data.axes import batch_first, first_size, fits, is_free, share_batch_axis, show
 from onnxq.data.stored import Stored
-from onnxq.data.values import bad_labels, cast, check_values, class_labels, label_rows
+from onnxq.data.values import (
+    bad_labels,
+    batch_first,
+    cast,
+    check_values,
+    class_labels,
+    first_size,
+    fits,
+    is_free,
+    label_rows,
+    share_batch_axis,
+    show,
+)
 from onnxq.errors import InputError
 from onnxq.graph.interface import Array, InputSpec, Shape
 

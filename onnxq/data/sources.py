@@ -8,8 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from onnxq.data.dataset import Dataset
-from onnxq.data.draw import gather
+from onnxq.data.dataset import Dataset, gather
 from onnxq.data.feeds import from_python, iterable_parts, only_input, required
 from onnxq.data.folders import IMAGES, array_parts, find_files, folder_labels
 from onnxq.data.parts import Part, arrange
@@ -61,7 +60,7 @@ def _gathered(
     kind, files = find_files(path)
     if kind != IMAGES:
         return gather(array_parts(path, kind, files, inputs, spool), str(path), spool, limit, seed)
-    from onnxq.data.images import image_parts  # Pillow loads only when it is needed
+    from onnxq.data.images import image_parts
 
     preprocess = preprocess or Preprocess()
     spec = only_input(inputs, str(path))

@@ -10,11 +10,9 @@ import onnx
 import onnx_graphsurgeon as gs
 from onnx import helper
 
-from onnxq.graph.edit import all_graphs, all_nodes, constant
+from onnxq.graph.edit import Names, all_graphs, all_nodes, constant
 from onnxq.graph.interface import Array, fed_inputs
-from onnxq.graph.names import Names
-from onnxq.graph.program import Program, is_large, placeholder
-from onnxq.graph.walk import bodies_of, model_nodes
+from onnxq.graph.program import Program, bodies_of, is_large, model_nodes, placeholder
 
 Operand = str | Array | np.generic  # a tensor's name ("" if omitted), or a constant's values
 _INTERFACES = "onnxq.interfaces"

@@ -5,6 +5,7 @@ bodies. An op outside the standard domain is called `domain.Op`, so that no pass
 standard one. A MatMul may carry its bias as a third input, which is written as an Add.
 """
 
+from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
@@ -12,8 +13,26 @@ import numpy as np
 import onnx_graphsurgeon as gs
 
 from onnxq.graph.interface import Array
-from onnxq.graph.names import Names
 from onnxq.graph.paging import paged
+
+
+class Names:
+    def __init__(self, taken: Iterable[str] = ()) -> None:
+        self._taken = set(taken)
+        self._counts: Counter[str] = Counter()
+
+    def claim(self, name: str) -> str:
+        """The name itself if it is free, else a fresh one like it."""
+        if name in self._taken:
+            return self.fresh(f"{name}_")
+        self._taken.add(name)
+        return name
+
+    def fresh(self, stem: str) -> str:
+        while (name := f"{stem}{self._counts[stem]}") in self._taken:
+            self._counts[stem] += 1
+        self._taken.add(name)
+        return name
 
 
 class Node(gs.Node):  # type: ignore[misc]

@@ -9,7 +9,7 @@ import onnx
 
 from onnxq.graph.interface import Array, Shape, declared_shape
 from onnxq.graph.limits import MAX_RANK, check_rank
-from onnxq.graph.walk import bodies_of, model_graphs
+from onnxq.graph.program import bodies_of, model_graphs
 
 # The ops through which inference follows a computed shape, value by value.
 _FOLLOWED = {s.name for s in onnx.defs.get_all_schemas() if s.has_data_propagation_function}

@@ -13,11 +13,9 @@ import onnx_graphsurgeon as gs
 from onnx import AttributeProto
 
 from onnxq.graph.builder import with_interfaces
-from onnxq.graph.edit import Node, all_nodes, tidy
+from onnxq.graph.edit import Names, Node, all_nodes, tidy
 from onnxq.graph.interface import Array, declared_dtype, declared_shape, fed_inputs
-from onnxq.graph.names import Names
-from onnxq.graph.program import Program
-from onnxq.graph.walk import op_name
+from onnxq.graph.program import Program, op_name
 
 Scope = ChainMap[str, gs.Tensor]
 _LITERAL_TYPES = {"value_float": np.float32, "value_int": np.int64, "value_string": object}

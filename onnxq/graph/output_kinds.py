@@ -8,8 +8,8 @@ from enum import Enum, auto
 import numpy as np
 from scipy.special import logsumexp
 
-from onnxq.graph.endings import Ending
 from onnxq.graph.interface import Array
+from onnxq.graph.outputs import Ending
 
 # Probabilities are divided by and their logarithm is taken, so smaller ones count as this.
 LEAST_PROBABILITY = 1e-12

@@ -15,9 +15,8 @@ from onnxq.graph import limits
 from onnxq.graph.builder import Builder
 from onnxq.graph.interface import fed_inputs
 from onnxq.graph.ops import op_named
-from onnxq.graph.program import Program
+from onnxq.graph.program import Program, bodies_of, model_graphs, model_nodes, op_name
 from onnxq.graph.read import model_files
-from onnxq.graph.walk import bodies_of, model_graphs, model_nodes, op_name
 
 _PAGE = 4096  # external tensors start on a page, so that a runtime can map them
 

@@ -17,7 +17,7 @@ from onnxq.errors import InputError, brief
 from onnxq.graph import limits
 from onnxq.graph.inference import check_ranks
 from onnxq.graph.interface import fed_inputs, input_specs
-from onnxq.graph.walk import Body, bodies_of, model_nodes, scopes
+from onnxq.graph.program import Body, bodies_of, model_nodes, scopes
 
 # What onnx's C++ code raises on a model that it cannot handle. They share no base class.
 ONNX_ERRORS = (

@@ -6,8 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from onnxq.numerics import Array
-from onnxq.numerics.grid import Grid
-from onnxq.numerics.steps import StepForm
+from onnxq.numerics.qparams import Grid, StepForm
 
 Response = Callable[[Array], Array]  # the function that a tensor's reader applies to it
 

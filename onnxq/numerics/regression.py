@@ -6,8 +6,8 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from onnxq.numerics import Array
-from onnxq.numerics.lattice import Lattice, WeightRules, choose_lattice, tie
-from onnxq.numerics.rounding import Curvature, round_correcting
+from onnxq.numerics.gptq import Curvature, round_correcting
+from onnxq.numerics.weights import Lattice, WeightRules, choose_lattice, tie
 
 # How far the weights move towards the least-squares answer, which cancels earlier layers' error.
 _CORRECTION = 0.7

@@ -2,22 +2,136 @@
 
 from collections.abc import Set
 from dataclasses import dataclass
-from typing import Any, Self
+from pathlib import Path
+from typing import Any, Literal, Self
 
 from pydantic import model_validator
 
-from onnxq.options.base import Options, option
+from onnxq.options.base import Options, flag_name, option
 from onnxq.options.groups import (
     BudgetOptions,
     ConversionOptions,
     DataOptions,
     LimitOptions,
     MeasuringOptions,
+    SampleOptions,
+    SchemeOptions,
 )
-from onnxq.options.paths import FolderOutput, OtherOutput
-from onnxq.options.sensitivity import SensitivityOptions
-from onnxq.options.shapes import ShapeOptions
-from onnxq.options.training import FinetuneOptions, SearchOptions
+from onnxq.options.values import (
+    FolderOutput,
+    ModelOutput,
+    OtherOutput,
+    PlanFile,
+    ShapeOptions,
+    Threshold,
+    WidthRange,
+)
+from onnxq.spec import FLOAT_WIDTH
+
+# Besides the plan, these decide the form of the written model.
+FORM_OPTIONS = {*SchemeOptions.model_fields, "input_shape"} - {"config", "plan"}
+
+
+class TrainingOptions(ConversionOptions):
+    epochs: int = option("Passes over the data.", "N", 3, ge=0, le=100_000)
+    batch_size: int | None = option(
+        "Samples in one step (default: 64, or fewer with little data).", "N", ge=1
+    )
+    lr: float | None = option(
+        "The learning rate: a step's size, as a share of the weights' own.", "X", gt=0, le=1
+    )
+    momentum: float = option("The share of an update that carries on.", "X", 0.9, ge=0, lt=1)
+    weight_decay: float = option(
+        "Shrink the weights by this, times the learning rate, in each step.", "X", 0.0, ge=0, le=1
+    )
+    loss: Literal["auto", "cross-entropy", "kl", "mse"] = option(
+        "cross-entropy learns the labels; kl and mse learn the float model's outputs.",
+        "auto|cross-entropy|kl|mse",
+        "auto",
+    )
+    new_task: bool = option(
+        "Train on labels that the float model gets no better than by chance.", default=False
+    )
+    checkpoint: OtherOutput | None = option(
+        "Keep the run's state here, and resume from it.", "FILE"
+    )
+
+
+class FinetuneOptions(TrainingOptions):
+    integer: bool = option("Train in integer arithmetic, as a device can.", default=False)
+    export_step: FolderOutput | None = option(
+        "With --integer, write one training step and its state here.", "DIR"
+    )
+    from_state: Path | None = option(
+        "Write the model that a step's state holds, and train no further.", "FILE"
+    )
+
+    @model_validator(mode="after")
+    def _fit_together(self) -> Self:
+        if self.export_step and not self.integer:
+            raise ValueError("--export-step writes the integer step. Add --integer.")
+        if self.from_state and (self.export_step or self.checkpoint):
+            raise ValueError(
+                "--from-state does not train. Leave out --export-step and --checkpoint."
+            )
+        if self.from_state and self.report and self.data is None:
+            raise ValueError("--report needs samples to measure the model on. Add --data.")
+        return self
+
+
+class SearchOptions(BudgetOptions, TrainingOptions):
+    epochs: int = option(
+        "Passes over the data, of which each of the two phases gets at least one.",
+        "N",
+        3,
+        ge=1,
+        le=100_000,
+    )
+    save_fractional: ModelOutput | None = option(
+        "Also write the model at fractional widths.", "FILE"
+    )
+
+
+class SensitivityOptions(MeasuringOptions, SampleOptions):
+    loss: Literal["auto", "cross-entropy", "mse", "fisher"] = option(
+        "auto uses labels where there are any.", "auto|cross-entropy|mse|fisher", "auto"
+    )
+    reduce: Literal["mean", "max", "min"] = option(
+        "How the samples' derivatives are joined.", "mean|max|min", "mean"
+    )
+    per: Literal["layer", "channel", "weight"] = option(
+        "What gets one value, and one precision.", "layer|channel|weight", "layer"
+    )
+    save: OtherOutput | None = option("Write the values to this .npz file.", "FILE")
+    threshold: Threshold | None = option("A value, or a percentile such as 90%.", "T")
+    high: WidthRange | None = option(
+        "The precision at or above the threshold: a width, or per layer float or 6-8.", "BITS"
+    )
+    low: WidthRange | None = option("The precision under it.", "BITS")
+    invert: bool = option("Swap the two precisions.", default=False)
+    from_: PlanFile | None = option("Start from this plan, and list what changes.", "FILE")
+    only_below: bool = option("Change only entries under the threshold.", default=False)
+    output: OtherOutput | None = option("The plan to write.", "FILE")
+
+    @model_validator(mode="after")
+    def _whole_rule(self) -> Self:
+        if self.threshold is None:
+            for name in ("high", "low", "invert", "from_", "only_below", "output"):
+                if getattr(self, name):
+                    raise ValueError(f"{flag_name(name)} needs --threshold.")
+            return self
+        unused = ("low" if self.invert else "high") if self.only_below else None
+        for name, widths in (("high", self.high), ("low", self.low)):
+            if widths is None and name != unused:
+                raise ValueError(f"--threshold needs --{name}.")
+            if widths and self.per != "layer" and not widths[0] == widths[1] != FLOAT_WIDTH:
+                raise ValueError(
+                    f"With --per {self.per}, --{name} is one width. Float and ranges are for "
+                    "whole layers."
+                )
+        if self.high and self.low and self.high[1] < self.low[0]:
+            raise ValueError("--high has fewer bits than --low. To swap the two, give --invert.")
+        return self
 
 
 class QuantizeOptions(LimitOptions, BudgetOptions, ConversionOptions):
@@ -78,7 +192,7 @@ class DemoOptions(Options):
 
 @dataclass(frozen=True)
 class Command:
-    """`onnxq.api.NAME.NAME` does its work, and `onnxq.report.NAME.show` prints its result."""
+    """`onnxq.commands.NAME.NAME` does its work, and `onnxq.report.NAME.show` prints its result."""
 
     summary: str
     options: type[Options]

@@ -5,10 +5,16 @@ from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import BeforeValidator, field_validator, model_validator
 
-from onnxq.options.amounts import BitChoices, BitOperations, FileSize
 from onnxq.options.base import Options, flag_name, option
-from onnxq.options.paths import ModelOutput, OtherOutput, PlanFile
-from onnxq.options.shapes import ShapeOptions
+from onnxq.options.values import (
+    BitChoices,
+    BitOperations,
+    FileSize,
+    ModelOutput,
+    OtherOutput,
+    PlanFile,
+    ShapeOptions,
+)
 
 SAMPLES = 256
 IMAGE_OPTIONS = ("resize", "crop", "pixel_scale", "mean", "std", "bgr")  # on top of a preset

@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 
 from onnxq.page.charts import Point, layer_chart
 from onnxq.page.content import Section, Table
-from onnxq.scheme.widths import FLOAT_WIDTH
+from onnxq.spec import FLOAT_WIDTH
 from onnxq.verify import figures
 from onnxq.verify.layers import LayerError, noisiest
 

@@ -8,9 +8,9 @@ import onnx_graphsurgeon as gs
 from onnxq.graph.edit import clamp_bounds, constant, operand, pads_with_zeros, readers, variables
 from onnxq.graph.interface import Shapes
 from onnxq.graph.ops import Kernel, op_of
-from onnxq.passes.affine import rounds_away
-from onnxq.passes.elementwise import elementwise_region
-from onnxq.scheme.targets import Scheme
+from onnxq.prepare.affine import rounds_away
+from onnxq.prepare.regions import elementwise_region
+from onnxq.spec.targets import Scheme
 
 
 def size(tensor: gs.Tensor, shapes: Shapes) -> int:

@@ -2,7 +2,7 @@
 
 from rich.console import Console
 
-from onnxq.api.check import Checked
+from onnxq.commands.check import Checked
 from onnxq.report.terminal import say, table
 from onnxq.verify import figures
 

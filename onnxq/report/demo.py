@@ -2,7 +2,7 @@
 
 from rich.console import Console
 
-from onnxq.api.demo import Demo
+from onnxq.commands.demo import Demo
 from onnxq.report import check, quantize
 from onnxq.report.terminal import say
 

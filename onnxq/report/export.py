@@ -4,7 +4,7 @@ from typing import Any
 
 from rich.console import Console
 
-from onnxq.api.export import Exported
+from onnxq.commands.export import Exported
 from onnxq.report.terminal import say, table
 
 _HEADERS = ("Layer", "Op", "Output", "Codes off onnxruntime")

@@ -2,10 +2,10 @@
 
 from rich.console import Console
 
-from onnxq.api.delivery import Quantized
-from onnxq.api.restore import Restored
-from onnxq.api.trained import Trained
-from onnxq.api.training_page import run_text, score_name, score_text
+from onnxq.commands.delivery import Quantized
+from onnxq.commands.restore import Restored
+from onnxq.commands.trained import Trained
+from onnxq.commands.training_page import run_text, score_name, score_text
 from onnxq.report import quantize
 from onnxq.report.terminal import say
 

@@ -2,10 +2,10 @@
 
 from rich.console import Console
 
-from onnxq.api.inspect import FloatLayer, Input, Inspected, QuantizedLayer
-from onnxq.data import axes
+from onnxq.commands.inspect import FloatLayer, Input, Inspected, QuantizedLayer
+from onnxq.data import values as axes
 from onnxq.graph.interface import Shape
-from onnxq.numerics.steps import as_fixed_point
+from onnxq.numerics.qparams import as_fixed_point
 from onnxq.report.terminal import say, table
 from onnxq.verify.figures import counts_text, size_text
 

@@ -2,8 +2,8 @@
 
 from rich.console import Console
 
-from onnxq.api.budget_text import outcome_lines
-from onnxq.api.delivery import Quantized
+from onnxq.commands.budget_text import outcome_lines
+from onnxq.commands.delivery import Quantized
 from onnxq.report.terminal import say, table
 from onnxq.verify.figures import HEADERS, comparison_rows, counts_text
 

@@ -2,8 +2,8 @@
 
 from rich.console import Console
 
-from onnxq.api.search import Searched
-from onnxq.api.training_page import widths_table
+from onnxq.commands.search import Searched
+from onnxq.commands.training_page import widths_table
 from onnxq.report import finetune
 from onnxq.report.terminal import say, table
 

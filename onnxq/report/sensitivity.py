@@ -3,9 +3,9 @@
 import numpy as np
 from rich.console import Console
 
-from onnxq.api.sensitivity import Sensitivity, bits_text
-from onnxq.api.sensitivity_page import basis, ranking, remarks
-from onnxq.precision.threshold import Change
+from onnxq.commands.sensitivity import Sensitivity, bits_text
+from onnxq.commands.sensitivity_page import basis, ranking, remarks
+from onnxq.plan.threshold import Change
 from onnxq.report.terminal import say, table
 
 _LISTED_CHANNELS = 16

@@ -2,9 +2,9 @@
 
 from rich.console import Console
 
-from onnxq.api.targets import Targets
+from onnxq.commands.targets import Targets
 from onnxq.report.terminal import say, table
-from onnxq.scheme.targets import Target
+from onnxq.spec.targets import Target
 
 _HEADERS = ("Target", "For", "Activations", "Weights", "Steps", "Float layers", "Checked")
 

@@ -9,8 +9,7 @@ from pathlib import Path
 import onnx
 
 from onnxq.graph.interface import Feed
-from onnxq.graph.program import Program
-from onnxq.graph.walk import model_nodes
+from onnxq.graph.program import Program, model_nodes
 from onnxq.runtime.session import Session
 
 _INTEGER_KERNELS = {

@@ -17,8 +17,7 @@ from onnxq.errors import InputError, brief
 from onnxq.graph.interface import Feed
 from onnxq.graph.ops import op_named
 from onnxq.graph.paging import release_pages
-from onnxq.graph.program import Program
-from onnxq.graph.walk import model_graphs, model_nodes, op_name
+from onnxq.graph.program import Program, model_graphs, model_nodes, op_name
 
 ort.disable_telemetry_events()
 

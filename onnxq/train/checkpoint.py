@@ -10,8 +10,8 @@ from typing import Any
 from onnxq.errors import InputError, brief
 from onnxq.files import staged, unknown_version
 from onnxq.graph.interface import Array
-from onnxq.pipeline import Quantization
-from onnxq.train.archive import RECORD, Kind, plain, read_archive, typed, write_archive
+from onnxq.job import Quantization
+from onnxq.train.stored import RECORD, Kind, plain, read_archive, typed, write_archive
 
 State = dict[str, Array]
 

@@ -1,29 +1,54 @@
-"""Training at fixed widths, in float arithmetic."""
+"""Training at fixed bit widths, in float arithmetic."""
 
+import math
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property
 
 import numpy as np
 
-from onnxq.fit.codes import LayerForm
+from onnxq.fit.layers import LayerForm
+from onnxq.graph.builder import tensor_info
 from onnxq.graph.interface import Array
 from onnxq.graph.layers import find_layers
-from onnxq.numerics.grid import Grid
-from onnxq.numerics.lattice import Lattice
-from onnxq.pipeline import Job, Quantization
-from onnxq.scheme.encodings import Encodings
-from onnxq.scheme.lowered import Lowered
-from onnxq.scheme.placement import Placement, Site
+from onnxq.job import Job, Quantization
+from onnxq.numerics.qparams import Grid, StepForm
+from onnxq.numerics.weights import Lattice
+from onnxq.runtime.session import Session
+from onnxq.spec.model import Encodings, Lowered, Placement, Site
 from onnxq.train.checkpoint import State
-from onnxq.train.descent import Rates, with_moments
-from onnxq.train.headroom import roomy_grids
+from onnxq.train.fake_quantization import Blend, Setting, Simulation, SlopeFinder, Slopes
+from onnxq.train.loop import Course
 from onnxq.train.objective import Lesson, Objective
-from onnxq.train.simulate import Blend, Setting
-from onnxq.train.slopes import SlopeFinder
-from onnxq.train.stored_model import StoredModel
-from onnxq.train.student import RANGES, Learner, grown, learn
-from onnxq.train.weights import Scale, lattice_of, measure_scales, real_bias
+from onnxq.train.stored import StoredModel
+from onnxq.train.student import (
+    RANGES,
+    Learner,
+    Rates,
+    Scale,
+    grown,
+    lattice_of,
+    learn,
+    measure_scales,
+    real_bias,
+    with_moments,
+)
+
+
+def roomy_grids(start: Quantization, objective: Objective, form: StepForm) -> dict[Site, Grid]:
+    """The fitted grids, with that of the logits wide enough for a confident answer.
+
+    A head that knows little of the labels has small logits. They outgrow their grid faster than it
+    can learn, and then tie at its ends.
+    """
+    grids, placement = dict(start.encodings.grids), start.placement
+    site, finest = placement.coded.get(objective.outputs[0]), objective.finest_logit_step
+    # A layer's bias counts in steps of its input, so that grid must stay.
+    read = {placement.reads[name][0] for name in start.lowered.input_bits}
+    if site and site not in read and grids[site].step < finest:
+        grids[site] = replace(grids[site], step=float(form.snap(finest)))
+    return grids
+
 
 # The fit chose its codes to imitate the float model, so a few noisy steps must not undo them.
 _IMITATING_LEEWAY = 0.5
@@ -149,3 +174,62 @@ class FixedTrainer:
             if self.learners[name].fitted.bias is not None:
                 biases[name] = real_bias(encoded, grid.step if grid else None)
         return Setting(weights, biases, {site: Blend(g) for site, g in encodings.grids.items()})
+
+
+_SAMPLES = 64
+_TRIAL_RATE = 1e-4  # small enough that the outputs move in proportion
+# Most of the distance to the float outputs is rounding noise, which no step removes.
+_SHARE_WITH_LABELS, _SHARE_WITHOUT = 0.6, 0.35
+_HIGHEST_RATE = 0.02
+
+
+def with_rate(trainer: FixedTrainer, course: Course) -> FixedTrainer:
+    """The trainer, with a learning rate if the user gave none."""
+    if trainer.rates.lr is not None:
+        return trainer
+    return replace(trainer, rates=replace(trainer.rates, lr=_choose_rate(trainer, course)))
+
+
+def _choose_rate(trainer: FixedTrainer, course: Course) -> float:
+    """A share of the rate at which a step moves the outputs as far as their targets are."""
+    state, objective = trainer.start(), course.objective
+    data = course.data.take(_SAMPLES)
+    setting = trainer.setting(state)
+    slopes = trainer.finder.find(setting, objective.lessons(data, trainer.piece))
+    model = Simulation(
+        trainer.lowered.graph,
+        Placement({}, {}),
+        replace(setting, sites={}),
+        {v.name for v in trainer.job.samples.declared},
+    )
+    feeds = [
+        model.feed(replace(s, sites={}))
+        for s in (setting, _nudged(trainer, state, setting, slopes))
+    ]
+    inputs = [tensor_info(name, np.float32, values.shape) for name, values in feeds[0].items()]
+    session = Session(
+        model.builder.finish([*trainer.job.samples.declared, *inputs], objective.outputs)
+    )
+    distance = replace(objective, loss="kl") if objective.labelled else objective
+    moved = 0.0
+    for lesson in objective.lessons(data, trainer.piece):
+        before, after = (session.run(lesson.batch.feed | feed) for feed in feeds)
+        moved += distance.measure(after, Lesson(lesson.batch, before)) / len(data)
+    reach = _TRIAL_RATE * math.sqrt(max(slopes.loss, 0) / moved) if moved > 0 else 0.0
+    share = _SHARE_WITH_LABELS if objective.labelled else _SHARE_WITHOUT
+    rate = share * reach * math.sqrt(min(course.batch_size / _SAMPLES, 1))
+    return min(rate, _HIGHEST_RATE) if math.isfinite(rate) else 0.0
+
+
+def _nudged(trainer: FixedTrainer, state: State, setting: Setting, slopes: Slopes) -> Setting:
+    """After a first step at the trial rate, unrounded."""
+    weights, biases = dict(setting.weights), dict(setting.biases)
+    for name in slopes.weights:
+        learner = trainer.learners[name]
+        layer, gradients = learner.form.layer, learner.gradients(setting, slopes).values()
+        move = learner.move(state, [-_TRIAL_RATE * np.sign(gradient) for gradient in gradients])
+        change = move.latent + move.gain * layer.rows(weights[name])
+        weights[name] = weights[name] + layer.from_rows(change)
+        if name in biases:
+            biases[name] = biases[name] + (move.offset - change @ learner.scale.centre).reshape(-1)
+    return Setting(weights, biases, {})

@@ -6,24 +6,21 @@ from functools import cached_property
 
 import numpy as np
 
-from onnxq.fit.codes import LayerForm
-from onnxq.fit.samples import float_shapes
+from onnxq.calibrate.samples import float_shapes
+from onnxq.fit.layers import LayerForm
 from onnxq.graph.builder import Builder
 from onnxq.graph.interface import Array
-from onnxq.numerics.grid import Grid
-from onnxq.numerics.lattice import Lattice
-from onnxq.place.sites import place
-from onnxq.scheme.placement import Site
-from onnxq.scheme.plan import Plan
+from onnxq.numerics.qparams import Grid
+from onnxq.numerics.weights import Lattice
+from onnxq.place.quantizers import place
+from onnxq.spec.model import Site
+from onnxq.spec.plan import Plan
 from onnxq.train.checkpoint import State
-from onnxq.train.descent import moments, with_moments
+from onnxq.train.fake_quantization import Blend, Setting, Simulation, SlopeFinder, Slopes
 from onnxq.train.fixed import FixedTrainer
 from onnxq.train.ladders import Ladders
 from onnxq.train.objective import Lesson
-from onnxq.train.simulate import Blend, Setting, Simulation
-from onnxq.train.slopes import SlopeFinder, Slopes
-from onnxq.train.student import RANGES, grown, learn
-from onnxq.train.weights import real_bias
+from onnxq.train.student import RANGES, grown, learn, moments, real_bias, with_moments
 from onnxq.train.widths import Between, Dial, Dials, between
 
 WIDTHS = "widths"  # in a state
@@ -174,3 +171,29 @@ class FractionalTrainer:
 
 def _names(site: Site) -> tuple[str, ...]:
     return tuple(tensor.name for tensor in site.tensors)
+
+
+_TAKEN = "glided"  # in a state: the steps so far
+
+
+@dataclass(frozen=True)
+class GlidingTrainer:
+    """A blend has finer levels than either of its widths. Taken away at once, they are missed."""
+
+    searcher: FractionalTrainer
+    found: State
+    goal: Array
+    steps: int
+
+    @property
+    def piece(self) -> int:
+        return self.searcher.piece
+
+    def start(self) -> State:
+        return self.found | {_TAKEN: np.zeros((), np.int64)}
+
+    def step(self, state: State, lessons: Iterable[Lesson], pace: float) -> tuple[State, float]:
+        taken = np.array(state[_TAKEN] + 1)
+        widths = self.goal + (1 - taken / self.steps) * (self.found[WIDTHS] - self.goal)
+        state, loss = self.searcher.step(state | {WIDTHS: widths}, lessons, pace)
+        return state | {WIDTHS: widths, _TAKEN: taken}, loss

@@ -5,16 +5,16 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from onnxq.fit.codes import LayerForm
-from onnxq.fit.gains import Gains
-from onnxq.fit.observe import observe
+from onnxq.calibrate.sensitivity import Gains
+from onnxq.calibrate.statistics import observe
+from onnxq.fit.layers import LayerForm
 from onnxq.graph.interface import Array
 from onnxq.graph.layers import find_layers
-from onnxq.numerics.grid import Grid
-from onnxq.numerics.lattice import Lattice, choose_lattice
+from onnxq.numerics.qparams import Grid
 from onnxq.numerics.ranges import search_grid
-from onnxq.scheme.placement import Placement, Site
-from onnxq.scheme.plan import WeightBits, bits_per_weight
+from onnxq.numerics.weights import Lattice, choose_lattice
+from onnxq.spec.model import Placement, Site
+from onnxq.spec.plan import WeightBits, bits_per_weight
 from onnxq.train.fixed import FixedTrainer
 from onnxq.train.widths import Dials
 

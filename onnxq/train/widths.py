@@ -8,9 +8,9 @@ from typing import NamedTuple
 import numpy as np
 
 from onnxq.graph.interface import Array
-from onnxq.precision.allocator import Losses
-from onnxq.precision.budget import Budget
-from onnxq.scheme.plan import Plan, mean_bits
+from onnxq.plan.allocator import Losses
+from onnxq.plan.budget import Budget
+from onnxq.spec.plan import Plan, mean_bits
 
 # Training makes up for much of the weights' rounding, which is the same in every sample, and for
 # none of an input's. So a search counts only this share of what narrow weights lose.

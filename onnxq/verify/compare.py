@@ -1,6 +1,7 @@
 """Running two models side by side."""
 
-from collections.abc import Iterator, Mapping
+import math
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import chain
@@ -11,12 +12,12 @@ import onnx
 import onnx_graphsurgeon as gs
 from onnx.helper import tensor_dtype_to_np_dtype
 
+from onnxq.autodiff.tracing import sizing_tensors
+from onnxq.backends.onnx.records import IntegerIO
+from onnxq.calibrate.samples import example_feed, takes_batches, values_in
+from onnxq.calibrate.specs import Kinds, check_kinds, output_specs
 from onnxq.data import Batch, Dataset
-from onnxq.emit.records import IntegerIO
-from onnxq.errors import InputError, LabelError
-from onnxq.fit.samples import example_feed, takes_batches, values_in
-from onnxq.fit.specs import Kinds, check_kinds, output_specs
-from onnxq.gradient.tracing import sizing_tensors
+from onnxq.errors import InputError, LabelError, brief
 from onnxq.graph.builder import Builder
 from onnxq.graph.edit import bodies
 from onnxq.graph.interface import Array, fed_inputs, input_specs
@@ -29,7 +30,35 @@ from onnxq.progress import announce
 from onnxq.runtime.measure import count_kernels, latencies
 from onnxq.runtime.session import Session, has_random_ops
 from onnxq.verify.fidelity import Fidelity, Tally, as_array, real_rows
-from onnxq.verify.metric import Metric, apply_metric
+
+# (every output by name, the labels or None) -> a score that is higher for a better model.
+# It is called once per model with all samples, since few metrics are a mean over batches.
+Metric = Callable[[dict[str, Array | list[Array]], Array | list[Array] | None], float]
+
+
+def apply_metric(
+    metric: Metric, outputs: Sequence[dict[str, Array]], labels: Sequence[Array]
+) -> float:
+    """From each batch's outputs and labels. The metric's own exceptions pass through."""
+    joined = {name: _joined([batch[name] for batch in outputs]) for name in outputs[0]}
+    answer = metric(joined, _joined(labels) if labels else None)
+    try:
+        score = float(answer)
+    except (TypeError, ValueError):
+        score = math.nan
+    if not math.isfinite(score):
+        raise InputError(
+            f"The metric returned {brief(repr(answer), 60)}. "
+            "Return one finite number, higher for a better model."
+        )
+    return score
+
+
+def _joined(batches: Sequence[Array]) -> Array | list[Array]:
+    """One array along the first axis, or a list where the batches' other sizes differ."""
+    alike = len({batch.shape[1:] for batch in batches}) == 1
+    return np.concatenate([np.atleast_1d(b) for b in batches]) if alike else list(batches)
+
 
 Outputs = dict[str, Array]
 Specs = Mapping[str, OutputSpec]

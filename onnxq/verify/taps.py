@@ -10,9 +10,9 @@ from collections.abc import Iterator, Mapping
 import numpy as np
 import onnx_graphsurgeon as gs
 
-from onnxq.emit.reader import Constants, grid_of
-from onnxq.emit.records import IntegerIO
-from onnxq.gradient.tracing import Example, trace
+from onnxq.autodiff.tracing import Example, trace
+from onnxq.backends.onnx.reader import Constants, grid_of
+from onnxq.backends.onnx.records import IntegerIO
 from onnxq.graph.builder import Builder, value_info
 from onnxq.graph.edit import readers
 from onnxq.graph.interface import Array, Feed, Shapes

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 import onnxq
-from onnxq.fit import stream
+from onnxq.calibrate import stream
 from tests.support import normal, run, sqnr, text_model
 from tests.written import DIGITS, DIGITS_EVAL, digits, weight
 

@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from onnxq.graph.learned import is_bulky, profile
+from onnxq.graph.layers import is_bulky, profile
 from tests.support import normal
 
 RNG = np.random.default_rng(0)

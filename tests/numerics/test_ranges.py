@@ -1,9 +1,8 @@
 import numpy as np
 import pytest
 
-from onnxq.numerics.grid import Grid
+from onnxq.numerics.qparams import Grid, StepForm
 from onnxq.numerics.ranges import Spread, sample_spread, search_grid
-from onnxq.numerics.steps import StepForm
 
 RNG = np.random.default_rng(0)
 TAILED = RNG.laplace(0.5, 1, 20_000).astype(np.float32)

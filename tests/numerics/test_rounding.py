@@ -3,10 +3,10 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from onnxq.numerics.lattice import WeightRules, choose_lattice
+from onnxq.numerics.gptq import Curvature, round_correcting
+from onnxq.numerics.qparams import StepForm
 from onnxq.numerics.regression import Evidence, fit_rows, trusted_mean
-from onnxq.numerics.rounding import Curvature, round_correcting
-from onnxq.numerics.steps import StepForm
+from onnxq.numerics.weights import WeightRules, choose_lattice
 from tests.support import normal
 
 

@@ -5,7 +5,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from onnxq.numerics.steps import StepForm, as_fixed_point
+from onnxq.numerics.qparams import StepForm, as_fixed_point
 
 steps = st.floats(1e-12, 1e6)
 

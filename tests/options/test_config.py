@@ -1,10 +1,9 @@
 import pytest
 
 from onnxq import InputError
-from onnxq.cli.parser import parse
-from onnxq.options.commands import CheckOptions, QuantizeOptions
+from onnxq.cli import parse
+from onnxq.options.commands import CheckOptions, QuantizeOptions, SensitivityOptions
 from onnxq.options.config import resolve
-from onnxq.options.sensitivity import SensitivityOptions
 
 CONFIG = """\
 data = "calib.npz"

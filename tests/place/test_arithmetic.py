@@ -4,12 +4,12 @@ import numpy as np
 from hypothesis import given
 from hypothesis import strategies as st
 
-from onnxq.fit.samples import float_shapes
+from onnxq.calibrate.samples import float_shapes
 from onnxq.graph.layers import find_layers
 from onnxq.graph.read import read_model
-from onnxq.passes import prepare
 from onnxq.place.arithmetic import ArithmeticChoice
-from onnxq.scheme.targets import Scheme
+from onnxq.prepare import prepare
+from onnxq.spec.targets import Scheme
 from tests.support import normal, text_model
 from tests.written import convert, noise, weight, wide_share
 

@@ -9,8 +9,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import onnxq
-from onnxq.cli import main
-from onnxq.cli.parser import parse
+from onnxq.cli import main, parse
 from onnxq.options.commands import QuantizeOptions
 from onnxq.page.charts import Point, curve_chart, decade_chart, layer_chart
 from onnxq.page.command import command_for

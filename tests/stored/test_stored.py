@@ -12,7 +12,7 @@ import pytest
 from scipy.special import log_softmax
 
 import onnxq
-from onnxq import pipeline
+from onnxq import job as pipeline
 from onnxq.train import loop
 from tests.support import run, sqnr
 from tests.train.tasks import forbid_deciding, shrink_channels

@@ -7,7 +7,15 @@ import onnx
 import pytest
 
 import onnxq
-from tests.deploy.forms import IMAGE, digits, form, quantized, quantized_demo, samples_for, weights
+from tests.backends.integer.forms import (
+    IMAGE,
+    digits,
+    form,
+    quantized,
+    quantized_demo,
+    samples_for,
+    weights,
+)
 from tests.support import run, sqnr
 from tests.targets.engines import ENGINES, compile_on_openvino
 

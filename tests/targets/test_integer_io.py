@@ -5,7 +5,7 @@ import onnx
 import pytest
 
 import onnxq
-from tests.deploy.forms import MODELS, digits, quantized_demo
+from tests.backends.integer.forms import MODELS, digits, quantized_demo
 from tests.support import normal, op_types, run, sqnr, text_model
 
 

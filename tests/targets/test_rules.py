@@ -8,7 +8,7 @@ import pytest
 
 import onnxq
 from onnxq.cli import main
-from tests.deploy.forms import (
+from tests.backends.integer.forms import (
     FORMS,
     GATES,
     IMAGE,

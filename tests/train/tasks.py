@@ -5,15 +5,15 @@ import sys
 import numpy as np
 import pytest
 
-from onnxq.api.conversion import start_conversion
-from onnxq.api.training import plan_course
+from onnxq.commands.conversion import start_conversion
+from onnxq.commands.training import plan_course
 from onnxq.graph.edit import Editor
 from onnxq.graph.layers import find_layers
-from onnxq.options.training import FinetuneOptions
-from onnxq.passes.lowering.equalize import equalize
-from onnxq.pipeline import build
-from onnxq.train.descent import Rates
+from onnxq.job import build
+from onnxq.lower.equalize import equalize
+from onnxq.options.commands import FinetuneOptions
 from onnxq.train.fixed import FixedTrainer
+from onnxq.train.student import Rates
 from tests.support import normal, run, text_model
 
 CLASSES = 4
@@ -73,26 +73,25 @@ def fixed_trainer(model, data, lr=0.01, weight_decay=0.0, **options):
 
 
 DECIDERS = {
-    "onnxq.fit.walk": "fit",
-    "onnxq.numerics.lattice": "choose_lattice",
+    "onnxq.fit": "fit",
+    "onnxq.numerics.weights": "choose_lattice",
     "onnxq.numerics.ranges": "search_grid",
-    "onnxq.passes.prepare": "prepare",
-    "onnxq.passes.lowering.equalize": "equalize",
-    "onnxq.pipeline": "lower_and_place",
-    "onnxq.place.sites": "place",
-    "onnxq.precision.allocator": "allocate",
-    "onnxq.precision.defaults": "complete_plan",
-    "onnxq.precision.losses": "estimate_losses",
-    "onnxq.train.headroom": "roomy_grids",
-    "onnxq.train.rate": "with_rate",
-    "onnxq.train.weights": "measure_scales",
+    "onnxq.prepare": "prepare",
+    "onnxq.lower.equalize": "equalize",
+    "onnxq.job": "lower_and_place",
+    "onnxq.place.quantizers": "place",
+    "onnxq.plan.allocator": "allocate",
+    "onnxq.plan.defaults": "complete_plan",
+    "onnxq.plan.losses": "estimate_losses",
+    "onnxq.train.fixed": "roomy_grids with_rate",
+    "onnxq.train.student": "measure_scales",
 }
 
 
 def forbid_deciding(monkeypatch):
     """Fail on any use of what a later release may decide otherwise, wherever it was imported."""
     ours = [module for name, module in sys.modules.items() if name.startswith("onnxq.")]
-    for source, name in DECIDERS.items():
+    for source, name in ((s, n) for s, names in DECIDERS.items() for n in names.split()):
         function = getattr(sys.modules[source], name)
         for module in (module for module in ours if vars(module).get(name) is function):
             monkeypatch.setattr(module, name, lambda *_, n=name, **__: pytest.fail(f"{n} ran"))

@@ -8,7 +8,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from onnxq.errors import InputError
-from onnxq.precision.allocator import Losses
+from onnxq.plan.allocator import Losses
 from onnxq.train.checkpoint import Checkpoint, Position, Score, read_checkpoint
 from tests.support import normal
 

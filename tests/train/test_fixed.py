@@ -7,12 +7,12 @@ from hypothesis import strategies as st
 
 from onnxq.graph.builder import tensor_info
 from onnxq.graph.layers import find_layers
-from onnxq.numerics.steps import as_fixed_point
-from onnxq.pipeline import write
+from onnxq.job import write
+from onnxq.numerics.qparams import as_fixed_point
 from onnxq.runtime.session import Session
-from onnxq.scheme.plan import LayerPlan, PerWeight
-from onnxq.scheme.plan_file import save_plan
-from onnxq.train.simulate import Simulation
+from onnxq.spec.plan import LayerPlan, PerWeight
+from onnxq.spec.plan_file import save_plan
+from onnxq.train.fake_quantization import Simulation
 from tests.random_graphs import random_models
 from tests.support import normal, run, text_model
 from tests.train.tasks import after_steps, classifier, fixed_trainer, labelled

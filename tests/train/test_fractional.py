@@ -3,14 +3,13 @@ import onnx
 import pytest
 
 from onnxq.graph.save import save_model
-from onnxq.pipeline import build
-from onnxq.precision.budget import Budget
-from onnxq.scheme.plan import WIDTHS, LayerPlan
-from onnxq.train.descent import Rates
+from onnxq.job import build
+from onnxq.plan.budget import Budget
+from onnxq.spec.plan import WIDTHS, LayerPlan
 from onnxq.train.fixed import FixedTrainer
-from onnxq.train.fractional import FractionalTrainer
-from onnxq.train.gliding import GlidingTrainer
+from onnxq.train.fractional import FractionalTrainer, GlidingTrainer
 from onnxq.train.ladders import Ladders, Rungs
+from onnxq.train.student import Rates
 from onnxq.train.widths import Dial, Dials
 from tests.support import normal, run, text_model
 from tests.train.tasks import after_steps, classifier, labelled, started

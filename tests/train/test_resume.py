@@ -8,8 +8,8 @@ import numpy as np
 import pytest
 
 import onnxq
-from onnxq import pipeline
-from onnxq.api import outcome
+from onnxq import job as pipeline
+from onnxq.commands import outcome
 from onnxq.graph.edit import Editor, tidy
 from onnxq.graph.layers import find_layers
 from onnxq.progress import listening

@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 from scipy.special import softmax
 
-from onnxq.scheme.placement import Placement
-from onnxq.train.slopes import SlopeFinder
+from onnxq.spec.model import Placement
+from onnxq.train.fake_quantization import SlopeFinder
 from tests.support import normal, text_model
 from tests.train.tasks import classifier, fixed_trainer, labelled, unlabelled
 

@@ -6,13 +6,12 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from onnxq.api.conversion import start_conversion
+from onnxq.commands.conversion import start_conversion
 from onnxq.graph.layers import find_layers
+from onnxq.job import build
 from onnxq.options.groups import ConversionOptions
-from onnxq.pipeline import build
-from onnxq.scheme.plan import LayerPlan, PerWeight
-from onnxq.train.archive import plain, read_archive, write_archive
-from onnxq.train.stored_model import load_model
+from onnxq.spec.plan import LayerPlan, PerWeight
+from onnxq.train.stored import load_model, plain, read_archive, write_archive
 from tests.random_graphs import random_models
 from tests.support import normal, text_model
 from tests.train.tasks import classifier, unlabelled

@@ -3,9 +3,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from onnxq.precision.allocator import Losses
-from onnxq.precision.budget import Budget
-from onnxq.scheme.plan import WIDTHS, LayerPlan
+from onnxq.plan.allocator import Losses
+from onnxq.plan.budget import Budget
+from onnxq.spec.plan import WIDTHS, LayerPlan
 from onnxq.train.widths import Dial, Dials, between
 
 PLAN = {"a": LayerPlan(4, 4), "b": LayerPlan(4, 4)}

@@ -9,8 +9,7 @@ from hypothesis import strategies as st
 from onnxq.data import open_data
 from onnxq.errors import InputError
 from onnxq.graph.interface import InputSpec
-from onnxq.verify.baseline import Baseline, write_baseline
-from onnxq.verify.baseline_file import Tolerances, load_record
+from onnxq.verify.baseline import Baseline, Tolerances, load_record, write_baseline
 from onnxq.verify.compare import Comparison
 from onnxq.verify.fidelity import OutputScore
 from tests.support import normal

@@ -3,8 +3,8 @@ import pytest
 from scipy.stats import binomtest
 
 from onnxq.errors import InputError
-from onnxq.verify.drop import drop_of, paired_interval
 from onnxq.verify.fidelity import Fidelity
+from onnxq.verify.limits import drop_of, paired_interval
 
 
 @pytest.mark.parametrize(("flips", "count"), [(0, 50), (7, 200), (30, 30)])

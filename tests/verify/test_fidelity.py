@@ -8,9 +8,8 @@ from scipy.stats import entropy
 from onnxq.data import Batch
 from onnxq.errors import InputError
 from onnxq.graph.output_kinds import OutputSpec
-from onnxq.verify.classes import Classes
-from onnxq.verify.fidelity import Tally, as_array, real_rows
-from onnxq.verify.metric import apply_metric
+from onnxq.verify.compare import apply_metric
+from onnxq.verify.fidelity import Classes, Tally, as_array, real_rows
 from tests.support import normal, sqnr
 
 

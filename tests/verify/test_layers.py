@@ -8,10 +8,10 @@ import onnxq
 from onnxq.data import open_data
 from onnxq.graph.interface import input_specs
 from onnxq.graph.read import read_model
-from onnxq.passes import prepare
+from onnxq.prepare import prepare
 from onnxq.verify.figures import entry_text
 from onnxq.verify.layers import LayerError, layer_errors, noisiest
-from onnxq.verify.likeness import Likeness
+from onnxq.verify.own_noise import Likeness
 from tests.support import normal, run, sqnr, text_model
 from tests.verify.models import LAYERS, by_onnxq, by_onnxruntime, damaged, network, samples
 

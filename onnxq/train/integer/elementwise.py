@@ -8,9 +8,8 @@ import onnx_graphsurgeon as gs
 
 from onnxq.graph.edit import clamp_bounds, variables
 from onnxq.graph.interface import Array
-from onnxq.passes.elementwise import Region, is_scalar_function, tabulate
-from onnxq.train.integer.flows import Rounded, summed_to
-from onnxq.train.integer.tape import Tape, refusal
+from onnxq.prepare.regions import Region, is_scalar_function, tabulate
+from onnxq.train.integer.tape import Rounded, Tape, refusal, summed_to
 from onnxq.train.integer.tensors import Tensor
 from onnxq.train.integer.values import WIDE_BOUND, Step, Value, rescaled, widened
 

@@ -8,7 +8,8 @@ import onnx_graphsurgeon as gs
 from onnxq.graph.edit import constant, variables
 from onnxq.graph.layers import Layer
 from onnxq.graph.ops import Kernel, op_of
-from onnxq.train.integer import elementwise, movement, pools
+from onnxq.train.integer import elementwise, movement
+from onnxq.train.integer import movement as pools
 from onnxq.train.integer.layers import convolution, dense
 from onnxq.train.integer.tape import Tape, refusal
 

@@ -4,12 +4,12 @@ import numpy as np
 import onnx_graphsurgeon as gs
 
 from onnxq.graph.layers import StoredOperand, find_layers
-from onnxq.numerics.grid import Grid
-from onnxq.pipeline import Job, lower_and_place
-from onnxq.precision.defaults import Choices
-from onnxq.scheme.encodings import Encodings, LayerCodes
-from onnxq.scheme.plan import FLOAT, LayerPlan, PerWeight, Plan
-from onnxq.scheme.survey import Survey
+from onnxq.job import Job, lower_and_place
+from onnxq.numerics.qparams import Grid
+from onnxq.plan.defaults import Choices
+from onnxq.spec.model import Encodings, LayerCodes
+from onnxq.spec.plan import FLOAT, LayerPlan, PerWeight, Plan
+from onnxq.spec.statistics import Survey
 from onnxq.train.checkpoint import State
 from onnxq.train.integer.state import Frame, model_state
 from onnxq.train.integer.tape import refusal

@@ -9,9 +9,8 @@ import onnx_graphsurgeon as gs
 from onnxq.errors import InputError
 from onnxq.graph.edit import producer
 from onnxq.graph.interface import InputSpec
-from onnxq.train.integer.flows import Flow
 from onnxq.train.integer.forward import only_reshapes, run_forward
-from onnxq.train.integer.tape import Tape, refusal
+from onnxq.train.integer.tape import Flow, Tape, refusal
 from onnxq.train.integer.tensors import Shape, Tensor
 from onnxq.train.integer.values import Step, Value, in_units, widened
 from onnxq.train.objective import Objective

@@ -5,16 +5,14 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from onnxq.fit.codes import LayerForm, layer_codes
+from onnxq.fit.layers import LayerForm, layer_codes
 from onnxq.graph.interface import Array
 from onnxq.graph.layers import Layer, StoredOperand, find_layers
-from onnxq.numerics.grid import Grid
-from onnxq.numerics.lattice import PAIR_LIMIT, Lattice
-from onnxq.pipeline import Quantization
-from onnxq.scheme.encodings import Encodings, LayerCodes
-from onnxq.scheme.lowered import Lowered
-from onnxq.scheme.placement import Placement
-from onnxq.scheme.targets import Scheme
+from onnxq.job import Quantization
+from onnxq.numerics.qparams import Grid
+from onnxq.numerics.weights import PAIR_LIMIT, Lattice
+from onnxq.spec.model import Encodings, LayerCodes, Lowered, Placement
+from onnxq.spec.targets import Scheme
 from onnxq.train.checkpoint import State
 from onnxq.train.integer.values import LEARNED_STEPS, STEP_BITS, fixed_point
 

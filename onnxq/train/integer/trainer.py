@@ -8,18 +8,16 @@ import numpy as np
 
 from onnxq.errors import InputError
 from onnxq.graph.interface import Array, Feed, InputSpec
-from onnxq.pipeline import Job, Quantization
+from onnxq.job import Job, Quantization
 from onnxq.runtime.session import Session
 from onnxq.train.checkpoint import State
-from onnxq.train.descent import Rates
-from onnxq.train.fixed import FixedTrainer, Footing
-from onnxq.train.integer.recipe import Recipe
+from onnxq.train.fixed import FixedTrainer, Footing, with_rate
 from onnxq.train.integer.state import RATE_FRACTION, RATES, Frame, model_state, quantization_of
+from onnxq.train.integer.state_file import Recipe
 from onnxq.train.integer.step import build_step, next_name
 from onnxq.train.loop import Course
 from onnxq.train.objective import Lesson, Objective
-from onnxq.train.rate import with_rate
-from onnxq.train.weights import Scale
+from onnxq.train.student import Rates, Scale
 
 _BOLDNESS = 2.5  # the default learning rate, as a multiple of float training's
 

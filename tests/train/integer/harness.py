@@ -6,15 +6,15 @@ import numpy as np
 import onnx
 from onnx import helper
 
-from onnxq.api.conversion import start_conversion
-from onnxq.api.training import plan_course
+from onnxq.commands.conversion import start_conversion
+from onnxq.commands.training import plan_course
 from onnxq.graph.builder import Builder, tensor_info
-from onnxq.options.training import FinetuneOptions
-from onnxq.pipeline import build
-from onnxq.train.descent import Rates
+from onnxq.job import build
+from onnxq.options.commands import FinetuneOptions
 from onnxq.train.integer.frames import check_layers
 from onnxq.train.integer.tensors import Graph, Tensor
 from onnxq.train.integer.trainer import IntegerTrainer, first_footing
+from onnxq.train.student import Rates
 from tests.support import normal, run, text_model
 
 

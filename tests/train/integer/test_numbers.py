@@ -8,10 +8,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from scipy.special import log_softmax
 
-from onnxq.train.integer.flows import Flow, merged, rounded
 from onnxq.train.integer.loss import logarithm, softmax
-from onnxq.train.integer.noise import Noise
-from onnxq.train.integer.update import normalized
+from onnxq.train.integer.step import normalized
+from onnxq.train.integer.tape import Flow, merged, rounded
+from onnxq.train.integer.tensors import Noise
 from onnxq.train.integer.values import LEARNED_STEPS, Step, Value, rescaled
 from tests.train.integer.harness import computed
 

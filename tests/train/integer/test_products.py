@@ -5,10 +5,8 @@ import pytest
 from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 
-from onnxq.gradient.rules.windows import Window
-from onnxq.train.integer.input_gradient import input_gradient
-from onnxq.train.integer.products import LONGEST_SUM, long_product
-from onnxq.train.integer.weight_gradient import weight_gradient
+from onnxq.autodiff.rules.windows import Window
+from onnxq.train.integer.gradients import LONGEST_SUM, input_gradient, long_product, weight_gradient
 from tests.train.integer.harness import computed
 
 

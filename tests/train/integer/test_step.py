@@ -6,8 +6,8 @@ import pytest
 from hypothesis import given, settings
 
 from onnxq import InputError
-from onnxq.api.training import held_back_score
-from onnxq.gradient import Backprop
+from onnxq.autodiff import Backprop
+from onnxq.commands.training import held_back_score
 from onnxq.graph.builder import Builder, value_info
 from onnxq.graph.layers import find_layers
 from onnxq.train.integer.state import Frame

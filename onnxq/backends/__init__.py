@@ -1,0 +1,1 @@
+"""The forms that a quantized model is written in."""

@@ -1,0 +1,154 @@
+"""The reference: every operation in numpy, with integers only."""
+
+from collections.abc import Callable, Iterator, Sequence
+from functools import reduce
+from typing import Any
+
+import numpy as np
+
+from onnxq.backends.integer.network import Operation, rounding_shift
+from onnxq.graph.interface import Array
+
+Index = tuple[Any, ...]  # into the last axes of an array
+
+
+def evaluate(operation: Operation, inputs: Sequence[Array]) -> Array:
+    """The operation's output codes, from those of its inputs."""
+    if operation.op in _MOVES:
+        return _MOVES[operation.op](operation, *inputs).astype(operation.dtype)
+    arrays = operation.arrays
+    zeros = arrays["input_zero_points"]
+    centred = [codes.astype(np.int32) - zero for codes, zero in zip(inputs, zeros, strict=True)]
+    sums = _SUMS[operation.op](operation, *centred)
+    if "bias" in arrays:
+        sums = sums + _spread(operation, "bias")
+    if operation.grid is None:
+        return sums.astype(np.int32)
+    # Add has already applied one multiplier to each input.
+    scaled = (
+        sums if operation.op == "Add" else sums.astype(np.int64) * _spread(operation, "multipliers")
+    )
+    codes = rounding_shift(scaled, _spread(operation, "shifts")) + arrays["output_zero_point"]
+    return np.clip(codes, *arrays["clamp"]).astype(operation.dtype).reshape(operation.shape)
+
+
+def _spread(operation: Operation, name: str) -> Array:
+    """An array, shaped to broadcast against the output."""
+    trailing = len(operation.shape) - 2 if operation.op.startswith("Conv") else 0
+    return operation.arrays[name].reshape(operation.arrays[name].shape + (1,) * trailing)
+
+
+def _taps(operation: Operation, positions: Sequence[int]) -> Iterator[tuple[Index, Index]]:
+    """Each kernel position, with the part of the padded tensor that it meets."""
+    kernel, strides, dilations = (
+        operation.attributes[key] for key in ("kernel", "strides", "dilations")
+    )
+    for tap in np.ndindex(*kernel):
+        axes = zip(tap, dilations, strides, positions, strict=True)
+        yield (..., *tap), (..., *(slice(t * d, t * d + (n - 1) * s + 1, s) for t, d, s, n in axes))
+
+
+def _windows(operation: Operation, values: Array, fill: int = 0) -> Iterator[tuple[Index, Array]]:
+    pads = np.reshape(operation.attributes["pads"], (2, -1)).T
+    padded = np.pad(values, [(0, 0), (0, 0), *pads], constant_values=fill)
+    return ((tap, padded[part]) for tap, part in _taps(operation, operation.shape[2:]))
+
+
+def _mix(values: Array, weights: Array, groups: int, formula: str) -> Array:
+    """One kernel position's products, summed over each group's input channels."""
+    grouped = values.reshape(len(values), groups, values.shape[1] // groups, -1)
+    matrices = weights.reshape(groups, -1, weights.shape[1]).astype(np.int32)
+    return np.einsum(formula, matrices, grouped).reshape(len(values), -1, *values.shape[2:])
+
+
+def _conv(operation: Operation, values: Array) -> Array:
+    weights, groups = operation.arrays["weights"], operation.attributes["groups"]
+    parts = (
+        _mix(part, weights[tap], groups, "goi,ngip->ngop")
+        for tap, part in _windows(operation, values)
+    )
+    return reduce(np.add, parts)
+
+
+def _conv_transpose(operation: Operation, values: Array) -> Array:
+    weights, groups = operation.arrays["weights"], operation.attributes["groups"]
+    begins, ends = np.reshape(operation.attributes["pads"], (2, -1))
+    sums = np.zeros((*operation.shape[:2], *(begins + operation.shape[2:] + ends)), np.int32)
+    for tap, part in _taps(operation, values.shape[2:]):
+        sums[part] += _mix(values, weights[tap], groups, "gio,ngip->ngop")
+    return sums[:, :, *map(slice, begins, begins + operation.shape[2:])]
+
+
+def _add(operation: Operation, first: Array, second: Array) -> Array:
+    factors = operation.arrays["multipliers"].astype(np.int64)
+    return first * factors[0] + second * factors[1]
+
+
+def _resize(operation: Operation, values: Array) -> Array:
+    for axis in operation.attributes["axes"]:
+        picked = np.moveaxis(values, axis, -1)[..., operation.arrays[f"indices_{axis}"]]
+        values = np.moveaxis((picked * operation.arrays[f"weights_{axis}"]).sum(-1), -1, axis)
+    return values
+
+
+def _table(operation: Operation, codes: Array) -> Array:
+    table, entries = operation.arrays["table"], codes.astype(np.int32) - np.iinfo(codes.dtype).min
+    if table.ndim == 1:
+        return table[entries]
+    trailing = codes.ndim - 1 - operation.attributes["axis"]
+    return table[np.arange(len(table)).reshape(-1, *[1] * trailing), entries]
+
+
+def _thresholds(operation: Operation, sums: Array) -> Array:
+    thresholds, codes, rows = (operation.arrays[key] for key in ("thresholds", "codes", "rows"))
+    # With the row's number above the 32 bits of each sum, one search serves all rows.
+    keys = (np.arange(len(thresholds), dtype=np.int64)[:, None] << 32) + thresholds
+    passed = np.searchsorted(keys.reshape(-1), (rows.astype(np.int64) << 32) + sums, "right")
+    return codes[rows, passed - rows * thresholds.shape[1]]
+
+
+def _max_pool(operation: Operation, codes: Array) -> Array:
+    return reduce(
+        np.maximum, (part for _, part in _windows(operation, codes, np.iinfo(codes.dtype).min))
+    )
+
+
+def _take(operation: Operation, codes: Array) -> Array:
+    for axis in operation.attributes["axes"]:
+        codes = np.take(codes, operation.arrays[f"indices_{axis}"], axis)
+    return codes
+
+
+def _pad(operation: Operation, codes: Array) -> Array:
+    pads = np.reshape(operation.attributes["pads"], (2, -1)).T
+    return np.pad(codes, pads, constant_values=operation.attributes["fill"])
+
+
+# Of inputs less their zero points. The sums are then rescaled.
+_SUMS: dict[str, Callable[..., Array]] = {
+    "Conv": _conv,
+    "ConvTranspose": _conv_transpose,
+    "Gemm": lambda o, values: np.einsum(
+        "...i,oi->...o", values, o.arrays["weights"].astype(np.int32)
+    ),
+    "MatMul": lambda _, first, second: first @ second,
+    "Add": _add,
+    "Mul": lambda _, first, second: first * second,
+    "AveragePool": lambda o, values: reduce(np.add, (part for _, part in _windows(o, values))),
+    "GlobalAveragePool": lambda o, values: values.reshape(*o.shape, -1).sum(-1),
+    "Resize": _resize,
+    "Rescale": lambda _, values: values,
+}
+# Of the codes as they are.
+_MOVES: dict[str, Callable[..., Array]] = {
+    "Constant": lambda o: o.arrays["values"],
+    "Table": _table,
+    "Thresholds": _thresholds,
+    "Clip": lambda o, codes: np.clip(codes, *o.arrays["clamp"]),
+    "MaxPool": _max_pool,
+    "Concat": lambda o, *parts: np.concatenate(parts, o.attributes["axis"]),
+    "Reshape": lambda o, codes: codes.reshape(o.shape),
+    "Transpose": lambda o, codes: codes.transpose(o.attributes["perm"]),
+    "Take": _take,
+    "Pad": _pad,
+}

@@ -1,0 +1,203 @@
+"""Reading the layers of a quantized file, whichever tool wrote it."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+
+import numpy as np
+import onnx_graphsurgeon as gs
+
+from onnxq.graph.builder import Builder
+from onnxq.graph.edit import all_nodes, constant, operand, producer, readers, variables
+from onnxq.graph.interface import Array
+from onnxq.graph.layers import is_bulky
+from onnxq.graph.ops import Kernel, op_of
+from onnxq.numerics.qparams import Grid
+from onnxq.runtime.session import Session
+
+# Ops that hold their own parameters: the operands with the weight's codes and its steps.
+_FUSED = {
+    "ConvInteger": (1, None),
+    "MatMulInteger": (1, None),
+    "QLinearConv": (3, 4),
+    "QLinearMatMul": (3, 4),
+    "com.microsoft.QGemm": (3, 4),
+}
+_CARRIERS = ("Identity", "Reshape", "Transpose")
+
+
+@dataclass(frozen=True)
+class StoredLayer:
+    node: gs.Node
+    values: Array  # the codes, or the weights themselves where they are float
+    steps: Array | None  # flat; None where they are float, or applied elsewhere
+    input: Grid | None  # None where the layer reads floats, or a grid chosen at run time
+    integer: bool  # in its arithmetic
+
+    @property
+    def bits(self) -> int | None:
+        """The fewest bits that hold every code. None for float weights."""
+        if self.values.dtype.kind == "f":
+            return None
+        low, high = int(self.values.min(initial=0)), int(self.values.max(initial=0))
+        return max(max(high, -low - 1).bit_length() + (self.values.dtype.kind != "u"), 2)
+
+
+class Constants:
+    """The tensors that a runtime works out at load, such as unpacked weights."""
+
+    def __init__(self, graph: gs.Graph) -> None:
+        self._builder = Builder.beside(graph)
+        for node in all_nodes(graph):
+            known = all(self._builder.makes(t.name) for t in variables(node.inputs))
+            if known and not op_of(node).random and not any(node.subgraphs()):
+                self._builder.copy(node)
+
+    def __contains__(self, tensor: gs.Tensor) -> bool:
+        return constant(tensor) is not None or self._builder.makes(tensor.name)
+
+    def __getitem__(self, tensor: gs.Tensor) -> Array:
+        if (values := constant(tensor)) is None:
+            session = Session(self._builder.finish([], [tensor.name]), threads=1, plain=True)
+            values = session.run({})[tensor.name]
+        return (
+            values.astype(np.int8)
+            if "int" in values.dtype.name and values.dtype.kind == "V"
+            else values
+        )
+
+
+def read_layers(graph: gs.Graph) -> Iterator[StoredLayer]:
+    constants = Constants(graph)
+    for node in all_nodes(graph):
+        if node.op in _FUSED:
+            codes, steps = _FUSED[node.op]
+            if node.inputs[codes] in constants:
+                found = None if steps is None else constants[node.inputs[steps]].reshape(-1)
+                grid = None if steps is None else _grid(node, constants)
+                yield StoredLayer(node, constants[node.inputs[codes]], found, grid, True)
+        elif node.op == "Gather":
+            yield from _table(node, constants)
+        elif not all(tensor in constants for tensor in node.inputs):
+            slots = (operand(node, slot) for slot in op_of(node).weights)
+            for weight in (
+                tensor for tensor in slots if tensor is not None and tensor in constants
+            ):
+                grid = grid_of(node.inputs[0], constants)
+                values, scales = weight_of(weight, constants)
+                integer = grid is not None and _is_dequantizer(_maker(weight))
+                yield StoredLayer(node, values, scales, grid, integer)
+            yield from _operands(node, constants)
+
+
+def weight_of(tensor: gs.Tensor, constants: Constants) -> tuple[Array, Array | None]:
+    """Codes and steps behind a DQ or a Mul. Failing that, the float values and None."""
+    node = _maker(tensor)
+    if node is not None and _is_dequantizer(node):
+        return constants[node.inputs[0]], constants[node.inputs[1]].reshape(-1)
+    if (
+        node is not None
+        and node.op == "Mul"
+        and (cast := _maker(node.inputs[0]))
+        and (cast.op == "Cast" or _is_dequantizer(cast))
+    ):
+        return constants[cast.inputs[0]], constants[node.inputs[1]].reshape(-1)
+    return constants[tensor], None
+
+
+def channel_codes(tensor: gs.Tensor, axis: int, constants: Constants) -> tuple[Array, Array] | None:
+    """Codes less their zero points, and float64 steps: one, or one for each index along `axis`.
+
+    None unless the tensor is a constant that comes straight from such a DQ.
+    """
+    node = producer(tensor)
+    if node is None or not _is_dequantizer(node) or tensor not in constants:
+        return None
+    codes, steps = constants[node.inputs[0]], constants[node.inputs[1]]
+    split = steps.size == 1 or (steps.ndim == 1 and node.attrs.get("axis", 1) % codes.ndim == axis)
+    if not split or codes.dtype.kind not in "iu" or not ((steps > 0) & (steps < np.inf)).all():
+        return None
+    if (zero := operand(node, 2)) is not None and (zeros := constants[zero]).any():
+        wider = np.promote_types(codes.dtype, np.int16)
+        codes = codes.astype(wider) - zeros.reshape(-1, *[1] * (codes.ndim - axis - 1))
+    return codes, steps.reshape(-1).astype(np.float64)
+
+
+def grid_of(tensor: gs.Tensor, constants: Constants) -> Grid | None:
+    """The grid that a tensor was just dequantized from."""
+    node = producer(tensor)
+    while node is not None and op_of(node).kernel is Kernel.MOVES and not op_of(node).homogeneous:
+        node = producer(node.inputs[0])
+    return _grid(node, constants) if node is not None and _is_dequantizer(node) else None
+
+
+def stated_grid(node: gs.Node, constants: Constants) -> Grid | None:
+    """From a node whose second and third operands are a step and a zero point."""
+    if not all(tensor in constants for tensor in node.inputs[1:3] if tensor.name):
+        return None
+    step = constants[node.inputs[1]].reshape(-1)[0]
+    zero = np.zeros((), np.uint8) if (given := operand(node, 2)) is None else constants[given]
+    if zero.dtype.kind not in "iu":
+        return None
+    return Grid(float(step), int(zero.reshape(-1)[0]), 8 * zero.itemsize, zero.dtype.kind == "i")
+
+
+def _grid(node: gs.Node, constants: Constants) -> Grid | None:
+    """The stated grid, with only the bits that the Clips before the node leave."""
+    if (grid := stated_grid(node, constants)) is None:
+        return None
+    top = grid.highest
+    source = producer(node.inputs[0])
+    while source is not None and (source.op == "Clip" or source.op == "Pad"):
+        if source.op == "Clip" and (bound := operand(source, 2)) is not None:
+            top = min(top, int(constants[bound]))
+        source = producer(source.inputs[0])
+    return replace(grid, bits=top.bit_length() + grid.signed)
+
+
+def _table(node: gs.Node, constants: Constants) -> Iterator[StoredLayer]:
+    table, ids = node.inputs
+    if table not in constants or ids in constants:
+        return
+    values, steps = weight_of(table, constants)
+    if (
+        values.ndim < 2
+        or values.shape[-1] == 1
+        or (values.dtype.kind != "f" and values.itemsize > 1)
+    ):
+        return
+    for scaler in (n for cast in readers(node.outputs[0]) for n in readers(cast.outputs[0])):
+        rows = producer(scaler.inputs[-1])
+        if (
+            scaler.op == "Mul"
+            and rows is not None
+            and rows.op == "Gather"
+            and rows.inputs[0] in constants
+        ):
+            steps = constants[rows.inputs[0]].reshape(-1) if values.dtype.kind != "f" else None
+    yield StoredLayer(node, values, steps, None, False)
+
+
+def _operands(node: gs.Node, constants: Constants) -> Iterator[StoredLayer]:
+    """The large operands of any other op that are stored as codes."""
+    for slot, tensor in enumerate(node.inputs):
+        if slot in op_of(node).weights or tensor not in constants:
+            continue
+        stored, maker = tensor, _maker(tensor)
+        if maker is None or not (maker.op == "Mul" or _is_dequantizer(maker)):
+            continue
+        if _is_dequantizer(maker) and (first := _maker(maker.inputs[0])):
+            stored = first.inputs[0] if first.op == "QuantizeLinear" else tensor
+        values, steps = weight_of(stored, constants)
+        if steps is not None and values.itemsize == 1 and is_bulky(values, flat_too=True):
+            yield StoredLayer(node, values, steps, None, False)
+
+
+def _is_dequantizer(node: gs.Node | None) -> bool:
+    return node is not None and node.op.endswith("DequantizeLinear")
+
+
+def _maker(tensor: gs.Tensor) -> gs.Node | None:
+    node = producer(tensor)
+    while node is not None and node.op in _CARRIERS:
+        node = producer(node.inputs[0])
+    return node

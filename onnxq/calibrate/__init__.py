@@ -1,0 +1,1 @@
+"""Running the float model on the calibration samples, for the statistics that later stages read."""

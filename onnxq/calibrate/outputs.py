@@ -1,0 +1,123 @@
+"""The float model's watched tensors on some samples, and how much an error in each value counts."""
+
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+import onnx_graphsurgeon as gs
+
+from onnxq.autodiff.probes import fisher_probe
+from onnxq.calibrate.samples import Samples
+from onnxq.graph.builder import Builder
+from onnxq.graph.interface import Array
+from onnxq.graph.output_kinds import OutputKind, OutputSpec
+from onnxq.graph.outputs import mark_parts
+from onnxq.numerics.moments import ChannelMoments
+from onnxq.runtime.session import Session
+
+_SILENT = 1e-30
+
+
+@dataclass(frozen=True)
+class Watched:
+    values: list[Array]  # by batch, with whatever is not finite as 0
+    parts: list[Array]  # by batch: the part that each value belongs to
+    spec: OutputSpec
+
+    @property
+    def kind(self) -> OutputKind:
+        return self.spec.kind
+
+    def noise(self, batch: int, got: Array) -> float:
+        """The mean square of a probe along the error. Other shapes cannot be compared."""
+        expected = self.values[batch]
+        if got.shape != expected.shape:
+            return 0.0
+        error = expected - np.nan_to_num(got, posinf=0, neginf=0)
+        return float(np.square(error * self._weights(batch), dtype=np.float64).sum())
+
+    def probe(self, batch: int, rng: np.random.Generator) -> Array:
+        """A random direction: for classes the Fisher one, else all parts and channels alike."""
+        values = self.values[batch]
+        if not (self.spec.is_classes and values.size):
+            return fisher_probe(values, OutputKind.OTHER, rng) * self._weights(batch)
+        rows = self.spec.rows(values)
+        direction = fisher_probe(_softened(rows, self.kind), self.kind, rng)
+        return self.spec.from_rows(direction / np.float32(len(rows) ** 0.5), values)
+
+    def _weights(self, batch: int) -> Array:
+        """Half of an error counts against its part's energy, and half against its channel's."""
+        values, squares = self.values[batch], self._by_part[self.parts[batch]]
+        if self._by_channel is not None and values.size:
+            shape = self.spec.rows(values).shape
+            own, share = (
+                self.spec.from_rows(np.broadcast_to(terms, shape), values)
+                for terms in self._by_channel
+            )
+            squares = squares + share * (own - squares)
+        return np.sqrt(squares * len(self.values)).astype(np.float32)
+
+    @cached_property
+    def _by_part(self) -> Array:
+        count = 1 + max(int(numbers.max(initial=0)) for numbers in self.parts)
+        energy = np.sum(list(map(_energy, self.values, self.parts, [count] * len(self.parts))), 0)
+        return np.divide(1, energy, out=np.zeros_like(energy), where=energy > _SILENT)
+
+    @cached_property
+    def _by_channel(self) -> tuple[Array, Array] | None:
+        """Each channel's weight, and its share: less where few values show its variance."""
+        rows, moments = [self.spec.rows(v) for v in self.values if v.size], ChannelMoments()
+        if self.spec.is_classes or len({batch.shape[1] for batch in rows}) != 1:
+            return None
+        for batch in rows:
+            moments.add(batch)
+        signal, chance = moments.signal(self.spec.scores)
+        return 1 / (signal * moments.count * len(signal)), np.isfinite(signal) / (2 * chance)
+
+
+def float_outputs(graph: gs.Graph, samples: Samples) -> dict[str, tuple[list[Array], list[Array]]]:
+    """Each watched tensor's values by batch, and the part of it that each value belongs to."""
+    if not samples.watched:
+        return {}
+    builder = Builder.holding(graph)
+    parts = mark_parts(builder, graph)
+    outputs = [*samples.watched, *(parts[name] for name in samples.watched if name in parts)]
+    session = Session(builder.finish(samples.declared, outputs))
+    runs = [session.run(samples.feed(batch)) for batch in range(samples.batches)]
+    whole = np.zeros((), np.intp)
+    return {
+        name: (
+            [run[name] for run in runs],
+            [run[parts[name]] if name in parts else whole for run in runs],
+        )
+        for name in samples.watched
+    }
+
+
+def watch_outputs(graph: gs.Graph, samples: Samples) -> dict[str, Watched]:
+    return {
+        name: Watched(
+            [np.nan_to_num(batch, posinf=0, neginf=0) for batch in values],
+            parts,
+            samples.specs[name],
+        )
+        for name, (values, parts) in float_outputs(graph, samples).items()
+    }
+
+
+def _softened(values: Array, kind: OutputKind) -> Array:
+    """Logits with the top one no further than 1 ahead, as if every sample were a close call.
+
+    Otherwise the few samples that the model is unsure of would decide all gains.
+    """
+    if kind is not OutputKind.LOGITS or values.shape[-1] < 2:
+        return values
+    runner_up = np.partition(values, -2, axis=-1)[..., -2:-1]
+    return np.minimum(values, runner_up + 1)
+
+
+def _energy(values: Array, parts: Array, count: int) -> Array:
+    squares = np.square(values, dtype=np.float64)
+    if count > 1:
+        return np.bincount(parts.ravel(), squares.ravel(), count)
+    return np.array([squares.sum()])

@@ -1,0 +1,217 @@
+"""The calibration samples, read once and cut into batches that suit the model."""
+
+import math
+import tempfile
+import threading
+import weakref
+from collections.abc import Mapping
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import IO, Any
+
+import numpy as np
+import onnx
+import onnx_graphsurgeon as gs
+
+from onnxq.autodiff import trace
+from onnxq.calibrate.specs import Kinds, output_specs
+from onnxq.data import Dataset
+from onnxq.errors import InputError
+from onnxq.graph.builder import Builder, as_program, tensor_info, value_info
+from onnxq.graph.interface import Array, Feed, Shapes
+from onnxq.graph.output_kinds import OutputSpec
+from onnxq.graph.outputs import pinned_tensors, watched_tensors
+from onnxq.graph.program import Program
+from onnxq.runtime.session import RuntimeFailure, Session
+
+
+class Budget:
+    def __init__(self, free_bytes: int) -> None:
+        self._free, self._lock = free_bytes, threading.RLock()
+
+    def take(self, size: int) -> bool:
+        with self._lock:
+            granted = size <= self._free
+            self._free -= size * granted
+            return granted
+
+    def give_back(self, size: int) -> None:
+        self.take(-size)
+
+
+@dataclass(frozen=True)
+class _Spilled:
+    offset: int
+    dtype: np.dtype[Any]
+    shape: tuple[int, ...]
+
+
+class Column:
+    """One tensor's value in each batch. Threads may use it at the same time."""
+
+    def __init__(self, budget: Budget) -> None:
+        self._budget, self._lock = budget, threading.Lock()
+        self._values: dict[int, Any] = {}
+        self._file: IO[bytes] | None = None
+
+    def __setitem__(self, batch: int, value: Any) -> None:
+        if not isinstance(value, np.ndarray) or value.dtype.hasobject or not value.size:
+            self._values[batch] = value
+        elif self._budget.take(value.nbytes):
+            weakref.finalize(self, self._budget.give_back, value.nbytes)
+            self._values[batch] = value
+        else:
+            self._values[batch] = _Spilled(self._append(value), value.dtype, value.shape)
+
+    def __getitem__(self, batch: int) -> Any:
+        value = self._values.get(batch)
+        if not isinstance(value, _Spilled) or self._file is None:
+            return value
+        with self._lock:
+            self._file.seek(value.offset)
+            count = int(np.prod(value.shape))
+            return np.fromfile(self._file, value.dtype, count).reshape(value.shape)
+
+    def _append(self, value: np.ndarray[Any, Any]) -> int:
+        try:
+            with self._lock:
+                if self._file is None:
+                    self._file = tempfile.TemporaryFile(buffering=0)  # noqa: SIM115
+                    weakref.finalize(self, self._file.close)
+                offset = self._file.seek(0, 2)
+                value.tofile(self._file)
+                return offset
+        except OSError as error:
+            raise InputError(
+                f"There is no room for activations in {tempfile.gettempdir()}. "
+                "Set TMPDIR to a folder with more room, or lower --max-samples."
+            ) from error
+
+
+_FEED_BYTES = 192 * 2**20
+_VALUES_PER_BATCH = 32 * 2**20  # over all of the model's tensors
+_LARGEST_BATCH = 32
+_FEWEST_UNSQUEEZED, _LARGEST_BUILT_IN = 4, 256
+
+
+@dataclass(frozen=True)
+class Samples:
+    """Feeds, together with the float model's random draws and discrete choices on each."""
+
+    inputs: dict[str, Column]
+    declared: list[onnx.ValueInfoProto]  # of all those: a graph is cut where they are given
+    counts: tuple[int, ...]  # the samples in each batch
+    watched: list[str]  # the tensors by which a quantized model is judged
+    seed: int
+    values: int = 0  # how many the model computes for one sample
+    specs: Mapping[str, OutputSpec] = field(default_factory=dict)  # of the watched tensors
+
+    @classmethod
+    def read(
+        cls,
+        graph: gs.Graph,
+        shapes: Shapes,
+        data: Dataset,
+        batch_size: int,
+        seed: int,
+        kinds: Kinds = (),
+        specs: Mapping[str, OutputSpec] | None = None,
+    ) -> "Samples":
+        """`specs` are those of other samples, so that all of a run's are judged alike."""
+        budget, inputs, counts = Budget(_FEED_BYTES), dict[str, Column](), []
+        pinned = [tensor.name for tensor in pinned_tensors(graph)]
+        session = Session(as_program(graph, pinned)) if pinned else None
+        for index, batch in enumerate(data.batches(batch_size)):
+            for name, value in (batch.feed | (session.run(batch.feed) if session else {})).items():
+                inputs.setdefault(name, Column(budget))[index] = value
+            counts.append(batch.count)
+        declared = [value_info(tensor) for tensor in graph.inputs]
+        declared += [declare(name, inputs[name][0]) for name in pinned]
+        tensors = watched_tensors(graph, shapes)
+        watched = [tensor.name for tensor in tensors]
+        read = cls(inputs, declared, tuple(counts), watched, seed, computed_values(graph, shapes))
+        if specs is None and watched:
+            session = Session(Builder.holding(graph).finish(declared, watched))
+            batches = enumerate(data.batches(batch_size))
+            specs = output_specs(
+                tensors, ((b, session.run(read.feed(i))) for i, b in batches), kinds
+            )
+        return replace(read, specs=specs or {})
+
+    @property
+    def batches(self) -> int:
+        return len(self.counts)
+
+    @property
+    def count(self) -> int:
+        return sum(self.counts)
+
+    def feed(self, batch: int) -> Feed:
+        values = {name: column[batch] for name, column in self.inputs.items()}
+        return {name: value for name, value in values.items() if value is not None}
+
+    def first(self, count: int) -> "Samples":
+        """The batches that hold the first `count` samples."""
+        return replace(
+            self, counts=self.counts[: np.searchsorted(np.cumsum(self.counts), count) + 1]
+        )
+
+    def rng(self, *purpose: int) -> np.random.Generator:
+        return np.random.default_rng([self.seed % 2**64, *purpose])
+
+
+def declare(name: str, value: Array | list[Array]) -> onnx.ValueInfoProto:
+    """An input that takes values like this one, in any size."""
+    if isinstance(value, list):
+        dtype = value[0].dtype if value else np.dtype(np.float32)
+        element = onnx.helper.np_dtype_to_tensor_dtype(dtype)
+        return onnx.helper.make_tensor_sequence_value_info(name, element, None)
+    return tensor_info(name, value.dtype, [None] * value.ndim)
+
+
+def example_feed(data: Dataset) -> Feed:
+    """One sample. The largest of the first few, since an empty one says nothing of costs."""
+    return max((batch.feed for batch in data.take(8).batches(1)), key=values_in)
+
+
+def float_shapes(graph: gs.Graph, feed: Feed) -> Shapes:
+    examples = trace(Builder.holding(graph), [value_info(t) for t in graph.inputs], feed)
+    return {name: seen.shape for name, seen in examples.items() if seen.dtype == np.float32}
+
+
+def choose_batch_size(graph: gs.Graph, shapes: Shapes, data: Dataset) -> int:
+    """From the model's size alone, so that a conversion is the same on every machine."""
+    size = min(_VALUES_PER_BATCH // max(computed_values(graph, shapes), 1), _LARGEST_BATCH)
+    return size if size > 1 and takes_batches(as_program(graph), data) else 1
+
+
+def in_runnable_batches(data: Dataset, model: Program | Path) -> Dataset:
+    """Some models declare a dynamic batch, but squeeze one of 1 away or have a size built in."""
+    session = Session(model, plain=True)
+    shipped = min(data.parts[0].count, _LARGEST_BUILT_IN)
+    for trial in (data, *map(data.in_batches_of, (_FEWEST_UNSQUEEZED, shipped))):
+        with suppress(RuntimeFailure):
+            session.run(next(trial.batches(1)).feed)
+            return trial
+    return data
+
+
+def takes_batches(model: Program | Path, data: Dataset) -> bool:
+    """Some models declare a dynamic batch, but have a batch of 1 built into a Reshape."""
+    if (pair := next(data.batches(2))).count != 2:
+        return True
+    try:
+        Session(model, plain=True).run(pair.feed)
+    except RuntimeFailure:
+        return False
+    return True
+
+
+def values_in(feed: Feed) -> int:
+    return sum(value.size for value in feed.values() if isinstance(value, np.ndarray))
+
+
+def computed_values(graph: gs.Graph, shapes: Shapes) -> int:
+    names = (tensor.name for node in graph.nodes for tensor in node.outputs)
+    return sum(math.prod(shapes[name]) for name in names if name in shapes)

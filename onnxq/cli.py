@@ -1,0 +1,164 @@
+"""The command line: parse, call the command, print."""
+
+import argparse
+import io
+import json
+import re
+import signal
+import sys
+from contextlib import suppress
+from importlib import import_module
+from typing import Any, NoReturn
+
+from onnxq import __version__
+from onnxq.errors import AccuracyError, InputError, nearest, printable
+from onnxq.options.base import LEADING, Options, flag_name
+from onnxq.options.commands import COMMANDS
+from onnxq.options.config import resolve
+from onnxq.options.groups import DataOptions
+
+_SHORT_FLAGS = {"output": ["-o"]}
+_EXITS = "Exit status: 0 for success, 1 for a missed accuracy limit, 2 for bad input."
+
+
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        raise InputError(f"{message[:1].upper()}{message[1:]}. See `{self.prog} --help`.")
+
+
+def parse(arguments: list[str] | None) -> argparse.Namespace:
+    """Only the options that were typed, as text: their types and defaults are the API's."""
+    parser = _Parser(
+        prog="onnxq",
+        description="Turn a float ONNX model into a small, fast integer one, and see what it lost.",
+        epilog=_EXITS,
+        allow_abbrev=False,
+    )
+    parser.add_argument("--version", action="version", version=f"onnxq {__version__}")
+    commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
+    for name, command in COMMANDS.items():
+        own = commands.add_parser(
+            name,
+            help=command.summary,
+            description=command.summary,
+            usage=" ".join(["%(prog)s", *command.models, "[options]"]),
+            epilog=_EXITS,
+            allow_abbrev=False,
+        )
+        own.set_defaults(models=[])
+        for model in command.models:
+            own.add_argument("models", action="append", metavar=model, help="An .onnx file.")
+        _add_options(own, command.options)
+        own.add_argument("--json", action="store_true", help="Print one JSON object.")
+    words = sys.argv[1:] if arguments is None else arguments
+    parsed, unknown = parser.parse_known_args(_with_negatives_joined(words))
+    if unknown:
+        hint = _hint(unknown[0], parsed)
+        raise InputError(f"`onnxq {parsed.command}` does not take {unknown[0]!r}.{hint}")
+    return parsed
+
+
+def _with_negatives_joined(words: list[str]) -> list[str]:
+    """argparse takes a value such as -1,-1,-1 for an option, unless = joins it to its own."""
+    joined: list[str] = []
+    for word in words:
+        if joined and re.fullmatch(r"--[a-z-]+", joined[-1]) and re.match(r"-\.?\d", word):
+            joined[-1] += f"={word}"
+        else:
+            joined.append(word)
+    return joined
+
+
+def _hint(word: str, parsed: argparse.Namespace) -> str:
+    fields = COMMANDS[parsed.command].options.model_fields
+    if word.startswith("-"):
+        return nearest(word, map(flag_name, fields))
+    meant = "output" if word.lower().endswith(".onnx") else "data"
+    if meant in fields and meant not in parsed:
+        return f" Did you mean `{flag_name(meant)} {word}`?"
+    return ""
+
+
+def _add_options(parser: argparse.ArgumentParser, options: type[Options]) -> None:
+    fields = options.model_fields
+    for name in sorted(fields, key=lambda name: (name not in LEADING, name == "config")):
+        field, flags = fields[name], [*_SHORT_FLAGS.get(name, []), flag_name(name)]
+        if field.description is None:  # for Python only
+            continue
+        text = field.description.replace("%", "%%")
+        if field.annotation is bool:
+            parser.add_argument(*flags, action="store_true", default=argparse.SUPPRESS, help=text)
+            parser.add_argument(
+                flag_name(f"no_{name}"),
+                dest=name,
+                action="store_false",
+                default=argparse.SUPPRESS,
+                help=argparse.SUPPRESS,
+            )
+        else:
+            parser.add_argument(
+                *flags,
+                dest=name,
+                action="append" if field.default == () else "store",
+                default=argparse.SUPPRESS,
+                metavar=options.metavar(name),
+                help=text if field.default in (None, ()) else f"{text} Default: {field.default}.",
+            )
+
+
+SUCCESS, MISSED_LIMIT, BAD_INPUT, INTERRUPTED = 0, 1, 2, 130
+
+
+def main(arguments: list[str] | None = None) -> int:
+    # A kill then unwinds as Ctrl-C does, and removes the temporary files.
+    for name in {"SIGTERM", "SIGHUP", "SIGQUIT"} & signal.Signals.__members__.keys():
+        if signal.getsignal(signal.Signals[name]) != signal.SIG_IGN:  # as under nohup
+            signal.signal(signal.Signals[name], signal.default_int_handler)
+    if isinstance(sys.stdout, io.TextIOWrapper):  # its encoding may lack × or a name's letters
+        sys.stdout.reconfigure(errors="backslashreplace")
+    try:
+        return _run(**vars(parse(arguments)))
+    except InputError as error:
+        return _fail(str(error), BAD_INPUT)
+    except MemoryError:
+        return _fail("Out of memory. Use smaller inputs, or a lower --max-samples.", BAD_INPUT)
+    except KeyboardInterrupt:
+        return _fail("Interrupted.", INTERRUPTED)
+
+
+def _run(command: str, models: list[str], **options: Any) -> int:
+    as_json = options.pop("json")
+    chosen = resolve(COMMANDS[command].options, options)
+    # In Python, the result can hold the model. An exported step is a result of its own.
+    if COMMANDS[command].writes_model and not getattr(chosen, "export_step", None):
+        chosen.require("output")
+
+    # Imported only now, so that --help and a mistyped option answer at once.
+    from onnxq.report.progress import shown_progress
+    from onnxq.report.terminal import console, standard_output
+
+    function = getattr(import_module(f"onnxq.commands.{command}"), command)
+    try:
+        with shown_progress(console(stderr=True)):
+            result = function(*models, **options)
+        message = " ".join(getattr(result, "failures", ()))
+    except AccuracyError as error:
+        result, message = error.result, str(error)
+    with standard_output() as out:
+        if result is not None and as_json:
+            out.out(json.dumps(result.to_json()))
+        elif result is not None:
+            import_module(f"onnxq.report.{command}").show(out, result)
+    if isinstance(chosen, DataOptions) and chosen.data is None and chosen.image_flags:
+        _tell(f"Without --data, nothing used {', '.join(chosen.image_flags)}.")
+    return _fail(message, MISSED_LIMIT) if message else SUCCESS
+
+
+def _fail(message: str, status: int) -> int:
+    _tell(message)
+    return status
+
+
+def _tell(message: str) -> None:
+    with suppress(OSError):  # the terminal may be gone
+        print(f"onnxq: {printable(message)}", file=sys.stderr)

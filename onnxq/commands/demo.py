@@ -1,0 +1,40 @@
+"""`onnxq demo`."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from onnxq.commands.check import Checked, check
+from onnxq.commands.delivery import Quantized
+from onnxq.commands.quantize import quantize
+from onnxq.options.commands import DemoOptions
+from onnxq.options.config import resolve
+
+_MAX_DROP = 1.0
+
+
+@dataclass(frozen=True, kw_only=True)
+class Demo(Checked):
+    """The check on labelled digits, with the conversion that led to it."""
+
+    quantized: Quantized
+
+    def to_json(self) -> dict[str, object]:
+        return super().to_json() | {"quantize": self.quantized.to_json()}
+
+
+def demo(**options: Any) -> Demo:
+    """Quantize the built-in digit classifier, and check it on digits that it has not seen."""
+    resolve(DemoOptions, options)
+    models = _models_folder()
+    model = models / "digits.onnx"
+    quantized = quantize(model, models / "calib.npz")
+    assert quantized.model is not None
+    checked = check(model, quantized.model, models / "eval.npz", max_drop=_MAX_DROP)
+    return Demo(**vars(checked), quantized=quantized)
+
+
+def _models_folder() -> Path:
+    """Inside the package where it was installed from a wheel, and beside it in a checkout."""
+    package = Path(__file__).parents[1]
+    return package / "models" if (package / "models").is_dir() else package.parent / "models"

@@ -1,0 +1,99 @@
+"""`onnxq export`."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import onnx
+
+from onnxq.backends.c import exported_files, make_vectors, write_folder
+from onnxq.backends.integer.extract import check_layers, extract
+from onnxq.backends.integer.source import Source
+from onnxq.backends.onnx.records import IntegerIO, ShortBiases
+from onnxq.commands.inputs import open_samples
+from onnxq.data import DataSource
+from onnxq.errors import InputError
+from onnxq.files import PathLike, check_output_folder, staged_folder
+from onnxq.graph.interface import Feed, InputSpec, input_specs
+from onnxq.graph.limits import check_tensor_size
+from onnxq.graph.load import load_graph
+from onnxq.graph.pinning import pin_inputs
+from onnxq.graph.read import ModelSource, model_files, read_model
+from onnxq.options.commands import ExportOptions
+from onnxq.options.config import resolve
+from onnxq.progress import announce
+
+
+@dataclass(frozen=True)
+class Exported:
+    output: Path
+    manifest: dict[str, Any]  # as in manifest.json
+
+    @property
+    def difference(self) -> int | None:
+        """The most codes by which a layer is off onnxruntime, on one input. None without data."""
+        return max(
+            (layer["difference"] for layer in self.manifest["layers"] if "difference" in layer),
+            default=None,
+        )
+
+    def to_json(self) -> dict[str, object]:
+        summary = {"output": str(self.output), "difference": self.difference}
+        return summary | self.manifest
+
+
+def export(
+    quantized: ModelSource,
+    output: PathLike | None = None,
+    data: DataSource | None = None,
+    **options: Any,
+) -> Exported:
+    """Write a model's integer parameters to the folder `output`, as .npy files and a C header.
+
+    With `data`, each layer's expected outputs are added. The options are those of the command.
+    """
+    chosen = resolve(ExportOptions, {"output": output, "data": data, **options})
+    folder = chosen.require("output")
+    inputs = [*model_files(quantized), chosen.data, chosen.config]
+    check_output_folder(folder, inputs, exported_files(folder))
+
+    announce("Reading the model")
+    program = pin_inputs(read_model(quantized), dict(chosen.input_shape))
+    graph, short = load_graph(program), ShortBiases.of(program.proto)
+    check_layers(graph)
+    feeds = [] if chosen.data is None else _feeds(program.proto, chosen)
+    example = feeds[0] if feeds else {spec.name: _ones(spec) for spec in input_specs(program.proto)}
+    network = extract(Source.of(graph, example, short))
+    vectors = make_vectors(network, graph, feeds) if feeds else None
+    announce("Writing the files")
+    with staged_folder(folder) as draft:
+        return Exported(folder, write_folder(draft, network, vectors, short, chosen.prefix))
+
+
+def _feeds(model: onnx.ModelProto, options: ExportOptions) -> list[Feed]:
+    """The data is that of the float model, also where this one takes codes."""
+    ports = IntegerIO.of(model)
+    for value in model.graph.input:
+        if value.name in ports.inputs:
+            value.type.tensor_type.elem_type = onnx.TensorProto.FLOAT
+    samples = open_samples(options.data, options, [model], needs_labels=False).take(
+        options.max_samples
+    )
+    return [ports.encode(batch.feed) for batch in samples.batches(1)]
+
+
+def _ones(spec: InputSpec) -> Any:
+    """One sample, for its shapes alone."""
+    shape = [
+        1 if axis == 0 and not isinstance(size, int) else size
+        for axis, size in enumerate(spec.shape or ())
+    ]
+    sizes = [size for size in shape if isinstance(size, int)]
+    if spec.shape is None or spec.sequence or sizes != shape:
+        raise InputError(
+            f"An export has fixed shapes, and the input {spec.name!r} has none. "
+            "Give --input-shape or --data."
+        )
+    check_tensor_size(spec.name, sizes)
+    return np.ones(sizes, spec.dtype)

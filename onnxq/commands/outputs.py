@@ -1,0 +1,134 @@
+"""Where outputs go: what they may replace, and where a model waits until it has been judged."""
+
+import json
+import os
+import zipfile
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import AbstractContextManager, contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from tempfile import TemporaryDirectory
+
+import onnx
+
+from onnxq.errors import InputError
+from onnxq.files import check_writable, is_read_only, read_text, staged
+from onnxq.graph.read import is_quantized, model_files
+from onnxq.spec.plan_file import masks_path
+
+_LARGEST_TEXT = 2**26
+
+
+@dataclass(frozen=True)
+class Output:
+    path: Path
+    kind: str  # with its article, for a message
+    is_own: Callable[[Path], bool]  # whether the file there is of this kind; it may also raise
+
+    @property
+    def is_there(self) -> bool:
+        try:
+            return self.is_own(self.path)
+        except Exception:  # the readers' errors share no base class, and each means another kind
+            return False
+
+
+def check_outputs(outputs: Iterable[Output], inputs: Iterable[object], overwrite: bool) -> None:
+    """`overwrite` lets any file be replaced, but for an input."""
+    outputs = list(outputs)
+    check_writable([output.path for output in outputs], inputs)
+    for output in outputs:
+        if overwrite or not output.path.is_file():
+            continue
+        if is_read_only(output.path):
+            raise _would_be_lost(output.path, "is read-only")
+        if output.path.stat().st_size and not output.is_there:
+            raise _would_be_lost(output.path, f"is not {output.kind}")
+
+
+def model_outputs(path: Path | None) -> list[Output]:
+    return [Output(path, "a quantized model", _is_quantized_model)] if path else []
+
+
+def weights_outputs(model: Path | None, draft: Path) -> list[Output]:
+    """The external data that was written with the draft, if there is any."""
+    if model is None:
+        return []
+
+    def is_own(file: Path) -> bool:
+        return any(map(file.samefile, model_files(model)))
+
+    beside = (Path(os.path.realpath(model)).with_name(f.name) for f in model_files(draft)[1:])
+    return [Output(file, f"the weights of {model}", is_own) for file in beside]
+
+
+def plan_outputs(path: Path | None) -> list[Output]:
+    if path is None:
+        return []
+    return [
+        Output(path, "a plan", lambda file: _keys(file) - {"masks"} == {"version", "layers"}),
+        Output(masks_path(path), "a plan's masks", _holds_masks),
+    ]
+
+
+def baseline_outputs(path: Path | None) -> list[Output]:
+    keys = {"version", "data", "figures"}
+    return [Output(path, "a baseline", lambda file: _keys(file) >= keys)] if path else []
+
+
+def report_outputs(path: Path | None) -> list[Output]:
+    return [Output(path, "a report of onnxq's", _is_report)] if path else []
+
+
+def sensitivity_outputs(path: Path | None) -> list[Output]:
+    def is_own(file: Path) -> bool:
+        return "onnxq.version.npy" in _members(file)
+
+    return [Output(path, "a file of sensitivity values", is_own)] if path else []
+
+
+def _is_quantized_model(file: Path) -> bool:
+    """One from quantization-aware training still holds float weights, which nothing else has."""
+    model = onnx.load(file, "protobuf", load_external_data=False)
+    stored = {tensor.name for tensor in model.graph.initializer}
+    rounded = (node.input[0] for node in model.graph.node if node.op_type == "QuantizeLinear")
+    trains = "state.recipe" in (value.name for value in model.graph.input)
+    return is_quantized(model) and stored.isdisjoint(rounded) and not trains
+
+
+def _keys(file: Path) -> set[str]:
+    return set(json.loads(_text(file)).keys())
+
+
+def _text(file: Path) -> str:
+    return read_text(file, "file") if file.stat().st_size <= _LARGEST_TEXT else ""
+
+
+def _members(file: Path) -> list[str]:
+    with zipfile.ZipFile(file) as archive:
+        return archive.namelist()
+
+
+def _holds_masks(file: Path) -> bool:
+    names = _members(file)
+    return names == [f"mask{number}.npy" for number in range(len(names))]
+
+
+def _is_report(file: Path) -> bool:
+    return '<meta name="generator" content="onnxq ' in _text(file)
+
+
+def _would_be_lost(path: Path, why: str) -> InputError:
+    return InputError(f"{path} {why}, and would be lost. Choose another name, or give --overwrite.")
+
+
+@contextmanager
+def throwaway(output: Path | None) -> Iterator[Path]:
+    """A temporary path with the name of `output`, which a model with external data records."""
+    with TemporaryDirectory(prefix="onnxq-") as folder:
+        yield Path(folder) / (output.name if output else "model.onnx")
+
+
+def drafted(output: Path | None) -> AbstractContextManager[Path]:
+    """A path to write the model to. It becomes `output`, or without one is thrown away."""
+    return staged(output) if output else throwaway(None)

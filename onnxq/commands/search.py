@@ -1,0 +1,260 @@
+"""`onnxq search`."""
+
+import json
+import math
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, replace
+from functools import cache, partial
+from pathlib import Path
+from typing import Any, TypeVar
+
+import onnx
+
+from onnxq.commands.budgets import Allocation, allocate_bits, corrected, out_of_reach, written_size
+from onnxq.commands.conversion import Conversion
+from onnxq.commands.outcome import outcome_of
+from onnxq.commands.outputs import Output
+from onnxq.commands.trained import Ending, Trained, deliver_trained
+from onnxq.commands.training import (
+    begin_run,
+    first_trainer,
+    fitted_start,
+    held_back_score,
+    plan_course,
+)
+from onnxq.commands.training_page import widths_section
+from onnxq.data import DataSource
+from onnxq.errors import InputError
+from onnxq.files import PathLike, staged
+from onnxq.graph.layers import find_layers
+from onnxq.graph.read import ModelSource
+from onnxq.graph.save import save_model
+from onnxq.job import Built, Quantization, build
+from onnxq.options.commands import SearchOptions
+from onnxq.options.config import resolve
+from onnxq.page.content import Section
+from onnxq.plan.allocator import allocate
+from onnxq.plan.budget import Budget
+from onnxq.plan.defaults import Choices
+from onnxq.train.checkpoint import Checkpoint, Score, State, Watch
+from onnxq.train.fixed import FixedTrainer, Footing
+from onnxq.train.fractional import WIDTHS, FractionalTrainer, GlidingTrainer
+from onnxq.train.ladders import Ladders, Rungs
+from onnxq.train.loop import train
+from onnxq.train.objective import Objective
+from onnxq.train.widths import LASTING_SHARE, Dial, Dials
+
+Model = TypeVar("Model", bound=Quantization)
+_SEARCHING_SHARE = 3  # one epoch in three
+_FRACTIONAL_KEY, _FRACTIONAL_VERSION = "onnxq.fractional", 1
+
+
+@dataclass(frozen=True, kw_only=True)
+class Searched(Trained):
+    fractional_widths: Mapping[str, Mapping[str, float]]  # by layer: weight_bits and input_bits
+    fractional_output: Path | None
+
+    def training_sections(self) -> list[Section]:
+        widths = [widths_section(self)] if self.fractional_widths else []
+        return [*super().training_sections(), *widths]
+
+    def to_json(self) -> dict[str, object]:
+        widths = {
+            name: {side: round(width, 3) for side, width in sides.items()}
+            for name, sides in self.fractional_widths.items()
+        }
+        return super().to_json() | {"fractional_widths": widths}
+
+
+def search(
+    model: ModelSource,
+    data: DataSource | None = None,
+    output: PathLike | None = None,
+    **options: Any,
+) -> Searched:
+    """Learn each layer's widths within a budget, train at those, and measure the written file.
+
+    The options are those of the command, with underscores. Without `output`, the result holds the
+    model. Raises InputError for bad input.
+    """
+    chosen = resolve(SearchOptions, {"data": data, "output": output, **options})
+    if chosen.budget is None:
+        raise InputError("A search needs a budget: --average-bits, --size or --bitops.")
+    conversion, checkpoint = begin_run(model, chosen, _fractional_outputs(chosen.save_fractional))
+    job, course, kept = conversion.job, plan_course(conversion, chosen, checkpoint), checkpoint.kept
+    share = kept("lasting_share", float, lambda: LASTING_SHARE)
+
+    @cache
+    def fit() -> tuple[Allocation, Built]:
+        first = allocate_bits(conversion, chosen, chosen.bit_choices is None, share)
+        return _within_budget(conversion, first, lambda choices: build(job, choices.plan))
+
+    allocation = kept("allocation", Allocation, lambda: fit()[0])
+    start = fitted_start(checkpoint, lambda: fit()[1])
+    dials = _dials(conversion, allocation.choices, allocation.budget, share)
+    base = first_trainer(job, start, course, chosen)
+    ladders = Ladders.of(base, kept("rungs", Rungs, lambda: Rungs.of(base, dials, start.gains)))
+    per_epoch = course.steps_per_epoch
+    searching, gliding, settling = kept(
+        "steps", tuple[int, int, int], lambda: _phase_steps(chosen.epochs, per_epoch)
+    )
+    score = partial(_score, conversion, course.objective, allocation.budget)
+    first = kept("first_score", Score, lambda: score(start))
+
+    searcher = FractionalTrainer(ladders, dials, searching)
+    found = train(searcher, course, searching, "Searching widths", later=gliding + settling)
+    if chosen.save_fractional:
+        _save_fractional(searcher, found.state, chosen.save_fractional)
+
+    rounded = kept(
+        "rounded", Choices, lambda: _rounded(conversion, searcher, found.state, allocation)
+    )
+    glider = GlidingTrainer(
+        searcher, found.state, replace(dials, plan=rounded.plan).start(), gliding
+    )
+    glided = train(glider, course, gliding, "Rounding widths", earlier=searching, later=settling)
+
+    choices, trainer = _last_trainer(
+        searcher, glided.state, rounded, allocation.choices, score, checkpoint
+    )
+    watch = Watch(trainer.quantization, score, first)
+    end = train(trainer, course, settling, "Training", watch, earlier=searching + gliding)
+
+    def ending() -> Ending:
+        final = trainer.quantization(end.best) if end.best else start
+        own = choices if end.best else allocation.choices
+        notes = trainer.notes()
+        if own.plan != rounded.plan:
+            notes.append(
+                "The allocator's widths scored better than the searched ones, and were kept."
+            )
+        settled, size = replace(allocation, choices=own), written_size(conversion, final)
+        outcome = outcome_of(conversion, settled, final, size)
+        return Ending(final, own, notes, trainer.can_learn, outcome)
+
+    kind = partial(
+        Searched,
+        lr=trainer.lr,
+        fractional_widths=dials.by_layer(found.state[WIDTHS]),
+        fractional_output=chosen.save_fractional,
+    )
+    return deliver_trained(kind, conversion, course, start, first, [found, glided, end], ending)
+
+
+def _phase_steps(epochs: int, per_epoch: int) -> tuple[int, int, int]:
+    """Of searching, rounding and training. The first and the last get a whole epoch at least."""
+    searching = max(epochs // _SEARCHING_SHARE, 1) * per_epoch
+    left = max(epochs * per_epoch - searching, per_epoch)
+    gliding = min(searching // 2, left - per_epoch)
+    return searching, gliding, left - gliding
+
+
+def _dials(conversion: Conversion, choices: Choices, budget: Budget, share: float) -> Dials:
+    """The widths that the user left open. Shared weights do not train, and keep the allocator's."""
+    layers, given = find_layers(conversion.job.graph), conversion.choices
+    weights = {n for n in given.open_weights if len(budget.widths) > 1 and not layers[n].shared}
+    inputs = given.open_inputs if len(budget.input_widths) > 1 else frozenset()
+    sides = {"weight_bits": weights, "input_bits": inputs}
+    dials = tuple(Dial(name, side) for name in layers for side in sides if name in sides[side])
+    return Dials(dials, choices.plan, budget, share)
+
+
+def _layers_on(dials: Dials, side: str) -> frozenset[str]:
+    return frozenset(dial.layer for dial in dials.dials if dial.side == side)
+
+
+def _rounded(
+    conversion: Conversion, searcher: FractionalTrainer, state: State, first: Allocation
+) -> Choices:
+    dials, layers = searcher.dials, find_layers(conversion.job.graph)
+    losses = dials.rounding_losses(state[WIDTHS], first.losses)
+    given = replace(
+        first.choices,
+        open_weights=_layers_on(dials, "weight_bits"),
+        open_inputs=_layers_on(dials, "input_bits"),
+    )
+    choices = allocate(layers, given, dials.budget, losses)
+    opened = replace(conversion, choices=given)
+
+    def carried(trial: Choices) -> Quantization:
+        return searcher.at_whole_widths(state, trial.plan).first_model()
+
+    return _within_budget(opened, Allocation(choices, dials.budget, losses), carried)[0].choices
+
+
+def _last_trainer(
+    searcher: FractionalTrainer,
+    state: State,
+    rounded: Choices,
+    first: Choices,
+    score: Callable[[Quantization], Score],
+    checkpoint: Checkpoint,
+) -> tuple[Choices, FixedTrainer]:
+    """What to go on from: the searched weights, a new fit at their widths, or the first model.
+
+    With few samples, a fit may be better than training, and the allocator better than the search.
+    """
+    base = searcher.ladders.base
+
+    def offers() -> Iterator[tuple[Choices, FixedTrainer]]:
+        yield rounded, searcher.at_whole_widths(state, rounded.plan)
+        yield first, base
+        if rounded.plan != first.plan:
+            fitted = build(base.job, rounded.plan)
+            yield rounded, FixedTrainer.of(base.job, fitted, base.objective, base.rates)
+
+    def rank(offer: tuple[Choices, FixedTrainer]) -> tuple[float, ...]:
+        trainer = offer[1]
+        return checkpoint.rank(
+            "Training", trainer.start(), lambda s: score(trainer.quantization(s))
+        )
+
+    if checkpoint.holds("last_footing"):  # and so a state that counts from it
+        footing = checkpoint.stored("last_footing", Footing)
+        trainer = FixedTrainer.on(base.job, footing, base.objective, base.rates)
+        return checkpoint.stored("last_choices", Choices), trainer
+    choices, trainer = min(offers(), key=rank)
+    checkpoint.keep("last_choices", choices)
+    checkpoint.keep("last_footing", trainer.footing)
+    return choices, trainer
+
+
+def _within_budget(
+    conversion: Conversion, allocation: Allocation, make: Callable[[Choices], Model]
+) -> tuple[Allocation, Model]:
+    """The model for the allocation's choices, or for narrower ones if its file is too large."""
+    choices, budget, losses = allocation.choices, allocation.budget, allocation.losses
+    while True:
+        model = make(choices)
+        if budget.kind != "size" or (size := written_size(conversion, model)) <= budget.limit:
+            return Allocation(choices, budget, losses), model
+        budget = corrected(budget, choices.plan, size)
+        narrower = allocate(find_layers(conversion.job.graph), conversion.choices, budget, losses)
+        if narrower.plan == choices.plan:
+            raise out_of_reach(conversion, budget, size)
+        choices = narrower
+
+
+def _score(
+    conversion: Conversion, objective: Objective, budget: Budget, model: Quantization
+) -> Score:
+    """Equal numbers are stored once, so training can add a few bytes. Past the limit, it loses."""
+    if budget.kind == "size" and written_size(conversion, model) > budget.limit:
+        return Score(math.inf)
+    return held_back_score(conversion, objective, model)
+
+
+def _fractional_outputs(path: Path | None) -> list[Output]:
+    def is_own(file: Path) -> bool:
+        entries = onnx.load(file, "protobuf", load_external_data=False).metadata_props
+        return any(entry.key == _FRACTIONAL_KEY for entry in entries)
+
+    return [Output(path, "a model at fractional widths", is_own)] if path else []
+
+
+def _save_fractional(searcher: FractionalTrainer, state: State, path: Path) -> None:
+    job = searcher.ladders.base.job
+    record = {"version": _FRACTIONAL_VERSION, "layers": searcher.dials.by_layer(state[WIDTHS])}
+    metadata = {**job.metadata, _FRACTIONAL_KEY: json.dumps(record)}
+    with staged(path) as draft:
+        save_model(searcher.as_it_stands(state), job.original, draft, metadata)

@@ -1,0 +1,190 @@
+"""`onnxq sensitivity`."""
+
+import zipfile
+from collections.abc import Mapping
+from dataclasses import asdict, dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from onnxq.calibrate.samples import Samples, example_feed, float_shapes
+from onnxq.calibrate.specs import check_kinds
+from onnxq.commands.conversion import layers_to_quantize
+from onnxq.commands.inputs import open_samples
+from onnxq.commands.outputs import check_outputs, plan_outputs, report_outputs, sensitivity_outputs
+from onnxq.commands.sensitivity_page import sensitivity_page
+from onnxq.data import DataSource
+from onnxq.files import PathLike, staged
+from onnxq.graph.interface import Array
+from onnxq.graph.layers import Layer, find_layers
+from onnxq.graph.read import ModelSource, model_files, read_model
+from onnxq.job import faithful_graph
+from onnxq.options.commands import SensitivityOptions
+from onnxq.options.config import resolve
+from onnxq.options.groups import SAMPLES
+from onnxq.page.command import command_for
+from onnxq.page.content import write_page
+from onnxq.plan.sensitivity import Granularity, Loss, Reduction, pooled, weight_derivatives
+from onnxq.plan.threshold import DEFAULT_BITS, Change, Rule, apply_rule, percentile
+from onnxq.prepare import prepare
+from onnxq.progress import announce
+from onnxq.spec.plan import Plan, WeightBits, mean_bits, widths_used
+from onnxq.spec.plan_file import load_plan, masks_path, save_plan
+from onnxq.verify.equivalence import Reference
+
+_VERSION = {"onnxq.version": np.array(1)}
+
+
+@dataclass(frozen=True)
+class LayerSensitivity:
+    name: str
+    op: str
+    weights: int
+    value: float  # the mean over its weights
+    largest: float  # of its entries: the layer itself, its channels or its weights
+    largest_at: tuple[int, ...]  # that entry's index
+    no_gradient: str | None  # the op with no rule, where the value is from measured forward error
+    above: float | None = None  # percent of its entries that are at or above the threshold
+    bits: str | None = None  # in the plan
+
+
+@dataclass(frozen=True)
+class Sensitivity:
+    loss: Loss
+    reduce: Reduction
+    per: Granularity
+    samples: int
+    layers: tuple[LayerSensitivity, ...]  # the most sensitive first
+    values: Mapping[str, Array]  # by layer: a scalar, one per channel, or in the weight's shape
+    saved: Path | None
+    threshold: float | None = None  # as a value, also where it was given as a percentile
+    plan: Plan | None = None
+    output: Path | None = None
+    changes: tuple[Change, ...] | None = None  # to the plan that was started from
+    left_alone: tuple[str, ...] = ()  # layers that would mix more precisions than a plan can hold
+
+    def to_json(self) -> dict[str, object]:
+        plain = ("loss", "reduce", "per", "samples", "threshold", "left_alone")
+        return {name: getattr(self, name) for name in plain} | {
+            "layers": [asdict(layer) for layer in self.layers],
+            "saved": self.saved and str(self.saved),
+            "output": self.output and str(self.output),
+            "changes": self.changes and [self._change(change) for change in self.changes],
+        }
+
+    def _change(self, change: Change) -> dict[str, object]:
+        listed = np.flatnonzero(change.entries).tolist() if self.per == "channel" else None
+        return {
+            "layer": change.layer,
+            "before": bits_text(change.before),
+            "after": bits_text(change.after),
+            "entries": int(change.entries.sum()),
+            "channels": listed,
+        }
+
+
+def sensitivity(
+    model: ModelSource,
+    data: DataSource | None = None,
+    output: PathLike | None = None,
+    **options: Any,
+) -> Sensitivity:
+    """Rank the layers by the loss's derivative at their weights, and with a threshold make a plan.
+
+    The options are those of the command, with underscores; `--from` is `from_`.
+    """
+    chosen = resolve(SensitivityOptions, {"data": data, "output": output, **options})
+    source = chosen.require("data")
+    read = [chosen.from_, masks_path(chosen.from_)] if chosen.from_ else []
+    written = sensitivity_outputs(chosen.save) + report_outputs(chosen.report)
+    files = model_files(model)
+    inputs = [*files, source, chosen.config, *read]
+    check_outputs(written + plan_outputs(chosen.output), inputs, chosen.overwrite)
+    announce("Preparing the model")
+    original = read_model(model)
+    check_kinds(chosen.output_kind, original.proto)
+    graph = prepare(original)
+    layers = layers_to_quantize(graph)
+    start = load_plan(chosen.from_, layers) if chosen.from_ else None
+    drawn = open_samples(
+        source,
+        chosen,
+        [original.proto],
+        chosen.max_samples or SAMPLES,
+        chosen.seed,
+        runnable=original,
+    )
+    graph = faithful_graph(original, graph, Reference(original, drawn))[0]
+    layers, shapes = find_layers(graph), float_shapes(graph, example_feed(drawn))
+    samples = Samples.read(graph, shapes, drawn, 1, chosen.seed, chosen.output_kind)
+
+    found = weight_derivatives(graph, samples, drawn, chosen.loss, chosen.reduce)
+    values = {name: pooled(layer, found.of[name], chosen.per) for name, layer in layers.items()}
+    rows = [_row(layer, values[name], found.blocked.get(name)) for name, layer in layers.items()]
+    ranked = tuple(sorted(rows, key=lambda row: -row.value))
+    result = Sensitivity(
+        found.loss, chosen.reduce, chosen.per, len(drawn), ranked, values, chosen.save
+    )
+    if chosen.threshold:
+        result = _with_plan(result, layers, _rule(chosen, values), start)
+    if chosen.save:
+        _save(values, chosen.save)
+    if chosen.output and result.plan is not None:
+        save_plan(result.plan, chosen.output)
+    result = replace(result, output=chosen.output)
+    if chosen.report:
+        path = files[0] if files else None
+        write_page(sensitivity_page(result, path, command_for(chosen, [path])), chosen.report)
+    return result
+
+
+def bits_text(bits: WeightBits | None) -> str:
+    if len(widths := sorted(widths_used(bits))) > 1:
+        return f"{'/'.join(map(str, widths))} (mean {mean_bits(bits):.2f})"
+    return str(widths[0] if widths else bits or DEFAULT_BITS)
+
+
+def _row(layer: Layer, values: Array, cause: str | None) -> LayerSensitivity:
+    where = tuple(int(index) for index in np.unravel_index(values.argmax(), values.shape))
+    mean = float(values.mean(dtype=np.float64))
+    return LayerSensitivity(
+        layer.name, layer.op, layer.weight.size, mean, float(values[where]), where, cause
+    )
+
+
+def _rule(options: SensitivityOptions, values: Mapping[str, Array]) -> Rule:
+    amount, is_percentile = options.require("threshold")
+    above, below = (options.low, options.high) if options.invert else (options.high, options.low)
+    threshold = percentile(values, amount) if is_percentile else amount
+    return Rule(threshold, None if options.only_below else above, below)
+
+
+def _with_plan(
+    result: Sensitivity, layers: Mapping[str, Layer], rule: Rule, start: Plan | None
+) -> Sensitivity:
+    ruling = apply_rule(layers, result.values, rule, start)
+    rows = tuple(
+        replace(
+            row,
+            above=100 * float(np.mean(result.values[row.name] >= rule.threshold)),
+            bits=bits_text(ruling.plan[row.name].weight_bits if row.name in ruling.plan else None),
+        )
+        for row in result.layers
+    )
+    return replace(
+        result,
+        layers=rows,
+        threshold=rule.threshold,
+        plan=ruling.plan,
+        changes=None if start is None else ruling.changes,
+        left_alone=ruling.left_alone,
+    )
+
+
+def _save(values: Mapping[str, Array], path: Path) -> None:
+    """Not with numpy.savez, which takes a layer called `file` for its own argument."""
+    with staged(path) as draft, zipfile.ZipFile(draft, "w") as archive:
+        for name, array in {**_VERSION, **values}.items():
+            with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
+                np.lib.format.write_array(member, array)

@@ -1,0 +1,199 @@
+"""The result of `finetune` and `search`."""
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import asdict, dataclass
+from functools import partial
+from typing import TypeVar
+
+from onnxq.commands.attempts import failures_of, written_failures
+from onnxq.commands.conversion import Conversion
+from onnxq.commands.delivery import Quantized, deliver
+from onnxq.commands.migration import migration_notes
+from onnxq.commands.outcome import Outcome
+from onnxq.commands.state_verdict import ruin_of
+from onnxq.commands.training_page import training_section
+from onnxq.job import Built
+from onnxq.page.content import Section
+from onnxq.plan.defaults import Choices
+from onnxq.plan.fallback import Attempt
+from onnxq.train.checkpoint import Position, Score
+from onnxq.train.loop import Course
+from onnxq.train.stored import StoredModel
+from onnxq.verify.fidelity import Fidelity
+
+# The last fall is steep if it is this share both of the loss before it and of the whole fall.
+_STEEP = 0.1
+_FITTED_KEPT = "so the fitted model that it began with was kept."
+
+
+def progress_notes(first: Score, end: Position, can_learn: bool, size_limited: bool) -> list[str]:
+    """`can_learn` says whether a gradient reaches any quantized weight."""
+    if not end.scores:
+        return []
+    if end.best is None and not can_learn:
+        return [
+            "Nothing could be trained: every layer has float weights, or no gradient reaches it."
+        ]
+    if not math.isfinite(end.scores[-1].loss):
+        kept = _FITTED_KEPT if end.best is None else "so the best earlier one was kept."
+        if size_limited:
+            return [f"The last trained model was over --size or had diverged, {kept}"]
+        return [
+            "Training diverged: its last model could not run or had no finite loss, "
+            f"{kept} Try a lower --lr."
+        ]
+    if end.best is None:
+        return [_why_none_was_kept(first, end.scores)]
+    before, last = (first, *end.scores)[-2:]
+    fall = before.loss - last.loss
+    if last == end.best_score and fall > _STEEP * max(before.loss, first.loss - last.loss):
+        return [
+            f"The loss was still falling at the end, from {before.loss:.4g} to {last.loss:.4g}. "
+            "More --epochs may give a better model."
+        ]
+    return []
+
+
+def _why_none_was_kept(first: Score, scores: Sequence[Score]) -> str:
+    lowest = min(scores, key=lambda score: score.loss)
+    if lowest.loss < first.loss and lowest.top1 is not None and first.top1 is not None:
+        return (
+            f"Training lowered the loss from {first.loss:.4g} to {lowest.loss:.4g}, but also top-1 "
+            f"from {first.top1:.1f}% to {lowest.top1:.1f}%, {_FITTED_KEPT} Give more samples or "
+            "more --epochs."
+        )
+    if all(score == first for score in scores):
+        return (
+            f"Training left the loss exactly as it was, {_FITTED_KEPT} Try a higher --lr or more "
+            "--epochs."
+        )
+    return (
+        f"Training did not improve the loss, {_FITTED_KEPT} Give more samples, or try a lower --lr."
+    )
+
+
+Result = TypeVar("Result", bound="Trained")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Trained(Quantized):
+    """A trained model, measured against the float one on the held-back samples."""
+
+    loss: str
+    training_samples: int
+    steps: int
+    lr: float | None = None  # given or measured
+    epoch_losses: tuple[float, ...]  # on the training samples
+    scores: tuple[Score, ...]  # of each held-back check
+    first_score: Score  # of the model that training began with
+    score: Score  # of the model that was kept
+    loss_epochs: tuple[float, ...] = ()  # how far the run was at each of `epoch_losses`
+    score_epochs: tuple[float, ...] = ()  # and at each of `scores`
+
+    @property
+    def _origin_text(self) -> str:
+        if self.has_learned:
+            return f"Trained on {self.training_samples} samples"
+        return super()._origin_text
+
+    @property
+    def has_learned(self) -> bool:
+        return self.score != self.first_score
+
+    def training_sections(self) -> list[Section]:
+        return [training_section(self)] if self.steps else []
+
+    def to_json(self) -> dict[str, object]:
+        def finite(loss: float) -> float | None:
+            return round(loss, 6) if math.isfinite(loss) else None
+
+        def shown(score: Score) -> dict[str, object]:
+            return asdict(score) | {"loss": finite(score.loss)}
+
+        return super().to_json() | {
+            "loss": self.loss,
+            "training_samples": self.training_samples,
+            "steps": self.steps,
+            "lr": self.lr,
+            "epoch_losses": [finite(loss) for loss in self.epoch_losses],
+            "scores": [shown(score) for score in self.scores],
+            "first_score": shown(self.first_score),
+            "score": shown(self.score),
+        }
+
+
+@dataclass(frozen=True)
+class Ending:
+    """What a run came to. A finished checkpoint holds it, and needs no trainer to make it again."""
+
+    model: StoredModel
+    choices: Choices
+    notes: Sequence[str] = ()
+    can_learn: bool = True
+    budget: Outcome | None = None
+
+
+def deliver_trained(
+    kind: Callable[..., Result],
+    conversion: Conversion,
+    course: Course,
+    start: Built,
+    first: Score,
+    phases: Sequence[Position],
+    end: Callable[[], Ending],
+) -> Result:
+    """If the kept model is ruined, the fitted `start` shows where the error comes from."""
+    checkpoint, last = course.checkpoint, phases[-1]
+    ending, score = checkpoint.kept("ending", Ending, end), last.best_score or first
+    checkpoint.flush()
+    quantization, choices, budget = ending.model, ending.choices, ending.budget
+    size_limited = budget is not None and budget.kind == "size"
+    notes = [
+        *([f"Resumed from {checkpoint.path}."] if checkpoint.resumed else []),
+        *migration_notes(checkpoint, score),
+        *ending.notes,
+        *progress_notes(first, last, ending.can_learn, size_limited),
+    ]
+    health = conversion.guard.examine(quantization)
+    failures = []
+    if not course.objective.labelled:  # with labels, moving away from the float model is the aim
+        failures = failures_of(conversion, Attempt(choices, start, health, ()))
+
+    def judge(found: Fidelity) -> tuple[list[str], list[str]]:
+        if not course.objective.labelled:
+            return [], [] if failures else written_failures(conversion, choices.plan, found)
+        ruin = ruin_of(choices.plan, found)
+        return [], [ruin, "Give more bits, more --epochs or more samples."] if ruin else []
+
+    loss_epochs, score_epochs = _timeline(phases, course.steps_per_epoch)
+    trained = partial(
+        kind,
+        loss=course.objective.loss,
+        training_samples=len(course.data),
+        steps=sum(phase.step for phase in phases),
+        epoch_losses=tuple(loss for phase in phases for loss in phase.losses),
+        scores=last.scores,
+        first_score=first,
+        score=score,
+        loss_epochs=loss_epochs,
+        score_epochs=score_epochs,
+    )
+    return deliver(
+        trained, conversion, quantization, choices, health, notes, failures, budget, judge
+    )
+
+
+def _timeline(
+    phases: Sequence[Position], per_epoch: int
+) -> tuple[tuple[float, ...], tuple[float, ...]]:
+    """The epochs done at each mean loss, and at each check. A phase may end within an epoch."""
+    losses: list[float] = []
+    checks: list[float] = []
+    done = 0.0
+    for phase in phases:
+        length = phase.step / per_epoch
+        losses += [done + min(n + 1, length) for n in range(len(phase.losses))]
+        checks = [done + step / per_epoch for step in phase.checks]
+        done += length
+    return tuple(losses), tuple(checks)

@@ -1,0 +1,236 @@
+"""What `finetune` and `search` share: starting or resuming a run, and the held-out score."""
+
+import math
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+
+from onnxq.calibrate.samples import Samples, example_feed, float_shapes
+from onnxq.calibrate.sensitivity import Gains
+from onnxq.calibrate.statistics import survey
+from onnxq.commands.conversion import Conversion, check_paths, start_conversion
+from onnxq.commands.identity import changed_between, identity_of
+from onnxq.commands.inputs import open_samples, scheme_for
+from onnxq.commands.migration import migrate
+from onnxq.commands.outputs import Output
+from onnxq.data import Dataset
+from onnxq.data.labels import IGNORED, LabelTally
+from onnxq.errors import InputError, LabelError
+from onnxq.graph.interface import Array
+from onnxq.graph.pinning import pin_inputs, pin_outputs
+from onnxq.graph.read import ModelSource, read_model
+from onnxq.job import Built, Job, Quantization
+from onnxq.options.commands import TrainingOptions
+from onnxq.options.groups import SAMPLES
+from onnxq.plan.defaults import Choices
+from onnxq.plan.guard import Guard
+from onnxq.progress import announce
+from onnxq.runtime.session import RuntimeFailure, Session
+from onnxq.train.checkpoint import (
+    VERSION,
+    Checkpoint,
+    Score,
+    another_run,
+    is_checkpoint,
+    read_checkpoint,
+)
+from onnxq.train.fixed import FixedTrainer, Footing, with_rate
+from onnxq.train.loop import Course
+from onnxq.train.objective import Aim, Objective, Teacher
+from onnxq.train.stored import StoredGraph, StoredModel
+from onnxq.train.student import Rates
+from onnxq.verify.compare import Subject
+from onnxq.verify.equivalence import Reference
+from onnxq.verify.fidelity import real_rows
+
+_TALLIED = 4096  # samples: a few for each of a thousand classes
+
+
+def check_task(objective: Objective, data: Dataset, piece: int, new_task: bool) -> None:
+    """Refuse labels that would teach nothing, or undo what the model knows."""
+    if all((labels == IGNORED).all() for labels in _labels(data)):
+        raise LabelError(
+            f"Every label in {data.origin} is {IGNORED}, which marks one to ignore. Give real "
+            "labels, or use --loss kl or mse."
+        )
+    if new_task:
+        return
+    tally, name = LabelTally(), objective.outputs[0]
+    for lesson in objective.teacher.lessons(data.take(_TALLIED), piece, (name,)):
+        assert objective.classes and lesson.batch.labels is not None
+        scores = real_rows(lesson.expected[name], lesson.batch)
+        if (top := objective.classes.top(scores)).size == lesson.batch.labels.size:
+            tally.add(top, lesson.batch.labels)  # the loss names labels that do not fit
+    if fault := tally.fault():
+        raise LabelError(f"{fault} If the model is to learn other classes, give --new-task.")
+
+
+def refuse_ignored(data: Dataset) -> None:
+    if any((labels == IGNORED).any() for labels in _labels(data)):
+        raise InputError(
+            f"{data.origin} marks labels to ignore with {IGNORED}, and the integer step counts "
+            "every one. Give each position its class, or use finetune without --integer."
+        )
+
+
+def _labels(data: Dataset) -> Iterator[Array]:
+    return (part.labels for part in data.parts if part.labels is not None)
+
+
+_LARGEST_BATCH, _SMALLEST_BATCH = 64, 8
+_FEWEST_STEPS = 32  # in an epoch, where the data allows
+
+
+@dataclass(frozen=True)
+class _Setup:
+    """What a conversion decided, for a run that is resumed."""
+
+    graph: StoredGraph  # prepared
+    choices: Choices
+    metadata: Mapping[str, str]
+    calibration_samples: int
+    piece: int
+
+
+@dataclass(frozen=True)
+class _Fitted:
+    model: StoredModel
+    errors: tuple[float, ...]  # in the order of the sites
+    gains: Gains
+
+
+def begin_run(
+    model: ModelSource, options: TrainingOptions, outputs: Sequence[Output] = ()
+) -> tuple[Conversion, Checkpoint]:
+    """A new conversion, or the one that the checkpoint holds. Refuses another run's."""
+    if (path := options.checkpoint) is None:
+        return start_conversion(model, options, (*outputs,), training=True), Checkpoint()
+    outputs = (Output(path, "a whole checkpoint", is_checkpoint), *outputs)
+    check_paths(model, options, outputs)
+    stored, arrays = read_checkpoint(path) if is_checkpoint(path) else (None, {})
+    if stored:
+        announce(f"Resuming from {path}")
+    if stored and stored["version"] == VERSION:
+        checkpoint = Checkpoint.holding(path, stored)
+        return _resumed(model, options, checkpoint), checkpoint
+    conversion, shipped = (
+        start_conversion(model, options, outputs, training=True),
+        read_model(model),
+    )
+    if stored:
+        conversion, checkpoint = migrate(stored, arrays, conversion, options, shipped)
+    else:
+        checkpoint = Checkpoint(path, identity_of(options, shipped, conversion))
+    job, choices = conversion.job, conversion.choices
+    setup = _Setup(job.graph, choices, job.metadata, job.samples.count, piece_size(conversion))
+    checkpoint.keep("setup", setup)
+    return conversion, checkpoint
+
+
+def _resumed(model: ModelSource, options: TrainingOptions, checkpoint: Checkpoint) -> Conversion:
+    source, shipped, seed = options.require("data"), read_model(model), options.seed
+
+    def check_identity(conversion: Conversion | None = None) -> None:
+        identity = identity_of(options, shipped, conversion)
+        if changed := changed_between(checkpoint.record.identity, identity, options):
+            raise another_run(checkpoint.path, changed)
+
+    check_identity()  # first, since another model would not even take the data
+    setup = checkpoint.stored("setup", _Setup)
+    graph, original = setup.graph, pin_inputs(shipped, dict(options.input_shape))
+    original = pin_outputs(original, graph) if options.input_shape else original
+    announce("Reading the data")
+    data = open_samples(source, options, [original.proto], seed=seed, runnable=original).shuffled(
+        seed
+    )
+    example, (seen, held_back) = example_feed(data), data.hold_back(seed)
+    shapes = float_shapes(graph, example)
+    read = partial(Samples.read, graph, shapes, batch_size=setup.piece, seed=seed)
+    samples = read(seen.take(setup.calibration_samples), kinds=options.output_kind)
+    job = Job(
+        original,
+        graph,
+        example,
+        shapes,
+        samples,
+        survey(graph, samples),
+        scheme_for(options, original, graph, all_integer=True),
+        options.effort != "fast",
+        setup.metadata,
+        Reference(original, data),
+    )
+    if held_back:
+        samples = read(held_back.take(options.max_samples or SAMPLES), specs=samples.specs)
+    guard = Guard(job, samples)
+    reference = Subject.of(model, shipped)
+    conversion = Conversion(job, options, setup.choices, reference, seen, held_back, guard)
+    check_identity(conversion)
+    return conversion
+
+
+def plan_course(
+    conversion: Conversion, options: TrainingOptions, checkpoint: Checkpoint | None = None
+) -> Course:
+    job, data, checkpoint = conversion.job, conversion.seen, checkpoint or Checkpoint()
+    usual = min(max(len(data) // _FEWEST_STEPS, _SMALLEST_BATCH), _LARGEST_BATCH)
+    batch_size = checkpoint.kept("batch_size", int, lambda: options.batch_size or usual)
+    teacher = Teacher(job)
+    aim = checkpoint.kept("aim", Aim, lambda: Aim.of(options.loss, job, data, teacher))
+    objective = Objective(**vars(aim), teacher=teacher)
+    if objective.labelled and not checkpoint.resumed:
+        check_task(objective, data, piece_size(conversion), options.new_task)
+    return Course(data, objective, batch_size, options.seed, checkpoint)
+
+
+def fitted_start(checkpoint: Checkpoint, fit: Callable[[], Built]) -> Built:
+    """The model that the run began with."""
+
+    def fitted() -> _Fitted:
+        built = fit()
+        return _Fitted(built, tuple(built.errors[s] for s in built.placement.sites), built.gains)
+
+    kept = checkpoint.kept("start", _Fitted, fitted)
+    model, errors = kept.model, dict(zip(kept.model.placement.sites, kept.errors, strict=False))
+    return Built(model.lowered, model.placement, model.encodings, errors, kept.gains)
+
+
+def first_trainer(
+    job: Job, start: Quantization, course: Course, options: TrainingOptions
+) -> FixedTrainer:
+    kept, rates = course.checkpoint.kept, Rates(options.lr, options.momentum, options.weight_decay)
+    footing = kept("footing", Footing, lambda: Footing.of(job, start, course.objective))
+    trainer = FixedTrainer.on(job, footing, course.objective, rates)
+    lr = kept("lr", float, lambda: with_rate(trainer, course).lr)
+    return replace(trainer, rates=replace(rates, lr=lr))
+
+
+def piece_size(conversion: Conversion) -> int:
+    """How many samples run together."""
+    return max(conversion.job.samples.counts)
+
+
+def held_back_score(
+    conversion: Conversion, objective: Objective, quantization: Quantization
+) -> Score:
+    """Of the model as it would be written, on onnxruntime. One that cannot run is the worst."""
+    total, weight, hits, decisions = 0.0, 0.0, 0, 0
+    job = conversion.job
+    model = quantization.emitted(job.scheme).finish(job.samples.declared, objective.outputs)
+    try:
+        session = Session(model, arena=True)
+    except RuntimeFailure:
+        return Score(math.inf)
+    for lesson in objective.lessons(conversion.judging, piece_size(conversion)):
+        try:
+            got, labels = session.run(lesson.batch.feed), lesson.batch.labels
+        except RuntimeFailure:  # a diverged run's steps can be past a kernel's range
+            return Score(math.inf)
+        total += objective.measure(got, lesson)
+        weight += objective.weight(lesson)
+        if objective.labelled and objective.classes and labels is not None:
+            first = real_rows(got[objective.outputs[0]], lesson.batch)
+            hits += int(objective.classes.hits(first, labels).sum())
+            decisions += int((labels != IGNORED).sum())
+    if math.isnan(total):  # which would be neither better nor worse than another
+        return Score(math.inf)
+    return Score(total / (weight or 1), 100 * hits / decisions if decisions else None)

@@ -1,0 +1,120 @@
+"""From a float graph and a plan to a quantized model: lower, place, fit, emit."""
+
+from collections.abc import Iterator, Mapping, Set
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+
+import onnx_graphsurgeon as gs
+
+from onnxq.backends.onnx.records import ShortBiases, expose_codes
+from onnxq.backends.onnx.writer import emit
+from onnxq.calibrate.samples import Samples, float_shapes
+from onnxq.calibrate.sensitivity import Gains
+from onnxq.fit import fit
+from onnxq.graph.builder import Builder
+from onnxq.graph.interface import Feed, Shapes
+from onnxq.graph.program import Program
+from onnxq.graph.save import save_model
+from onnxq.lower.equalize import equalize
+from onnxq.lower.normalize_outputs import normalize_outputs
+from onnxq.lower.padding import pad_before_pools, pad_depthwise, pad_inputs
+from onnxq.lower.transposed import transposed_as_conv
+from onnxq.place.quantizers import place
+from onnxq.prepare import load_standard, run_passes
+from onnxq.spec.model import Encodings, Lowered, Placement, Site
+from onnxq.spec.plan import Plan
+from onnxq.spec.statistics import Survey
+from onnxq.spec.targets import Scheme
+from onnxq.verify.equivalence import Reference
+
+
+@dataclass(frozen=True)
+class Job:
+    """What stays the same while plans are tried."""
+
+    original: Program
+    graph: gs.Graph  # prepared
+    example: Feed
+    shapes: Shapes  # on the example
+    samples: Samples
+    survey: Survey
+    scheme: Scheme
+    thorough: bool
+    metadata: Mapping[str, str]
+    reference: Reference | None = None  # what each lowered graph must still compute
+
+
+@dataclass(frozen=True)
+class Quantization:
+    """All that the emitter needs, whether it was fitted or trained."""
+
+    lowered: Lowered
+    placement: Placement
+    encodings: Encodings
+
+    def emitted(self, scheme: Scheme) -> Builder:
+        return emit(self.lowered, self.placement, self.encodings, scheme)
+
+
+@dataclass(frozen=True)
+class Built(Quantization):
+    errors: dict[Site, float]  # each grid's squared error per batch, times its gain if it has one
+    gains: Gains
+
+
+def build(job: Job, plan: Plan) -> Built:
+    """The same job and plan always give the same result."""
+    lowered, placement = lower_and_place(job, plan)
+    encodings, errors, gains = fit(lowered, placement, job.samples, job.scheme, job.thorough)
+    return Built(lowered, placement, encodings, errors, gains)
+
+
+def faithful_graph(
+    original: Program, prepared: gs.Graph, reference: Reference
+) -> tuple[gs.Graph, frozenset[str]]:
+    """The prepared graph, made again without any pass that changed its results, and their names."""
+    start = partial(load_standard, original)
+    return reference.rewritten(start, run_passes, lambda graph: graph, prepared)
+
+
+def lower_and_place(job: Job, plan: Plan) -> tuple[Lowered, Placement]:
+    lowered, shapes = Lowered.of(job.graph, plan), job.shapes
+    if list(_run_lowerings(job, lowered, frozenset())):
+        if job.reference:
+            start, passes = partial(Lowered.of, job.graph, plan), partial(_run_lowerings, job)
+            lowered, _ = job.reference.rewritten(start, passes, lambda low: low.graph, lowered)
+        shapes = float_shapes(lowered.graph, job.example)
+    return lowered, place(lowered.graph, lowered.input_bits, shapes, job.scheme)
+
+
+def _run_lowerings(job: Job, lowered: Lowered, without: Set[str]) -> Iterator[str]:
+    """Pauses with its name after each pass that changed the graph."""
+    target, shapes = job.scheme.target, dict(job.shapes)
+    first = place(lowered.graph, lowered.input_bits, shapes, job.scheme)
+    closed = set(first.coded)
+    if job.scheme.integer_io:
+        closed |= {tensor.name for tensor in job.graph.inputs}
+    passes = [partial(equalize, lowered, job.survey, shapes, closed)]
+    if not all(spec.is_classes for spec in job.samples.specs.values()):  # which share their unit
+        passes.append(partial(normalize_outputs, lowered, job.survey, job.scheme))
+    if target.reshape_layers:
+        passes += [
+            partial(pad_depthwise, lowered, shapes),
+            partial(transposed_as_conv, lowered, shapes),
+            partial(pad_inputs, lowered, target.pairs_per_tap),
+        ]
+    passes.append(partial(pad_before_pools, lowered.graph, first.reads.keys(), target))
+    return (run.func.__name__ for run in passes if run.func.__name__ not in without and run())
+
+
+def write(job: Job, quantization: Quantization, path: Path) -> None:
+    layers = quantization.encodings.layers
+    steps = {name: e.short_bias_step for name, e in layers.items() if e.short_bias_step}
+    model, original, metadata = quantization.emitted(job.scheme), job.original, dict(job.metadata)
+    if job.scheme.bias_bits and steps:
+        metadata |= ShortBiases(bits=job.scheme.bias_bits, steps=steps).to_metadata()
+    if job.scheme.integer_io:
+        original, ports = expose_codes(model, original)
+        metadata |= ports.to_metadata()
+    save_model(model, original, path, metadata)

@@ -1,0 +1,114 @@
+"""ConvTranspose, which has no integer kernel, as a Conv and a shuffle.
+
+Output position j × stride + p is Σ x[j − t] · w[t × stride + p] over t. So each phase p is an
+ordinary convolution, and the phases are channels that are then interleaved.
+"""
+
+import math
+
+import numpy as np
+import onnx_graphsurgeon as gs
+
+from onnxq.graph.edit import Editor, operand, tidy
+from onnxq.graph.interface import Array, Shapes, fixed_sizes
+from onnxq.graph.layers import Layer, find_layers
+from onnxq.graph.windows import Window, window_of
+from onnxq.spec.model import Lowered
+
+_TO_THE_END = np.iinfo(np.int64).max
+
+
+def transposed_as_conv(lowered: Lowered, shapes: Shapes) -> bool:
+    editor, layers = Editor(lowered.graph), find_layers(lowered.graph)
+    found = [layers[name] for name in lowered.input_bits if layers[name].op == "ConvTranspose"]
+    found = [layer for layer in found if has_fixed_padding(layer)]
+    for layer in found:
+        _rewrite(layer, shapes[layer.input.name][2:], lowered, editor)
+    tidy(lowered.graph)
+    return bool(found)
+
+
+def has_fixed_padding(layer: Layer) -> bool:
+    """With `output_shape`, the padding follows the input's size."""
+    return "output_shape" not in layer.node.attrs or _spatial_sizes(layer.input) is not None
+
+
+def _spatial_sizes(tensor: gs.Tensor) -> Array | None:
+    return fixed_sizes((tensor.shape or ())[2:])
+
+
+def weight_growth(layer: Layer) -> float:
+    """By how many times the rewrite multiplies the weights, in padding them with zeros."""
+    window = window_of(layer, layer.weight.shape[2:])
+    return math.prod(_taps(window) * window.strides) / layer.taps
+
+
+def _taps(window: Window) -> Array:
+    extent = (np.array(window.kernel) - 1) * window.dilations + 1
+    return -(-extent // window.strides)
+
+
+def _rewrite(layer: Layer, spatial: tuple[int, ...], lowered: Lowered, editor: Editor) -> None:
+    window, node, channels = window_of(layer, spatial), layer.node, layer.channels
+    strides, taps, phases = np.array(window.strides), _taps(window), math.prod(window.strides)
+    bits = lowered.weight_bits[layer.name]
+    narrowest = layer.rows(bits).min(-1)
+    lowered.weight_bits[layer.name] = _by_phase(layer, bits, window, narrowest)
+    lowered.phases[layer.name] = phases
+    weight = _by_phase(layer, layer.weight, window, np.zeros(narrowest.shape, np.float32))
+    if operand(node, 2) is not None:
+        editor.set_operand(node, 2, np.repeat(layer.bias, phases))
+    editor.set_operand(node, 1, weight)
+
+    # Whole strides of the cut at each end come off the Conv's padding, and a Slice takes the rest.
+    full = (spatial + taps - 1) * strides
+    cuts = np.array([window.begins, full - window.begins - window.output])
+    whole = np.minimum(cuts // strides, taps - 1)
+    starts, ends = cuts - whole * strides
+    node.op = "Conv"
+    node.attrs = {"group": layer.groups, "pads": (taps - 1 - whole).reshape(-1).tolist()}
+    output, node.outputs[0] = node.outputs[0], editor.variable()
+    if (sizes := _spatial_sizes(layer.input)) is not None:
+        node.outputs[0].shape = (None, None, *(sizes + taps - 1 - whole.sum(0)).tolist())
+    result = (
+        _interleave(node.outputs[0], channels, window.strides, editor)
+        if phases > 1
+        else node.outputs[0]
+    )
+    if starts.any() or ends.any():
+        stops = np.where(ends > 0, -ends, _TO_THE_END)
+        result = editor.add("Slice", result, starts, stops, np.arange(2, 2 + len(strides)))
+    result.inputs[0].outputs[0] = output
+
+
+def _by_phase(layer: Layer, values: Array, window: Window, fill: Array) -> Array:
+    """A ConvTranspose's weight as that of the Conv: [channels × phases, inputs, *taps]."""
+    taps, rank = _taps(window), len(window.kernel)
+    rows = np.moveaxis(layer.rows(values).reshape(layer.channels, *window.kernel, -1), -1, 1)
+    dense = np.empty((*rows.shape[:2], *(taps * window.strides)), values.dtype)
+    dense[...] = fill.reshape(-1, *[1] * (rank + 1))
+    filled = (
+        slice(0, (k - 1) * d + 1, d) for k, d in zip(window.kernel, window.dilations, strict=True)
+    )
+    dense[:, :, *filled] = rows
+    split = dense.reshape(*rows.shape[:2], *np.ravel([taps, window.strides], order="F"))
+    moved = split.transpose(0, *range(3, 2 + 2 * rank, 2), 1, *range(2, 2 + 2 * rank, 2))
+    return np.flip(moved.reshape(-1, rows.shape[1], *taps), tuple(range(2, 2 + rank))).copy()
+
+
+def _interleave(
+    phased: gs.Tensor, channels: int, strides: tuple[int, ...], editor: Editor
+) -> gs.Tensor:
+    rank = len(strides)
+    if rank == 2 and strides[0] == strides[1]:
+        return editor.add("DepthToSpace", phased, blocksize=strides[0], mode="CRD")
+    if (sizes := _spatial_sizes(phased)) is None:
+        sizes = editor.add("Shape", phased)
+        sizes = editor.add("Slice", sizes, np.array([2]), np.array([2 + rank]))
+    apart = editor.add("Concat", np.array([0, channels, *strides]), sizes, axis=0)
+    order = [0, 1, *(axis for a in range(rank) for axis in (2 + rank + a, 2 + a))]
+    moved = editor.add("Transpose", editor.add("Reshape", phased, apart), perm=order)
+    grown = editor.add("Mul", sizes, np.array(strides))
+    return editor.add(
+        "Reshape", moved, editor.add("Concat", np.array([0, channels]), grown, axis=0)
+    )

@@ -1,0 +1,87 @@
+"""Fixed-point scales, M × 2^-n, and an activation's scale and zero point."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Literal
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from onnxq.numerics import Array
+
+Scales = Literal["fixed", "pow2", "float"]
+Rounding = Callable[[Array], Array]
+
+# The product of two steps is a bias's step, and must stay a normal float32.
+SMALLEST_STEP = 2.0**-60
+_LEAST_SHARED_M = 4  # rounding up a smaller one would cost its channel much of its precision
+_FINEST_SHARE = 2.0**-32
+
+
+@dataclass(frozen=True)
+class StepForm:
+    scales: Scales = "fixed"
+    bits: int = 12  # of M, for fixed steps
+
+    @property
+    def fine(self) -> bool:
+        """Whether any value has a step of this form within 1%."""
+        return self.scales == "float" or (self.scales == "fixed" and self.bits >= 8)
+
+    def snap(self, steps: ArrayLike, rounding: Rounding = np.ceil) -> Array:
+        """Each step as the next one of this form, with an exponent of its own."""
+        wanted = np.maximum(np.asarray(steps, np.float64), SMALLEST_STEP)
+        if self.scales == "float":
+            return wanted.astype(np.float32)
+        bits = 1 if self.scales == "pow2" else self.bits
+        fraction, exponent = np.frexp(wanted)
+        return np.ldexp(rounding(np.ldexp(fraction, bits)), exponent - bits).astype(np.float32)
+
+    def snap_layer(self, steps: Array) -> Array:
+        """A layer's steps, rounded up. Fixed ones share one n, unless it would swamp them."""
+        if self.scales != "fixed":
+            return self.snap(steps)
+        _, exponent = np.frexp(self.snap(steps.max()))
+        unit = np.ldexp(1.0, exponent - self.bits)
+        shared = (np.ceil(steps / unit) * unit).astype(np.float32)
+        own = self.snap(np.maximum(steps, unit * _FINEST_SHARE))
+        return np.where(steps < _LEAST_SHARED_M * unit, own, shared)
+
+
+def as_fixed_point(step: float) -> tuple[int, int]:
+    """The smallest whole M, and the n, with step = M × 2^-n."""
+    multiplier, power = step.as_integer_ratio()
+    spare = (multiplier & -multiplier).bit_length() - 1 if multiplier else 0
+    return multiplier >> spare, power.bit_length() - 1 - spare
+
+
+@dataclass(frozen=True)
+class Grid:
+    """The values (code − zero_point) × step, for every code of `bits` bits."""
+
+    step: float
+    zero_point: int = 0
+    bits: int = 8
+    signed: bool = False
+
+    @property
+    def lowest(self) -> int:
+        return -(2 ** (self.bits - 1)) if self.signed else 0
+
+    @property
+    def highest(self) -> int:
+        return self.lowest + 2**self.bits - 1
+
+    @property
+    def dtype(self) -> type[np.int8] | type[np.uint8]:
+        return np.int8 if self.signed else np.uint8
+
+    def encode(self, values: Array) -> Array:
+        """Round half to even and saturate, as QuantizeLinear does."""
+        codes = np.rint(values / np.float32(self.step)) + self.zero_point
+        return np.clip(codes, self.lowest, self.highest).astype(self.dtype)
+
+    def decode(self, codes: Array) -> Array:
+        values = np.subtract(codes, self.zero_point, dtype=np.float32)
+        values *= np.float32(self.step)
+        return values

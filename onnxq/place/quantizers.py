@@ -1,0 +1,207 @@
+"""Placing the grids around the layers that the plan runs in integers."""
+
+from collections import Counter, defaultdict
+from collections.abc import Mapping
+
+import onnx_graphsurgeon as gs
+
+from onnxq.graph.edit import producer, variables
+from onnxq.graph.interface import Shapes
+from onnxq.graph.layers import layers_of
+from onnxq.graph.ops import Kernel, op_of
+from onnxq.place.kernels import data_operands, integer_capable, size, value_readers
+from onnxq.spec.model import Placement, Site
+from onnxq.spec.targets import Scheme
+
+_SHARING = (Kernel.MOVES, Kernel.CLAMPS)
+
+
+def place(
+    graph: gs.Graph, input_bits: Mapping[str, int], shapes: Shapes, scheme: Scheme
+) -> Placement:
+    """Integer arithmetic runs from each integer layer to the next, as far as there are kernels.
+
+    What leads only to an output stays float: a grid there would cost accuracy and buy little.
+    """
+    returned = {tensor.name for tensor in graph.outputs}
+    products = _integer_products(graph, input_bits, shapes, scheme)
+    sinks = {name for name in returned if name in shapes} if scheme.quantize_outputs else set()
+    entries = {t.name: t for t in graph.inputs if t.name in shapes and scheme.integer_io}
+    between = _between_products(graph, products, set(entries), sinks, shapes, scheme)
+
+    operands = {node.name: products.get(node.name) or data_operands(node) for node in graph.nodes}
+    integer = [node for node in graph.nodes if node.name in products or node.name in between]
+    nodes = {node.name: node for node in integer}
+    coded = {
+        t.name: t for node in integer for t in variables(node.outputs) if _codes(node, t, nodes)
+    }
+    coded |= {t.name: t for t in graph.outputs if t.name in sinks and producer(t) is not None}
+
+    def grid_readers(tensor: gs.Tensor) -> list[gs.Node | None]:
+        """Who sees the tensor's grid. None stands for the caller."""
+        held = tensor.name in coded or tensor.name in entries
+        found = [n for n in value_readers(tensor) if held or n.name in nodes]
+        return [*found, None] if tensor.name in returned and held else [*found]
+
+    sites: dict[str, Site] = {}
+    read = {t.name: t for node in integer for i in operands[node.name] for t in [node.inputs[i]]}
+    for group in _sharing_groups(coded | read | entries, integer):
+        inside = {tensor.name for tensor in group}
+        uses = [
+            (tensor, node)
+            for tensor in group
+            for node in grid_readers(tensor)
+            if node is None or node.name not in nodes or not _passes_on(node, inside)
+        ]
+        sites |= dict.fromkeys(inside, _site(group, uses, nodes, input_bits))
+
+    narrow: dict[tuple[str, int], Site] = {}
+
+    def site_read(node: gs.Node, tensor: gs.Tensor) -> Site:
+        bits = input_bits.get(node.name, 8)
+        if bits >= sites[tensor.name].bits:
+            return sites[tensor.name]
+        return narrow.setdefault((tensor.name, bits), Site((tensor,), bits))
+
+    reads = {n.name: {i: site_read(n, n.inputs[i]) for i in operands[n.name]} for n in integer}
+    return Placement(reads, *({name: sites[name] for name in held} for held in (coded, entries)))
+
+
+def float_ops(graph: gs.Graph, placement: Placement, shapes: Shapes) -> dict[str, int]:
+    """Besides layers: the ops that do float arithmetic, and all those from other domains."""
+    ops = Counter(
+        node.op
+        for node in graph.nodes
+        if node.name not in placement.reads
+        and not layers_of(node)
+        and op_of(node).kernel is not Kernel.MOVES
+        and (node.domain or any(tensor.name in shapes for tensor in node.outputs))
+    )
+    return dict(ops.most_common())
+
+
+def _integer_products(
+    graph: gs.Graph, input_bits: Mapping[str, int], shapes: Shapes, scheme: Scheme
+) -> dict[str, list[int]]:
+    """The convolutions and matrix products in integers, with the operands that are activations."""
+    products = {}
+    for node in graph.nodes:
+        if node.name in input_bits:
+            products[node.name] = [0]
+        elif scheme.all_integer and _multiplies_activations(node, shapes, scheme):
+            products[node.name] = [0, 1]
+    return products
+
+
+def _multiplies_activations(node: gs.Node, shapes: Shapes, scheme: Scheme) -> bool:
+    """As attention does."""
+    floats = all(tensor.name in shapes for tensor in node.inputs)
+    return (
+        node.op == "MatMul"
+        and floats
+        and not layers_of(node)
+        and node.name not in scheme.float_nodes
+    )
+
+
+def _between_products(
+    graph: gs.Graph,
+    products: Mapping[str, list[int]],
+    entries: set[str],
+    sinks: set[str],
+    shapes: Shapes,
+    scheme: Scheme,
+) -> set[str]:
+    """The other integer nodes: those fed codes, whose result is wanted as codes."""
+    capable = integer_capable(graph, shapes, scheme)
+    offered = set(entries)
+    fed = []
+    for node in graph.nodes:
+        if node.name in products:
+            if node.op != "MatMul":
+                offered.add(node.outputs[0].name)
+        elif node.name in capable:
+            data = variables(node.inputs[index] for index in data_operands(node))
+            largest = max(size(tensor, shapes) for tensor in data)
+            has_codes = any(t.name in offered and size(t, shapes) == largest for t in data)
+            # Padding is cheaper after the Q than before it.
+            if has_codes or (node.op == "Pad" and scheme.target.code_ops):
+                fed.append(node)
+                offered.update(tensor.name for tensor in node.outputs)
+
+    between: set[str] = set()
+    for node in reversed(fed):
+        wanted = any(
+            tensor.name in sinks
+            or any(n.name in products or n.name in between for n in value_readers(tensor))
+            for tensor in variables(node.outputs)
+        )
+        # A Conv has an output grid in any case, and that is finer for holding only what is kept.
+        trims = op_of(node).kernel is Kernel.CLAMPS and _is_convolution(producer(node.inputs[0]))
+        if wanted or trims:
+            between.add(node.name)
+    return between
+
+
+def _is_convolution(node: gs.Node | None) -> bool:
+    return node is not None and node.op == "Conv"
+
+
+def _codes(node: gs.Node, output: gs.Tensor, integer: Mapping[str, gs.Node]) -> bool:
+    """Whether an integer node writes codes. Matrix products can write floats directly."""
+    if node.op == "MatMul":
+        return False
+    must = not op_of(node).product or _is_convolution(node)
+    return must or any(reader.name in integer for reader in value_readers(output))
+
+
+def _sharing_groups(
+    tensors: Mapping[str, gs.Tensor], integer: list[gs.Node]
+) -> list[list[gs.Tensor]]:
+    """The tensors, grouped where a node passes a grid on unchanged."""
+    leader = {name: name for name in tensors}
+    for node in integer:
+        if op_of(node).kernel in _SHARING:
+            for tensor in variables(node.outputs):
+                leader[tensor.name] = leader[node.inputs[0].name]
+    groups: dict[str, list[gs.Tensor]] = defaultdict(list)
+    for name, tensor in tensors.items():
+        groups[leader[name]].append(tensor)
+
+    # What only a Concat reads would be rounded again to the joined grid: it takes that one at once.
+    for node in integer:
+        for tensor in variables(node.inputs) if node.op == "Concat" else ():
+            source, joined = leader[tensor.name], leader[node.outputs[0].name]
+            inside = {member.name for member in groups[source]}
+            ends = [
+                n for t in groups[source] for n in value_readers(t) if not _passes_on(n, inside)
+            ]
+            if source != joined and all(n is node for n in ends) and not _opener(groups[source]):
+                groups[joined] += groups.pop(source)
+                leader |= dict.fromkeys(inside, joined)
+    return list(groups.values())
+
+
+def _passes_on(node: gs.Node, group: set[str]) -> bool:
+    return any(tensor.name in group for tensor in node.outputs)
+
+
+def _opener(group: list[gs.Tensor]) -> gs.Node | None:
+    makers = (producer(tensor) for tensor in group)
+    return next((node for node in makers if node is not None and node.op == "HardSigmoid"), None)
+
+
+def _site(
+    group: list[gs.Tensor],
+    uses: list[tuple[gs.Tensor, gs.Node | None]],
+    integer: Mapping[str, gs.Node],
+    input_bits: Mapping[str, int],
+) -> Site:
+    tensors = tuple({tensor.name: tensor for tensor, _ in uses}.values()) or tuple(group)
+    if (opener := _opener(group)) is not None and opener.name in integer:
+        return Site(tensors, gate=opener, opened=True)
+    users = [node if node is not None and node.name in integer else None for _, node in uses]
+    if len(users) == 1 and users[0] is not None and op_of(users[0]).kernel is Kernel.GATES:
+        return Site(tensors, gate=users[0])
+    widths = [8 if node is None else input_bits.get(node.name, 8) for node in users]
+    return Site(tensors, max(widths, default=8))

@@ -1,0 +1,198 @@
+"""The widths with the least loss within a budget.
+
+This is the multiple-choice knapsack. It is solved exactly, with costs as whole numbers: a solver's
+tolerances would let a plan pass a limit of billions by a little.
+"""
+
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from itertools import pairwise
+
+import numpy as np
+
+from onnxq.graph.interface import Array
+from onnxq.graph.layers import Layer
+from onnxq.plan.budget import Budget, keepers
+from onnxq.plan.defaults import Choices
+from onnxq.spec.plan import LayerPlan, Plan
+
+_HALVINGS = 64
+
+
+@dataclass(frozen=True)
+class Menu:
+    costs: Array  # int64
+    losses: Array  # float64
+
+
+def best_picks(menus: Sequence[Menu], limit: int) -> list[int]:
+    """The index of each menu's option. Where nothing fits the limit, the cheapest ones."""
+    limit = max(limit, sum(int(menu.costs.min()) for menu in menus))
+    best = [int(np.lexsort((menu.costs, menu.losses))[0]) for menu in menus]
+    if _total(menus, best)[0] <= limit:
+        return best
+    price = _price(menus, limit)
+    start = _topped_up(menus, _at_price(menus, price), limit)
+    # At any price, loss = bound + Σ regrets + price × what is left unspent. So nothing with more
+    # regret than the gap between that bound and a known answer can beat that answer.
+    priced = [menu.losses + price * menu.costs for menu in menus]
+    least = sum(float(values.min()) for values in priced)
+    gap = _total(menus, start)[1] - (least - price * limit) + 1e-12 * abs(least)
+    return _search(menus, [values - values.min() for values in priced], gap, limit)
+
+
+def _search(menus: Sequence[Menu], regrets: Sequence[Array], gap: float, limit: int) -> list[int]:
+    """Menu by menu, keep the partial answers that no other beats in both cost and loss."""
+    allowed = [np.flatnonzero(regret <= gap) for regret in regrets]
+    reserved = sum(int(menu.costs[a].min()) for menu, a in zip(menus, allowed, strict=True))
+    cost, loss, regret = np.zeros(1, np.int64), np.zeros(1), np.zeros(1)
+    trail = []
+    for menu, own, options in zip(menus, regrets, allowed, strict=True):
+        reserved -= int(menu.costs[options].min())
+        cost, loss, regret = (
+            np.add.outer(so_far, more[options]).ravel()
+            for so_far, more in ((cost, menu.costs), (loss, menu.losses), (regret, own))
+        )
+        kept = np.flatnonzero((regret <= gap) & (cost <= limit - reserved))
+        kept = kept[np.lexsort((loss[kept], cost[kept]))]
+        kept = kept[loss[kept] < np.minimum.accumulate(np.append(np.inf, loss[kept][:-1]))]
+        cost, loss, regret = cost[kept], loss[kept], regret[kept]
+        trail.append(kept)
+    state, picks = len(cost) - 1, []
+    for kept, options in zip(reversed(trail), reversed(allowed), strict=True):
+        state, option = divmod(int(kept[state]), len(options))
+        picks.append(int(options[option]))
+    return picks[::-1]
+
+
+def _price(menus: Sequence[Menu], limit: int) -> float:
+    """The least loss per unit of cost at which the best bargains fit the limit."""
+    high = 2 * max(float(np.ptp(menu.losses)) for menu in menus)
+    low = high * 1e-40
+    for _ in range(_HALVINGS):
+        middle = float(np.sqrt(low) * np.sqrt(high))
+        fits = _total(menus, _at_price(menus, middle))[0] <= limit
+        low, high = (low, middle) if fits else (middle, high)
+    return high
+
+
+def _at_price(menus: Sequence[Menu], price: float) -> list[int]:
+    return [int(np.argmin(m.losses + price * (m.costs - m.costs.min()))) for m in menus]
+
+
+def _topped_up(menus: Sequence[Menu], picks: list[int], limit: int) -> list[int]:
+    """Spend what is left, menu by menu."""
+    spare, better = limit - _total(menus, picks)[0], []
+    for menu, pick in zip(menus, picks, strict=True):
+        extra = menu.costs - menu.costs[pick]
+        better.append(int(np.argmin(np.where(extra <= spare, menu.losses, np.inf))))
+        spare -= int(extra[better[-1]])
+    return better
+
+
+def _total(menus: Sequence[Menu], picks: Sequence[int]) -> tuple[int, float]:
+    chosen = list(zip(menus, picks, strict=True))
+    return sum(int(m.costs[p]) for m, p in chosen), sum(float(m.losses[p]) for m, p in chosen)
+
+
+ByWidth = Mapping[int, float]
+
+
+@dataclass(frozen=True)
+class Bands:
+    """A layer's channels, in bands of falling sensitivity."""
+
+    band: Array  # of each channel, from 0
+    shares: Array  # each channel's part of the layer's loss
+
+    def between(self, low: int, high: int) -> list[tuple[int, ...]]:
+        """Widths by channel, with ever more bands at the higher one."""
+        cuts = range(1, self.band.max() + 1)
+        return [tuple(np.where(self.band < cut, high, low).tolist()) for cut in cuts]
+
+
+@dataclass(frozen=True)
+class Losses:
+    """The noise that each width would add to the outputs, in the units of a gain.
+
+    Only what is open to choice is listed. The losses of several layers are taken to add up.
+    """
+
+    weights: Mapping[str, ByWidth]
+    inputs: Mapping[str, ByWidth]
+    blocked: Mapping[str, str]  # the layers with no gradient, and the op in the way
+    bands: Mapping[str, Bands] = field(default_factory=dict)  # the layers that may mix two widths
+
+    def of(self, name: str, entry: LayerPlan) -> float:
+        if isinstance(entry.weight_bits, tuple) and name in self.bands:
+            losses = list(map(self.weights[name].__getitem__, entry.weight_bits))
+            return float(self.bands[name].shares @ losses)
+        sides = ((self.weights, entry.weight_bits), (self.inputs, entry.input_bits))
+        return sum(
+            side[name][bits] for side, bits in sides if name in side and isinstance(bits, int)
+        )
+
+    def discounted(self, share: float) -> "Losses":
+        """With this share of the weights' losses."""
+        weights = {n: {b: share * x for b, x in own.items()} for n, own in self.weights.items()}
+        return replace(self, weights=weights)
+
+    def total(self, plan: Plan) -> float:
+        return sum(self.of(name, entry) for name, entry in plan.items())
+
+
+def allocate(
+    layers: Mapping[str, Layer], choices: Choices, budget: Budget, losses: Losses
+) -> Choices:
+    """Exactly the best plan, or the cheapest where none fits. Its widths are then closed."""
+    plan = dict(choices.plan)
+    offers = [
+        _offers(group, choices, budget, losses.bands.get(group[0]))
+        for group in _groups(layers, choices, budget)
+    ]
+    menus = [
+        Menu(
+            np.array([sum(budget.entry_cost(*item) for item in part.items()) for part in parts]),
+            np.array([losses.total(part) for part in parts], np.float64),
+        )
+        for parts in offers
+    ]
+    for parts, pick in zip(offers, best_picks(menus, budget.limit - budget.overhead), strict=True):
+        plan |= parts[pick]
+    return replace(choices, plan=plan, open_weights=frozenset(), open_inputs=frozenset())
+
+
+def extreme_plan(choices: Choices, budget: Budget, widest: bool) -> Plan:
+    """Every open width at its widest, or at its narrowest."""
+    return {name: _offers([name], choices, budget)[-widest][name] for name in choices.plan}
+
+
+def _groups(layers: Mapping[str, Layer], choices: Choices, budget: Budget) -> list[list[str]]:
+    """Layers that store one copy of their weights get one width, or there would be two copies."""
+    if budget.kind == "bitops":
+        return [[name] for name in layers]
+    groups = defaultdict(list)
+    for name, keeper in keepers(layers, choices.plan).items():
+        groups[keeper].append(name)
+    return list(groups.values())
+
+
+def _offers(
+    group: list[str], choices: Choices, budget: Budget, bands: Bands | None = None
+) -> list[Plan]:
+    """The entries that the group may get. Without bands, from the narrowest to the widest."""
+    plan, first = choices.plan, group[0]
+    weights = [plan[first].weight_bits]
+    if choices.open_weights >= set(group):
+        mixed = [bits for pair in pairwise(budget.widths) if bands for bits in bands.between(*pair)]
+        weights = [*budget.widths, *mixed]
+    inputs = budget.input_widths if first in choices.open_inputs else ()
+    return [
+        {
+            name: replace(plan[name], weight_bits=bits, input_bits=read or plan[name].input_bits)
+            for name in group
+        }
+        for bits in weights
+        for read in inputs or [0]
+    ]

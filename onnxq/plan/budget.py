@@ -1,0 +1,100 @@
+"""Budgets: what each layer's bits cost, and how much may be spent in all."""
+
+import math
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass
+from typing import Literal
+
+import onnx_graphsurgeon as gs
+
+from onnxq.backends.onnx.weights import UNPACK_BYTES
+from onnxq.graph.edit import all_nodes, constant
+from onnxq.graph.interface import Array
+from onnxq.graph.layers import Layer, find_layers, is_bulky
+from onnxq.spec.plan import FLOAT, LayerPlan, PerWeight, Plan, WeightBits, mean_bits, widths_used
+
+Kind = Literal["average_bits", "size", "bitops"]
+
+
+@dataclass(frozen=True)
+class Budget:
+    """Costs are weight bits in all, bytes, or bit operations, according to `kind`."""
+
+    kind: Kind
+    limit: int
+    counts: Mapping[str, int]  # each layer's MACs for bit operations, and otherwise its weights
+    widths: tuple[int, ...]  # that open weights may get, in rising order
+    input_widths: tuple[int, ...] = ()  # and open inputs; only bit operations depend on them
+    overhead: int = 0  # the bytes of a file that are not weights
+
+    def cost(self, name: str, weight_bits: float, input_bits: float) -> float:
+        """One layer's cost. It is linear in each width, but for the nodes that unpack weights."""
+        bits = self.counts[name] * weight_bits
+        if self.kind != "size":
+            return bits * input_bits if self.kind == "bitops" else bits
+        plain = self.counts[name]  # where packing would save nothing, weights stay int8
+        return min(bits / 8 + UNPACK_BYTES, plain) if weight_bits < 8 else bits / 8
+
+    def entry_cost(self, name: str, entry: LayerPlan) -> int:
+        """Float counts as 32 bits."""
+        exact = self.cost(name, mean_bits(entry.weight_bits), mean_bits(entry.input_bits))
+        if self.kind == "size" and len(widths_used(entry.weight_bits)) > 1:
+            exact = min(exact + _mixing_bytes(entry.weight_bits), self.counts[name])
+        return math.ceil(round(exact, 4))
+
+    def spent(self, plan: Plan) -> int:
+        return self.overhead + sum(self.entry_cost(name, plan[name]) for name in self.counts)
+
+
+def _mixing_bytes(bits: WeightBits | None) -> float:
+    """More nodes, and a mask or each channel's place."""
+    mask = bits.mask.size / 8 if isinstance(bits, PerWeight) else 0
+    places = 2 * len(bits) if isinstance(bits, tuple) else 0
+    return mask + places + UNPACK_BYTES * len(widths_used(bits))
+
+
+def keepers(layers: Mapping[str, Layer], plan: Plan) -> dict[str, str]:
+    """For each layer, the first one with the same weights at the same bits: one copy is stored."""
+    first: dict[object, str] = {}
+    found = {}
+    for name, layer in layers.items():
+        bits = plan[name].weight_bits
+        layout = layer.layout if isinstance(bits, tuple) else None
+        found[name] = first.setdefault((layer.weight_tensor.name, layout, bits), name)
+    return found
+
+
+def stored_weights(layers: Mapping[str, Layer], plan: Plan) -> dict[str, int]:
+    """How many weights each layer stores: none, where an earlier one keeps the copy."""
+    return {
+        name: layers[name].weight.size if keeper == name else 0
+        for name, keeper in keepers(layers, plan).items()
+    }
+
+
+def average_bits(layers: Mapping[str, Layer], plan: Plan, others: Collection[Array] = ()) -> float:
+    """Of the layers' weights, and of `others` at their own width."""
+    counts = stored_weights(layers, plan)
+    bits = sum(count * mean_bits(plan[name].weight_bits) for name, count in counts.items())
+    bits += 8 * sum(values.nbytes for values in others)
+    return bits / (sum(counts.values()) + sum(values.size for values in others))
+
+
+def stored_average_bits(graph: gs.Graph, plan: Plan) -> float:
+    """Of every weight that the file stores, with the large float tensors that are no layer."""
+    layers = find_layers(graph)
+    planned = {(layer.node.name, layer.slot) for layer in layers.values()}
+    counted = {
+        n.weight_tensor.name for name, n in layers.items() if plan[name].weight_bits == FLOAT
+    }
+    others = {
+        tensor.name: values
+        for node in all_nodes(graph)
+        for slot, tensor in enumerate(node.inputs)
+        if (values := constant(tensor)) is not None
+        and values.dtype.kind == "f"
+        and is_bulky(values)
+        and (node.name, slot) not in planned
+        and tensor.name not in counted
+    }
+    return average_bits(layers, plan, others.values())

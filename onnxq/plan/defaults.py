@@ -1,0 +1,175 @@
+"""Completing a plan: the user's entries first, then the options, then rules on the graph."""
+
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, replace
+
+import numpy as np
+import onnx_graphsurgeon as gs
+
+from onnxq.errors import InputError
+from onnxq.graph.edit import all_nodes, reads
+from onnxq.graph.interface import Shapes
+from onnxq.graph.layers import Layer, find_layers, layers_of
+from onnxq.graph.ops import op_of
+from onnxq.lower.transposed import has_fixed_padding, weight_growth
+from onnxq.place.arithmetic import ArithmeticChoice
+from onnxq.spec.plan import FLOAT, LayerPlan, Plan, widths_used
+from onnxq.spec.statistics import Survey
+from onnxq.spec.targets import Scheme
+
+
+@dataclass(frozen=True)
+class Choices:
+    plan: Plan  # complete
+    reasons: Mapping[str, str]  # why each layer with float arithmetic has it
+    open_arithmetic: frozenset[str]  # the layers whose arithmetic the user left to onnxq
+    open_weights: frozenset[str]  # and those whose weight bits
+    open_inputs: frozenset[str] = frozenset()  # and the integer ones whose input bits
+
+    @property
+    def all_open(self) -> bool:
+        """Whether every layer may go all the way to float."""
+        return all(
+            (name in self.open_weights or entry.weight_bits == FLOAT)
+            and (name in self.open_arithmetic or not entry.integer)
+            for name, entry in self.plan.items()
+        )
+
+    @property
+    def movable(self) -> set[str]:
+        """The integer layers that may get float arithmetic."""
+        return {name for name in self.open_arithmetic if self.plan[name].integer}
+
+    def with_nearest(self, names: Iterable[str]) -> "Choices":
+        changed = {name: replace(self.plan[name], rounding="nearest") for name in names}
+        return replace(self, plan={**self.plan, **changed})
+
+    def with_float(self, reasons: Mapping[str, str], weights: bool = False) -> "Choices":
+        """These layers get float arithmetic, and with `weights` float weights too."""
+        changed = {
+            n: LayerPlan(FLOAT, FLOAT) if weights else replace(self.plan[n], input_bits=FLOAT)
+            for n in reasons
+        }
+        return replace(self, plan={**self.plan, **changed}, reasons={**self.reasons, **reasons})
+
+
+def complete_plan(
+    graph: gs.Graph,
+    shapes: Shapes,
+    scheme: Scheme,
+    survey: Survey | None = None,
+    given: Plan | None = None,
+    weight_bits: int | None = None,
+    activation_bits: int | None = None,
+) -> Choices:
+    layers, first = find_layers(graph), first_layers(graph)
+    plan, reasons, open_arithmetic, open_weights, open_inputs = {}, {}, set(), set(), set()
+    for name, layer in layers.items():
+        entry = (given or {}).get(name, LayerPlan())
+        if layer.node.name in scheme.float_nodes:
+            entry, reasons[name] = LayerPlan(FLOAT, FLOAT), "it matches --keep-float"
+        _check(layer, entry, scheme)
+        weights = entry.weight_bits or weight_bits or 8
+        if entry.weight_bits is None and weight_bits is None:
+            open_weights.add(name)
+        if entry.input_bits is None and weights != FLOAT:
+            if reason := _needs_float(layer, scheme, survey):
+                reasons[name] = reason
+            elif scheme.target.float_layers and not scheme.all_integer:
+                open_arithmetic.add(name)
+        elif not entry.integer:
+            reasons.setdefault(name, layer.opaque or "the plan says so")
+        default = 8 if name in first else activation_bits or 8
+        inputs = FLOAT if name in reasons else entry.input_bits or default
+        plan[name] = LayerPlan(weights, inputs, entry.rounding)
+        if not (entry.input_bits or activation_bits or name in first or name in reasons):
+            open_inputs.add(name)
+    choices = Choices(plan, reasons, *map(frozenset, (open_arithmetic, open_weights, open_inputs)))
+    fastest = arithmetic_choice(graph, shapes, scheme, choices).best()
+    slower = sorted(open_arithmetic - fastest.integer)
+    return choices.with_float(dict.fromkeys(slower, "float is faster here, and more accurate"))
+
+
+def arithmetic_choice(
+    graph: gs.Graph, shapes: Shapes, scheme: Scheme, choices: Choices
+) -> ArithmeticChoice:
+    """The open layers that are still integer may go either way."""
+    settled = {
+        name: None if entry.integer and name in choices.open_arithmetic else entry.integer
+        for name, entry in choices.plan.items()
+    }
+    return ArithmeticChoice(graph, shapes, scheme, settled)
+
+
+def first_layers(graph: gs.Graph) -> set[str]:
+    """The layers that read the model's own inputs, which stay at 8 bits."""
+    computed: set[str] = set()
+    first = set()
+    for node in graph.nodes:
+        follows = any(tensor.name in computed for tensor in reads(node))
+        if layers_of(node) and not follows:
+            first.add(node.name)
+        if follows or layers_of(node):
+            computed.update(tensor.name for tensor in node.outputs)
+    return first
+
+
+def _needs_float(layer: Layer, scheme: Scheme, survey: Survey | None) -> str | None:
+    if layer.opaque or scheme.all_integer:
+        return layer.opaque
+    if layer.op == "ConvTranspose" and scheme.target.reshape_layers:
+        if not has_fixed_padding(layer):
+            return "its padding depends on the input's size"
+        if weight_growth(layer) > 1:
+            return "its integer form would need more weights"
+    if survey is not None:
+        seen = survey.inputs.get(layer.name)
+        if seen is None or not seen.reach.any():
+            return "its input is empty or zero in the calibration data, so its range is unknown"
+        if not np.isfinite(seen.reach).all():
+            return "its input is not finite in the calibration data"
+    return None
+
+
+def _check(layer: Layer, entry: LayerPlan, scheme: Scheme) -> None:
+    if entry.integer and (
+        why := layer.opaque or (entry.weight_bits == FLOAT and "its weights are float")
+    ):
+        raise InputError(
+            f"The plan gives {layer.name!r} integer arithmetic, but {why}. "
+            'Set its input_bits to "float".'
+        )
+    target = scheme.target
+    check_widths(
+        f"The plan gives {layer.name!r}",
+        widths_used(entry.weight_bits),
+        target.weight_widths,
+        scheme,
+    )
+    check_widths(
+        f"The plan gives {layer.name!r}", widths_used(entry.input_bits), target.input_widths, scheme
+    )
+
+
+def check_all_integer(graph: gs.Graph, scheme: Scheme) -> None:
+    """Refuse a model with a product that cannot run in integers."""
+    layers, outermost = find_layers(graph), {node.name for node in graph.nodes}
+    for node in all_nodes(graph):
+        if layer := layers.get(node.name):
+            reason = None if layer.op == "Gather" else layer.opaque
+        else:
+            fine = not op_of(node).product or (node.op == "MatMul" and node.name in outermost)
+            reason = None if fine else "it has no constant weights and no integer kernel"
+        if reason and node.name not in scheme.float_nodes:
+            raise InputError(
+                f"--all-integer cannot be met for the {node.op} {node.name!r}: {reason}. "
+                "Leave the option out, or name the node with --keep-float."
+            )
+
+
+def check_widths(subject: str, used: set[int], allowed: tuple[int, ...], scheme: Scheme) -> None:
+    if extra := sorted(used - set(allowed)):
+        raise InputError(
+            f"{subject} {extra[0]} bits, which the target {scheme.target.name} does not have. "
+            f"Use {' or '.join(map(str, allowed))}, or another target."
+        )

@@ -1,0 +1,58 @@
+"""Running a built model on onnxruntime, against the float one, on every watched part."""
+
+import numpy as np
+
+from onnxq.calibrate.outputs import float_outputs
+from onnxq.calibrate.samples import Samples
+from onnxq.errors import InputError
+from onnxq.graph.outputs import pinned_tensors
+from onnxq.job import Job, Quantization
+from onnxq.progress import announce
+from onnxq.runtime.session import Session
+from onnxq.verify.output_error import Health, Noise, OutputError, worst
+
+
+class Guard:
+    def __init__(self, job: Job, samples: Samples) -> None:
+        self.samples, self._scheme = samples, job.scheme
+        self._returned = {tensor.name for tensor in job.graph.outputs}
+        self._pinned = bool(pinned_tensors(job.graph))
+        self._reference = float_outputs(job.graph, samples)
+        for name, (values, _) in self._reference.items():
+            if any(v.size for v in values) and all(np.isnan(v).all() for v in values):
+                raise InputError(
+                    f"The float model gives only NaN in {name!r} on these samples. Check that they "
+                    "are prepared as the model takes them."
+                )
+
+    def examine(self, quantization: Quantization) -> Health:
+        return worst(self.parts(quantization))
+
+    def parts(self, quantization: Quantization) -> list[Health]:
+        if not self._reference:
+            return []
+        announce("Checking the outputs")
+        model = quantization.emitted(self._scheme)
+        session = Session(model.finish(self.samples.declared, list(self._reference)))
+        errors = {
+            name: OutputError(name, spec, "output" if name in self._returned else "tensor")
+            for name, spec in self.samples.specs.items()
+        }
+        pieces: dict[str, dict[int, Noise]] = {name: {} for name in errors}
+        for batch in range(self.samples.batches):
+            for name, got in session.run(self.samples.feed(batch)).items():
+                expected, numbers = (side[batch] for side in self._reference[name])
+                if got.shape != expected.shape:  # as of a Loop that ends by its values
+                    continue
+                if self._pinned:  # the float model's choices may not suit this one's values
+                    got = np.nan_to_num(got, posinf=0, neginf=0)
+                errors[name].add(expected, got)
+                for number in np.unique(numbers).tolist() if numbers.ndim else ():
+                    own = numbers == number
+                    pieces[name].setdefault(number, Noise()).add(expected[own], got[own])
+        found = [part for error in errors.values() for part in error.parts()]
+        for name, error in errors.items():
+            for number, noise in () if error.spec.is_classes else pieces[name].items():
+                label = f"part {number + 1} of {len(pieces[name])} of {error.label}"
+                found.append(Health(label, noise.ratio, noise.ratio, tensor=name))
+        return found

@@ -1,0 +1,184 @@
+"""The size of the loss's derivative with respect to every weight, joined over samples."""
+
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from itertools import islice
+from typing import Literal
+
+import numpy as np
+import onnx_graphsurgeon as gs
+
+from onnxq.autodiff import Backprop
+from onnxq.autodiff.probes import cross_entropy_gradient, fisher_probe, mse_gradient
+from onnxq.calibrate.outputs import Watched, watch_outputs
+from onnxq.calibrate.samples import Samples
+from onnxq.data import Batch, Dataset
+from onnxq.data.labels import IGNORED
+from onnxq.errors import InputError
+from onnxq.graph.builder import Builder
+from onnxq.graph.interface import Array
+from onnxq.graph.layers import Layer, find_layers
+from onnxq.graph.output_kinds import OutputKind
+from onnxq.plan.trials import Nudged, blocked_layers
+from onnxq.progress import track
+from onnxq.verify.fidelity import Classes
+
+Loss = Literal["cross-entropy", "mse", "fisher"]
+Slopes = dict[str, Array]  # by output
+
+
+def choose_loss(asked: Loss | Literal["auto"], first: Array, labels: Array | None) -> Loss:
+    """`first` is a batch of the first output."""
+    classified = labels is not None and _class_axis(first, labels) is not None
+    if asked == "cross-entropy" and not classified:
+        raise InputError(
+            "--loss cross-entropy needs labels, and a first output that holds class scores. "
+            "Add `labels` to the data, or use --loss fisher."
+        )
+    return asked if asked != "auto" else "cross-entropy" if classified else "fisher"
+
+
+def sample_slopes(
+    loss: Loss, outputs: Mapping[str, Watched], index: int, batch: Batch, rng: np.random.Generator
+) -> Iterator[Slopes]:
+    """One for each sample of a batch, which has several only if the model's batch size is fixed."""
+    values = {name: watched.values[index] for name, watched in outputs.items()}
+    rows, first = batch.count + batch.padding, next(iter(values))
+    if loss == "fisher" or batch.labels is None:
+        slopes = {name: _probe(loss, watched, index, rng) for name, watched in outputs.items()}
+    else:
+        labels = batch.labels[np.arange(rows) % batch.count] if batch.padding else batch.labels
+        slopes = {name: np.zeros_like(value) for name, value in values.items()}
+        slopes[first] = _from_labels(loss, values[first], labels, outputs[first].kind)
+    if any(value.shape[:1] != (rows,) for value in values.values()):
+        yield slopes
+        return
+    for chosen in np.eye(rows, dtype=np.float32)[: batch.count]:
+        yield {name: (slope.T * chosen).T for name, slope in slopes.items()}
+
+
+def _probe(loss: Loss, watched: Watched, index: int, rng: np.random.Generator) -> Array:
+    """The distance to the model's own output has no gradient, so a random error stands in."""
+    values = watched.values[index]
+    if loss == "mse":
+        errors = fisher_probe(values, OutputKind.OTHER, rng)
+        return mse_gradient(errors, np.zeros_like(errors))
+    if not (watched.spec.is_classes and values.size):
+        return watched.probe(index, rng)
+    return watched.spec.from_rows(
+        fisher_probe(watched.spec.rows(values), watched.kind, rng), values
+    )
+
+
+def _from_labels(loss: Loss, values: Array, labels: Array, kind: OutputKind) -> Array:
+    axis = _class_axis(values, labels)
+    if axis is None:
+        return mse_gradient(values, labels)
+    counted = np.expand_dims(labels.reshape(np.delete(values.shape, axis)) != IGNORED, axis)
+    labels = np.where(labels == IGNORED, 0, labels)
+    if loss == "cross-entropy":
+        return cross_entropy_gradient(values, labels, kind, axis) * counted
+    one_hot = -cross_entropy_gradient(np.ones_like(values), labels, OutputKind.PROBABILITIES, axis)
+    return mse_gradient(values, one_hot) * counted
+
+
+def _class_axis(values: Array, labels: Array) -> int | None:
+    classes = Classes.of(values, labels)
+    return (
+        classes.axis
+        if classes and labels.size * values.shape[classes.axis or 0] == values.size
+        else None
+    )
+
+
+Reduction = Literal["mean", "max", "min"]
+Granularity = Literal["layer", "channel", "weight"]
+
+_JOINS: dict[Reduction, np.ufunc] = {"mean": np.add, "max": np.maximum, "min": np.minimum}
+_MEASURED_SAMPLES = 16  # each layer with no gradient costs a run on each of them
+_NUDGE = 0.01  # of a weight's typical size
+
+
+@dataclass(frozen=True)
+class Derivatives:
+    loss: Loss
+    of: dict[str, Array]  # by layer, in the weight's shape
+    blocked: dict[str, str]  # the layers with one measured value, and the op with no gradient rule
+
+
+def weight_derivatives(
+    graph: gs.Graph,
+    samples: Samples,
+    data: Dataset,
+    asked: Loss | Literal["auto"],
+    reduction: Reduction,
+) -> Derivatives:
+    """`samples` holds `data` in batches of one."""
+    if not (outputs := watch_outputs(graph, samples)):
+        raise InputError("The model has no float output to take a derivative of.")
+    loss = choose_loss(asked, next(iter(outputs.values())).values[0], next(data.batches(1)).labels)
+    layers = find_layers(graph)
+    weights = sorted({layer.weight_tensor.name for layer in layers.values()})
+    backprop = Backprop(Builder.holding(graph), samples.declared, list(outputs), weights)
+
+    def slopes() -> Iterator[tuple[int, Slopes]]:
+        for index, batch in enumerate(data.batches(1)):
+            for slope in sample_slopes(loss, outputs, index, batch, samples.rng(index)):
+                yield index, slope
+
+    runs = track(slopes(), "Taking gradients", len(data))
+    found = _joined((backprop.run(samples.feed(i), slope)[0] for i, slope in runs), reduction)
+    blocked = blocked_layers(layers.values(), backprop.blocked)
+    if stuck := [layers[name] for name in blocked]:
+        few = track(islice(slopes(), _MEASURED_SAMPLES), "Measuring each layer's error")
+        found |= _joined(_measured(graph, samples.first(_MEASURED_SAMPLES), stuck, few), reduction)
+    values = {
+        name: np.broadcast_to(
+            found.get(layer.weight_tensor.name, np.float32(0)), layer.weight.shape
+        )
+        for name, layer in layers.items()
+    }
+    return Derivatives(loss, values, blocked)
+
+
+def pooled(layer: Layer, values: Array, per: Granularity) -> Array:
+    """The mean over the weights of each channel, or of the layer."""
+    if per == "weight":
+        return values
+    by_channel = layer.rows(values).mean(-1, dtype=np.float64).reshape(-1)
+    return by_channel if per == "channel" else np.array(by_channel.mean())
+
+
+def _joined(gradients: Iterable[Mapping[str, Array]], reduction: Reduction) -> dict[str, Array]:
+    totals: dict[str, Array] = {}
+    count = 0
+    for found in gradients:
+        count += 1
+        for name, gradient in found.items():
+            size = np.abs(gradient, out=np.empty(np.shape(gradient), np.float32))
+            if not np.isfinite(size.max()):  # as of a square root at zero
+                np.nan_to_num(size, copy=False, posinf=0)
+            totals[name] = (
+                _JOINS[reduction](totals[name], size, out=size) if name in totals else size
+            )
+    return {name: total / count if reduction == "mean" else total for name, total in totals.items()}
+
+
+def _measured(
+    graph: gs.Graph,
+    samples: Samples,
+    layers: Sequence[Layer],
+    slopes: Iterable[tuple[int, Slopes]],
+) -> Iterator[dict[str, Array]]:
+    """Move all of a layer's weights at random. The loss moves by about that × one derivative."""
+    tensors = {layer.weight_tensor.name: layer.weight_tensor for layer in layers}
+    model, rng = Nudged(graph, samples, tensors.values()), samples.rng()
+    for index, slope in slopes:
+        found = {}
+        for name, tensor in tensors.items():
+            size = np.float32(_NUDGE * (np.abs(tensor.values).mean() or 1))
+            change = rng.choice([-size, size], tensor.values.shape)
+            moved = model.moved(index, {name: change})
+            effect = sum(np.vdot(slope[output], values) for output, values in moved.items())
+            found[name] = np.array(effect / (size * np.sqrt(change.size)))
+        yield found

@@ -1,0 +1,170 @@
+"""Computing once whatever does not depend on the model's inputs, the branch of an If too."""
+
+import math
+
+import numpy as np
+import onnx
+import onnx_graphsurgeon as gs
+from onnx import helper, numpy_helper
+
+from onnxq.graph.builder import Builder, value_info
+from onnxq.graph.edit import (
+    Editor,
+    all_nodes,
+    bodies,
+    constant,
+    operand,
+    permutation,
+    producer,
+    rewrite,
+    variables,
+)
+from onnxq.graph.interface import Array, declared_shape
+from onnxq.graph.limits import MAX_GROWN_VALUES, check_tensor_size
+from onnxq.graph.ops import op_of
+from onnxq.graph.program import is_large
+from onnxq.graph.validate import ONNX_ERRORS
+from onnxq.prepare.simplify import RESHAPES
+from onnxq.runtime.session import RuntimeFailure, Session
+
+_SMALL = 1024  # a result of this many values may be larger than its operands
+_RESHAPES = ("Identity", *RESHAPES)
+
+
+def fold_constants(graph: gs.Graph) -> bool:
+    """Replace nodes by their results, unless that would make the file larger."""
+    stored = {t.name: t for n in all_nodes(graph) for t in n.inputs if constant(t) is not None}
+    # A few steps on every weight fit in this, and endless copies of one do not.
+    allowance = 8 * sum(tensor.values.size for tensor in stored.values()) + 2**22
+
+    def fold(editor: Editor, node: gs.Node) -> bool:
+        nonlocal allowance
+        if node.op == "Identity" and editor.is_output(node.outputs[0]):
+            return False
+        results = _known_sizes(node) or _evaluate(graph, node, allowance)
+        if results is None:
+            return False
+        if node.op not in (*_RESHAPES, "Transpose"):
+            allowance -= sum(values.size for values in results)
+        outputs = variables(node.outputs)
+        editor.detach(node)
+        for output, values in zip(outputs, results, strict=True):
+            name = editor.names.fresh("c") if editor.is_output(output) else output.name
+            editor.redirect(output, gs.Constant(name, np.asarray(values)))
+        return True
+
+    return rewrite(graph, fold)
+
+
+def _known_sizes(node: gs.Node) -> list[Array] | None:
+    """A Shape, or the part of one that a Gather or Slice takes, where those sizes are fixed."""
+    maker = producer(node.inputs[0]) if node.op in ("Gather", "Slice") else node
+    if maker is None or maker.op != "Shape" or maker.inputs[0].shape is None:
+        return None
+    shape = maker.inputs[0].shape[maker.attrs.get("start") : maker.attrs.get("end")]
+    sizes = np.array([size if isinstance(size, int) else -1 for size in shape], np.int64)
+    picks = [t.values for t in node.inputs[1:] if constant(t) is not None]
+    if variables(node.inputs[1:]) or any(values.dtype.kind != "i" for values in picks):
+        return None
+    if node.op == "Gather":
+        if ((picks[0] < -sizes.size) | (picks[0] >= sizes.size)).any():
+            return None
+        sizes = sizes[picks[0]]
+    elif node.op == "Slice":
+        steps = constant(operand(node, 4))
+        if any(values.size != 1 for values in picks) or (steps is not None and steps != 1):
+            return None
+        sizes = sizes[picks[0].item() : picks[1].item()]
+    return [sizes] if (sizes >= 0).all() else None
+
+
+def _evaluate(graph: gs.Graph, node: gs.Node, allowance: int) -> list[Array] | None:
+    if variables(node.inputs) or not _is_pure(node) or _may_trap(node):
+        return None
+    operands = {tensor.name: tensor.values for tensor in node.inputs if tensor.name}
+    builder = Builder(graph.import_domains)
+    builder.copy(node)
+    if (shapes := _result_shapes(builder, node)) is None:
+        return None
+    size = sum(math.prod(shape) for shape in shapes)
+    given = sum(values.size for values in operands.values())
+    if size > given:
+        check_tensor_size(node.outputs[0].name, [size], MAX_GROWN_VALUES)
+    if size > max(_SMALL, min(allowance, given)):
+        return None
+    # Views share the weight's memory.
+    first = constant(operand(node, 0))
+    if first is not None and node.op in _RESHAPES:
+        return [first.reshape(shapes[0])] if first.size == size else None
+    if first is not None and node.op == "Transpose":
+        return [first.transpose(perm)] if (perm := permutation(node)) else None
+    program = builder.finish([], [tensor.name for tensor in variables(node.outputs)])
+    try:
+        return list(Session(program, threads=1, plain=True).run({}).values())
+    except RuntimeFailure:  # it may be in a branch that never runs
+        return None
+
+
+def _is_pure(node: gs.Node) -> bool:
+    unpredictable = op_of(node).random or node.op == "Dropout"
+    return not (unpredictable or node.domain or bodies(node))
+
+
+def _may_trap(node: gs.Node) -> bool:
+    """Dividing the lowest integer by -1 ends the process."""
+    if node.op not in ("Div", "Mod") or (values := node.inputs[0].values).dtype.kind != "i":
+        return False
+    return bool((values == np.iinfo(values.dtype).min).any())
+
+
+def _result_shapes(builder: Builder, node: gs.Node) -> list[tuple[int, ...]] | None:
+    """The shapes of a node's results, where they are plain tensors whose sizes can be foretold."""
+    types = {tensor.name: value_info(tensor).type for tensor in node.inputs if tensor.name}
+    small = {n: numpy_helper.from_array(v) for n, v in builder.constants.items() if not is_large(v)}
+    try:
+        inferred = onnx.shape_inference.infer_node_outputs(
+            onnx.defs.get_schema(node.op, builder.opset),
+            builder.nodes[-1],
+            types,
+            small,
+            opset_imports=[helper.make_opsetid("", builder.opset)],
+        )
+    except ONNX_ERRORS:
+        return None
+    shapes = []
+    for tensor in variables(node.outputs):
+        kind = inferred.get(tensor.name, onnx.TypeProto()).tensor_type
+        shape = declared_shape(kind)
+        if shape is None or kind.elem_type not in _PLAIN_TYPES:
+            return None
+        shapes.append(tuple(size for size in shape if isinstance(size, int)))
+        if shapes[-1] != shape:
+            return None
+    return shapes
+
+
+# The types that onnxruntime hands back as numpy arrays of the same type.
+_PLAIN_TYPES = {helper.np_dtype_to_tensor_dtype(np.dtype(code)) for code in "?bBhHiIqQefd"}
+
+
+def take_known_branches(graph: gs.Graph) -> bool:
+    return rewrite(graph, _inline)
+
+
+def _inline(editor: Editor, node: gs.Node) -> bool:
+    if node.op != "If" or (condition := constant(node.inputs[0])) is None or condition.size != 1:
+        return False
+    taken, other = node.attrs["then_branch"], node.attrs["else_branch"]
+    if not condition.item():
+        taken, other = other, taken
+    if taken.inputs or len(taken.outputs) != len(node.outputs):
+        return False
+    results = list(zip(taken.outputs, node.outputs, strict=True))
+    for dropped in [node, *all_nodes(other)]:
+        editor.detach(dropped)
+    editor.graph.nodes.extend(taken.nodes)
+    taken.nodes = []
+    for result, output in results:
+        if output.name:
+            editor.add("Identity", result, out=output)
+    return True

@@ -1,1 +1,0 @@
-"""The types that the stages exchange: targets, plans, placements and encodings."""

@@ -1,0 +1,103 @@
+"""A quantized model: its lowered graph, where its quantizers go, and their numbers."""
+
+from dataclasses import dataclass, field
+
+import numpy as np
+import onnx_graphsurgeon as gs
+
+from onnxq.graph.edit import all_nodes
+from onnxq.graph.interface import Array
+from onnxq.graph.layers import Layer, find_layers
+from onnxq.numerics.qparams import Grid
+from onnxq.spec.plan import Plan, bits_per_weight
+
+
+@dataclass(frozen=True)
+class Lowered:
+    """Lowering passes edit the graph and these tables together."""
+
+    graph: gs.Graph
+    weight_bits: dict[str, Array]  # per weight, for each layer whose weights are quantized
+    input_bits: dict[str, int]  # for each layer with integer arithmetic
+    # Where one channel of the model became several in a row, how many.
+    phases: dict[str, int] = field(default_factory=dict)
+    nearest: frozenset[str] = frozenset()  # the layers whose weights are rounded without data
+
+    @classmethod
+    def of(cls, graph: gs.Graph, plan: Plan) -> "Lowered":
+        """A copy of the graph that shares its weights, under a plan with every choice made."""
+        nearest = frozenset(name for name, entry in plan.items() if entry.rounding)
+        lowered = cls(_copied(graph), {}, {}, nearest=nearest)
+        for name, layer in find_layers(lowered.graph).items():
+            if (bits := bits_per_weight(layer, plan[name].weight_bits)) is not None:
+                lowered.weight_bits[name] = bits
+            if isinstance(width := plan[name].input_bits, int):
+                lowered.input_bits[name] = width
+        return lowered
+
+
+def _copied(graph: gs.Graph) -> gs.Graph:
+    """`graph.copy()` gives each body constants of its own, which hides that a weight is shared."""
+    copy, first = graph.copy(), dict[str, gs.Constant]()
+    for node in all_nodes(copy):
+        for slot, tensor in enumerate(node.inputs):
+            if (
+                isinstance(tensor, gs.Constant)
+                and first.setdefault(tensor.name, tensor) is not tensor
+            ):
+                node.inputs[slot] = first[tensor.name]
+    return copy
+
+
+@dataclass(frozen=True, eq=False)
+class Site:
+    """One grid, which several tensors may share."""
+
+    tensors: tuple[gs.Tensor, ...]  # the values that are read from it, and so decide its range
+    bits: int = 8
+    gate: gs.Node | None = None  # the HardSwish or HardSigmoid whose form dictates the grid
+    opened: bool = False  # the grid is the output of that gate, not its input
+
+
+@dataclass(frozen=True)
+class Placement:
+    # The nodes that run in integers, by name, with the site of each operand read from a grid.
+    reads: dict[str, dict[int, Site]]
+    # The tensors that exist only as codes. Any other is quantized on a branch, for those readers.
+    coded: dict[str, Site]
+    # The model's inputs that its caller puts on a grid, so that every reader sees rounded values.
+    entries: dict[str, Site] = field(default_factory=dict)
+
+    def held(self, tensor: str) -> Site | None:
+        """The grid that all of a tensor's readers get it from."""
+        return self.coded.get(tensor) or self.entries.get(tensor)
+
+    @property
+    def sites(self) -> list[Site]:
+        read = (site for operands in self.reads.values() for site in operands.values())
+        return list(dict.fromkeys([*self.coded.values(), *read, *self.entries.values()]))
+
+
+@dataclass(frozen=True)
+class LayerCodes:
+    codes: Array  # int8, in the weight's shape
+    steps: Array  # float32, one per output channel
+    bits: Array  # each weight's width, in the weight's shape
+    # int32 on the grid of input step × weight step; float32 under float arithmetic; None for none.
+    bias: Array | None = None
+    strides: Array | None = None  # per channel: the spacing of the codes of its narrower weights
+    short_bias_step: float | None = None  # the one grid that `bias_bits` put the biases on
+
+    def weight(self, layer: Layer) -> Array:
+        """The real values of the codes."""
+        return self.codes.astype(np.float32) * layer.spread(self.steps)
+
+
+@dataclass(frozen=True)
+class Encodings:
+    grids: dict[Site, Grid]
+    layers: dict[str, LayerCodes]
+
+    def input_grid(self, placement: Placement, layer: str) -> Grid | None:
+        """The grid that a layer reads. None under float arithmetic."""
+        return self.grids[placement.reads[layer][0]] if layer in placement.reads else None

@@ -1,0 +1,103 @@
+"""Deployment targets. A target is data: the stages read its fields, and never its name."""
+
+from dataclasses import dataclass, field, replace
+from typing import Literal
+
+from onnxq.errors import InputError, nearest
+from onnxq.numerics.qparams import Scales, StepForm
+from onnxq.spec.plan import WIDTHS
+
+
+@dataclass(frozen=True)
+class Target:
+    name: str
+    summary: str
+    symmetric: bool = False  # int8 activations with zero point 0, in place of uint8
+    per_channel: bool = True
+    weight_widths: tuple[int, ...] = WIDTHS
+    input_widths: tuple[int, ...] = WIDTHS
+    packing: bool = True  # weights below 8 bits are packed, and unpacked at load
+    scales: Scales = "fixed"
+    code_ops: bool = True  # Clip and Pad may work on codes, between a Q and its DQ
+    float_ops: tuple[str, ...] = ()  # never given integer inputs, besides those with no kernel
+    float_layers: bool = True  # a layer may keep float arithmetic where that is faster or safer
+    reshape_layers: bool = True  # pad channels and rewrite ConvTranspose for onnxruntime's kernels
+    pairs_per_tap: bool = False  # products pair up within a kernel position: channels must be even
+    pool_padding: bool = True  # an integer AveragePool may count its own padding
+    integer_bias: bool = True  # an int32 behind a DQ, in place of the same values as floats
+    casts: bool = True  # a float layer's weights may come through a Cast, in place of a DQ
+    dynamic_shapes: bool = True  # otherwise its compilers want every size fixed
+    costs: Literal["native", "wasm"] = "native"  # the times by which float layers are chosen
+    was_run: bool = True  # on its own runtime. Otherwise it only follows the vendor's rules.
+
+    @property
+    def activations(self) -> str:
+        return "int8" if self.symmetric else "uint8"
+
+
+_ONNXRUNTIME = Target("onnxruntime", "onnxruntime on x86 and ARM CPUs")
+_SYMMETRIC = Target(
+    "int8-symmetric",
+    "TensorRT and NPU compilers",
+    symmetric=True,
+    weight_widths=(8,),
+    input_widths=(8,),
+    packing=False,
+    code_ops=False,
+    float_layers=False,
+    reshape_layers=False,
+    integer_bias=False,  # TensorRT has no DQ from int32
+    casts=False,
+    was_run=False,
+)
+
+TARGETS = {
+    target.name: target
+    for target in (
+        _ONNXRUNTIME,
+        # OpenVINO does not fold the nodes that unpack weights, and gets their result wrong.
+        Target(
+            "openvino",
+            "OpenVINO on CPUs",
+            weight_widths=(8,),
+            packing=False,
+            pairs_per_tap=True,
+            pool_padding=False,
+        ),
+        Target("web", "onnxruntime-web on WebAssembly", costs="wasm"),
+        _SYMMETRIC,
+        replace(
+            _SYMMETRIC,
+            name="npu-pow2",
+            summary="NPUs that rescale by shifting",
+            scales="pow2",
+            per_channel=False,  # they have one shift for a layer
+            integer_bias=True,
+            dynamic_shapes=False,
+        ),
+    )
+}
+
+
+def find_target(name: str) -> Target:
+    if name not in TARGETS:
+        raise InputError(f"There is no target {name!r}.{nearest(name, TARGETS)}")
+    return TARGETS[name]
+
+
+@dataclass(frozen=True)
+class Scheme:
+    """The form of the written model: a target, and the user's choices within it."""
+
+    target: Target = _ONNXRUNTIME
+    steps: StepForm = field(default_factory=StepForm)
+    bias_bits: int | None = None
+    quantize_outputs: bool = False
+    all_integer: bool = False
+    float_nodes: frozenset[str] = frozenset()  # by name; a layer among them keeps float weights too
+    integer_io: bool = False  # the caller gives and gets codes
+
+    @property
+    def integer_gates(self) -> bool:
+        """HardSwish and HardSigmoid in integers need steps of 3/k and a zero point to match."""
+        return self.target.code_ops and not self.target.symmetric and self.steps.fine

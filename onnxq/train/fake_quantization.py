@@ -1,0 +1,235 @@
+"""The quantized model in float arithmetic, with every number that trains as an input."""
+
+from collections.abc import Collection, Iterable, Mapping
+from dataclasses import dataclass
+
+import numpy as np
+import onnx_graphsurgeon as gs
+
+from onnxq.autodiff import Backprop, Fused, Step, Value
+from onnxq.calibrate.samples import Samples
+from onnxq.graph.builder import Builder, Operand, tensor_info
+from onnxq.graph.edit import nodes_inside, variables
+from onnxq.graph.interface import Array
+from onnxq.graph.layers import all_layers_of
+from onnxq.graph.ops import Kernel, op_of
+from onnxq.numerics.qparams import Grid
+from onnxq.place.kernels import value_readers
+from onnxq.spec.model import Placement, Site
+from onnxq.train.objective import Lesson, LossNodes, Objective
+
+
+@dataclass(frozen=True)
+class Blend:
+    """The quantizer (1 − share) × lower + share × upper. Without `upper`, just the one grid."""
+
+    lower: Grid
+    upper: Grid | None = None
+    share: float = 0.0
+
+
+@dataclass(frozen=True)
+class Setting:
+    """Real values, already on their grids."""
+
+    weights: Mapping[str, Array]
+    biases: Mapping[str, Array]
+    sites: Mapping[Site, Blend]
+
+
+@dataclass(frozen=True)
+class GridInputs:
+    step: str  # the gradient here is that of the step's logarithm, with both bounds moving along
+    low: str
+    high: str
+
+    def feed(self, grid: Grid) -> dict[str, Array]:
+        step = np.float32(grid.step)
+        low, high = grid.decode(np.array([grid.lowest, grid.highest]))
+        return {self.step: np.array(step), self.low: np.array(low), self.high: np.array(high)}
+
+
+class Simulation:
+    """Written for the layers, biases and blends of `like`, and fed any setting of that form."""
+
+    def __init__(
+        self, graph: gs.Graph, placement: Placement, like: Setting, given: Collection[str] = ()
+    ) -> None:
+        """The tensors in `given` are fed, and not computed."""
+        self.builder, self._placement = Builder.beside(graph), placement
+        fresh = self.builder.names.fresh
+        self.weights = {name: fresh("weight") for name in like.weights}
+        self.biases = {name: fresh("bias") for name in like.biases}
+        self.shares = {site: fresh("share") for site, blend in like.sites.items() if blend.upper}
+        self.grids = {
+            site: [
+                GridInputs(fresh("step"), fresh("low"), fresh("high"))
+                for _ in range(2 if blend.upper else 1)
+            ]
+            for site, blend in like.sites.items()
+        }
+        self.overrides: dict[str, Fused] = {}
+        self._returned = {tensor.name for tensor in graph.outputs}
+        self._branches: dict[tuple[str, Site], str] = {}
+        for node in graph.nodes:
+            if not all(tensor.name in given for tensor in variables(node.outputs)):
+                self._write(node)
+
+    def feed(self, setting: Setting) -> dict[str, Array]:
+        feed = {self.weights[name]: values for name, values in setting.weights.items()}
+        feed |= {self.biases[name]: values for name, values in setting.biases.items()}
+        for site, blend in setting.sites.items():
+            feed |= self.grids[site][0].feed(blend.lower)
+            if blend.upper:
+                feed |= self.grids[site][1].feed(blend.upper)
+                feed[self.shares[site]] = np.array(blend.share, np.float32)
+        return feed
+
+    def _write(self, node: gs.Node) -> None:
+        sites = self._placement.reads.get(node.name, {})
+        inputs: list[Operand] = [
+            self._read(tensor, sites.get(index)) for index, tensor in enumerate(node.inputs)
+        ]
+        for layer in all_layers_of(node):
+            inputs[layer.slot] = self.weights.get(layer.name, inputs[layer.slot])
+            if layer.name in self.biases:
+                inputs[2:] = [self.biases[layer.name]]
+        self._define_nested_weights(node)
+        rounded = {
+            tensor.name: self.builder.names.fresh("raw")
+            for tensor in node.outputs
+            if self._rounds(node, tensor)
+        }
+        if node.op == "Relu" and rounded:  # the quantizer's own clip does its work
+            (name,) = rounded
+            self._quantize(str(inputs[0]), self._placement.coded[name], name, rectified=True)
+            return
+        self.builder.copy(node, inputs, [rounded.get(t.name, t.name) for t in node.outputs])
+        for name, raw in rounded.items():
+            self._quantize(raw, self._placement.coded[name], name)
+
+    def _rounds(self, node: gs.Node, tensor: gs.Tensor) -> bool:
+        """Whether a coded output must be rounded here: not if it is already, or will be next."""
+        coded, reads = self._placement.coded, self._placement.reads
+        if (site := coded.get(tensor.name)) is None:
+            return False
+        moves = op_of(node).kernel is Kernel.MOVES and node.op != "Resize"
+        if moves and reads.get(node.name, {}).get(0) is site:
+            return False
+        return tensor.name in self._returned or not all(
+            op_of(reader).kernel is Kernel.CLAMPS and coded.get(reader.outputs[0].name) is site
+            for reader in value_readers(tensor)
+        )
+
+    def _read(self, tensor: gs.Tensor, site: Site | None) -> str:
+        name = self.builder.use(tensor)
+        if site is None or self._placement.coded.get(name) is site:
+            return name
+        if (name, site) not in self._branches:
+            self._branches[name, site] = self.builder.names.fresh("read")
+            self._quantize(name, site, self._branches[name, site])
+        return self._branches[name, site]
+
+    def _quantize(self, source: str, site: Site, out: str, rectified: bool = False) -> None:
+        if site not in self.shares:
+            self._round(source, self.grids[site][0], rectified, out)
+            return
+        lower, upper = (self._round(source, grid, rectified) for grid in self.grids[site])
+        moved = self.builder.op("Mul", self.builder.op("Sub", upper, lower), self.shares[site])
+        self.builder.op("Add", lower, moved, out=out)
+
+    def _round(self, source: str, grid: GridInputs, rectified: bool, out: str = "") -> str:
+        op = self.builder.op
+        clipped = op("Clip", source, np.float32(0) if rectified else grid.low, grid.high)
+        out = op("Mul", op("Round", op("Div", clipped, grid.step)), grid.step, out=out)
+        self.overrides[out] = Fused([source, grid.step], lambda s: _gradient(s, clipped))
+        return out
+
+    def _define_nested_weights(self, node: gs.Node) -> None:
+        """A body reads its weights from outside."""
+        for inner in nodes_inside(node):
+            for layer in all_layers_of(inner, nested=True):
+                if layer.name in self.weights:
+                    self.builder.substitutes[inner.name, layer.slot] = self.weights[layer.name]
+
+
+def _gradient(s: Step, clipped_name: str) -> Value:
+    """Straight through where x was not clipped. The step learns as in LSQ (Esser et al. 2020).
+
+    dy/d(log step) is y − x inside the bounds, and y outside.
+    """
+    clipped = Value(s.y.builder, clipped_name)
+    passed = s.g.only(s.inputs[0].equals(clipped))
+    return passed if s.at == 0 else _dot(s.g, s.y) - _dot(passed, clipped)
+
+
+def _dot(first: Value, second: Value) -> Value:
+    """A MatMul with one column is ten times slower."""
+    return first.reshape([1, -1]).op("Gemm", second.reshape([1, -1]), transB=1).reshape([])
+
+
+@dataclass(frozen=True)
+class Slopes:
+    """Gradients summed over the samples. What no gradient reaches is left out."""
+
+    loss: float  # the mean
+    weights: dict[str, Array]
+    biases: dict[str, Array]
+    log_steps: dict[Site, float]
+    shares: dict[Site, float]
+
+
+class SlopeFinder:
+    def __init__(
+        self,
+        graph: gs.Graph,
+        placement: Placement,
+        like: Setting,
+        objective: Objective,
+        samples: Samples,
+    ) -> None:
+        given = {value.name for value in samples.declared}
+        self._model = model = Simulation(graph, placement, like, given)
+        self._loss = LossNodes.write(model.builder, objective)
+        numbers = [tensor_info(name, np.float32, v.shape) for name, v in model.feed(like).items()]
+        steps = [
+            grid.step for site, grids in model.grids.items() if not site.gate for grid in grids
+        ]
+        self._backprop = Backprop(
+            model.builder,
+            [*samples.declared, *numbers, *self._loss.inputs],
+            [self._loss.total],
+            [*model.weights.values(), *model.biases.values(), *steps, *model.shares.values()],
+            objective.outputs,
+            overrides=model.overrides,
+            arena=True,
+        )
+
+    @property
+    def blocked(self) -> dict[str, str]:
+        """The layers that no gradient reached, each with the op in the way."""
+        ops = self._backprop.blocked
+        return {layer: ops[name] for layer, name in self._model.weights.items() if name in ops}
+
+    def find(self, setting: Setting, lessons: Iterable[Lesson]) -> Slopes:
+        model, numbers = self._model, self._model.feed(setting)
+        totals: dict[str, Array] = {}
+        loss, count = 0.0, 0.0
+        for lesson in lessons:
+            feed = lesson.batch.feed | numbers | self._loss.feed(lesson)
+            gradients, outputs = self._backprop.run(feed, {self._loss.total: np.ones(())})
+            totals |= {n: totals[n] + g if n in totals else g for n, g in gradients.items()}
+            loss += self._loss.objective.measure(outputs, lesson)
+            count += self._loss.objective.weight(lesson)
+        totals = {name: total for name, total in totals.items() if np.isfinite(total).all()}
+        return Slopes(
+            loss / (count or 1),
+            {layer: totals[name] for layer, name in model.weights.items() if name in totals},
+            {layer: totals[name] for layer, name in model.biases.items() if name in totals},
+            {
+                site: sum(float(totals[grid.step]) for grid in grids)
+                for site, grids in model.grids.items()
+                if all(grid.step in totals for grid in grids)
+            },
+            {site: float(totals[name]) for site, name in model.shares.items() if name in totals},
+        )

@@ -1,0 +1,245 @@
+"""A quantized model in an archive: its lowered graph, its placement and its encodings.
+
+A record's field of the type `StoredModel` or `StoredGraph` comes back as it was, name for name.
+"""
+
+import json
+import zipfile
+from collections.abc import Mapping, Set
+from dataclasses import dataclass, fields, is_dataclass, replace
+from functools import singledispatch
+from pathlib import Path
+from typing import IO, Annotated, Any, TypeVar
+
+import numpy as np
+import onnx
+import onnx_graphsurgeon as gs
+from onnx import helper, numpy_helper
+from pydantic import ConfigDict, PlainValidator, TypeAdapter
+
+from onnxq.graph.builder import value_info
+from onnxq.graph.edit import all_nodes, variables
+from onnxq.graph.interface import Array
+from onnxq.graph.layers import find_layers
+from onnxq.graph.load import load_graph
+from onnxq.graph.program import Program, is_large, messages, placeholder
+from onnxq.graph.read import is_external
+from onnxq.job import Quantization
+from onnxq.numerics.qparams import Grid
+from onnxq.spec.model import Encodings, LayerCodes, Lowered, Placement, Site
+
+Kind = TypeVar("Kind")
+
+RECORD = "run.json"
+_ARRAY = "$array"  # in the record, {"$array": N} stands for the member N.npy
+
+
+@singledispatch
+def plain(value: Any) -> Any:
+    """The value as dicts, lists, numbers, text and arrays. A dataclass goes by its field names."""
+    if is_dataclass(value):
+        return {field.name: plain(getattr(value, field.name)) for field in fields(value)}
+    if isinstance(value, Mapping):
+        return {key: plain(item) for key, item in value.items()}
+    if isinstance(value, frozenset | tuple | list):
+        return list(map(plain, sorted(value) if isinstance(value, frozenset) else value))
+    return value.item() if isinstance(value, np.generic) else value
+
+
+def typed(kind: type[Kind], stored: Any) -> Kind:
+    """The way back from `plain`. Raises if `stored` is not of this kind."""
+    config = ConfigDict(arbitrary_types_allowed=True)
+    return TypeAdapter(tuple[kind], config=config).validate_python([stored])[0]  # type: ignore[valid-type]
+
+
+def write_archive(file: Path | IO[bytes], record: Any, compression: int = 0) -> None:
+    """`record` is plain. An array that stands in it several times is stored once."""
+    arrays: dict[int, tuple[int, Array]] = {}
+
+    def numbered(array: Array) -> dict[str, int]:
+        return {_ARRAY: arrays.setdefault(id(array), (len(arrays), array))[0]}
+
+    def entry(name: str) -> zipfile.ZipInfo:  # undated, so that equal records give equal bytes
+        info = zipfile.ZipInfo(name)
+        info.compress_type = compression
+        return info
+
+    with zipfile.ZipFile(file, "w") as archive:
+        archive.writestr(entry(RECORD), json.dumps(record, default=numbered, separators=(",", ":")))
+        for number, array in arrays.values():
+            with archive.open(entry(f"{number}.npy"), "w", force_zip64=True) as member:
+                np.lib.format.write_array(member, array, allow_pickle=False)
+
+
+def read_archive(file: Path | IO[bytes], most_bytes: int) -> tuple[Any, dict[str, Array]]:
+    """The plain record, or None for an .npz, and every array by its member's name."""
+    with zipfile.ZipFile(file) as archive:
+        if sum(member.file_size for member in archive.infolist()) > most_bytes:
+            raise ValueError("its contents are far too large")
+        names = archive.namelist()
+        arrays = {n.removesuffix(".npy"): _read_array(archive, n) for n in names if n != RECORD}
+        text = archive.read(RECORD) if RECORD in names else "null"
+
+    def filled(entry: dict[str, Any]) -> Any:
+        return arrays[str(entry[_ARRAY])] if entry.keys() == {_ARRAY} else entry
+
+    return json.loads(text, object_hook=filled), arrays
+
+
+def _read_array(archive: zipfile.ZipFile, name: str) -> Array:
+    with archive.open(name) as member:
+        array: Array = np.lib.format.read_array(member, allow_pickle=False)
+        if member.read(1):  # only at the end does zipfile verify the checksum
+            raise ValueError(f"{name} is longer than its array")
+        return array
+
+
+@dataclass(frozen=True)
+class _Graph:
+    proto: Array  # the bytes of a ModelProto
+    weights: dict[str, Array]  # of its placeholders; one that is not listed holds zeros
+
+
+@dataclass(frozen=True)
+class _Site:
+    tensors: tuple[str, ...]
+    bits: int
+    gate: str | None
+    opened: bool
+
+
+@dataclass(frozen=True)
+class _Model:
+    """A site goes by its number."""
+
+    lowered: dict[str, Any]
+    sites: tuple[_Site, ...]
+    reads: dict[str, dict[int, int]]
+    coded: dict[str, int]
+    entries: dict[str, int]
+    grids: dict[int, Grid]
+    layers: dict[str, LayerCodes]
+
+
+@plain.register(gs.Graph)
+def _plain_graph(graph: gs.Graph, left_out: Set[str] = frozenset()) -> Any:
+    read = (tensor for node in all_nodes(graph) for tensor in node.inputs)
+    constants = {tensor.name: tensor.values for tensor in read if isinstance(tensor, gs.Constant)}
+    weights = {n: values for n, values in constants.items() if is_large(values) or n in left_out}
+    model = onnx.ModelProto(graph=_graph_proto(graph), opset_import=graph.import_domains)
+    model.graph.initializer.extend(
+        placeholder(name, values) if name in weights else numpy_helper.from_array(values, name)
+        for name, values in constants.items()
+    )
+    proto = np.frombuffer(model.SerializeToString(deterministic=True), np.uint8)
+    return plain(_Graph(proto, {n: values for n, values in weights.items() if n not in left_out}))
+
+
+@plain.register(Quantization)
+def plain_model(model: Quantization, left_out: Set[str] = frozenset()) -> Any:
+    """`left_out` names the constants of which only the shape is kept."""
+    lowered, placement, encodings = model.lowered, model.placement, model.encodings
+    numbers = {site: number for number, site in enumerate(placement.sites)}
+
+    def numbered(sites: Mapping[Any, Site]) -> dict[Any, int]:
+        return {key: numbers[site] for key, site in sites.items()}
+
+    tables = {
+        "graph": _plain_graph(lowered.graph, left_out),
+        "weight_bits": {name: _collapsed(bits) for name, bits in lowered.weight_bits.items()},
+    }
+    sites = tuple(
+        _Site(tuple(t.name for t in s.tensors), s.bits, s.gate and s.gate.name, s.opened)
+        for s in numbers
+    )
+    stored = _Model(
+        vars(lowered) | tables,
+        sites,
+        {name: numbered(operands) for name, operands in placement.reads.items()},
+        numbered(placement.coded),
+        numbered(placement.entries),
+        {numbers[site]: grid for site, grid in encodings.grids.items()},
+        {name: replace(own, bits=_collapsed(own.bits)) for name, own in encodings.layers.items()},
+    )
+    return plain(stored)
+
+
+def load_model(record: Any, encoded: bool = True) -> Quantization:
+    """Raises if the parts do not fit together. Unless `encoded`, the model has no encodings."""
+    stored = typed(_Model, record)
+    graph = _load_graph(stored.lowered["graph"])
+    lowered, layers = typed(Lowered, stored.lowered | {"graph": graph}), find_layers(graph)
+    for name, bits in lowered.weight_bits.items():
+        lowered.weight_bits[name] = np.broadcast_to(bits, layers[name].weight.shape)
+    nodes = {node.name: node for node in all_nodes(graph)}
+    tensors = {t.name: t for node in nodes.values() for t in [*node.inputs, *node.outputs]}
+    tensors |= {tensor.name: tensor for tensor in graph.inputs}
+    sites = [
+        Site(tuple(tensors[n] for n in s.tensors), s.bits, s.gate and nodes[s.gate], s.opened)
+        for s in stored.sites
+    ]
+
+    def placed(numbers: Mapping[Any, int]) -> dict[Any, Site]:
+        return {key: sites[number] for key, number in numbers.items()}
+
+    reads = {nodes[name].name: placed(operands) for name, operands in stored.reads.items()}
+    placement = Placement(reads, placed(stored.coded), placed(stored.entries))
+    if placement.sites != sites or not reads.keys() >= lowered.input_bits.keys():
+        raise ValueError("its placement does not fit its graph")
+    encodings = Encodings({sites[number]: grid for number, grid in stored.grids.items()}, {})
+    for name, own in stored.layers.items():
+        layer = layers[name]
+        vectors = {v.shape for v in (own.steps, own.bias, own.strides) if v is not None}
+        if own.codes.shape != layer.weight.shape or vectors != {(layer.channels,)}:
+            raise ValueError(f"the codes of {name!r} do not fit its weights")
+        encodings.layers[name] = replace(own, bits=np.broadcast_to(own.bits, own.codes.shape))
+    listed = (set(encodings.grids), set(encodings.layers))
+    if encoded and listed != (set(sites), set(lowered.weight_bits)):
+        raise ValueError("its encodings do not fit its graph")
+    return Quantization(lowered, placement, encodings)
+
+
+def _load_graph(record: Any) -> gs.Graph:
+    stored = typed(_Graph, record)
+    model = onnx.ModelProto.FromString(stored.proto.tobytes())
+    held = [tensor for tensor in model.graph.initializer if is_external(tensor)]
+    if len(held) < sum(isinstance(m, onnx.TensorProto) and is_external(m) for m in messages(model)):
+        raise ValueError("its graph names another file")
+    zeros = {t.name: np.broadcast_to(np.float32(0), tuple(t.dims)) for t in held}
+    if any(values.shape != zeros[name].shape for name, values in stored.weights.items()):
+        raise ValueError("its weights do not fit its graph")
+    return load_graph(Program(model, zeros | stored.weights))
+
+
+def _graph_proto(graph: gs.Graph) -> onnx.GraphProto:
+    """Unlike a Builder's, it keeps every shape, and a MatMul's bias. It is not meant to run."""
+    made = variables(tensor for node in graph.nodes for tensor in node.outputs)
+    inputs, outputs, inner = ([*map(value_info, s)] for s in (graph.inputs, graph.outputs, made))
+    nodes = [_node_proto(node) for node in graph.nodes]
+    return helper.make_graph(nodes, graph.name, inputs, outputs, value_info=inner)
+
+
+def _node_proto(node: gs.Node) -> onnx.NodeProto:
+    inputs, outputs = ([tensor.name for tensor in side] for side in (node.inputs, node.outputs))
+    op = node.op.removeprefix(f"{node.domain}.")
+    proto = helper.make_node(op, inputs, outputs, node.name, domain=node.domain)
+    for key, value in node.attrs.items():
+        if isinstance(value, gs.Constant):
+            value = numpy_helper.from_array(value.values)
+        elif isinstance(value, gs.Graph):
+            value = _graph_proto(value)
+        whole = isinstance(value, onnx.AttributeProto)
+        proto.attribute.append(value if whole else helper.make_attribute(key, value))
+    return proto
+
+
+def _collapsed(values: Array) -> Array:
+    """Without the repeats along any axis, which broadcasting brings back."""
+    for axis in reversed(range(values.ndim)):
+        if (values == (first := values.take([0], axis))).all():
+            values = first
+    return values
+
+
+StoredGraph = Annotated[gs.Graph, PlainValidator(_load_graph)]
+StoredModel = Annotated[Quantization, PlainValidator(lambda record: load_model(record))]
