@@ -57,15 +57,15 @@ class TorchTwin:
         self.output, self.parameters = trainer.objective.outputs[0], []
         self.known = {name: torch.tensor(v) for name, v in model.builder.constants.items()}
         self.known |= {model.biases[name]: self.learned(v) for name, v in setting.biases.items()}
-        self.grids = {
-            model.grids[site][0].step: (self.learned([blend.lower.step]), blend.lower)
-            for site, blend in setting.sites.items()
+        self.activations = {
+            model.activations[quantizer][0].step: (self.learned([blend.lower.scale]), blend.lower)
+            for quantizer, blend in setting.quantizers.items()
         }
         self.weights = {}
         for name, weight in setting.weights.items():
             lattice, layer = trainer.lattices[name], trainer.learners[name].form.layer
             low, high = (int(bound.flat[0]) for bound in lattice.bounds())
-            steps, axis = self.learned(lattice.steps.reshape(-1)), layer.view_order[1] - 1
+            steps, axis = self.learned(lattice.scales.reshape(-1)), layer.view_order[1] - 1
             zeros = torch.zeros(len(steps))
             self.weights[model.weights[name]] = self.learned(weight), steps, zeros, axis, low, high
         self.makers = {node.output[0]: node for node in model.builder.nodes}
@@ -81,10 +81,13 @@ class TorchTwin:
         if name in self.weights:
             known[name] = torch._fake_quantize_learnable_per_channel_affine(*self.weights[name])
         elif fused := self.model.overrides.get(name):
-            source, (step, grid) = self.value(fused.inputs[0], known), self.grids[fused.inputs[1]]
-            zero = torch.tensor([float(grid.zero_point)])
+            source, (step, qparams) = (
+                self.value(fused.inputs[0], known),
+                self.activations[fused.inputs[1]],
+            )
+            zero = torch.tensor([float(qparams.zero_point)])
             known[name] = torch._fake_quantize_learnable_per_tensor_affine(
-                source, step, zero, grid.lowest, grid.highest
+                source, step, zero, qparams.lowest, qparams.highest
             )
         else:
             node = self.makers[name]

@@ -7,24 +7,21 @@ from pathlib import Path
 
 import onnx_graphsurgeon as gs
 
-from onnxq.backends.onnx.records import ShortBiases, expose_codes
-from onnxq.backends.onnx.writer import emit
+from onnxq.backends.onnx import write_onnx
 from onnxq.calibrate.samples import Samples, float_shapes
-from onnxq.calibrate.sensitivity import Gains
+from onnxq.calibrate.sensitivity import Fisher
 from onnxq.fit import fit
-from onnxq.graph.builder import Builder
 from onnxq.graph.interface import Feed, Shapes
 from onnxq.graph.program import Program
-from onnxq.graph.save import save_model
 from onnxq.lower.equalize import equalize
 from onnxq.lower.normalize_outputs import normalize_outputs
 from onnxq.lower.padding import pad_before_pools, pad_depthwise, pad_inputs
 from onnxq.lower.transposed import transposed_as_conv
 from onnxq.place.quantizers import place
 from onnxq.prepare import load_standard, run_passes
-from onnxq.spec.model import Encodings, Lowered, Placement, Site
+from onnxq.spec.model import Lowered, Placement, QuantizedModel, Quantizer
 from onnxq.spec.plan import Plan
-from onnxq.spec.statistics import Survey
+from onnxq.spec.statistics import Statistics
 from onnxq.spec.targets import Scheme
 from onnxq.verify.equivalence import Reference
 
@@ -38,7 +35,7 @@ class Job:
     example: Feed
     shapes: Shapes  # on the example
     samples: Samples
-    survey: Survey
+    statistics: Statistics
     scheme: Scheme
     thorough: bool
     metadata: Mapping[str, str]
@@ -46,28 +43,18 @@ class Job:
 
 
 @dataclass(frozen=True)
-class Quantization:
-    """All that the emitter needs, whether it was fitted or trained."""
-
-    lowered: Lowered
-    placement: Placement
-    encodings: Encodings
-
-    def emitted(self, scheme: Scheme) -> Builder:
-        return emit(self.lowered, self.placement, self.encodings, scheme)
-
-
-@dataclass(frozen=True)
-class Built(Quantization):
-    errors: dict[Site, float]  # each grid's squared error per batch, times its gain if it has one
-    gains: Gains
+class Built(QuantizedModel):
+    errors: dict[
+        Quantizer, float
+    ]  # each grid's squared error per batch, times its gain if it has one
+    fisher: Fisher
 
 
 def build(job: Job, plan: Plan) -> Built:
     """The same job and plan always give the same result."""
     lowered, placement = lower_and_place(job, plan)
-    encodings, errors, gains = fit(lowered, placement, job.samples, job.scheme, job.thorough)
-    return Built(lowered, placement, encodings, errors, gains)
+    encodings, errors, fisher = fit(lowered, placement, job.samples, job.scheme, job.thorough)
+    return Built(lowered, placement, encodings, errors, fisher)
 
 
 def faithful_graph(
@@ -92,12 +79,12 @@ def _run_lowerings(job: Job, lowered: Lowered, without: Set[str]) -> Iterator[st
     """Pauses with its name after each pass that changed the graph."""
     target, shapes = job.scheme.target, dict(job.shapes)
     first = place(lowered.graph, lowered.input_bits, shapes, job.scheme)
-    closed = set(first.coded)
+    closed = set(first.quantized)
     if job.scheme.integer_io:
         closed |= {tensor.name for tensor in job.graph.inputs}
-    passes = [partial(equalize, lowered, job.survey, shapes, closed)]
+    passes = [partial(equalize, lowered, job.statistics, shapes, closed)]
     if not all(spec.is_classes for spec in job.samples.specs.values()):  # which share their unit
-        passes.append(partial(normalize_outputs, lowered, job.survey, job.scheme))
+        passes.append(partial(normalize_outputs, lowered, job.statistics, job.scheme))
     if target.reshape_layers:
         passes += [
             partial(pad_depthwise, lowered, shapes),
@@ -108,13 +95,5 @@ def _run_lowerings(job: Job, lowered: Lowered, without: Set[str]) -> Iterator[st
     return (run.func.__name__ for run in passes if run.func.__name__ not in without and run())
 
 
-def write(job: Job, quantization: Quantization, path: Path) -> None:
-    layers = quantization.encodings.layers
-    steps = {name: e.short_bias_step for name, e in layers.items() if e.short_bias_step}
-    model, original, metadata = quantization.emitted(job.scheme), job.original, dict(job.metadata)
-    if job.scheme.bias_bits and steps:
-        metadata |= ShortBiases(bits=job.scheme.bias_bits, steps=steps).to_metadata()
-    if job.scheme.integer_io:
-        original, ports = expose_codes(model, original)
-        metadata |= ports.to_metadata()
-    save_model(model, original, path, metadata)
+def write(job: Job, model: QuantizedModel, path: Path) -> None:
+    write_onnx(model, job.scheme, job.original, job.metadata, path)

@@ -205,7 +205,7 @@ def _safe(name: str) -> str:
 def _layer_entry(
     operation: Operation, names: Mapping[Operation, str], arrays: Mapping[str, Array]
 ) -> dict[str, Any]:
-    name, grid = names[operation], operation.grid
+    name, qparams = names[operation], operation.qparams
     return {
         "name": name,
         "node": operation.node,
@@ -213,7 +213,7 @@ def _layer_entry(
         "inputs": [names[given] for given in operation.inputs],
         "shape": list(operation.shape),
         "dtype": operation.dtype.name,
-        **({"scale": grid.step, "zero_point": grid.zero_point} if grid else {}),
+        **({"scale": qparams.scale, "zero_point": qparams.zero_point} if qparams else {}),
         "attributes": dict(operation.attributes),
         "arrays": {
             key: {

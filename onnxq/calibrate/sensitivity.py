@@ -29,16 +29,16 @@ _MEASURING_LEVELS = 16  # steps per RMS in the rounding that is injected
 
 
 @dataclass(frozen=True)
-class Gains:
+class Fisher:
     of: dict[str, Array]  # one per channel, shaped to broadcast against the tensor
     blocked: dict[str, str]  # tensors with no gradient, and the op in the way
 
 
-def gradient_gains(graph: gs.Graph, tensors: Sequence[gs.Tensor], samples: Samples) -> Gains:
+def gradient_fisher(graph: gs.Graph, tensors: Sequence[gs.Tensor], samples: Samples) -> Fisher:
     by_name = {tensor.name: tensor for tensor in tensors}
     weights = sum(layer.weight.nbytes for layer in find_layers(graph).values())
     if weights > _LARGEST_MODEL or not tensors:
-        return Gains({}, dict.fromkeys(by_name, "the model's size"))
+        return Fisher({}, dict.fromkeys(by_name, "the model's size"))
     samples = _affordable(samples)
     outputs = watch_outputs(graph, samples)
     backprop = Backprop(Builder.holding(graph), samples.declared, list(outputs), list(by_name))
@@ -52,7 +52,7 @@ def gradient_gains(graph: gs.Graph, tensors: Sequence[gs.Tensor], samples: Sampl
                 seen.setdefault(name, []).append(_mean_square(gradient, by_name[name]))
     means = {name: _averaged(values) for name, values in seen.items()}
     usable = {name: gain for name, gain in means.items() if np.isfinite(gain).all() and gain.any()}
-    return Gains(usable, backprop.blocked)
+    return Fisher(usable, backprop.blocked)
 
 
 def _affordable(samples: Samples) -> Samples:
@@ -66,7 +66,7 @@ def _affordable(samples: Samples) -> Samples:
     return samples
 
 
-def measured_gains(
+def measured_fisher(
     graph: gs.Graph, tensors: Sequence[gs.Tensor], samples: Samples
 ) -> dict[str, float]:
     """For tensors with no gradient: round each in turn, and see what the outputs do."""
@@ -77,15 +77,15 @@ def measured_gains(
     inputs = [*samples.declared, tensor_info(switch, np.int64, ())]
     session = Session(builder.finish(inputs, [*outputs, *errors.values()]))
     feeds = [samples.feed(batch) for batch in range(samples.batches)]
-    gains = {}
+    fisher = {}
     for number, tensor in enumerate(track(tensors, "Measuring each layer's error")):
         runs = [session.run(feed | {switch: np.array(number, np.int64)}) for feed in feeds]
         injected = np.mean([run[errors[tensor.name]] for run in runs])
         noise = np.mean(
             [sum(w.noise(i, run[n]) for n, w in outputs.items()) for i, run in enumerate(runs)]
         )
-        gains[tensor.name] = float(noise / injected) if injected > _TINY else 0.0
-    return gains
+        fisher[tensor.name] = float(noise / injected) if injected > _TINY else 0.0
+    return fisher
 
 
 def _with_switched_rounding(

@@ -13,17 +13,17 @@ from onnxq.calibrate.samples import Budget, Column, Samples
 from onnxq.calibrate.stream import watch_floats
 from onnxq.graph.interface import Array
 from onnxq.graph.layers import Layer, find_layers
-from onnxq.numerics.ranges import Spread, batch_quota, sample_spread
+from onnxq.numerics.ranges import Histogram, batch_quota, sample_spread
 from onnxq.progress import announce
-from onnxq.spec.statistics import Channels, Survey
+from onnxq.spec.statistics import Channels, Statistics
 
 _SAMPLES = 32
 
 
-def survey(graph: gs.Graph, samples: Samples) -> Survey:
+def collect_statistics(graph: gs.Graph, samples: Samples) -> Statistics:
     announce("Surveying channels")
     samples = samples.first(_SAMPLES)
-    layers = [layer for layer in find_layers(graph).values() if layer.opaque is None]
+    layers = [layer for layer in find_layers(graph).values() if layer.weight_only is None]
     tensors = {t.name: t for layer in layers for t in (layer.input, layer.output)}
     axes: dict[str, set[int]] = defaultdict(set)
     for layer in layers:
@@ -52,7 +52,7 @@ def survey(graph: gs.Graph, samples: Samples) -> Survey:
         return {name: found[key] for name, key in keys.items() if key in found}
 
     inputs = at({layer.name: layer.input for layer in layers})
-    return Survey(inputs, at({layer.name: layer.output for layer in layers}), samples.count)
+    return Statistics(inputs, at({layer.name: layer.output for layer in layers}), samples.count)
 
 
 def _summary(value: Array, axis: int) -> Array:
@@ -90,7 +90,7 @@ class Targets:
 
 @dataclass(frozen=True)
 class Observed:
-    spreads: dict[str, Spread]  # weighted by gain, and per batch
+    histograms: dict[str, Histogram]  # weighted by gain, and per batch
     targets: dict[str, Targets]
 
 
@@ -105,7 +105,7 @@ def observe(
     budget = Budget(_TARGET_BYTES)
     making = {layer.output.name: layer for layer in layers}
     targets = {layer.name: Targets({}, {}, Column(budget)) for layer in making.values()}
-    parts: dict[str, dict[int, Spread]] = {tensor.name: {} for tensor in tensors}
+    parts: dict[str, dict[int, Histogram]] = {tensor.name: {} for tensor in tensors}
     quota = batch_quota(samples.batches)
 
     def watch(batch: int, values: Mapping[str, Array]) -> None:
@@ -122,13 +122,15 @@ def observe(
 
     announce("Observing the float model")
     watch_floats(graph, samples, [*tensors, *(layer.output for layer in making.values())], watch)
-    joined = {n: Spread.joined([by[b] for b in sorted(by)]).condensed() for n, by in parts.items()}
+    joined = {
+        n: Histogram.joined([by[b] for b in sorted(by)]).condensed() for n, by in parts.items()
+    }
     return Observed(
-        {n: Spread(s.values, s.weights / samples.batches) for n, s in joined.items()}, targets
+        {n: Histogram(s.values, s.weights / samples.batches) for n, s in joined.items()}, targets
     )
 
 
-def _spread(value: Array, gain: Array | None, quota: int, rng: np.random.Generator) -> Spread:
+def _spread(value: Array, gain: Array | None, quota: int, rng: np.random.Generator) -> Histogram:
     indices, weights = sample_spread(value, quota, rng)
     if gain is not None and value.ndim:
         floored = gain + _LEAST_GAIN * gain.mean()
@@ -137,4 +139,4 @@ def _spread(value: Array, gain: Array | None, quota: int, rng: np.random.Generat
         weights = weights * stretched[np.unravel_index(indices, value.shape)]
     values = value.reshape(-1)[indices]
     finite = np.isfinite(values)
-    return Spread(values[finite], weights[finite])
+    return Histogram(values[finite], weights[finite])

@@ -12,7 +12,7 @@ from onnxq.spec.plan import Plan, is_narrow, widths_used
 from onnxq.verify.compare import measure_fidelity
 from onnxq.verify.fidelity import Fidelity
 from onnxq.verify.limits import Limits, aim_misses, sqnr_misses
-from onnxq.verify.output_error import AIM_DB, Health, worst
+from onnxq.verify.output_error import AIM_DB, PartError, worst
 
 RUINED_DB, _NARROW_COLLAPSED_DB = 6.0, 3.0
 _WIPED_OUT_DB = 1.0  # a channel that is no better than its mean
@@ -69,19 +69,19 @@ def written_failures(conversion: Conversion, plan: Plan, found: Fidelity) -> lis
     return collapse_of(health, plan) + [miss.message for miss in misses]
 
 
-def collapse_of(health: Health, plan: Plan) -> list[str]:
+def collapse_of(health: PartError, plan: Plan) -> list[str]:
     if is_narrow(plan):
-        collapsed = health.harm_db < _NARROW_COLLAPSED_DB
+        collapsed = health.error_db < _NARROW_COLLAPSED_DB
     else:
         wiped_out = health.kl is None and health.sqnr_db < _WIPED_OUT_DB
-        collapsed = health.harm_db < (AIM_DB / 2 if wiped_out else RUINED_DB)
+        collapsed = health.error_db < (AIM_DB / 2 if wiped_out else RUINED_DB)
     collapsed |= (health.kl or 0) > _COLLAPSED_KL
     return [f"The model is ruined: {health.text}."] if collapsed else []
 
 
 def warnings_of(final: Attempt) -> list[str]:
     """For a model that is far from float, at widths or limits that the user chose."""
-    if final.health.harm_db >= AIM_DB:
+    if final.health.error_db >= AIM_DB:
         return []
     return [
         f"With these options, {final.health.text}, where the defaults aim at {AIM_DB:g} dB. "
@@ -108,10 +108,10 @@ def _diagnosis(conversion: Conversion, final: Attempt) -> str:
         built.placement.held(t.name)
         for t in built.lowered.graph.inputs + built.lowered.graph.outputs
     }
-    noisiest = max(damage, key=lambda grid: grid.noise, default=None)
-    if conversion.job.scheme.quantize_outputs and noisiest and noisiest.site in ends:
+    noisiest = max(damage, key=lambda qparams: qparams.noise, default=None)
+    if conversion.job.scheme.quantize_outputs and noisiest and noisiest.quantizer in ends:
         option = "--integer-io" if conversion.job.scheme.integer_io else "--quantize-outputs"
-        name = noisiest.site.tensors[0].name
+        name = noisiest.quantizer.tensors[0].name
         return f"Most error enters at the grid of {name!r}, which {option} asks for. Leave it out."
     shares = blame(damage)
     worst = [f"{name!r} ({share:.0%})" for name, share in list(shares.items())[:3] if share >= 0.01]

@@ -9,7 +9,7 @@ from onnxq.commands.conversion import Conversion
 from onnxq.data import Dataset
 from onnxq.errors import InputError
 from onnxq.graph.layers import find_layers
-from onnxq.job import Quantization, build, lower_and_place
+from onnxq.job import build, lower_and_place
 from onnxq.options.base import flag_name
 from onnxq.options.groups import BudgetOptions
 from onnxq.place.arithmetic import macs
@@ -17,6 +17,7 @@ from onnxq.plan.allocator import Losses, allocate, extreme_plan
 from onnxq.plan.budget import Budget, stored_weights
 from onnxq.plan.defaults import Choices, check_widths
 from onnxq.plan.losses import estimate_losses
+from onnxq.spec.model import QuantizedModel
 from onnxq.spec.plan import FLOAT, WIDTHS, Plan, widths_used
 
 # Files of one plan differ by a few bytes with the numbers in them: equal constants are stored once.
@@ -117,7 +118,7 @@ def corrected(budget: Budget, plan: Plan, size: int) -> Budget:
     return replace(budget, overhead=budget.overhead + size - budget.spent(plan))
 
 
-def written_size(conversion: Conversion, quantization: Quantization) -> int:
+def written_size(conversion: Conversion, quantization: QuantizedModel) -> int:
     with conversion.trial(quantization) as written:
         return written.bytes
 

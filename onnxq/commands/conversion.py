@@ -15,7 +15,7 @@ from onnxq.calibrate.samples import (
     float_shapes,
 )
 from onnxq.calibrate.specs import check_kinds
-from onnxq.calibrate.statistics import survey
+from onnxq.calibrate.statistics import collect_statistics
 from onnxq.commands.inputs import check_room_for_widths, open_samples, scheme_for
 from onnxq.commands.outputs import (
     Output,
@@ -32,12 +32,13 @@ from onnxq.graph.outputs import pinned_tensors
 from onnxq.graph.pinning import pin_inputs, pin_outputs
 from onnxq.graph.program import Program
 from onnxq.graph.read import ModelSource, model_files, read_model
-from onnxq.job import Job, Quantization, faithful_graph, write
+from onnxq.job import Job, faithful_graph, write
 from onnxq.options.groups import SAMPLES, ConversionOptions
 from onnxq.plan.defaults import Choices, check_all_integer, complete_plan
-from onnxq.plan.guard import Guard
+from onnxq.plan.guard import OutputCheck
 from onnxq.prepare import prepare
 from onnxq.progress import announce
+from onnxq.spec.model import QuantizedModel
 from onnxq.spec.plan_file import load_plan, masks_path
 from onnxq.verify.compare import Specs, Subject, reference_specs
 from onnxq.verify.equivalence import Reference
@@ -54,8 +55,8 @@ class Conversion:
     choices: Choices  # the user's plan and options, completed by the default rules
     reference: Subject
     seen: Dataset  # all that may be calibrated or trained on
-    held_back: Dataset | None
-    guard: Guard
+    held_out: Dataset | None
+    guard: OutputCheck
 
     @property
     def pinned(self) -> bool:
@@ -77,10 +78,10 @@ class Conversion:
     @property
     def judging(self) -> Dataset:
         """The held-back samples, or where there are too few for that, the seen ones."""
-        return self.held_back or self.seen
+        return self.held_out or self.seen
 
     @contextmanager
-    def trial(self, quantization: Quantization) -> Iterator[Subject]:
+    def trial(self, quantization: QuantizedModel) -> Iterator[Subject]:
         """The model as a temporary file, to be measured."""
         with throwaway(self.options.output) as path:
             write(self.job, quantization, path)
@@ -149,7 +150,7 @@ def start_conversion(
     most = options.max_samples or (_SMALL_MODEL_SAMPLES if small else SAMPLES)
     data = data if training else data.take(most)
     data.check_varies()
-    seen, held_back = data.hold_back(options.seed)
+    seen, held_out = data.hold_out(options.seed)
     thorough = options.effort != "fast"
     calibration = seen.take(most if thorough else min(most, _FAST_SAMPLES))
     batch_size = choose_batch_size(graph, shapes, calibration)
@@ -163,7 +164,7 @@ def start_conversion(
         example,
         shapes,
         samples,
-        survey(graph, samples),
+        collect_statistics(graph, samples),
         scheme,
         thorough,
         metadata,
@@ -171,16 +172,16 @@ def start_conversion(
     )
 
     choices = complete_plan(
-        graph, shapes, scheme, job.survey, given, options.weight_bits, options.activation_bits
+        graph, shapes, scheme, job.statistics, given, options.weight_bits, options.activation_bits
     )
     if given:
         check_room_for_widths(options, graph, given, choices.plan)
     if options.all_integer:
         check_all_integer(graph, scheme)
-    if held_back:
+    if held_out:
         samples = Samples.read(
-            graph, shapes, held_back.take(most), batch_size, options.seed, specs=samples.specs
+            graph, shapes, held_out.take(most), batch_size, options.seed, specs=samples.specs
         )
     return Conversion(
-        job, options, choices, Subject.of(model, shipped), seen, held_back, Guard(job, samples)
+        job, options, choices, Subject.of(model, shipped), seen, held_out, OutputCheck(job, samples)
     )

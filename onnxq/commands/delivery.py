@@ -16,7 +16,7 @@ from onnxq.errors import AccuracyError
 from onnxq.graph.interface import input_specs
 from onnxq.graph.layers import find_layers
 from onnxq.graph.outputs import pinned_tensors
-from onnxq.job import Job, Quantization, write
+from onnxq.job import Job, write
 from onnxq.options.commands import FinetuneOptions
 from onnxq.options.groups import ConversionOptions
 from onnxq.page.content import Section, write_page
@@ -24,21 +24,22 @@ from onnxq.place.quantizers import float_ops
 from onnxq.plan.budget import stored_average_bits
 from onnxq.plan.defaults import Choices
 from onnxq.progress import announce
+from onnxq.spec.model import QuantizedModel
 from onnxq.spec.plan import Plan
 from onnxq.spec.plan_file import save_plan
 from onnxq.spec.targets import Scheme
 from onnxq.verify.compare import Comparison, Subject, compare
-from onnxq.verify.output_error import Health
+from onnxq.verify.output_error import PartError
 
 _MOST_NAMED = 5
 _SLOWER = 0.9  # past the noise of a timing
 
 
 def standing_notes(
-    conversion: Conversion, quantization: Quantization, measured: Comparison
+    conversion: Conversion, quantization: QuantizedModel, measured: Comparison
 ) -> list[str]:
     notes = []
-    if conversion.held_back is None:
+    if conversion.held_out is None:
         notes.append(
             "With under 16 samples, none was held back. These figures come from the samples that "
             "the model was made with, and flatter it: run `onnxq check` on other data."
@@ -114,7 +115,7 @@ class Quantized(Comparison):
     held_back: int  # with none, the figures come from the calibration samples
     plan: Plan
     average_bits: float
-    weakest_part: Health
+    weakest_part: PartError
     float_layers: Mapping[str, str]  # each with the reason
     float_ops: Mapping[str, int]  # how many of each other op stay float
     notes: tuple[str, ...]
@@ -169,9 +170,9 @@ class Quantized(Comparison):
 def deliver(
     kind: Callable[..., Result],
     conversion: Conversion,
-    quantization: Quantization,
+    quantization: QuantizedModel,
     choices: Choices,
-    health: Health,
+    health: PartError,
     notes: Sequence[str] = (),
     failures: Sequence[str] = (),
     budget: Outcome | None = None,
@@ -206,7 +207,7 @@ def deliver(
             output=None if refused else options.output,
             model=None if options.output or refused else onnx.load(draft),
             calibration_samples=job.samples.count,
-            held_back=len(conversion.held_back or ()),
+            held_back=len(conversion.held_out or ()),
             plan=choices.plan,
             average_bits=stored_average_bits(job.graph, choices.plan),
             weakest_part=health,

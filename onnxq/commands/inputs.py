@@ -18,7 +18,7 @@ from onnxq.graph.interface import input_specs
 from onnxq.graph.layers import all_layers_of
 from onnxq.graph.pinning import narrowed
 from onnxq.graph.program import Program, model_nodes
-from onnxq.numerics.qparams import StepForm
+from onnxq.numerics.qparams import ScaleForm
 from onnxq.options.base import flag_name
 from onnxq.options.groups import IMAGE_OPTIONS, DataOptions, SchemeOptions
 from onnxq.plan.defaults import check_widths, first_layers
@@ -68,7 +68,7 @@ def scheme_for(
         raise InputError(
             f"The target {target.name} takes only {target.scales} scales. Leave out --scales."
         )
-    steps = StepForm(options.scales or target.scales, options.scale_bits)
+    steps = ScaleForm(options.scales or target.scales, options.scale_bits)
     all_integer |= (
         options.all_integer or options.activation_bits is not None or steps.scales == "pow2"
     )

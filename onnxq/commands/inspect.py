@@ -57,7 +57,7 @@ class QuantizedLayer:
     weight_steps: tuple[float, float] | None  # the smallest and the largest
     integer: bool
     input_bits: int | None
-    input_step: float | None
+    input_scale: float | None
 
 
 @dataclass(frozen=True)
@@ -98,7 +98,7 @@ def _inspect_float(program: Program, size: int) -> Inspected:
     assumed = {spec.name: _assumed_shape(spec) for spec in specs}
     shapes = _shapes_on_ones(graph, specs, assumed)
     layers = find_layers(graph)
-    reasons = {name: layer.opaque for name, layer in layers.items()}
+    reasons = {name: layer.weight_only for name, layer in layers.items()}
     others = dict(Counter(node.op for node in graph.nodes if node.domain))
     if shapes:
         choices = complete_plan(graph, shapes, Scheme())
@@ -147,7 +147,7 @@ def _input(spec: InputSpec, assumed: tuple[int, ...] | None = None) -> Input:
 
 def _quantized(layer: StoredLayer) -> QuantizedLayer:
     steps = None if layer.steps is None else (float(layer.steps.min()), float(layer.steps.max()))
-    read = (layer.input.bits, layer.input.step) if layer.input else (None, None)
+    read = (layer.input.bits, layer.input.scale) if layer.input else (None, None)
     return QuantizedLayer(
         layer.node.name, layer.node.op, layer.values.size, layer.bits, steps, layer.integer, *read
     )

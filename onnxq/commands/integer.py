@@ -130,7 +130,7 @@ def _trainable(conversion: Conversion, course: Course, rates: Rates) -> Job:
 
     with suppress(InputError):
         return tried(conversion.job)
-    return tried(replace(conversion.job, survey=NOTHING_SEEN))
+    return tried(replace(conversion.job, statistics=NOTHING_SEEN))
 
 
 def _recipe(model: ModelSource, conversion: Conversion) -> Recipe:

@@ -81,10 +81,16 @@ def _frame_then(job: Job, recipe: FirstRecipe) -> Frame | None:
     """Such a state was lowered with no node that depends on data, and lists its grids by number."""
     if find_layers(job.graph).keys() != with_operands(job.graph, recipe.plan).keys():
         return None
-    frame = frame_of(replace(job, survey=NOTHING_SEEN), recipe.plan)
-    numbers = {site: (number, site.bits) for number, site in enumerate(frame.placement.sites)}
+    frame = frame_of(replace(job, statistics=NOTHING_SEEN), recipe.plan)
+    numbers = {
+        quantizer: (number, quantizer.bits)
+        for number, quantizer in enumerate(frame.placement.quantizers)
+    }
     nodes = [
-        (node.op, [numbers[site] for site in frame.placement.reads.get(node.name, {}).values()])
+        (
+            node.op,
+            [numbers[quantizer] for quantizer in frame.placement.reads.get(node.name, {}).values()],
+        )
         for node in frame.lowered.graph.nodes
     ]
     return frame if hashlib.sha256(repr(nodes).encode()).hexdigest() == recipe.structure else None

@@ -9,9 +9,9 @@ import numpy as np
 from onnxq.commands.budgets import Allocation
 from onnxq.commands.conversion import Conversion
 from onnxq.graph.layers import find_layers
-from onnxq.job import Quantization
 from onnxq.plan.allocator import allocate, extreme_plan
 from onnxq.plan.budget import Budget, Kind, average_bits, stored_weights
+from onnxq.spec.model import QuantizedModel
 from onnxq.spec.plan import Plan
 from onnxq.verify.fidelity import Fidelity
 from onnxq.verify.limits import Drop
@@ -52,7 +52,7 @@ class Outcome:
 
 
 def outcome_of(
-    conversion: Conversion, allocation: Allocation, final: Quantization, size: int
+    conversion: Conversion, allocation: Allocation, final: QuantizedModel, size: int
 ) -> Outcome:
     """For a model of `size` bytes, built on the allocation's choices."""
     budget, plan = allocation.budget, allocation.choices.plan

@@ -26,7 +26,7 @@ from onnxq.options.base import flag_name
 from onnxq.options.commands import FORM_OPTIONS, FinetuneOptions, TrainingOptions
 from onnxq.options.groups import SAMPLES, ConversionOptions
 from onnxq.plan.defaults import Choices
-from onnxq.plan.guard import Guard
+from onnxq.plan.guard import OutputCheck
 from onnxq.prepare import prepare
 from onnxq.progress import announce
 from onnxq.runtime.session import RuntimeFailure
@@ -159,7 +159,7 @@ def _measuring(
     batch_size = choose_batch_size(job.graph, job.shapes, drawn)
     samples = Samples.read(graph, job.shapes, drawn, batch_size, options.seed, options.output_kind)
     choices = Choices(plan, {}, frozenset(), frozenset())
-    return Conversion(job, options, choices, reference, data, data, Guard(job, samples))
+    return Conversion(job, options, choices, reference, data, data, OutputCheck(job, samples))
 
 
 def _as_exported(options: FinetuneOptions, recipe: Recipe) -> FinetuneOptions:

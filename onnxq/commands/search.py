@@ -29,13 +29,14 @@ from onnxq.files import PathLike, staged
 from onnxq.graph.layers import find_layers
 from onnxq.graph.read import ModelSource
 from onnxq.graph.save import save_model
-from onnxq.job import Built, Quantization, build
+from onnxq.job import Built, build
 from onnxq.options.commands import SearchOptions
 from onnxq.options.config import resolve
 from onnxq.page.content import Section
 from onnxq.plan.allocator import allocate
 from onnxq.plan.budget import Budget
 from onnxq.plan.defaults import Choices
+from onnxq.spec.model import QuantizedModel
 from onnxq.train.checkpoint import Checkpoint, Score, State, Watch
 from onnxq.train.fixed import FixedTrainer, Footing
 from onnxq.train.fractional import WIDTHS, FractionalTrainer, GlidingTrainer
@@ -44,7 +45,7 @@ from onnxq.train.loop import train
 from onnxq.train.objective import Objective
 from onnxq.train.widths import LASTING_SHARE, Dial, Dials
 
-Model = TypeVar("Model", bound=Quantization)
+Model = TypeVar("Model", bound=QuantizedModel)
 _SEARCHING_SHARE = 3  # one epoch in three
 _FRACTIONAL_KEY, _FRACTIONAL_VERSION = "onnxq.fractional", 1
 
@@ -93,7 +94,7 @@ def search(
     start = fitted_start(checkpoint, lambda: fit()[1])
     dials = _dials(conversion, allocation.choices, allocation.budget, share)
     base = first_trainer(job, start, course, chosen)
-    ladders = Ladders.of(base, kept("rungs", Rungs, lambda: Rungs.of(base, dials, start.gains)))
+    ladders = Ladders.of(base, kept("rungs", Rungs, lambda: Rungs.of(base, dials, start.fisher)))
     per_epoch = course.steps_per_epoch
     searching, gliding, settling = kept(
         "steps", tuple[int, int, int], lambda: _phase_steps(chosen.epochs, per_epoch)
@@ -176,7 +177,7 @@ def _rounded(
     choices = allocate(layers, given, dials.budget, losses)
     opened = replace(conversion, choices=given)
 
-    def carried(trial: Choices) -> Quantization:
+    def carried(trial: Choices) -> QuantizedModel:
         return searcher.at_whole_widths(state, trial.plan).first_model()
 
     return _within_budget(opened, Allocation(choices, dials.budget, losses), carried)[0].choices
@@ -187,7 +188,7 @@ def _last_trainer(
     state: State,
     rounded: Choices,
     first: Choices,
-    score: Callable[[Quantization], Score],
+    score: Callable[[QuantizedModel], Score],
     checkpoint: Checkpoint,
 ) -> tuple[Choices, FixedTrainer]:
     """What to go on from: the searched weights, a new fit at their widths, or the first model.
@@ -236,7 +237,7 @@ def _within_budget(
 
 
 def _score(
-    conversion: Conversion, objective: Objective, budget: Budget, model: Quantization
+    conversion: Conversion, objective: Objective, budget: Budget, model: QuantizedModel
 ) -> Score:
     """Equal numbers are stored once, so training can add a few bytes. Past the limit, it loses."""
     if budget.kind == "size" and written_size(conversion, model) > budget.limit:

@@ -3,7 +3,7 @@
 from onnxq.spec.plan import Plan, is_narrow
 from onnxq.verify.fidelity import Fidelity
 from onnxq.verify.limits import drop_of
-from onnxq.verify.output_error import AIM_DB, Health
+from onnxq.verify.output_error import AIM_DB, PartError
 
 _RUINOUS_POINTS = 10.0  # of top-1, at 8 bits
 _RUINOUS_SHARE = 0.5  # of the float model's top-1, at narrower widths
@@ -12,7 +12,7 @@ _REMEDY = "Train again from an earlier state, with a lower state.learning_rate o
 
 
 def judge_state(
-    plan: Plan, health: Health, found: Fidelity, trained: bool = True
+    plan: Plan, health: PartError, found: Fidelity, trained: bool = True
 ) -> tuple[list[str], list[str]]:
     """Notes and failures. Only labels can tell ruin from learning: both move away from float."""
     if found.top1 is None or found.float_top1 is None:
@@ -57,8 +57,8 @@ def _drop(found: Fidelity) -> tuple[float, float, str]:
     return drop.points, low, figures
 
 
-def _distance_notes(health: Health) -> list[str]:
-    if health.harm_db >= AIM_DB:
+def _distance_notes(health: PartError) -> list[str]:
+    if health.error_db >= AIM_DB:
         return []
     return [
         f"The model is far from float: {health.part} has an SQNR of {health.sqnr_db:.1f} dB. "

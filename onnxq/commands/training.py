@@ -5,9 +5,10 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 
+from onnxq.backends.onnx.writer import emit
 from onnxq.calibrate.samples import Samples, example_feed, float_shapes
-from onnxq.calibrate.sensitivity import Gains
-from onnxq.calibrate.statistics import survey
+from onnxq.calibrate.sensitivity import Fisher
+from onnxq.calibrate.statistics import collect_statistics
 from onnxq.commands.conversion import Conversion, check_paths, start_conversion
 from onnxq.commands.identity import changed_between, identity_of
 from onnxq.commands.inputs import open_samples, scheme_for
@@ -19,13 +20,14 @@ from onnxq.errors import InputError, LabelError
 from onnxq.graph.interface import Array
 from onnxq.graph.pinning import pin_inputs, pin_outputs
 from onnxq.graph.read import ModelSource, read_model
-from onnxq.job import Built, Job, Quantization
+from onnxq.job import Built, Job
 from onnxq.options.commands import TrainingOptions
 from onnxq.options.groups import SAMPLES
 from onnxq.plan.defaults import Choices
-from onnxq.plan.guard import Guard
+from onnxq.plan.guard import OutputCheck
 from onnxq.progress import announce
 from onnxq.runtime.session import RuntimeFailure, Session
+from onnxq.spec.model import QuantizedModel
 from onnxq.train.checkpoint import (
     VERSION,
     Checkpoint,
@@ -96,7 +98,7 @@ class _Setup:
 class _Fitted:
     model: StoredModel
     errors: tuple[float, ...]  # in the order of the sites
-    gains: Gains
+    gains: Fisher
 
 
 def begin_run(
@@ -143,7 +145,7 @@ def _resumed(model: ModelSource, options: TrainingOptions, checkpoint: Checkpoin
     data = open_samples(source, options, [original.proto], seed=seed, runnable=original).shuffled(
         seed
     )
-    example, (seen, held_back) = example_feed(data), data.hold_back(seed)
+    example, (seen, held_back) = example_feed(data), data.hold_out(seed)
     shapes = float_shapes(graph, example)
     read = partial(Samples.read, graph, shapes, batch_size=setup.piece, seed=seed)
     samples = read(seen.take(setup.calibration_samples), kinds=options.output_kind)
@@ -153,7 +155,7 @@ def _resumed(model: ModelSource, options: TrainingOptions, checkpoint: Checkpoin
         example,
         shapes,
         samples,
-        survey(graph, samples),
+        collect_statistics(graph, samples),
         scheme_for(options, original, graph, all_integer=True),
         options.effort != "fast",
         setup.metadata,
@@ -161,7 +163,7 @@ def _resumed(model: ModelSource, options: TrainingOptions, checkpoint: Checkpoin
     )
     if held_back:
         samples = read(held_back.take(options.max_samples or SAMPLES), specs=samples.specs)
-    guard = Guard(job, samples)
+    guard = OutputCheck(job, samples)
     reference = Subject.of(model, shipped)
     conversion = Conversion(job, options, setup.choices, reference, seen, held_back, guard)
     check_identity(conversion)
@@ -187,15 +189,20 @@ def fitted_start(checkpoint: Checkpoint, fit: Callable[[], Built]) -> Built:
 
     def fitted() -> _Fitted:
         built = fit()
-        return _Fitted(built, tuple(built.errors[s] for s in built.placement.sites), built.gains)
+        return _Fitted(
+            built, tuple(built.errors[s] for s in built.placement.quantizers), built.fisher
+        )
 
     kept = checkpoint.kept("start", _Fitted, fitted)
-    model, errors = kept.model, dict(zip(kept.model.placement.sites, kept.errors, strict=False))
+    model, errors = (
+        kept.model,
+        dict(zip(kept.model.placement.quantizers, kept.errors, strict=False)),
+    )
     return Built(model.lowered, model.placement, model.encodings, errors, kept.gains)
 
 
 def first_trainer(
-    job: Job, start: Quantization, course: Course, options: TrainingOptions
+    job: Job, start: QuantizedModel, course: Course, options: TrainingOptions
 ) -> FixedTrainer:
     kept, rates = course.checkpoint.kept, Rates(options.lr, options.momentum, options.weight_decay)
     footing = kept("footing", Footing, lambda: Footing.of(job, start, course.objective))
@@ -210,12 +217,12 @@ def piece_size(conversion: Conversion) -> int:
 
 
 def held_back_score(
-    conversion: Conversion, objective: Objective, quantization: Quantization
+    conversion: Conversion, objective: Objective, quantization: QuantizedModel
 ) -> Score:
     """Of the model as it would be written, on onnxruntime. One that cannot run is the worst."""
     total, weight, hits, decisions = 0.0, 0.0, 0, 0
     job = conversion.job
-    model = quantization.emitted(job.scheme).finish(job.samples.declared, objective.outputs)
+    model = emit(quantization, job.scheme).finish(job.samples.declared, objective.outputs)
     try:
         session = Session(model, arena=True)
     except RuntimeFailure:

@@ -66,7 +66,7 @@ class Dataset:
         """The first `count` samples, and at least one."""
         return replace(self, order=self.order[: max(1, count)])
 
-    def hold_back(self, seed: int = 0) -> tuple[Self, Self | None]:
+    def hold_out(self, seed: int = 0) -> tuple[Self, Self | None]:
         """The samples to fit on, and a random one in eight to judge on. Both keep their order."""
         if len(self) < _FEWEST_TO_HOLD_BACK:
             return self, None

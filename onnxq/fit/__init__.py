@@ -6,47 +6,49 @@ import onnx_graphsurgeon as gs
 
 from onnxq.backends.onnx.writer import Writer
 from onnxq.calibrate.samples import Samples
-from onnxq.calibrate.sensitivity import Gains, gradient_gains
+from onnxq.calibrate.sensitivity import Fisher, gradient_fisher
 from onnxq.calibrate.statistics import observe
 from onnxq.calibrate.stream import Stream
-from onnxq.fit.activations import activation_after, choose_grid
-from onnxq.fit.layers import LayerForm, fit_layer, gather_evidence, takes_evidence
+from onnxq.fit.activations import activation_after, choose_qparams
+from onnxq.fit.layers import LayerForm, fit_layer, fits_to_data, gather_samples
 from onnxq.graph.edit import variables
 from onnxq.graph.layers import Layer, find_layers
-from onnxq.numerics.regression import Evidence
+from onnxq.numerics.regression import LayerSamples
 from onnxq.progress import track
-from onnxq.spec.model import Encodings, Lowered, Placement, Site
+from onnxq.spec.model import Encodings, Lowered, Placement, Quantizer
 from onnxq.spec.targets import Scheme
 
 
 def fit(
     lowered: Lowered, placement: Placement, samples: Samples, scheme: Scheme, thorough: bool = True
-) -> tuple[Encodings, dict[Site, float], Gains]:
+) -> tuple[Encodings, dict[Quantizer, float], Fisher]:
     """The encodings, the error of each grid, and the gains that it was weighted by."""
     graph = lowered.graph
     layers = [layer for name, layer in find_layers(graph).items() if name in lowered.weight_bits]
     judged = judged_tensors(graph, placement)
-    gains = Gains({}, {})
+    fisher = Fisher({}, {})
     if thorough:
-        gains = gradient_gains(graph, list(judged.values()), samples)
-    tensors = variables(tensor for site in placement.sites for tensor in site.tensors)
-    weights = {name: gains.of[at.name] for name, at in judged.items() if at.name in gains.of}
-    fitted = [n for n in layers if takes_evidence(n) and n.name not in lowered.nearest]
+        fisher = gradient_fisher(graph, list(judged.values()), samples)
+    tensors = variables(
+        tensor for quantizer in placement.quantizers for tensor in quantizer.tensors
+    )
+    weights = {name: fisher.of[at.name] for name, at in judged.items() if at.name in fisher.of}
+    fitted = [n for n in layers if fits_to_data(n) and n.name not in lowered.nearest]
     observed = observe(graph, samples, tensors, weights, fitted, thorough)
 
     encodings, errors = Encodings({}, {}), {}
-    for site in track(placement.sites, "Choosing ranges"):
-        encodings.grids[site], errors[site] = choose_grid(
-            graph, site, observed.spreads, samples.count, scheme
+    for quantizer in track(placement.quantizers, "Choosing ranges"):
+        encodings.activations[quantizer], errors[quantizer] = choose_qparams(
+            graph, quantizer, observed.histograms, samples.count, scheme
         )
 
-    def encode(layer: Layer, evidence: Evidence | None) -> None:
-        grid = encodings.input_grid(placement, layer.name)
-        form = LayerForm.of(layer, lowered, scheme, grid.step if grid else None)
+    def encode(layer: Layer, evidence: LayerSamples | None) -> None:
+        qparams = encodings.input_qparams(placement, layer.name)
+        form = LayerForm.of(layer, lowered, scheme, qparams.scale if qparams else None)
         encodings.layers[layer.name] = fit_layer(form, evidence, thorough)
 
     for layer in layers:
-        if layer.name in lowered.nearest or not takes_evidence(layer):
+        if layer.name in lowered.nearest or not fits_to_data(layer):
             encode(layer, None)
 
     writer = partial(
@@ -56,23 +58,23 @@ def fit(
     positions = {node.name: position for position, node in enumerate(graph.nodes)}
     for layer in track(fitted, "Fitting layers"):
         stream.advance(positions[layer.name])
-        held = placement.coded.get(layer.input.name)
-        evidence = gather_evidence(
+        held = placement.quantized.get(layer.input.name)
+        evidence = gather_samples(
             layer,
             stream.live[layer.input.name],
             samples,
             observed.targets.pop(layer.name, None),
-            encodings.grids[held] if held else None,
-            encodings.input_grid(placement, layer.name),
+            encodings.activations[held] if held else None,
+            encodings.input_qparams(placement, layer.name),
         )
         encode(layer, evidence)
-    return encodings, errors, gains
+    return encodings, errors, fisher
 
 
 def judged_tensors(graph: gs.Graph, placement: Placement) -> dict[str, gs.Tensor]:
     """For each tensor on a grid, where its error is judged: after its activation, if it has one."""
     judged: dict[str, gs.Tensor] = {}
-    for site in placement.sites:
-        region = activation_after(graph, site)
-        judged |= {t.name: region.output if region else t for t in variables(site.tensors)}
+    for quantizer in placement.quantizers:
+        region = activation_after(graph, quantizer)
+        judged |= {t.name: region.output if region else t for t in variables(quantizer.tensors)}
     return judged

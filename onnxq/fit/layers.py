@@ -18,28 +18,28 @@ from onnxq.calibrate.statistics import Targets
 from onnxq.calibrate.stream import over_batches
 from onnxq.graph.interface import Array
 from onnxq.graph.layers import Layer, StoredOperand
-from onnxq.numerics.qparams import Grid
-from onnxq.numerics.regression import Evidence, fit_rows
-from onnxq.numerics.weights import PAIR_LIMIT, Lattice, WeightRules, choose_lattice
-from onnxq.spec.model import LayerCodes, Lowered
+from onnxq.numerics.qparams import QParams
+from onnxq.numerics.regression import LayerSamples, fit_rows
+from onnxq.numerics.weights import PAIR_LIMIT, WeightQParams, WeightRules, choose_weight_qparams
+from onnxq.spec.model import Lowered, QuantizedWeights
 from onnxq.spec.targets import Scheme, Target
 
 _LARGEST_VALUE = 1e15
 
 
-def takes_evidence(layer: Layer) -> bool:
+def fits_to_data(layer: Layer) -> bool:
     """Shared weights are rounded without data, so that every user gets the one stored copy."""
-    return layer.opaque is None and not layer.batched and not layer.shared
+    return layer.weight_only is None and not layer.batched and not layer.shared
 
 
-def gather_evidence(
+def gather_samples(
     layer: Layer,
     inputs: Column,
     samples: Samples,
     targets: Targets | None = None,
-    held_on: Grid | None = None,
-    read_on: Grid | None = None,
-) -> Evidence | None:
+    held_on: QParams | None = None,
+    read_on: QParams | None = None,
+) -> LayerSamples | None:
     """`inputs` holds codes of `held_on`, or floats. The layer sees them rounded to `read_on`."""
     quota = -(-patches_wanted(layer, correcting=True) // samples.batches)
 
@@ -59,15 +59,17 @@ def gather_evidence(
         return None
     values = np.ascontiguousarray(by_group(layer, np.concatenate(patches)))  # as bytes, if coded
     del patches
-    values = held_on.decode(values) if held_on else values
-    values = read_on.decode(read_on.encode(values)) if read_on and read_on != held_on else values
+    values = held_on.dequantize(values) if held_on else values
+    values = (
+        read_on.dequantize(read_on.quantize(values)) if read_on and read_on != held_on else values
+    )
     outputs = None
     if targets and all(aligned):
         stacked = np.concatenate([targets.values[batch] for batch in range(samples.batches)])
         outputs = by_group(layer, stacked[:, None])
     if not all(_squarable(array) for array in (values, outputs) if array is not None):
         return None
-    return Evidence(values, outputs, np.flatnonzero(np.concatenate(firsts)))
+    return LayerSamples(values, outputs, np.flatnonzero(np.concatenate(firsts)))
 
 
 def _squarable(values: Array) -> bool:
@@ -89,13 +91,13 @@ class LayerForm:
     layer: Layer
     bits: Array  # in the weight's shape
     rules: WeightRules
-    input_step: float | None  # None under float arithmetic
+    input_scale: float | None  # None under float arithmetic
     bias_bits: int | None
     least_step: float = 0.0
 
     @classmethod
     def of(
-        cls, layer: Layer, lowered: Lowered, scheme: Scheme, input_step: float | None
+        cls, layer: Layer, lowered: Lowered, scheme: Scheme, input_scale: float | None
     ) -> "LayerForm":
         """A shared weight keeps the rules of all its users, so that they get the same codes."""
         users = [n for n in layer.sharers if n.name in lowered.weight_bits] if layer.shared else []
@@ -103,30 +105,30 @@ class LayerForm:
         integer = [n for n in users or [layer] if n.name in lowered.input_bits]
         # Narrower input codes cannot saturate a pair, and depthwise kernels do not add in pairs.
         pairing = [n for n in integer if lowered.input_bits[n.name] == 8 and not n.depthwise]
-        on_kernels = integer if users or input_step is not None else []
+        on_kernels = integer if users or input_scale is not None else []
         one_step = crossed or any(_has_one_step(user, scheme.target) for user in on_kernels)
         tied = layer.channels if one_step else lowered.phases.get(layer.name, 1)
         bits, least = lowered.weight_bits[layer.name], 0.0
-        rules = WeightRules(scheme.steps, bool(pairing) and not crossed, tied)
+        rules = WeightRules(scheme.scale_form, bool(pairing) and not crossed, tied)
         if crossed and bits.max() == 8:  # no one order of rounding suits pairs on two axes
             least = max((_widest_pair(user) for user in pairing), default=0) / (PAIR_LIMIT - 1)
-        return cls(layer, bits, rules, input_step, scheme.bias_bits, least)
+        return cls(layer, bits, rules, input_scale, scheme.bias_bits, least)
 
     @property
     def has_bias(self) -> bool:
-        return self.layer.opaque is None and not self.layer.batched
+        return self.layer.weight_only is None and not self.layer.batched
 
     @property
     def row_bits(self) -> Array:
         rows = self.layer.rows(self.bits)
         return rows[..., :1] if (rows == rows[..., :1]).all() else rows
 
-    def least_steps(self, bias: Array) -> Array | float:
+    def least_scales(self, bias: Array) -> Array | float:
         """The steps at which the bias fits the accumulator."""
-        if self.input_step is None or not self.has_bias:
+        if self.input_scale is None or not self.has_bias:
             return self.least_step
         sizes = np.abs(bias).reshape(self.layer.groups, -1, 1)
-        return np.maximum(sizes / (self.input_step * _LARGEST_BIAS_CODE), self.least_step)
+        return np.maximum(sizes / (self.input_scale * _LARGEST_BIAS_CODE), self.least_step)
 
 
 def _has_one_step(layer: Layer, target: Target) -> bool:
@@ -140,13 +142,13 @@ def _widest_pair(layer: Layer) -> float:
     return float(np.abs(rows[..., :-1:2] + rows[..., 1::2]).max(initial=0))
 
 
-def fit_layer(form: LayerForm, evidence: Evidence | None, correcting: bool) -> LayerCodes:
+def fit_layer(form: LayerForm, evidence: LayerSamples | None, correcting: bool) -> QuantizedWeights:
     """Without evidence, each weight is rounded to the nearest code."""
     layer, rows = form.layer, form.layer.rows()
     bias = layer.bias if form.has_bias else np.zeros(layer.channels, np.float32)
-    least = form.least_steps(bias)
+    least = form.least_scales(bias)
     if evidence is None:
-        lattice = choose_lattice(rows, form.row_bits, form.rules, least_steps=least)
+        lattice = choose_weight_qparams(rows, form.row_bits, form.rules, least_scales=least)
         return layer_codes(form, lattice.nearest(rows), lattice, bias)
     bias = bias.reshape(layer.groups, -1, 1)
     large = correcting and evidence.inputs.size * layer.columns > _WORK_FOR_THREADS
@@ -155,24 +157,26 @@ def fit_layer(form: LayerForm, evidence: Evidence | None, correcting: bool) -> L
     return layer_codes(form, fitted.codes, fitted.lattice, fitted.bias)
 
 
-def layer_codes(form: LayerForm, codes: Array, lattice: Lattice, bias: Array) -> LayerCodes:
+def layer_codes(
+    form: LayerForm, codes: Array, lattice: WeightQParams, bias: Array
+) -> QuantizedWeights:
     """Codes as rows, and a real-valued bias, in the form that the emitter takes."""
-    steps, bias = lattice.steps.reshape(-1), bias.reshape(-1).astype(np.float64)
+    steps, bias = lattice.scales.reshape(-1), bias.reshape(-1).astype(np.float64)
     short_step = None
     if form.bias_bits is not None and form.has_bias:
         short_step = float(
             form.rules.form.snap(np.abs(bias).max() / (2 ** (form.bias_bits - 1) - 1))
         )
         bias = np.rint(bias / short_step) * short_step
-    if form.input_step is None:
+    if form.input_scale is None:
         stored = bias.astype(np.float32)
     else:
-        sums = np.rint(bias / (steps * np.float32(form.input_step)))
+        sums = np.rint(bias / (steps * np.float32(form.input_scale)))
         stored = np.clip(sums, -(2**30), 2**30).astype(np.int32)
     # A Gemm runs in integers only with a bias; a MatMul would need a node for one.
     wanted = form.has_bias and (form.layer.op != "MatMul" or stored.any())
     strides = lattice.strides.max(-1).reshape(-1) if lattice.bits.shape[-1] > 1 else None
     weight_codes = form.layer.from_rows(codes.astype(np.int8))
-    return LayerCodes(
+    return QuantizedWeights(
         weight_codes, steps, form.bits, stored if wanted else None, strides, short_step
     )

@@ -193,7 +193,7 @@ class Layer:
         return self.view_shape, self.view_order
 
     @property
-    def opaque(self) -> str | None:
+    def weight_only(self) -> str | None:
         """Why the layer is not a plain `input × rows + bias` that can be fitted, if it is not."""
         bias = operand(self.node, 2)
         if self.nested:
@@ -281,7 +281,7 @@ class StoredOperand(Layer):
         return np.zeros(self.channels, np.float32)
 
     @property
-    def opaque(self) -> str:
+    def weight_only(self) -> str:
         return "its weights are not the matrix of a plain product"
 
     @property

@@ -144,8 +144,10 @@ def _compete(rows: Array) -> bool:
     """Whether the columns are in one unit, and more than one of them ever wins."""
     if len(rows) < _FEWEST_ROWS:
         return True
-    spreads = rows[:, (rows > MASKED_LOGIT).all(0)].std(0)
-    low, high = np.quantile(spreads, [0.02, 0.98], method="nearest") if spreads.size else (1, 1)
+    histograms = rows[:, (rows > MASKED_LOGIT).all(0)].std(0)
+    low, high = (
+        np.quantile(histograms, [0.02, 0.98], method="nearest") if histograms.size else (1, 1)
+    )
     return bool(high <= _LIKE_SPREAD * low and np.ptp(rows.argmax(1)) > 0)
 
 

@@ -59,5 +59,7 @@ def editable_layer(node: gs.Node, layers: dict[str, Layer]) -> Layer | None:
     """The node's layer, if its rows and columns can change without harm to any other."""
     layer = layers.get(node.name) if layers_of(node) else None
     return (
-        layer if layer and layer.opaque is None and not layer.batched and not layer.shared else None
+        layer
+        if layer and layer.weight_only is None and not layer.batched and not layer.shared
+        else None
     )

@@ -13,9 +13,9 @@ from onnxq.graph.interface import Array, Shapes
 from onnxq.graph.layers import Layer, find_layers, layers_of
 from onnxq.graph.ops import op_of
 from onnxq.lower.channels import ChannelGroup, channel_group, editable_layer, may_move_channels
-from onnxq.numerics.equalization import Balance, Reader, best_balance
+from onnxq.numerics.equalization import Equalization, Reader, best_equalization
 from onnxq.spec.model import Lowered
-from onnxq.spec.statistics import Survey
+from onnxq.spec.statistics import Statistics
 
 _FEWEST_VALUES = 8  # per channel, for its range to mean anything
 # By how many times the noise must fall. A Mul of its own costs time; a folded factor does not.
@@ -33,7 +33,7 @@ class _Change:
 
 
 def equalize(
-    lowered: Lowered, survey: Survey, shapes: dict[str, tuple[int, ...]], closed: Set[str]
+    lowered: Lowered, statistics: Statistics, shapes: dict[str, tuple[int, ...]], closed: Set[str]
 ) -> bool:
     """`closed` names the tensors after which no float Mul may be put. New ones join `shapes`."""
     editor, layers = Editor(lowered.graph), find_layers(lowered.graph)
@@ -50,7 +50,7 @@ def equalize(
             users = _users(group, layers, shapes, axis)
             foldable |= dict.fromkeys(group.tensors, users is not None)
             if users is not None:
-                changes.append(_change(users, list(group.makers.values()), lowered, survey))
+                changes.append(_change(users, list(group.makers.values()), lowered, statistics))
         if (
             not foldable[tensor.name]
             and tensor.name not in closed
@@ -61,7 +61,7 @@ def equalize(
             alike = [u for u in found if u and u.channel_axis == layer.channel_axis]
             integer = [user for user in alike if user.name in lowered.input_bits]
             small = [user for user in alike if user.name in lowered.weight_bits]
-            changes.append(_change(integer or small, None, lowered, survey))
+            changes.append(_change(integer or small, None, lowered, statistics))
     # All factors were chosen on the weights that the survey saw.
     for change in filter(None, changes):
         _apply(change, editor, shapes)
@@ -132,42 +132,42 @@ def _normalized_axis(node: gs.Node, shapes: Shapes) -> int | None:
 
 
 def _change(
-    users: list[Layer], makers: list[gs.Node] | None, lowered: Lowered, survey: Survey
+    users: list[Layer], makers: list[gs.Node] | None, lowered: Lowered, statistics: Statistics
 ) -> _Change | None:
-    seen = [survey.inputs.get(user.name) for user in users] + [
-        survey.outputs.get(u.name) for u in users
+    seen = [statistics.inputs.get(user.name) for user in users] + [
+        statistics.outputs.get(u.name) for u in users
     ]
     if not users or not all(
         s and s.count >= _FEWEST_VALUES and np.isfinite(s.variance).all() for s in seen
     ):
         return None
-    reaches = [survey.inputs[user.name].early_reach for user in users]
+    reaches = [statistics.inputs[user.name].early_absmax for user in users]
     reaches += [
-        _DORMANT_REACH * survey.outputs[n.name].early_reach
+        _DORMANT_REACH * statistics.outputs[n.name].early_absmax
         for n in makers or ()
-        if n.name in survey.outputs
+        if n.name in statistics.outputs
     ]
-    described = [_reader(user, lowered, survey) for user in users]
+    described = [_reader(user, lowered, statistics) for user in users]
     # Unseen samples may reach this many times further in a channel than the seen ones did.
-    values = min(survey.inputs[user.name].count for user in users)
-    doubt = 1 + 2 / survey.samples + 20 / math.sqrt(values)
-    balance = best_balance(described, np.max(reaches, axis=0), doubt)
+    values = min(statistics.inputs[user.name].count for user in users)
+    doubt = 1 + 2 / statistics.samples + 20 / math.sqrt(values)
+    balance = best_equalization(described, np.max(reaches, axis=0), doubt)
     worth = balance.gain >= _WORTH_FOLDING if makers else _worth_a_mul(balance, users[0], lowered)
     # Among few values, chance alone makes some channels look narrow.
     return _Change(balance.factors, users, makers) if worth and balance.gain**2 >= doubt else None
 
 
-def _worth_a_mul(balance: Balance, user: Layer, lowered: Lowered) -> bool:
+def _worth_a_mul(balance: Equalization, user: Layer, lowered: Lowered) -> bool:
     """Before a float layer, or on the model's own input, only to avert real damage."""
     if user.name in lowered.input_bits and user.input.inputs:
         return balance.gain >= _WORTH_A_MUL
     return balance.gain >= _WORTH_A_RESCUE and balance.noise >= _HARMFUL_NOISE
 
 
-def _reader(layer: Layer, lowered: Lowered, survey: Survey) -> Reader:
-    seen, made = survey.inputs[layer.name], survey.outputs[layer.name]
+def _reader(layer: Layer, lowered: Lowered, statistics: Statistics) -> Reader:
+    seen, made = statistics.inputs[layer.name], statistics.outputs[layer.name]
     # An output that hardly varies is mostly its bias, and its noise matters no more for that.
-    spread = np.sqrt(made.variance + 0.01 * np.square(made.reach) + 1e-30).astype(np.float32)
+    spread = np.sqrt(made.variance + 0.01 * np.square(made.absmax) + 1e-30).astype(np.float32)
     weights = layer.rows().reshape(layer.groups, -1, layer.taps, layer.columns // layer.taps)
     weights = np.abs(weights) / spread.reshape(layer.groups, -1, 1, 1)
     bits = lowered.weight_bits.get(layer.name)

@@ -13,7 +13,7 @@ from onnxq.graph.layers import Layer, find_layers, layers_of
 from onnxq.graph.ops import op_of
 from onnxq.lower.channels import editable_layer
 from onnxq.spec.model import Lowered
-from onnxq.spec.statistics import Channels, Survey
+from onnxq.spec.statistics import Channels, Statistics
 from onnxq.spec.targets import Scheme
 
 _HARMLESS_NOISE = 5e-4  # 33 dB in the weakest channel
@@ -22,12 +22,12 @@ _DEVIATIONS = 3.0  # to either side: the room that a channel gets at least
 _FEWEST_VALUES = 8
 
 
-def normalize_outputs(lowered: Lowered, survey: Survey, scheme: Scheme) -> bool:
+def normalize_outputs(lowered: Lowered, statistics: Statistics, scheme: Scheme) -> bool:
     if scheme.quantize_outputs:  # the caller asked for one scale, so this would only be undone
         return False
     editor, layers, changed = Editor(lowered.graph), find_layers(lowered.graph), False
     for name in _last_layers(lowered.graph):
-        layer, seen = editable_layer(layers[name].node, layers), survey.outputs.get(name)
+        layer, seen = editable_layer(layers[name].node, layers), statistics.outputs.get(name)
         if layer is None or seen is None or name not in lowered.input_bits:
             continue
         # A matrix product writes floats, but a target may have one scale for all of its weights.
@@ -57,7 +57,7 @@ def _centre_and_range(seen: Channels) -> tuple[Array, Array] | None:
     if seen.count < _FEWEST_VALUES or not np.isfinite([seen.low, seen.high, seen.variance]).all():
         return None
     half = (seen.high - seen.low) / 2
-    varies = half > 1e-6 * seen.reach + 1e-12
+    varies = half > 1e-6 * seen.absmax + 1e-12
     if not varies.any():
         return None
     # Sums of squares lose a small variance beside a large mean, and the range does not.

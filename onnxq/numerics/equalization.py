@@ -43,13 +43,13 @@ class Reader:
 
 
 @dataclass(frozen=True)
-class Balance:
+class Equalization:
     factors: Array
     gain: float  # by how many times they cut the noise
     noise: float  # without them, as a share of the outputs' power
 
 
-def best_balance(readers: Sequence[Reader], reach: Array, doubt: float) -> Balance:
+def best_equalization(readers: Sequence[Reader], reach: Array, doubt: float) -> Equalization:
     """The factors with the least noise.
 
     A narrow channel is left `doubt` times the room that it was seen to need.
@@ -61,7 +61,7 @@ def best_balance(readers: Sequence[Reader], reach: Array, doubt: float) -> Balan
     best = int(np.argmin(noise))
     outputs = sum(reader.peaks[..., 0].size for reader in readers)
     gain = noise[0] / noise[best] if noise[best] else 1.0
-    return Balance(trials[best].astype(np.float32), gain, noise[0] / 12 / outputs)
+    return Equalization(trials[best].astype(np.float32), gain, noise[0] / 12 / outputs)
 
 
 def _relative(values: Array) -> Array:

@@ -12,7 +12,7 @@ import numpy as np
 import scipy.linalg
 
 from onnxq.numerics import Array
-from onnxq.numerics.weights import Lattice, beside, snap_codes
+from onnxq.numerics.weights import WeightQParams, beside, snap
 
 _BLOCK = 64
 _SILENT = 1e-30
@@ -21,7 +21,7 @@ _DAMPING_PER_COLUMN = 0.1  # times columns / samples: a thin sample says little 
 
 
 @dataclass(frozen=True)
-class Curvature:
+class Hessian:
     """The damped second moments H = XᵀX / n of a layer's inputs, factored."""
 
     order: Array  # the columns, largest variance first
@@ -29,7 +29,7 @@ class Curvature:
     factor: Array  # upper triangular R with H = R Rᵀ
 
     @classmethod
-    def of(cls, inputs: Array, independent: float) -> "Curvature":
+    def of(cls, inputs: Array, independent: float) -> "Hessian":
         """From centred inputs [groups, samples, columns], worth `independent` separate samples."""
         _, samples, columns = inputs.shape
         moments = inputs.mT @ inputs
@@ -67,14 +67,14 @@ def _cholesky(moments: Array) -> Array:
 
 
 def round_correcting(
-    rows: Array, lattice: Lattice, curvature: Curvature, earlier: Array | None = None
+    rows: Array, lattice: WeightQParams, hessian: Hessian, earlier: Array | None = None
 ) -> Array:
     """Codes for `rows` [groups, channels, columns] that keep the layer's outputs close.
 
     Given the `earlier` codes, it improves on those.
     """
-    order, columns = curvature.order, len(curvature.order)
-    coupling = curvature.factor if earlier is None else curvature.moments
+    order, columns = hessian.order, len(hessian.order)
+    coupling = hessian.factor if earlier is None else hessian.moments
 
     def by_column(values: Array) -> Array:
         """[columns, groups, channels], in rounding order."""
@@ -82,7 +82,7 @@ def round_correcting(
         whole = (columns, *moved.shape[1:])
         return moved[order] if len(moved) == columns else np.broadcast_to(moved, whole)
 
-    wanted = np.ascontiguousarray(by_column(rows / lattice.steps))
+    wanted = np.ascontiguousarray(by_column(rows / lattice.scales))
     low, high, strides = (by_column(values) for values in (*lattice.bounds(), lattice.strides))
     codes = np.zeros_like(wanted) if earlier is None else by_column(earlier).copy()
     errors = ((wanted - codes) * (earlier is not None)).transpose(1, 0, 2).copy()
@@ -103,6 +103,6 @@ def round_correcting(
             if lattice.pairs and partner_turn[j] < (j if earlier is None else columns):
                 bounds = beside(codes[partner_turn[j]], *bounds)
             target = wanted[j] + carried[:, offset] + recent[:, 0]
-            codes[j] = snap_codes(target, *bounds, strides[j])
+            codes[j] = snap(target, *bounds, strides[j])
             errors[:, j] = wanted[j] - codes[j]
     return np.moveaxis(codes[turn], 0, -1)

@@ -13,13 +13,13 @@ Scales = Literal["fixed", "pow2", "float"]
 Rounding = Callable[[Array], Array]
 
 # The product of two steps is a bias's step, and must stay a normal float32.
-SMALLEST_STEP = 2.0**-60
+SMALLEST_SCALE = 2.0**-60
 _LEAST_SHARED_M = 4  # rounding up a smaller one would cost its channel much of its precision
 _FINEST_SHARE = 2.0**-32
 
 
 @dataclass(frozen=True)
-class StepForm:
+class ScaleForm:
     scales: Scales = "fixed"
     bits: int = 12  # of M, for fixed steps
 
@@ -30,7 +30,7 @@ class StepForm:
 
     def snap(self, steps: ArrayLike, rounding: Rounding = np.ceil) -> Array:
         """Each step as the next one of this form, with an exponent of its own."""
-        wanted = np.maximum(np.asarray(steps, np.float64), SMALLEST_STEP)
+        wanted = np.maximum(np.asarray(steps, np.float64), SMALLEST_SCALE)
         if self.scales == "float":
             return wanted.astype(np.float32)
         bits = 1 if self.scales == "pow2" else self.bits
@@ -48,18 +48,18 @@ class StepForm:
         return np.where(steps < _LEAST_SHARED_M * unit, own, shared)
 
 
-def as_fixed_point(step: float) -> tuple[int, int]:
+def as_fixed_point(scale: float) -> tuple[int, int]:
     """The smallest whole M, and the n, with step = M × 2^-n."""
-    multiplier, power = step.as_integer_ratio()
+    multiplier, power = scale.as_integer_ratio()
     spare = (multiplier & -multiplier).bit_length() - 1 if multiplier else 0
     return multiplier >> spare, power.bit_length() - 1 - spare
 
 
 @dataclass(frozen=True)
-class Grid:
+class QParams:
     """The values (code − zero_point) × step, for every code of `bits` bits."""
 
-    step: float
+    scale: float
     zero_point: int = 0
     bits: int = 8
     signed: bool = False
@@ -76,12 +76,12 @@ class Grid:
     def dtype(self) -> type[np.int8] | type[np.uint8]:
         return np.int8 if self.signed else np.uint8
 
-    def encode(self, values: Array) -> Array:
+    def quantize(self, values: Array) -> Array:
         """Round half to even and saturate, as QuantizeLinear does."""
-        codes = np.rint(values / np.float32(self.step)) + self.zero_point
+        codes = np.rint(values / np.float32(self.scale)) + self.zero_point
         return np.clip(codes, self.lowest, self.highest).astype(self.dtype)
 
-    def decode(self, codes: Array) -> Array:
+    def dequantize(self, codes: Array) -> Array:
         values = np.subtract(codes, self.zero_point, dtype=np.float32)
-        values *= np.float32(self.step)
+        values *= np.float32(self.scale)
         return values

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from onnxq.numerics import Array
-from onnxq.numerics.qparams import Grid, StepForm
+from onnxq.numerics.qparams import QParams, ScaleForm
 
 Response = Callable[[Array], Array]  # the function that a tensor's reader applies to it
 
@@ -19,14 +19,14 @@ _BLIND_BOUND = 4.0
 
 
 @dataclass(frozen=True)
-class Spread:
+class Histogram:
     """Weighted values that stand for everything a tensor held."""
 
     values: Array
     weights: Array
 
     @classmethod
-    def joined(cls, parts: Sequence["Spread"]) -> "Spread":
+    def joined(cls, parts: Sequence["Histogram"]) -> "Histogram":
         return cls(
             *(
                 np.concatenate(side)
@@ -34,7 +34,7 @@ class Spread:
             )
         )
 
-    def condensed(self) -> "Spread":
+    def condensed(self) -> "Histogram":
         """One value per histogram bin. It is the bin's mean, so that whole numbers stay whole."""
         if self.values.size <= _BINS:
             return self
@@ -45,7 +45,7 @@ class Spread:
         counts = np.bincount(bins)
         used = counts > 0
         means = np.bincount(bins, values)[used] / counts[used]
-        return Spread(means, np.bincount(bins, self.weights)[used])
+        return Histogram(means, np.bincount(bins, self.weights)[used])
 
 
 def batch_quota(batches: int) -> int:
@@ -78,44 +78,54 @@ def sample_spread(values: Array, count: int, rng: np.random.Generator) -> tuple[
     return np.concatenate([indices for indices, _ in strata]), np.concatenate(stands_for)
 
 
-def grid_errors(grids: Sequence[Grid], spread: Spread, response: Response | None = None) -> Array:
+def grid_errors(
+    activations: Sequence[QParams], spread: Histogram, response: Response | None = None
+) -> Array:
     """The weighted squared error that each grid causes, after `response`."""
-    step, zero = np.array([(grid.step, grid.zero_point) for grid in grids]).T[..., None]
-    codes = np.clip(np.rint(spread.values / step), grids[0].lowest - zero, grids[0].highest - zero)
+    step, zero = np.array([(qparams.scale, qparams.zero_point) for qparams in activations]).T[
+        ..., None
+    ]
+    codes = np.clip(
+        np.rint(spread.values / step), activations[0].lowest - zero, activations[0].highest - zero
+    )
     respond = response or (lambda values: values)
     return np.square(respond(step * codes) - respond(spread.values)) @ spread.weights
 
 
-def best_of(grids: Sequence[Grid], spread: Spread, response: Response | None = None) -> Grid:
-    return grids[int(np.argmin(grid_errors(grids, spread, response)))]
+def best_of(
+    activations: Sequence[QParams], spread: Histogram, response: Response | None = None
+) -> QParams:
+    return activations[int(np.argmin(grid_errors(activations, spread, response)))]
 
 
-def grid_between(low: float, high: float, bits: int, form: StepForm, symmetric: bool) -> Grid:
+def qparams_between(
+    low: float, high: float, bits: int, form: ScaleForm, symmetric: bool
+) -> QParams:
     """The finest grid of this form that holds zero and both bounds."""
     if symmetric:
         step = form.snap(max(-low, high) / (2 ** (bits - 1) - 1))
-        return Grid(float(step), 0, bits, signed=True)
+        return QParams(float(step), 0, bits, signed=True)
     top = 2**bits - 1
     step = form.snap((high - low) / top)
     zero_point = min(round(-low / float(step)), top)
     # With shifts for rescaling, Add and Mul round exactly only about an even zero point.
-    return Grid(float(step), zero_point & ~1 if form.scales == "pow2" else zero_point, bits)
+    return QParams(float(step), zero_point & ~1 if form.scales == "pow2" else zero_point, bits)
 
 
-def search_grid(
-    spread: Spread, bits: int, form: StepForm, symmetric: bool, response: Response | None = None
-) -> Grid:
+def search_qparams(
+    spread: Histogram, bits: int, form: ScaleForm, symmetric: bool, response: Response | None = None
+) -> QParams:
     """Move one bound at a time to where the error is least."""
     extremes = np.array([spread.values.min(initial=0), spread.values.max(initial=0)], np.float64)
     if not extremes.any():
-        return grid_between(-_BLIND_BOUND, _BLIND_BOUND, bits, form, symmetric)
+        return qparams_between(-_BLIND_BOUND, _BLIND_BOUND, bits, form, symmetric)
     # Both bounds first shrink together: one alone may not reach the next allowed step.
     moves = [(True, True), (True, False), (False, True), (True, False)]
     bounds = extremes
     for moving in moves if extremes.all() and not symmetric else moves[:1]:
         trials = np.where(moving, _SHARES[:, None] * extremes, bounds)
         trials = np.vstack([bounds, trials])
-        grids = [grid_between(low, high, bits, form, symmetric) for low, high in trials]
-        best = int(np.argmin(grid_errors(grids, spread, response)))
+        activations = [qparams_between(low, high, bits, form, symmetric) for low, high in trials]
+        best = int(np.argmin(grid_errors(activations, spread, response)))
         bounds = trials[best]
-    return grids[best]
+    return activations[best]

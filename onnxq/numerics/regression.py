@@ -6,8 +6,8 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from onnxq.numerics import Array
-from onnxq.numerics.gptq import Curvature, round_correcting
-from onnxq.numerics.weights import Lattice, WeightRules, choose_lattice, tie
+from onnxq.numerics.gptq import Hessian, round_correcting
+from onnxq.numerics.weights import WeightQParams, WeightRules, choose_weight_qparams, tie
 
 # How far the weights move towards the least-squares answer, which cancels earlier layers' error.
 _CORRECTION = 0.7
@@ -19,7 +19,7 @@ _PATCHES_PER_SAMPLE = 64  # patches of one sample are alike: more of them add li
 
 
 @dataclass(frozen=True)
-class Evidence:
+class LayerSamples:
     """What a layer reads in the quantized model, and what it gives in the float one."""
 
     inputs: Array  # [groups, patches, columns]
@@ -30,7 +30,7 @@ class Evidence:
 @dataclass(frozen=True)
 class FittedRows:
     codes: Array  # [groups, channels, columns]
-    lattice: Lattice
+    lattice: WeightQParams
     bias: Array  # [groups, channels, 1], real-valued
 
 
@@ -39,8 +39,8 @@ def fit_rows(
     bias: Array,
     bits: Array,
     rules: WeightRules,
-    evidence: Evidence,
-    least_steps: Array | float = 0.0,
+    evidence: LayerSamples,
+    least_scales: Array | float = 0.0,
     correcting: bool = True,
 ) -> FittedRows:
     """Round `rows` and correct `bias`. Centres `evidence.inputs` in place."""
@@ -56,68 +56,68 @@ def fit_rows(
     inputs -= centre
     independent = min(inputs.shape[1], len(starts) * _PATCHES_PER_SAMPLE)
 
-    moved, curvatures = rows, []
+    moved, hessians = rows, []
     if correcting:
         moved = rows.copy()
         for block in _blocks(rows.shape[-1]):
-            curvatures.append((block, Curvature.of(inputs[..., block], independent)))
+            hessians.append((block, Hessian.of(inputs[..., block], independent)))
             if residual is not None:
                 pull = residual.mT @ inputs[..., block] / inputs.shape[1]
                 trust = _CORRECTION * independent / (independent + rows.shape[-1])
-                move = trust * curvatures[-1][1].solve(pull)
+                move = trust * hessians[-1][1].solve(pull)
                 moved[..., block] += move
                 residual -= inputs[..., block] @ move.mT
 
     power = np.einsum("gpc,gpc->gc", inputs, inputs)[:, None]
     importance = power + power.mean(-1, keepdims=True) * (0.01 + 4 / independent)
-    lattice = choose_lattice(
-        moved, bits, rules, importance, least_steps, _SLACK if correcting else 1
+    lattice = choose_weight_qparams(
+        moved, bits, rules, importance, least_scales, _SLACK if correcting else 1
     )
     if correcting:
-        codes, lattice = _round(moved, lattice, curvatures, rules, least_steps)
+        codes, lattice = _round(moved, lattice, hessians, rules, least_scales)
     else:
         codes = lattice.nearest(moved)
-    return FittedRows(codes, lattice, bias + (rows - codes * lattice.steps) @ centre.mT)
+    return FittedRows(codes, lattice, bias + (rows - codes * lattice.scales) @ centre.mT)
 
 
 def _round(
     rows: Array,
-    lattice: Lattice,
-    curvatures: list[tuple[slice, Curvature]],
+    lattice: WeightQParams,
+    hessians: list[tuple[slice, Hessian]],
     rules: WeightRules,
-    least_steps: Array | float,
-) -> tuple[Array, Lattice]:
+    least_scales: Array | float,
+) -> tuple[Array, WeightQParams]:
     """Under 8 bits, the steps and the codes are then fitted to each other in turn."""
 
-    def sweep(lattice: Lattice, earlier: Array | None) -> Array:
+    def sweep(lattice: WeightQParams, earlier: Array | None) -> Array:
         parts = [
             round_correcting(
                 rows[..., b], _cut(lattice, b), c, None if earlier is None else earlier[..., b]
             )
-            for b, c in curvatures
+            for b, c in hessians
         ]
         return np.concatenate(parts, axis=-1)
 
     def product(left: Array, right: Array) -> Array:
         """left × H × rightᵀ, for each channel."""
-        parts = [np.vecdot(c.apply(left[..., b]), right[..., b]) for b, c in curvatures]
+        parts = [np.vecdot(c.apply(left[..., b]), right[..., b]) for b, c in hessians]
         return tie(np.sum(parts, axis=0)[..., None], rules.tied, np.add)
 
-    def rescaled(lattice: Lattice, top: Array, bottom: Array) -> Lattice:
+    def rescaled(lattice: WeightQParams, top: Array, bottom: Array) -> WeightQParams:
         ratio = np.divide(top, bottom, out=np.ones_like(top), where=bottom > 0)
-        wanted = np.maximum(lattice.steps * np.clip(ratio, 0.7, 1.4), least_steps)
+        wanted = np.maximum(lattice.scales * np.clip(ratio, 0.7, 1.4), least_scales)
         steps = rules.form.snap_layer(tie(wanted, rules.tied, np.maximum))
-        return replace(lattice, steps=steps) if rules.form.fine else lattice
+        return replace(lattice, scales=steps) if rules.form.fine else lattice
 
     codes = sweep(lattice, None)
     if lattice.bits.min() == 8:
         return codes, lattice
     for _ in range(_SWEEPS):
-        values = codes * lattice.steps
+        values = codes * lattice.scales
         lattice = rescaled(lattice, product(values, rows), product(values, values))
         codes = sweep(lattice, codes)
     # The least error shrinks every channel a little, and that adds up through the network.
-    return codes, rescaled(lattice, product(rows, rows), product(rows, codes * lattice.steps))
+    return codes, rescaled(lattice, product(rows, rows), product(rows, codes * lattice.scales))
 
 
 def trusted_mean(values: Array, sample_starts: Array) -> Array:
@@ -145,7 +145,7 @@ def _blocks(columns: int) -> Iterator[slice]:
     return (slice(start, start + width) for start in range(0, columns, width))
 
 
-def _cut(lattice: Lattice, block: slice) -> Lattice:
+def _cut(lattice: WeightQParams, block: slice) -> WeightQParams:
     bits, strides = (
         a[..., block] if a.shape[-1] > 1 else a for a in (lattice.bits, lattice.strides)
     )

@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from onnxq.numerics import Array
-from onnxq.numerics.qparams import SMALLEST_STEP, StepForm
+from onnxq.numerics.qparams import SMALLEST_SCALE, ScaleForm
 
 # x86 without VNNI adds neighbouring uint8 × int8 products in 16 bits: 255 × 128 still fits.
 PAIR_LIMIT = 128
@@ -18,14 +18,14 @@ PAIR_LIMIT = 128
 class WeightRules:
     """What the device and the kernels demand of one layer's weights."""
 
-    form: StepForm
+    form: ScaleForm
     pairs: bool = False  # columns 2j and 2j + 1 may sum to PAIR_LIMIT at most
     tied: int = 1  # this many channels in a row share a step
 
 
 @dataclass(frozen=True)
-class Lattice:
-    steps: Array  # [groups, channels, 1]
+class WeightQParams:
+    scales: Array  # [groups, channels, 1]
     bits: Array  # [groups, channels, 1], or one per weight
     strides: Array  # a weight with fewer bits than its channel's others takes every n-th code
     pairs: bool
@@ -37,19 +37,19 @@ class Lattice:
 
     def nearest(self, rows: Array) -> Array:
         low, high = self.bounds()
-        wanted = rows / self.steps
-        codes = snap_codes(wanted, low, high, self.strides)
+        wanted = rows / self.scales
+        codes = snap(wanted, low, high, self.strides)
         if self.pairs and rows.shape[-1] > 1:
             second = np.s_[..., 1::2]
             low, high, strides = (
                 np.broadcast_to(a, rows.shape)[second] for a in (low, high, self.strides)
             )
             first = codes[..., : 2 * low.shape[-1] : 2]
-            codes[second] = snap_codes(wanted[second], *beside(first, low, high), strides)
+            codes[second] = snap(wanted[second], *beside(first, low, high), strides)
         return codes
 
 
-def snap_codes(wanted: Array, low: Array, high: Array, strides: Array) -> Array:
+def snap(wanted: Array, low: Array, high: Array, strides: Array) -> Array:
     """The nearest multiple of the stride within the bounds."""
     if strides.size == 1 and strides.item() == 1:
         return np.minimum(np.maximum(np.rint(wanted), low), high)
@@ -61,14 +61,14 @@ def beside(partner: Array, low: Array, high: Array) -> tuple[Array, Array]:
     return np.maximum(low, -PAIR_LIMIT - partner), np.minimum(high, PAIR_LIMIT - partner)
 
 
-def choose_lattice(
+def choose_weight_qparams(
     rows: Array,
     bits: Array,
     rules: WeightRules,
     importance: Array | None = None,
-    least_steps: Array | float = 0.0,
+    least_scales: Array | float = 0.0,
     slack: float = 1.0,
-) -> Lattice:
+) -> WeightQParams:
     """Each channel's step: from its largest magnitude, and below 8 bits shrunk to the least error.
 
     `importance` [groups, 1, columns] weighs each column's error. A step is shrunk by `slack` less.
@@ -77,7 +77,7 @@ def choose_lattice(
     uniform = bool((bits == widest).all())
     one = np.ones((1, 1, 1), np.float32)
     pairs = rules.pairs and bool((widest == 8).any())
-    lattice = Lattice(one, widest, one, pairs)
+    lattice = WeightQParams(one, widest, one, pairs)
     low, high = lattice.bounds()
     steps = np.maximum(rows.max(-1, keepdims=True) / high, rows.min(-1, keepdims=True) / low)
     if pairs and rows.shape[-1] > 1:
@@ -86,9 +86,9 @@ def choose_lattice(
     # An all-zero channel takes the layer's largest step, so that its bias fits as the others' do.
     steps = np.where(steps > 0, steps, steps.max() or 1 / 127)
 
-    def settled(wanted: Array) -> Lattice:
-        wanted = np.maximum(wanted, np.maximum(least_steps, SMALLEST_STEP))
-        return replace(lattice, steps=rules.form.snap_layer(tie(wanted, rules.tied, np.maximum)))
+    def settled(wanted: Array) -> WeightQParams:
+        wanted = np.maximum(wanted, np.maximum(least_scales, SMALLEST_SCALE))
+        return replace(lattice, scales=rules.form.snap_layer(tie(wanted, rules.tied, np.maximum)))
 
     if (widest < 8).any() or rules.form.scales == "pow2":
         shrinks = _shrinks(int(widest.min()), rules.form)
@@ -103,21 +103,21 @@ def choose_lattice(
     return lattice if uniform else _with_strides(replace(lattice, bits=bits), rows, importance)
 
 
-def _shrinks(bits: int, form: StepForm) -> Array:
+def _shrinks(bits: int, form: ScaleForm) -> Array:
     """The shares of the widest step that are worth a try. Fewer bits call for more clipping."""
     if form.scales == "pow2":
         return np.array([1, 0.5, 0.25])
     return np.geomspace(1, 1 / (9 - bits), 4 * (8 - bits) + 2)
 
 
-def _with_strides(lattice: Lattice, rows: Array, importance: Array | None) -> Lattice:
+def _with_strides(lattice: WeightQParams, rows: Array, importance: Array | None) -> WeightQParams:
     """Put each channel's low-precision weights on the sub-grid where they have the least error."""
     widest = lattice.bits.max(-1, keepdims=True)
     coarse = lattice.bits < widest
     longest = np.exp2(widest - lattice.bits.min(-1, keepdims=True), dtype=np.float32)
     longest = np.where(widest == 8, np.maximum(longest - 1, 1), longest)  # keep clear of -128
 
-    def strided(strides: Array) -> Lattice:
+    def strided(strides: Array) -> WeightQParams:
         return replace(
             lattice, strides=np.where(coarse, np.minimum(strides, longest), np.float32(1))
         )
@@ -127,9 +127,9 @@ def _with_strides(lattice: Lattice, rows: Array, importance: Array | None) -> La
     return strided(choices[np.argmin(errors, axis=0)])
 
 
-def _error(lattice: Lattice, rows: Array, importance: Array | None) -> Array:
+def _error(lattice: WeightQParams, rows: Array, importance: Array | None) -> Array:
     error = lattice.nearest(rows)
-    error *= lattice.steps
+    error *= lattice.scales
     error -= rows
     error *= error
     return error.sum(-1, keepdims=True) if importance is None else error @ importance.mT

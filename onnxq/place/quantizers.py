@@ -10,7 +10,7 @@ from onnxq.graph.interface import Shapes
 from onnxq.graph.layers import layers_of
 from onnxq.graph.ops import Kernel, op_of
 from onnxq.place.kernels import data_operands, integer_capable, size, value_readers
-from onnxq.spec.model import Placement, Site
+from onnxq.spec.model import Placement, Quantizer
 from onnxq.spec.targets import Scheme
 
 _SHARING = (Kernel.MOVES, Kernel.CLAMPS)
@@ -32,20 +32,20 @@ def place(
     operands = {node.name: products.get(node.name) or data_operands(node) for node in graph.nodes}
     integer = [node for node in graph.nodes if node.name in products or node.name in between]
     nodes = {node.name: node for node in integer}
-    coded = {
+    quantized = {
         t.name: t for node in integer for t in variables(node.outputs) if _codes(node, t, nodes)
     }
-    coded |= {t.name: t for t in graph.outputs if t.name in sinks and producer(t) is not None}
+    quantized |= {t.name: t for t in graph.outputs if t.name in sinks and producer(t) is not None}
 
     def grid_readers(tensor: gs.Tensor) -> list[gs.Node | None]:
         """Who sees the tensor's grid. None stands for the caller."""
-        held = tensor.name in coded or tensor.name in entries
+        held = tensor.name in quantized or tensor.name in entries
         found = [n for n in value_readers(tensor) if held or n.name in nodes]
         return [*found, None] if tensor.name in returned and held else [*found]
 
-    sites: dict[str, Site] = {}
+    quantizers: dict[str, Quantizer] = {}
     read = {t.name: t for node in integer for i in operands[node.name] for t in [node.inputs[i]]}
-    for group in _sharing_groups(coded | read | entries, integer):
+    for group in _sharing_groups(quantized | read | entries, integer):
         inside = {tensor.name for tensor in group}
         uses = [
             (tensor, node)
@@ -53,18 +53,20 @@ def place(
             for node in grid_readers(tensor)
             if node is None or node.name not in nodes or not _passes_on(node, inside)
         ]
-        sites |= dict.fromkeys(inside, _site(group, uses, nodes, input_bits))
+        quantizers |= dict.fromkeys(inside, _site(group, uses, nodes, input_bits))
 
-    narrow: dict[tuple[str, int], Site] = {}
+    narrow: dict[tuple[str, int], Quantizer] = {}
 
-    def site_read(node: gs.Node, tensor: gs.Tensor) -> Site:
+    def site_read(node: gs.Node, tensor: gs.Tensor) -> Quantizer:
         bits = input_bits.get(node.name, 8)
-        if bits >= sites[tensor.name].bits:
-            return sites[tensor.name]
-        return narrow.setdefault((tensor.name, bits), Site((tensor,), bits))
+        if bits >= quantizers[tensor.name].bits:
+            return quantizers[tensor.name]
+        return narrow.setdefault((tensor.name, bits), Quantizer((tensor,), bits))
 
     reads = {n.name: {i: site_read(n, n.inputs[i]) for i in operands[n.name]} for n in integer}
-    return Placement(reads, *({name: sites[name] for name in held} for held in (coded, entries)))
+    return Placement(
+        reads, *({name: quantizers[name] for name in held} for held in (quantized, entries))
+    )
 
 
 def float_ops(graph: gs.Graph, placement: Placement, shapes: Shapes) -> dict[str, int]:
@@ -125,7 +127,7 @@ def _between_products(
             largest = max(size(tensor, shapes) for tensor in data)
             has_codes = any(t.name in offered and size(t, shapes) == largest for t in data)
             # Padding is cheaper after the Q than before it.
-            if has_codes or (node.op == "Pad" and scheme.target.code_ops):
+            if has_codes or (node.op == "Pad" and scheme.target.integer_ops):
                 fed.append(node)
                 offered.update(tensor.name for tensor in node.outputs)
 
@@ -196,12 +198,12 @@ def _site(
     uses: list[tuple[gs.Tensor, gs.Node | None]],
     integer: Mapping[str, gs.Node],
     input_bits: Mapping[str, int],
-) -> Site:
+) -> Quantizer:
     tensors = tuple({tensor.name: tensor for tensor, _ in uses}.values()) or tuple(group)
     if (opener := _opener(group)) is not None and opener.name in integer:
-        return Site(tensors, gate=opener, opened=True)
+        return Quantizer(tensors, gate=opener, opened=True)
     users = [node if node is not None and node.name in integer else None for _, node in uses]
     if len(users) == 1 and users[0] is not None and op_of(users[0]).kernel is Kernel.GATES:
-        return Site(tensors, gate=users[0])
+        return Quantizer(tensors, gate=users[0])
     widths = [8 if node is None else input_bits.get(node.name, 8) for node in users]
-    return Site(tensors, max(widths, default=8))
+    return Quantizer(tensors, max(widths, default=8))

@@ -14,7 +14,7 @@ from onnxq.graph.ops import op_of
 from onnxq.lower.transposed import has_fixed_padding, weight_growth
 from onnxq.place.arithmetic import ArithmeticChoice
 from onnxq.spec.plan import FLOAT, LayerPlan, Plan, widths_used
-from onnxq.spec.statistics import Survey
+from onnxq.spec.statistics import Statistics
 from onnxq.spec.targets import Scheme
 
 
@@ -57,7 +57,7 @@ def complete_plan(
     graph: gs.Graph,
     shapes: Shapes,
     scheme: Scheme,
-    survey: Survey | None = None,
+    statistics: Statistics | None = None,
     given: Plan | None = None,
     weight_bits: int | None = None,
     activation_bits: int | None = None,
@@ -73,12 +73,12 @@ def complete_plan(
         if entry.weight_bits is None and weight_bits is None:
             open_weights.add(name)
         if entry.input_bits is None and weights != FLOAT:
-            if reason := _needs_float(layer, scheme, survey):
+            if reason := _needs_float(layer, scheme, statistics):
                 reasons[name] = reason
             elif scheme.target.float_layers and not scheme.all_integer:
                 open_arithmetic.add(name)
         elif not entry.integer:
-            reasons.setdefault(name, layer.opaque or "the plan says so")
+            reasons.setdefault(name, layer.weight_only or "the plan says so")
         default = 8 if name in first else activation_bits or 8
         inputs = FLOAT if name in reasons else entry.input_bits or default
         plan[name] = LayerPlan(weights, inputs, entry.rounding)
@@ -114,26 +114,26 @@ def first_layers(graph: gs.Graph) -> set[str]:
     return first
 
 
-def _needs_float(layer: Layer, scheme: Scheme, survey: Survey | None) -> str | None:
-    if layer.opaque or scheme.all_integer:
-        return layer.opaque
+def _needs_float(layer: Layer, scheme: Scheme, statistics: Statistics | None) -> str | None:
+    if layer.weight_only or scheme.all_integer:
+        return layer.weight_only
     if layer.op == "ConvTranspose" and scheme.target.reshape_layers:
         if not has_fixed_padding(layer):
             return "its padding depends on the input's size"
         if weight_growth(layer) > 1:
             return "its integer form would need more weights"
-    if survey is not None:
-        seen = survey.inputs.get(layer.name)
-        if seen is None or not seen.reach.any():
+    if statistics is not None:
+        seen = statistics.inputs.get(layer.name)
+        if seen is None or not seen.absmax.any():
             return "its input is empty or zero in the calibration data, so its range is unknown"
-        if not np.isfinite(seen.reach).all():
+        if not np.isfinite(seen.absmax).all():
             return "its input is not finite in the calibration data"
     return None
 
 
 def _check(layer: Layer, entry: LayerPlan, scheme: Scheme) -> None:
     if entry.integer and (
-        why := layer.opaque or (entry.weight_bits == FLOAT and "its weights are float")
+        why := layer.weight_only or (entry.weight_bits == FLOAT and "its weights are float")
     ):
         raise InputError(
             f"The plan gives {layer.name!r} integer arithmetic, but {why}. "
@@ -156,7 +156,7 @@ def check_all_integer(graph: gs.Graph, scheme: Scheme) -> None:
     layers, outermost = find_layers(graph), {node.name for node in graph.nodes}
     for node in all_nodes(graph):
         if layer := layers.get(node.name):
-            reason = None if layer.op == "Gather" else layer.opaque
+            reason = None if layer.op == "Gather" else layer.weight_only
         else:
             fine = not op_of(node).product or (node.op == "MatMul" and node.name in outermost)
             reason = None if fine else "it has no constant weights and no integer kernel"

@@ -9,7 +9,7 @@ import numpy as np
 import onnx_graphsurgeon as gs
 
 from onnxq.calibrate.samples import Samples
-from onnxq.calibrate.sensitivity import gradient_gains, measured_gains
+from onnxq.calibrate.sensitivity import gradient_fisher, measured_fisher
 from onnxq.fit import judged_tensors
 from onnxq.graph.edit import producer, variables
 from onnxq.graph.interface import Array
@@ -17,49 +17,49 @@ from onnxq.graph.layers import find_layers
 from onnxq.job import Built, Job
 from onnxq.plan.defaults import Choices, arithmetic_choice
 from onnxq.plan.losses import rounding_losses
-from onnxq.spec.model import Site
+from onnxq.spec.model import Quantizer
 from onnxq.spec.plan import widths_used
 from onnxq.verify.limits import Miss
-from onnxq.verify.output_error import AIM_DB, Health
+from onnxq.verify.output_error import AIM_DB, PartError
 
 
 @dataclass(frozen=True)
 class Damage:
     """The noise of one grid, which stays for as long as any of its layers is integer."""
 
-    site: Site
+    quantizer: Quantizer
     layers: frozenset[str]
     noise: float
 
 
 def grid_damage(job: Job, built: Built) -> list[Damage]:
-    graph, gains = built.lowered.graph, built.gains
+    graph, gains = built.lowered.graph, built.fisher
     judged = judged_tensors(graph, built.placement)
     if not job.thorough:  # its errors are not weighted yet
-        gains = gradient_gains(graph, list(judged.values()), job.samples)
+        gains = gradient_fisher(graph, list(judged.values()), job.samples)
     blocked = {at.name: at for at in judged.values() if at.name in gains.blocked}
-    missing = measured_gains(graph, list(blocked.values()), job.samples)
+    missing = measured_fisher(graph, list(blocked.values()), job.samples)
     found = []
-    for site, owners in _owners(built).items():
-        names = [judged[tensor.name].name for tensor in variables(site.tensors)]
+    for quantizer, owners in _owners(built).items():
+        names = [judged[tensor.name].name for tensor in variables(quantizer.tensors)]
         known = [1.0 if job.thorough else gains.of[n].mean() for n in names if n in gains.of]
         gain = max([*known, *(missing.get(name, 0.0) for name in names)], default=0.0)
-        found.append(Damage(site, frozenset(owners), float(gain * built.errors[site])))
+        found.append(Damage(quantizer, frozenset(owners), float(gain * built.errors[quantizer])))
     return found
 
 
-def _owners(built: Built) -> dict[Site, set[str]]:
+def _owners(built: Built) -> dict[Quantizer, set[str]]:
     """The layers that read each grid or must write it. Failing those, the ones before it."""
     graph, placement, integer = built.lowered.graph, built.placement, built.lowered.input_bits
-    owners: dict[Site, set[str]] = defaultdict(set)
+    owners: dict[Quantizer, set[str]] = defaultdict(set)
     for node in graph.nodes:
         if node.name in integer:
             owners[placement.reads[node.name][0]].add(node.name)
             if node.op == "Conv":
-                owners[placement.coded[node.outputs[0].name]].add(node.name)
-    for site in placement.sites:
-        if site not in owners:
-            owners[site] = set(_layer_before(site.tensors[0], built))
+                owners[placement.quantized[node.outputs[0].name]].add(node.name)
+    for quantizer in placement.quantizers:
+        if quantizer not in owners:
+            owners[quantizer] = set(_layer_before(quantizer.tensors[0], built))
     return owners
 
 
@@ -69,7 +69,7 @@ def _layer_before(tensor: gs.Tensor, built: Built) -> Iterator[str]:
             yield node.name
             return
         inputs = variables(node.inputs)
-        tensor = next((t for t in inputs if t.name in built.placement.coded), inputs[0])
+        tensor = next((t for t in inputs if t.name in built.placement.quantized), inputs[0])
 
 
 _PLENTY_DB = 28.0
@@ -91,9 +91,9 @@ _PRICES = np.geomspace(1e-3, 1e4, 43)  # of all the noise, in units of the float
 class Attempt:
     choices: Choices
     built: Built
-    health: Health  # of the part that is worst off
+    health: PartError  # of the part that is worst off
     misses: tuple[Miss, ...]  # of the aim, or of the user's own limits
-    parts: Sequence[Health] = ()
+    parts: Sequence[PartError] = ()
 
     @property
     def shortfall_db(self) -> float:
@@ -129,8 +129,8 @@ def rescue(job: Job, first: Attempt, attempt: Tryer, samples: Samples) -> Attemp
     # A few samples can flatter a model, by about this much.
     aim = AIM_DB + max(_LUCK_DB / np.sqrt(samples.count) - 1, 0)
     # Without gradients at hand, looking for a bargain would cost more than the fit did.
-    costly = not job.thorough or bool(best.built.gains.blocked) or best is not first
-    content = best.health.harm_db >= (aim if costly else _PLENTY_DB)
+    costly = not job.thorough or bool(best.built.fisher.blocked) or best is not first
+    content = best.health.error_db >= (aim if costly else _PLENTY_DB)
     if best.misses or narrow or content or not best.choices.movable:
         return best
     return _bargains(job, best, attempt, aim)
@@ -144,7 +144,7 @@ def _remedied(job: Job, last: Attempt, gap_db: float, samples: Samples) -> Choic
     choices, movable = last.choices, last.choices.movable
     damage = grid_damage(job, last.built) if movable else []
     losses = rounding_losses(job, last.built, samples)
-    of_grids = sum(grid.noise for grid in damage)
+    of_grids = sum(qparams.noise for qparams in damage)
     # A fit also makes up for earlier layers. That is no error, and plain rounding bounds the rest.
     noise = {name: float(pair.min()) for name, pair in losses.items()}
     # The fit minimizes a layer's absolute error. Before a logarithm, that ruins its small values.
@@ -210,15 +210,15 @@ def _bargains(job: Job, first: Attempt, attempt: Tryer, aim: float) -> Attempt:
         later = [option for option in options if option.floated > current.floated]
         left = 1 - grid_share + grid_share * np.array([current.share, *(o.share for o in later)])
         gains = 10 * np.log10(left[0] / left[1:])
-        if (chosen := _pick(later, gains, current, aim - best.health.harm_db)) is None:
+        if (chosen := _pick(later, gains, current, aim - best.health.error_db)) is None:
             break
         tried = attempt(first.choices.with_float(_reasons(chosen.floated, damage)))
-        if tried.misses or tried.health.harm >= best.health.harm:
+        if tried.misses or tried.health.error >= best.health.error:
             break
-        removed = 1 - tried.health.harm / max(first.health.harm, 1e-30)
+        removed = 1 - tried.health.error / max(first.health.error, 1e-30)
         grid_share = float(np.clip(removed / max(1 - chosen.share, 1e-3), 0.2, 0.9999))
         current, best = chosen, tried
-        if best.health.harm_db >= aim:
+        if best.health.error_db >= aim:
             break
     return best
 
@@ -244,14 +244,18 @@ def _options(
 ) -> list[_Option]:
     """The best splits as noise gets dearer: from the present one to none integer."""
     choice = arithmetic_choice(job.graph, job.shapes, job.scheme, choices)
-    total = sum(grid.noise for grid in damage) or 1.0
+    total = sum(qparams.noise for qparams in damage) or 1.0
     options: dict[frozenset[str], _Option] = {}
     for price in [0.0, *_PRICES]:
         split = choice.best(
             [(g.layers, price * choice.float_time * g.noise / total) for g in damage]
         )
         floated = frozenset(movable - split.integer) if price else frozenset()
-        left = sum(grid.noise for grid in damage if not grid.layers <= floated or not grid.layers)
+        left = sum(
+            qparams.noise
+            for qparams in damage
+            if not qparams.layers <= floated or not qparams.layers
+        )
         options.setdefault(floated, _Option(floated, left / total, split.speedup))
     # With every open layer in float, what noise is left is not theirs to remove.
     last = options.pop(frozenset(movable), _Option(frozenset(movable), 0.0, 1.0))
@@ -261,10 +265,10 @@ def _options(
 
 def blame(damage: Sequence[Damage]) -> dict[str, float]:
     """Each layer's share of the grids' noise, largest first."""
-    total, shares = sum(grid.noise for grid in damage) or 1.0, dict[str, float]()
-    for grid in damage:
-        for name in sorted(grid.layers):
-            shares[name] = shares.get(name, 0.0) + grid.noise / total / len(grid.layers)
+    total, shares = sum(qparams.noise for qparams in damage) or 1.0, dict[str, float]()
+    for qparams in damage:
+        for name in sorted(qparams.layers):
+            shares[name] = shares.get(name, 0.0) + qparams.noise / total / len(qparams.layers)
     return dict(sorted(shares.items(), key=lambda item: -item[1]))
 
 

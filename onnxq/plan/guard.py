@@ -2,17 +2,19 @@
 
 import numpy as np
 
+from onnxq.backends.onnx.writer import emit
 from onnxq.calibrate.outputs import float_outputs
 from onnxq.calibrate.samples import Samples
 from onnxq.errors import InputError
 from onnxq.graph.outputs import pinned_tensors
-from onnxq.job import Job, Quantization
+from onnxq.job import Job
 from onnxq.progress import announce
 from onnxq.runtime.session import Session
-from onnxq.verify.output_error import Health, Noise, OutputError, worst
+from onnxq.spec.model import QuantizedModel
+from onnxq.verify.output_error import Noise, OutputError, PartError, worst
 
 
-class Guard:
+class OutputCheck:
     def __init__(self, job: Job, samples: Samples) -> None:
         self.samples, self._scheme = samples, job.scheme
         self._returned = {tensor.name for tensor in job.graph.outputs}
@@ -25,14 +27,14 @@ class Guard:
                     "are prepared as the model takes them."
                 )
 
-    def examine(self, quantization: Quantization) -> Health:
+    def examine(self, quantization: QuantizedModel) -> PartError:
         return worst(self.parts(quantization))
 
-    def parts(self, quantization: Quantization) -> list[Health]:
+    def parts(self, quantization: QuantizedModel) -> list[PartError]:
         if not self._reference:
             return []
         announce("Checking the outputs")
-        model = quantization.emitted(self._scheme)
+        model = emit(quantization, self._scheme)
         session = Session(model.finish(self.samples.declared, list(self._reference)))
         errors = {
             name: OutputError(name, spec, "output" if name in self._returned else "tensor")
@@ -54,5 +56,5 @@ class Guard:
         for name, error in errors.items():
             for number, noise in () if error.spec.is_classes else pieces[name].items():
                 label = f"part {number + 1} of {len(pieces[name])} of {error.label}"
-                found.append(Health(label, noise.ratio, noise.ratio, tensor=name))
+                found.append(PartError(label, noise.ratio, noise.ratio, tensor=name))
         return found

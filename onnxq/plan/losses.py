@@ -12,18 +12,19 @@ import onnx_graphsurgeon as gs
 from onnxq.autodiff import Backprop
 from onnxq.calibrate.outputs import watch_outputs
 from onnxq.calibrate.samples import Samples
-from onnxq.calibrate.sensitivity import measured_gains
+from onnxq.calibrate.sensitivity import measured_fisher
 from onnxq.graph.builder import Builder
 from onnxq.graph.edit import Editor, tidy
 from onnxq.graph.interface import Array
 from onnxq.graph.layers import Layer, find_layers
-from onnxq.job import Job, Quantization, lower_and_place
-from onnxq.numerics.ranges import Spread, batch_quota, grid_errors, sample_spread, search_grid
+from onnxq.job import Job, lower_and_place
+from onnxq.numerics.ranges import Histogram, batch_quota, grid_errors, sample_spread, search_qparams
 from onnxq.plan.allocator import Bands, ByWidth, Losses
 from onnxq.plan.budget import Budget
 from onnxq.plan.defaults import Choices
 from onnxq.plan.trials import Nudged, Trials, blocked_layers, fitted_and_nearest, try_widths
 from onnxq.progress import track
+from onnxq.spec.model import QuantizedModel
 from onnxq.spec.targets import Scheme
 from onnxq.verify.output_error import OutputError, worst
 
@@ -40,25 +41,27 @@ def input_losses(
     for layer in layers:  # the tensor's other readers keep 8 bits, so each gets its own gradient
         layer.node.inputs[0] = editor.add("Identity", layer.input)
     tidy(graph)
-    spreads, blocked = _weighted_values(graph, [layer.input.name for layer in layers], samples)
+    histograms, blocked = _weighted_values(graph, [layer.input.name for layer in layers], samples)
     stuck = [layer.input for layer in layers if layer.input.name in blocked]
-    gains = measured_gains(graph, stuck, samples)
+    gains = measured_fisher(graph, stuck, samples)
     losses = {}
     for layer in layers:
-        spread = spreads[layer.input.name]
-        grids = [search_grid(spread, w, scheme.steps, scheme.target.symmetric) for w in widths]
-        errors = np.concatenate([grid_errors([grid], spread) for grid in grids])
+        spread = histograms[layer.input.name]
+        activations = [
+            search_qparams(spread, w, scheme.scale_form, scheme.target.symmetric) for w in widths
+        ]
+        errors = np.concatenate([grid_errors([qparams], spread) for qparams in activations])
         losses[layer.name] = errors * gains.get(layer.input.name, 1.0) / samples.batches
     return losses, {n.name: blocked[n.input.name] for n in layers if n.input.name in blocked}
 
 
 def _weighted_values(
     graph: gs.Graph, names: list[str], samples: Samples
-) -> tuple[dict[str, Spread], dict[str, str]]:
+) -> tuple[dict[str, Histogram], dict[str, str]]:
     """A sample of each tensor's values, each weighted by its squared gradient if it has one."""
     outputs = watch_outputs(graph, samples)
     backprop = Backprop(Builder.holding(graph), samples.declared, list(outputs), names, names)
-    parts: dict[str, list[Spread]] = {name: [] for name in names}
+    parts: dict[str, list[Histogram]] = {name: [] for name in names}
     quota = batch_quota(samples.batches)
     for batch in track(range(samples.batches), "Weighing inputs"):
         rng = samples.rng(batch)
@@ -71,8 +74,10 @@ def _weighted_values(
                 weights = weights * np.square(gradient, dtype=np.float64)
             drawn = value.reshape(-1)[indices]
             finite = np.isfinite(drawn) & np.isfinite(weights)
-            parts[name].append(Spread(drawn[finite], weights[finite]))
-    return {name: Spread.joined(part).condensed() for name, part in parts.items()}, backprop.blocked
+            parts[name].append(Histogram(drawn[finite], weights[finite]))
+    return {
+        name: Histogram.joined(part).condensed() for name, part in parts.items()
+    }, backprop.blocked
 
 
 _NARROWEST_TRIED = 4  # widths, and the widest too: past those, a loss follows the squared step
@@ -115,7 +120,7 @@ def estimate_losses(
     return Losses(weights, inputs, blocked | more)
 
 
-def rounding_losses(job: Job, built: Quantization, samples: Samples) -> dict[str, Array]:
+def rounding_losses(job: Job, built: QuantizedModel, samples: Samples) -> dict[str, Array]:
     """What each layer's quantized weights cost: as they were fitted, and rounded to nearest."""
     graph, samples = built.lowered.graph.copy(), samples.first(_ROUNDING_SAMPLES)
     layers = [layer for name, layer in find_layers(graph).items() if name in built.encodings.layers]
@@ -135,7 +140,7 @@ def rounding_losses(job: Job, built: Quantization, samples: Samples) -> dict[str
         for batch in range(samples.batches):
             for name, moved in model.moved(batch, changes).items():
                 errors[name].add(expected := outputs[name].values[batch], expected + moved)
-        harm = worst([part for error in errors.values() for part in error.parts()]).harm
+        harm = worst([part for error in errors.values() for part in error.parts()]).error
         found[trial.layer.name] = np.maximum(losses, min(harm, _HUGE))
     return found
 

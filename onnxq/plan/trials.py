@@ -7,19 +7,19 @@ import numpy as np
 import onnx_graphsurgeon as gs
 
 from onnxq.calibrate.samples import Samples
-from onnxq.calibrate.sensitivity import gradient_gains
+from onnxq.calibrate.sensitivity import gradient_fisher
 from onnxq.calibrate.stream import float_stream
-from onnxq.fit.layers import LayerForm, fit_layer, gather_evidence, takes_evidence
+from onnxq.fit.layers import LayerForm, fit_layer, fits_to_data, gather_samples
 from onnxq.graph.builder import Builder, tensor_info
 from onnxq.graph.interface import Array
 from onnxq.graph.layers import Layer
-from onnxq.job import Job, Quantization
-from onnxq.numerics.qparams import StepForm
-from onnxq.numerics.regression import Evidence, fit_rows
+from onnxq.job import Job
+from onnxq.numerics.qparams import ScaleForm
+from onnxq.numerics.regression import LayerSamples, fit_rows
 from onnxq.numerics.weights import WeightRules
 from onnxq.progress import track
 from onnxq.runtime.session import Session
-from onnxq.spec.model import Lowered
+from onnxq.spec.model import Lowered, QuantizedModel
 
 
 class Nudged:
@@ -94,9 +94,9 @@ def try_widths(
     for layer in track(layers, "Trying widths"):
         form, ranking = LayerForm.of(layer, lowered, job.scheme, None), rankings.get(layer.name)
         tried, evidence = np.arange(layer.channels // layer.groups), None
-        if samples and stream and takes_evidence(layer) and layer.name not in lowered.nearest:
+        if samples and stream and fits_to_data(layer) and layer.name not in lowered.nearest:
             stream.advance(positions[layer.name])
-            evidence = gather_evidence(layer, stream.live[layer.input.name], samples)
+            evidence = gather_samples(layer, stream.live[layer.input.name], samples)
         if evidence is None:
             found.append(Trials(layer, tried, [_nearest(form, width) for width in widths]))
             continue
@@ -108,18 +108,18 @@ def try_widths(
     return found
 
 
-def fitted_and_nearest(job: Job, built: Quantization, layer: Layer) -> Trials:
+def fitted_and_nearest(job: Job, built: QuantizedModel, layer: Layer) -> Trials:
     """The layer as it was fitted, and with its weights rounded to the nearest value."""
-    encoded, grid = built.encodings.layers[layer.name], built.encodings.input_grid
-    read = grid(built.placement, layer.name)
-    form = LayerForm.of(layer, built.lowered, job.scheme, read.step if read else None)
+    encoded, qparams = built.encodings.layers[layer.name], built.encodings.input_qparams
+    read = qparams(built.placement, layer.name)
+    form = LayerForm.of(layer, built.lowered, job.scheme, read.scale if read else None)
     rounded = []
     for each in (encoded, fit_layer(form, None, correcting=False)):
-        steps, shift = each.steps.reshape(layer.groups, -1, 1), None
-        if takes_evidence(layer):
-            bias = 0 if each.bias is None else each.bias * (each.steps * read.step if read else 1)
+        steps, shift = each.scales.reshape(layer.groups, -1, 1), None
+        if fits_to_data(layer):
+            bias = 0 if each.bias is None else each.bias * (each.scales * read.scale if read else 1)
             shift = (bias - layer.bias).astype(np.float32).reshape(steps.shape)
-        rounded.append(Rounded(layer.rows(each.codes), steps, shift))
+        rounded.append(Rounded(layer.rows(each.quantized), steps, shift))
     return Trials(layer, np.arange(layer.channels // layer.groups), rounded)
 
 
@@ -128,9 +128,9 @@ def _rankings(graph: gs.Graph, layers: Sequence[Layer], samples: Samples) -> dic
     large = [
         layer
         for layer in layers
-        if layer.weight.size >= _LARGE_LAYER and layer.groups == 1 and takes_evidence(layer)
+        if layer.weight.size >= _LARGE_LAYER and layer.groups == 1 and fits_to_data(layer)
     ]
-    gains = gradient_gains(graph, [n.output for n in large], samples).of
+    gains = gradient_fisher(graph, [n.output for n in large], samples).of
     rankings = {}
     for layer in large:
         gain, rows = np.reshape(gains.get(layer.output.name, 1.0), -1), layer.rows()[0]
@@ -143,11 +143,11 @@ def _nearest(form: LayerForm, width: int) -> Rounded:
     layer = form.layer
     bits = np.broadcast_to(np.uint8(width), layer.weight.shape)
     encoded = fit_layer(replace(form, bits=bits), None, correcting=False)
-    return Rounded(layer.rows(encoded.codes), encoded.steps.reshape(layer.groups, -1, 1), None)
+    return Rounded(layer.rows(encoded.quantized), encoded.scales.reshape(layer.groups, -1, 1), None)
 
 
 def _fitted(
-    rows: Array, rules: WeightRules, widths: Sequence[int], evidence: Evidence, correcting: bool
+    rows: Array, rules: WeightRules, widths: Sequence[int], evidence: LayerSamples, correcting: bool
 ) -> list[Rounded]:
     """As one layer with a copy of each channel per width, so that H is factored only once."""
     copies = np.tile(rows, (1, len(widths), 1))
@@ -156,9 +156,9 @@ def _fitted(
         np.repeat(np.array(widths, np.uint8), rows.shape[1])[:, None], bias.shape
     )
     # Fixed steps share one exponent in a layer, which these copies would not.
-    steps = StepForm("float") if rules.form.scales == "fixed" else rules.form
+    steps = ScaleForm("float") if rules.form.scales == "fixed" else rules.form
     fitted = fit_rows(
         copies, bias, bits, WeightRules(steps, rules.pairs), evidence, correcting=correcting
     )
-    whole = fitted.codes.astype(np.int8), fitted.lattice.steps, fitted.bias
+    whole = fitted.codes.astype(np.int8), fitted.lattice.scales, fitted.bias
     return list(map(Rounded, *(np.split(array, len(widths), axis=1) for array in whole)))

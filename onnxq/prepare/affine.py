@@ -140,7 +140,7 @@ def fits_float32(*arrays: Array) -> bool:
 def affine_layer(node: gs.Node) -> Layer | None:
     """The node's layer, if its weight and its bias can take on a factor and an offset."""
     found = layers_of(node)
-    return found[0] if found and not found[0].opaque and not found[0].batched else None
+    return found[0] if found and not found[0].weight_only and not found[0].batched else None
 
 
 def layer_rank(layer: Layer) -> int | None:

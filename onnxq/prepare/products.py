@@ -72,7 +72,7 @@ def _simplify_gemm(editor: Editor, node: gs.Node) -> bool:
     on_left = weight is not None and weight.dtype == np.float32 and weight.size > 0
     if swapped := on_left and constant(node.inputs[1]) is None:
         _swap_operands(editor, node)
-    if not (layers := layers_of(node)) or not layers[0].opaque:
+    if not (layers := layers_of(node)) or not layers[0].weight_only:
         return swapped
     if node.attrs.pop("transA", 0):
         node.inputs[0] = editor.add("Transpose", node.inputs[0], perm=[1, 0])

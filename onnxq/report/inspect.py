@@ -72,7 +72,7 @@ def _quantized_row(layer: QuantizedLayer) -> tuple[str, ...]:
         str(layer.weight_bits or "float"),
         str(layer.input_bits or ("dynamic" if layer.integer else "float")),
     )
-    return layer.name, layer.op, f"{layer.weights:,}", *bits, steps, _step_text(layer.input_step)
+    return layer.name, layer.op, f"{layer.weights:,}", *bits, steps, _step_text(layer.input_scale)
 
 
 def _step_text(step: float | None) -> str:

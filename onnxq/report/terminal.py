@@ -56,7 +56,7 @@ def table(
         Column(Text(header), justify="right" if index in right else "left", overflow="fold")
         for index, header in enumerate(headers)
     )
-    grid = Table(*columns, box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False)
+    qparams = Table(*columns, box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False)
     for row in rows:
-        grid.add_row(*(Text(printable(cell)) for cell in row))
-    out.print(grid)
+        qparams.add_row(*(Text(printable(cell)) for cell in row))
+    out.print(qparams)

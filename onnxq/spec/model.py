@@ -8,7 +8,7 @@ import onnx_graphsurgeon as gs
 from onnxq.graph.edit import all_nodes
 from onnxq.graph.interface import Array
 from onnxq.graph.layers import Layer, find_layers
-from onnxq.numerics.qparams import Grid
+from onnxq.numerics.qparams import QParams
 from onnxq.spec.plan import Plan, bits_per_weight
 
 
@@ -50,7 +50,7 @@ def _copied(graph: gs.Graph) -> gs.Graph:
 
 
 @dataclass(frozen=True, eq=False)
-class Site:
+class Quantizer:
     """One grid, which several tensors may share."""
 
     tensors: tuple[gs.Tensor, ...]  # the values that are read from it, and so decide its range
@@ -62,42 +62,51 @@ class Site:
 @dataclass(frozen=True)
 class Placement:
     # The nodes that run in integers, by name, with the site of each operand read from a grid.
-    reads: dict[str, dict[int, Site]]
+    reads: dict[str, dict[int, Quantizer]]
     # The tensors that exist only as codes. Any other is quantized on a branch, for those readers.
-    coded: dict[str, Site]
+    quantized: dict[str, Quantizer]
     # The model's inputs that its caller puts on a grid, so that every reader sees rounded values.
-    entries: dict[str, Site] = field(default_factory=dict)
+    entries: dict[str, Quantizer] = field(default_factory=dict)
 
-    def held(self, tensor: str) -> Site | None:
+    def held(self, tensor: str) -> Quantizer | None:
         """The grid that all of a tensor's readers get it from."""
-        return self.coded.get(tensor) or self.entries.get(tensor)
+        return self.quantized.get(tensor) or self.entries.get(tensor)
 
     @property
-    def sites(self) -> list[Site]:
-        read = (site for operands in self.reads.values() for site in operands.values())
-        return list(dict.fromkeys([*self.coded.values(), *read, *self.entries.values()]))
+    def quantizers(self) -> list[Quantizer]:
+        read = (quantizer for operands in self.reads.values() for quantizer in operands.values())
+        return list(dict.fromkeys([*self.quantized.values(), *read, *self.entries.values()]))
 
 
 @dataclass(frozen=True)
-class LayerCodes:
-    codes: Array  # int8, in the weight's shape
-    steps: Array  # float32, one per output channel
+class QuantizedWeights:
+    quantized: Array  # int8, in the weight's shape
+    scales: Array  # float32, one per output channel
     bits: Array  # each weight's width, in the weight's shape
     # int32 on the grid of input step × weight step; float32 under float arithmetic; None for none.
     bias: Array | None = None
     strides: Array | None = None  # per channel: the spacing of the codes of its narrower weights
-    short_bias_step: float | None = None  # the one grid that `bias_bits` put the biases on
+    short_bias_scale: float | None = None  # the one grid that `bias_bits` put the biases on
 
     def weight(self, layer: Layer) -> Array:
         """The real values of the codes."""
-        return self.codes.astype(np.float32) * layer.spread(self.steps)
+        return self.quantized.astype(np.float32) * layer.spread(self.scales)
 
 
 @dataclass(frozen=True)
 class Encodings:
-    grids: dict[Site, Grid]
-    layers: dict[str, LayerCodes]
+    activations: dict[Quantizer, QParams]
+    layers: dict[str, QuantizedWeights]
 
-    def input_grid(self, placement: Placement, layer: str) -> Grid | None:
+    def input_qparams(self, placement: Placement, layer: str) -> QParams | None:
         """The grid that a layer reads. None under float arithmetic."""
-        return self.grids[placement.reads[layer][0]] if layer in placement.reads else None
+        return self.activations[placement.reads[layer][0]] if layer in placement.reads else None
+
+
+@dataclass(frozen=True)
+class QuantizedModel:
+    """All that a backend needs to write the model, whether it was fitted or trained."""
+
+    lowered: Lowered
+    placement: Placement
+    encodings: Encodings

@@ -13,15 +13,15 @@ class Channels:
     variance: Array
     count: int  # values seen per channel
     # The largest magnitude in half of the samples. The rest show how far unseen ones go.
-    early_reach: Array
+    early_absmax: Array
 
     @property
-    def reach(self) -> Array:
+    def absmax(self) -> Array:
         return (-self.low).clip(min=self.high)
 
 
 @dataclass(frozen=True)
-class Survey:
+class Statistics:
     """By layer name."""
 
     inputs: Mapping[str, Channels]

@@ -4,7 +4,7 @@ from dataclasses import dataclass, field, replace
 from typing import Literal
 
 from onnxq.errors import InputError, nearest
-from onnxq.numerics.qparams import Scales, StepForm
+from onnxq.numerics.qparams import ScaleForm, Scales
 from onnxq.spec.plan import WIDTHS
 
 
@@ -18,7 +18,7 @@ class Target:
     input_widths: tuple[int, ...] = WIDTHS
     packing: bool = True  # weights below 8 bits are packed, and unpacked at load
     scales: Scales = "fixed"
-    code_ops: bool = True  # Clip and Pad may work on codes, between a Q and its DQ
+    integer_ops: bool = True  # Clip and Pad may work on codes, between a Q and its DQ
     float_ops: tuple[str, ...] = ()  # never given integer inputs, besides those with no kernel
     float_layers: bool = True  # a layer may keep float arithmetic where that is faster or safer
     reshape_layers: bool = True  # pad channels and rewrite ConvTranspose for onnxruntime's kernels
@@ -43,7 +43,7 @@ _SYMMETRIC = Target(
     weight_widths=(8,),
     input_widths=(8,),
     packing=False,
-    code_ops=False,
+    integer_ops=False,
     float_layers=False,
     reshape_layers=False,
     integer_bias=False,  # TensorRT has no DQ from int32
@@ -90,7 +90,7 @@ class Scheme:
     """The form of the written model: a target, and the user's choices within it."""
 
     target: Target = _ONNXRUNTIME
-    steps: StepForm = field(default_factory=StepForm)
+    scale_form: ScaleForm = field(default_factory=ScaleForm)
     bias_bits: int | None = None
     quantize_outputs: bool = False
     all_integer: bool = False
@@ -100,4 +100,4 @@ class Scheme:
     @property
     def integer_gates(self) -> bool:
         """HardSwish and HardSigmoid in integers need steps of 3/k and a zero point to match."""
-        return self.target.code_ops and not self.target.symmetric and self.steps.fine
+        return self.target.integer_ops and not self.target.symmetric and self.scale_form.fine

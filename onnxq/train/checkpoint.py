@@ -10,7 +10,7 @@ from typing import Any
 from onnxq.errors import InputError, brief
 from onnxq.files import staged, unknown_version
 from onnxq.graph.interface import Array
-from onnxq.job import Quantization
+from onnxq.spec.model import QuantizedModel
 from onnxq.train.stored import RECORD, Kind, plain, read_archive, typed, write_archive
 
 State = dict[str, Array]
@@ -45,8 +45,8 @@ class Position:
 class Watch:
     """How a state is judged: as the model that it becomes, on the held-back samples."""
 
-    quantization: Callable[[State], Quantization]
-    score: Callable[[Quantization], Score]
+    quantization: Callable[[State], QuantizedModel]
+    score: Callable[[QuantizedModel], Score]
     first: Score  # of the model that training began with
 
     def judged(self, at: Position) -> Position:

@@ -13,9 +13,9 @@ from onnxq.graph.edit import nodes_inside, variables
 from onnxq.graph.interface import Array
 from onnxq.graph.layers import all_layers_of
 from onnxq.graph.ops import Kernel, op_of
-from onnxq.numerics.qparams import Grid
+from onnxq.numerics.qparams import QParams
 from onnxq.place.kernels import value_readers
-from onnxq.spec.model import Placement, Site
+from onnxq.spec.model import Placement, Quantizer
 from onnxq.train.objective import Lesson, LossNodes, Objective
 
 
@@ -23,8 +23,8 @@ from onnxq.train.objective import Lesson, LossNodes, Objective
 class Blend:
     """The quantizer (1 − share) × lower + share × upper. Without `upper`, just the one grid."""
 
-    lower: Grid
-    upper: Grid | None = None
+    lower: QParams
+    upper: QParams | None = None
     share: float = 0.0
 
 
@@ -34,7 +34,7 @@ class Setting:
 
     weights: Mapping[str, Array]
     biases: Mapping[str, Array]
-    sites: Mapping[Site, Blend]
+    quantizers: Mapping[Quantizer, Blend]
 
 
 @dataclass(frozen=True)
@@ -43,9 +43,9 @@ class GridInputs:
     low: str
     high: str
 
-    def feed(self, grid: Grid) -> dict[str, Array]:
-        step = np.float32(grid.step)
-        low, high = grid.decode(np.array([grid.lowest, grid.highest]))
+    def feed(self, qparams: QParams) -> dict[str, Array]:
+        step = np.float32(qparams.scale)
+        low, high = qparams.dequantize(np.array([qparams.lowest, qparams.highest]))
         return {self.step: np.array(step), self.low: np.array(low), self.high: np.array(high)}
 
 
@@ -60,17 +60,19 @@ class Simulation:
         fresh = self.builder.names.fresh
         self.weights = {name: fresh("weight") for name in like.weights}
         self.biases = {name: fresh("bias") for name in like.biases}
-        self.shares = {site: fresh("share") for site, blend in like.sites.items() if blend.upper}
-        self.grids = {
-            site: [
+        self.shares = {
+            quantizer: fresh("share") for quantizer, blend in like.quantizers.items() if blend.upper
+        }
+        self.activations = {
+            quantizer: [
                 GridInputs(fresh("step"), fresh("low"), fresh("high"))
                 for _ in range(2 if blend.upper else 1)
             ]
-            for site, blend in like.sites.items()
+            for quantizer, blend in like.quantizers.items()
         }
         self.overrides: dict[str, Fused] = {}
         self._returned = {tensor.name for tensor in graph.outputs}
-        self._branches: dict[tuple[str, Site], str] = {}
+        self._branches: dict[tuple[str, Quantizer], str] = {}
         for node in graph.nodes:
             if not all(tensor.name in given for tensor in variables(node.outputs)):
                 self._write(node)
@@ -78,17 +80,17 @@ class Simulation:
     def feed(self, setting: Setting) -> dict[str, Array]:
         feed = {self.weights[name]: values for name, values in setting.weights.items()}
         feed |= {self.biases[name]: values for name, values in setting.biases.items()}
-        for site, blend in setting.sites.items():
-            feed |= self.grids[site][0].feed(blend.lower)
+        for quantizer, blend in setting.quantizers.items():
+            feed |= self.activations[quantizer][0].feed(blend.lower)
             if blend.upper:
-                feed |= self.grids[site][1].feed(blend.upper)
-                feed[self.shares[site]] = np.array(blend.share, np.float32)
+                feed |= self.activations[quantizer][1].feed(blend.upper)
+                feed[self.shares[quantizer]] = np.array(blend.share, np.float32)
         return feed
 
     def _write(self, node: gs.Node) -> None:
-        sites = self._placement.reads.get(node.name, {})
+        quantizers = self._placement.reads.get(node.name, {})
         inputs: list[Operand] = [
-            self._read(tensor, sites.get(index)) for index, tensor in enumerate(node.inputs)
+            self._read(tensor, quantizers.get(index)) for index, tensor in enumerate(node.inputs)
         ]
         for layer in all_layers_of(node):
             inputs[layer.slot] = self.weights.get(layer.name, inputs[layer.slot])
@@ -102,47 +104,52 @@ class Simulation:
         }
         if node.op == "Relu" and rounded:  # the quantizer's own clip does its work
             (name,) = rounded
-            self._quantize(str(inputs[0]), self._placement.coded[name], name, rectified=True)
+            self._quantize(str(inputs[0]), self._placement.quantized[name], name, rectified=True)
             return
         self.builder.copy(node, inputs, [rounded.get(t.name, t.name) for t in node.outputs])
         for name, raw in rounded.items():
-            self._quantize(raw, self._placement.coded[name], name)
+            self._quantize(raw, self._placement.quantized[name], name)
 
     def _rounds(self, node: gs.Node, tensor: gs.Tensor) -> bool:
         """Whether a coded output must be rounded here: not if it is already, or will be next."""
-        coded, reads = self._placement.coded, self._placement.reads
-        if (site := coded.get(tensor.name)) is None:
+        quantized, reads = self._placement.quantized, self._placement.reads
+        if (quantizer := quantized.get(tensor.name)) is None:
             return False
         moves = op_of(node).kernel is Kernel.MOVES and node.op != "Resize"
-        if moves and reads.get(node.name, {}).get(0) is site:
+        if moves and reads.get(node.name, {}).get(0) is quantizer:
             return False
         return tensor.name in self._returned or not all(
-            op_of(reader).kernel is Kernel.CLAMPS and coded.get(reader.outputs[0].name) is site
+            op_of(reader).kernel is Kernel.CLAMPS
+            and quantized.get(reader.outputs[0].name) is quantizer
             for reader in value_readers(tensor)
         )
 
-    def _read(self, tensor: gs.Tensor, site: Site | None) -> str:
+    def _read(self, tensor: gs.Tensor, quantizer: Quantizer | None) -> str:
         name = self.builder.use(tensor)
-        if site is None or self._placement.coded.get(name) is site:
+        if quantizer is None or self._placement.quantized.get(name) is quantizer:
             return name
-        if (name, site) not in self._branches:
-            self._branches[name, site] = self.builder.names.fresh("read")
-            self._quantize(name, site, self._branches[name, site])
-        return self._branches[name, site]
+        if (name, quantizer) not in self._branches:
+            self._branches[name, quantizer] = self.builder.names.fresh("read")
+            self._quantize(name, quantizer, self._branches[name, quantizer])
+        return self._branches[name, quantizer]
 
-    def _quantize(self, source: str, site: Site, out: str, rectified: bool = False) -> None:
-        if site not in self.shares:
-            self._round(source, self.grids[site][0], rectified, out)
+    def _quantize(
+        self, source: str, quantizer: Quantizer, out: str, rectified: bool = False
+    ) -> None:
+        if quantizer not in self.shares:
+            self._round(source, self.activations[quantizer][0], rectified, out)
             return
-        lower, upper = (self._round(source, grid, rectified) for grid in self.grids[site])
-        moved = self.builder.op("Mul", self.builder.op("Sub", upper, lower), self.shares[site])
+        lower, upper = (
+            self._round(source, qparams, rectified) for qparams in self.activations[quantizer]
+        )
+        moved = self.builder.op("Mul", self.builder.op("Sub", upper, lower), self.shares[quantizer])
         self.builder.op("Add", lower, moved, out=out)
 
-    def _round(self, source: str, grid: GridInputs, rectified: bool, out: str = "") -> str:
+    def _round(self, source: str, qparams: GridInputs, rectified: bool, out: str = "") -> str:
         op = self.builder.op
-        clipped = op("Clip", source, np.float32(0) if rectified else grid.low, grid.high)
-        out = op("Mul", op("Round", op("Div", clipped, grid.step)), grid.step, out=out)
-        self.overrides[out] = Fused([source, grid.step], lambda s: _gradient(s, clipped))
+        clipped = op("Clip", source, np.float32(0) if rectified else qparams.low, qparams.high)
+        out = op("Mul", op("Round", op("Div", clipped, qparams.step)), qparams.step, out=out)
+        self.overrides[out] = Fused([source, qparams.step], lambda s: _gradient(s, clipped))
         return out
 
     def _define_nested_weights(self, node: gs.Node) -> None:
@@ -175,8 +182,8 @@ class Slopes:
     loss: float  # the mean
     weights: dict[str, Array]
     biases: dict[str, Array]
-    log_steps: dict[Site, float]
-    shares: dict[Site, float]
+    log_steps: dict[Quantizer, float]
+    shares: dict[Quantizer, float]
 
 
 class SlopeFinder:
@@ -193,7 +200,10 @@ class SlopeFinder:
         self._loss = LossNodes.write(model.builder, objective)
         numbers = [tensor_info(name, np.float32, v.shape) for name, v in model.feed(like).items()]
         steps = [
-            grid.step for site, grids in model.grids.items() if not site.gate for grid in grids
+            qparams.step
+            for quantizer, activations in model.activations.items()
+            if not quantizer.gate
+            for qparams in activations
         ]
         self._backprop = Backprop(
             model.builder,
@@ -227,9 +237,13 @@ class SlopeFinder:
             {layer: totals[name] for layer, name in model.weights.items() if name in totals},
             {layer: totals[name] for layer, name in model.biases.items() if name in totals},
             {
-                site: sum(float(totals[grid.step]) for grid in grids)
-                for site, grids in model.grids.items()
-                if all(grid.step in totals for grid in grids)
+                quantizer: sum(float(totals[qparams.step]) for qparams in activations)
+                for quantizer, activations in model.activations.items()
+                if all(qparams.step in totals for qparams in activations)
             },
-            {site: float(totals[name]) for site, name in model.shares.items() if name in totals},
+            {
+                quantizer: float(totals[name])
+                for quantizer, name in model.shares.items()
+                if name in totals
+            },
         )

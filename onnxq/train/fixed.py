@@ -11,11 +11,11 @@ from onnxq.fit.layers import LayerForm
 from onnxq.graph.builder import tensor_info
 from onnxq.graph.interface import Array
 from onnxq.graph.layers import find_layers
-from onnxq.job import Job, Quantization
-from onnxq.numerics.qparams import Grid, StepForm
-from onnxq.numerics.weights import Lattice
+from onnxq.job import Job
+from onnxq.numerics.qparams import QParams, ScaleForm
+from onnxq.numerics.weights import WeightQParams
 from onnxq.runtime.session import Session
-from onnxq.spec.model import Encodings, Lowered, Placement, Site
+from onnxq.spec.model import Encodings, Lowered, Placement, QuantizedModel, Quantizer
 from onnxq.train.checkpoint import State
 from onnxq.train.fake_quantization import Blend, Setting, Simulation, SlopeFinder, Slopes
 from onnxq.train.loop import Course
@@ -35,19 +35,21 @@ from onnxq.train.student import (
 )
 
 
-def roomy_grids(start: Quantization, objective: Objective, form: StepForm) -> dict[Site, Grid]:
+def roomy_grids(
+    start: QuantizedModel, objective: Objective, form: ScaleForm
+) -> dict[Quantizer, QParams]:
     """The fitted grids, with that of the logits wide enough for a confident answer.
 
     A head that knows little of the labels has small logits. They outgrow their grid faster than it
     can learn, and then tie at its ends.
     """
-    grids, placement = dict(start.encodings.grids), start.placement
-    site, finest = placement.coded.get(objective.outputs[0]), objective.finest_logit_step
+    activations, placement = dict(start.encodings.activations), start.placement
+    quantizer, finest = placement.quantized.get(objective.outputs[0]), objective.finest_logit_step
     # A layer's bias counts in steps of its input, so that grid must stay.
     read = {placement.reads[name][0] for name in start.lowered.input_bits}
-    if site and site not in read and grids[site].step < finest:
-        grids[site] = replace(grids[site], step=float(form.snap(finest)))
-    return grids
+    if quantizer and quantizer not in read and activations[quantizer].scale < finest:
+        activations[quantizer] = replace(activations[quantizer], scale=float(form.snap(finest)))
+    return activations
 
 
 # The fit chose its codes to imitate the float model, so a few noisy steps must not undo them.
@@ -62,9 +64,11 @@ class Footing:
     scales: Mapping[str, Scale]
 
     @classmethod
-    def of(cls, job: Job, start: Quantization, objective: Objective) -> "Footing":
-        encodings = replace(start.encodings, grids=roomy_grids(start, objective, job.scheme.steps))
-        model = Quantization(start.lowered, start.placement, encodings)
+    def of(cls, job: Job, start: QuantizedModel, objective: Objective) -> "Footing":
+        encodings = replace(
+            start.encodings, activations=roomy_grids(start, objective, job.scheme.scale_form)
+        )
+        model = QuantizedModel(start.lowered, start.placement, encodings)
         return cls(model, measure_scales(start.lowered, job.samples))
 
 
@@ -77,13 +81,13 @@ class FixedTrainer:
     placement: Placement
     learners: Mapping[str, Learner]
     # What the state's gains and ranges are factors of.
-    lattices: Mapping[str, Lattice]
-    grids: Mapping[Site, Grid]
+    lattices: Mapping[str, WeightQParams]
+    activations: Mapping[Quantizer, QParams]
     first: State  # of the layers
 
     @classmethod
     def of(
-        cls, job: Job, start: Quantization, objective: Objective, rates: Rates
+        cls, job: Job, start: QuantizedModel, objective: Objective, rates: Rates
     ) -> "FixedTrainer":
         """A trainer whose first state is the model `start`."""
         return cls.on(job, Footing.of(job, start, objective), objective, rates)
@@ -92,25 +96,33 @@ class FixedTrainer:
     def on(cls, job: Job, footing: Footing, objective: Objective, rates: Rates) -> "FixedTrainer":
         start, scales = footing.model, footing.scales
         lowered, placement, encodings = start.lowered, start.placement, start.encodings
-        layers, grids = find_layers(lowered.graph), encodings.grids
+        layers, activations = find_layers(lowered.graph), encodings.activations
         learners, lattices = {}, {}
         first: dict[str, Array] = {}
         for name, fitted in encodings.layers.items():
-            grid = encodings.input_grid(placement, name)
-            form = LayerForm.of(layers[name], lowered, job.scheme, grid.step if grid else None)
+            qparams = encodings.input_qparams(placement, name)
+            form = LayerForm.of(
+                layers[name], lowered, job.scheme, qparams.scale if qparams else None
+            )
             learners[name] = Learner.of(form, fitted, scales.get(name))
             lattices[name] = lattice_of(form, fitted)
             first |= learners[name].start(1.0 if objective.labelled else _IMITATING_LEEWAY)
-        return cls(job, objective, rates, lowered, placement, learners, lattices, grids, first)
+        return cls(
+            job, objective, rates, lowered, placement, learners, lattices, activations, first
+        )
 
     @property
     def footing(self) -> Footing:
         """A trainer on it reads every state as this one does, but may begin with another."""
         layers = {
-            name: replace(each.fitted, steps=self.lattices[name].steps.ravel(), bits=each.form.bits)
+            name: replace(
+                each.fitted, scales=self.lattices[name].scales.ravel(), bits=each.form.bits
+            )
             for name, each in self.learners.items()
         }
-        model = Quantization(self.lowered, self.placement, Encodings(dict(self.grids), layers))
+        model = QuantizedModel(
+            self.lowered, self.placement, Encodings(dict(self.activations), layers)
+        )
         return Footing(model, {name: each.scale for name, each in self.learners.items()})
 
     @property
@@ -142,26 +154,30 @@ class FixedTrainer:
         ]
 
     def start(self) -> State:
-        return with_moments(self.first | {RANGES: np.zeros(len(self.grids), np.float32)})
+        return with_moments(self.first | {RANGES: np.zeros(len(self.activations), np.float32)})
 
     def step(self, state: State, lessons: Iterable[Lesson], pace: float) -> tuple[State, float]:
         setting = self.setting(state)
         slopes = self.finder.find(setting, lessons)
         layers = [(learner, self.lattices[name]) for name, learner in self.learners.items()]
         lr = pace * self.lr
-        return learn(state, layers, [*self.grids], setting, slopes, self.rates, lr, {}), slopes.loss
+        return learn(
+            state, layers, [*self.activations], setting, slopes, self.rates, lr, {}
+        ), slopes.loss
 
-    def quantization(self, state: State) -> Quantization:
-        steps, ranges = self.job.scheme.steps, state[RANGES].tolist()
-        grids = zip(self.grids.items(), ranges, strict=True)
-        encodings = Encodings({site: grown(grid, by, steps) for (site, grid), by in grids}, {})
+    def quantization(self, state: State) -> QuantizedModel:
+        steps, ranges = self.job.scheme.scale_form, state[RANGES].tolist()
+        activations = zip(self.activations.items(), ranges, strict=True)
+        encodings = Encodings(
+            {quantizer: grown(qparams, by, steps) for (quantizer, qparams), by in activations}, {}
+        )
         for name, learner in self.learners.items():
-            grid = encodings.input_grid(self.placement, name)
-            form = replace(learner.form, input_step=grid.step if grid else None)
+            qparams = encodings.input_qparams(self.placement, name)
+            form = replace(learner.form, input_scale=qparams.scale if qparams else None)
             encodings.layers[name] = learner.codes(state, form, self.lattices[name])
-        return Quantization(self.lowered, self.placement, encodings)
+        return QuantizedModel(self.lowered, self.placement, encodings)
 
-    def first_model(self) -> Quantization:
+    def first_model(self) -> QuantizedModel:
         return self.quantization(self.start())
 
     def setting(self, state: State) -> Setting:
@@ -170,10 +186,12 @@ class FixedTrainer:
         weights, biases = {}, {}
         for name, encoded in encodings.layers.items():
             weights[name] = encoded.weight(self.learners[name].form.layer)
-            grid = encodings.input_grid(self.placement, name)
+            qparams = encodings.input_qparams(self.placement, name)
             if self.learners[name].fitted.bias is not None:
-                biases[name] = real_bias(encoded, grid.step if grid else None)
-        return Setting(weights, biases, {site: Blend(g) for site, g in encodings.grids.items()})
+                biases[name] = real_bias(encoded, qparams.scale if qparams else None)
+        return Setting(
+            weights, biases, {quantizer: Blend(g) for quantizer, g in encodings.activations.items()}
+        )
 
 
 _SAMPLES = 64
@@ -199,11 +217,11 @@ def _choose_rate(trainer: FixedTrainer, course: Course) -> float:
     model = Simulation(
         trainer.lowered.graph,
         Placement({}, {}),
-        replace(setting, sites={}),
+        replace(setting, quantizers={}),
         {v.name for v in trainer.job.samples.declared},
     )
     feeds = [
-        model.feed(replace(s, sites={}))
+        model.feed(replace(s, quantizers={}))
         for s in (setting, _nudged(trainer, state, setting, slopes))
     ]
     inputs = [tensor_info(name, np.float32, values.shape) for name, values in feeds[0].items()]

@@ -10,10 +10,10 @@ from onnxq.calibrate.samples import float_shapes
 from onnxq.fit.layers import LayerForm
 from onnxq.graph.builder import Builder
 from onnxq.graph.interface import Array
-from onnxq.numerics.qparams import Grid
-from onnxq.numerics.weights import Lattice
+from onnxq.numerics.qparams import QParams
+from onnxq.numerics.weights import WeightQParams
 from onnxq.place.quantizers import place
-from onnxq.spec.model import Site
+from onnxq.spec.model import Quantizer
 from onnxq.spec.plan import Plan
 from onnxq.train.checkpoint import State
 from onnxq.train.fake_quantization import Blend, Setting, Simulation, SlopeFinder, Slopes
@@ -40,8 +40,8 @@ class FractionalTrainer:
         return self.ladders.base.piece
 
     @cached_property
-    def sites(self) -> list[Site]:
-        return self.ladders.placement.sites
+    def quantizers(self) -> list[Quantizer]:
+        return self.ladders.placement.quantizers
 
     @cached_property
     def finder(self) -> SlopeFinder:
@@ -50,7 +50,7 @@ class FractionalTrainer:
         return SlopeFinder(graph, self.ladders.placement, like, base.objective, samples)
 
     def start(self) -> State:
-        own = {RANGES: np.zeros(len(self.sites), np.float32), WIDTHS: self.dials.start()}
+        own = {RANGES: np.zeros(len(self.quantizers), np.float32), WIDTHS: self.dials.start()}
         return with_moments(self.ladders.base.first | own)
 
     def step(self, state: State, lessons: Iterable[Lesson], pace: float) -> tuple[State, float]:
@@ -65,7 +65,7 @@ class FractionalTrainer:
         ]
         others = {WIDTHS: np.array(gradient)}
         state = learn(
-            state, layers, self.sites, setting, slopes, base.rates, pace * base.lr, others
+            state, layers, self.quantizers, setting, slopes, base.rates, pace * base.lr, others
         )
         mean, size = moments(state, WIDTHS, base.rates.momentum)
         rate = pace * max(_SLOWEST_RATE, _LEAST_TRAVEL / self.steps)
@@ -86,14 +86,16 @@ class FractionalTrainer:
             weights[name] = weight
             if self.ladders.base.learners[name].fitted.bias is not None:
                 biases[name] = bias
-        sites = {site: Blend(grid) for site, grid in self._shared_grids(state).items()}
-        for name, site in self.ladders.inputs.items():
+        quantizers = {
+            quantizer: Blend(qparams) for quantizer, qparams in self._shared_grids(state).items()
+        }
+        for name, quantizer in self.ladders.inputs.items():
             if blend := blends.get(Dial(name, "input_bits")):
                 lower, upper = (self._input_at(state, name, bits) for bits in blend[:2])
-                sites[site] = Blend(lower, upper, blend.share)
+                quantizers[quantizer] = Blend(lower, upper, blend.share)
             else:
-                sites[site] = Blend(self._input_at(state, name, site.bits))
-        return Setting(weights, biases, sites), gaps
+                quantizers[quantizer] = Blend(self._input_at(state, name, quantizer.bits))
+        return Setting(weights, biases, quantizers), gaps
 
     def as_it_stands(self, state: State) -> Builder:
         """The model at fractional widths, in float arithmetic."""
@@ -118,16 +120,24 @@ class FractionalTrainer:
         )
         shapes = float_shapes(lowered.graph, job.example)
         placement = place(lowered.graph, lowered.input_bits, shapes, job.scheme)
-        grids = {
+        activations = {
             placement.reads[name][0]: self._input_at(state, name, lowered.input_bits[name])
             for name in reversed(list(self.ladders.inputs))
         }
-        shared = {_names(site): grid for site, grid in self._shared_grids(state).items()}
-        wide = (site for site in placement.sites if site.bits == 8 and _names(site) in shared)
-        grids |= {site: shared[_names(site)] for site in wide}
-        learners, lattices = {}, dict[str, Lattice]()
+        shared = {
+            _names(quantizer): qparams for quantizer, qparams in self._shared_grids(state).items()
+        }
+        wide = (
+            quantizer
+            for quantizer in placement.quantizers
+            if quantizer.bits == 8 and _names(quantizer) in shared
+        )
+        activations |= {quantizer: shared[_names(quantizer)] for quantizer in wide}
+        learners, lattices = {}, dict[str, WeightQParams]()
         for name, (old, lattice) in chosen.items():
-            form = LayerForm.of(old.layer, lowered, job.scheme, base.learners[name].form.input_step)
+            form = LayerForm.of(
+                old.layer, lowered, job.scheme, base.learners[name].form.input_scale
+            )
             learners[name] = replace(base.learners[name], form=form)
             lattices[name] = replace(
                 lattice, pairs=form.rules.pairs and bool((form.bits == 8).any())
@@ -138,7 +148,7 @@ class FractionalTrainer:
             placement=placement,
             learners=learners,
             lattices=lattices,
-            grids={site: grids[site] for site in placement.sites},
+            activations={quantizer: activations[quantizer] for quantizer in placement.quantizers},
             first={key: state[key] for key in base.first},
         )
 
@@ -151,14 +161,18 @@ class FractionalTrainer:
         layer = self.ladders.base.learners[name].form.layer
         return encoded.weight(layer), real_bias(encoded, None)
 
-    def _input_at(self, state: State, name: str, bits: int) -> Grid:
-        growth = float(state[RANGES][self.sites.index(self.ladders.inputs[name])])
-        return grown(self.ladders.grid(name, bits), growth, self.ladders.base.job.scheme.steps)
+    def _input_at(self, state: State, name: str, bits: int) -> QParams:
+        growth = float(state[RANGES][self.quantizers.index(self.ladders.inputs[name])])
+        return grown(
+            self.ladders.qparams(name, bits), growth, self.ladders.base.job.scheme.scale_form
+        )
 
-    def _shared_grids(self, state: State) -> dict[Site, Grid]:
-        base, growths = self.ladders.base, zip(self.sites, state[RANGES].tolist(), strict=True)
-        steps = base.job.scheme.steps
-        return {s: grown(base.grids[s], by, steps) for s, by in growths if s in base.grids}
+    def _shared_grids(self, state: State) -> dict[Quantizer, QParams]:
+        base, growths = self.ladders.base, zip(self.quantizers, state[RANGES].tolist(), strict=True)
+        steps = base.job.scheme.scale_form
+        return {
+            s: grown(base.activations[s], by, steps) for s, by in growths if s in base.activations
+        }
 
     def _share_slope(self, dial: Dial, slopes: Slopes, gaps: dict[str, Array]) -> float:
         if dial.side == "input_bits":
@@ -169,8 +183,8 @@ class FractionalTrainer:
         return float(np.vdot(learner.centred(slopes)[0], learner.form.layer.rows(gaps[dial.layer])))
 
 
-def _names(site: Site) -> tuple[str, ...]:
-    return tuple(tensor.name for tensor in site.tensors)
+def _names(quantizer: Quantizer) -> tuple[str, ...]:
+    return tuple(tensor.name for tensor in quantizer.tensors)
 
 
 _TAKEN = "glided"  # in a state: the steps so far

@@ -5,15 +5,15 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from onnxq.calibrate.sensitivity import Gains
+from onnxq.calibrate.sensitivity import Fisher
 from onnxq.calibrate.statistics import observe
 from onnxq.fit.layers import LayerForm
 from onnxq.graph.interface import Array
 from onnxq.graph.layers import find_layers
-from onnxq.numerics.qparams import Grid
-from onnxq.numerics.ranges import search_grid
-from onnxq.numerics.weights import Lattice, choose_lattice
-from onnxq.spec.model import Placement, Site
+from onnxq.numerics.qparams import QParams
+from onnxq.numerics.ranges import search_qparams
+from onnxq.numerics.weights import WeightQParams, choose_weight_qparams
+from onnxq.spec.model import Placement, Quantizer
 from onnxq.spec.plan import WeightBits, bits_per_weight
 from onnxq.train.fixed import FixedTrainer
 from onnxq.train.widths import Dials
@@ -24,28 +24,32 @@ class Rungs:
     """By layer, and then by width."""
 
     steps: Mapping[str, Mapping[int, Array]]  # of the weights
-    grids: Mapping[str, Mapping[int, Grid]]  # of the input
+    activations: Mapping[str, Mapping[int, QParams]]  # of the input
 
     @classmethod
-    def of(cls, base: FixedTrainer, dials: Dials, gains: Gains) -> "Rungs":
+    def of(cls, base: FixedTrainer, dials: Dials, gains: Fisher) -> "Rungs":
         job, graph = base.job, base.lowered.graph
         layers, scheme = find_layers(graph), job.scheme
         tensors = [layers[name].input for name, side in dials.dials if side == "input_bits"]
-        spreads = observe(graph, job.samples, tensors, gains.of, [], False).spreads
-        steps, grids = dict[str, dict[int, Array]](), dict[str, dict[int, Grid]]()
+        histograms = observe(graph, job.samples, tensors, gains.of, [], False).histograms
+        steps, activations = dict[str, dict[int, Array]](), dict[str, dict[int, QParams]]()
         for dial in dials.dials:
             name, widths = dial.layer, dials.allowed(dial)
             if dial.side == "input_bits":
-                spread, symmetric = spreads[layers[name].input.name], scheme.target.symmetric
-                grids[name] = {b: search_grid(spread, b, scheme.steps, symmetric) for b in widths}
+                spread, symmetric = histograms[layers[name].input.name], scheme.target.symmetric
+                activations[name] = {
+                    b: search_qparams(spread, b, scheme.scale_form, symmetric) for b in widths
+                }
             else:
                 learner = base.learners[name]
                 rows, rules = learner.numbers(base.first).latent, learner.form.rules
                 steps[name] = {
-                    bits: choose_lattice(rows, np.full((1, 1, 1), bits, np.uint8), rules).steps
+                    bits: choose_weight_qparams(
+                        rows, np.full((1, 1, 1), bits, np.uint8), rules
+                    ).scales
                     for bits in widths
                 }
-        return cls(steps, grids)
+        return cls(steps, activations)
 
 
 @dataclass(frozen=True)
@@ -54,46 +58,50 @@ class Ladders:
 
     base: FixedTrainer
     placement: Placement  # in which each of `inputs` is a grid that one layer alone reads
-    inputs: Mapping[str, Site]
+    inputs: Mapping[str, Quantizer]
     rungs: Rungs
 
     @classmethod
     def of(cls, base: FixedTrainer, rungs: Rungs) -> "Ladders":
         layers = find_layers(base.lowered.graph)
         inputs = {
-            name: Site((layers[name].input,), bits)
+            name: Quantizer((layers[name].input,), bits)
             for name, bits in base.lowered.input_bits.items()
-            if name in rungs.grids or bits < 8
+            if name in rungs.activations or bits < 8
         }
         return cls(base, _with_own_inputs(base.placement, inputs), inputs, rungs)
 
-    def weights(self, name: str, bits: WeightBits | None) -> tuple[LayerForm, Lattice]:
+    def weights(self, name: str, bits: WeightBits | None) -> tuple[LayerForm, WeightQParams]:
         """None stands for the fitted widths. The bias stays real: the input has no one step."""
         form, fitted = (
-            replace(self.base.learners[name].form, input_step=None),
+            replace(self.base.learners[name].form, input_scale=None),
             self.base.lattices[name],
         )
         if (by_weight := bits_per_weight(form.layer, bits)) is None:
             return form, fitted
-        widths, steps = form.layer.rows(by_weight)[..., :1], fitted.steps
+        widths, steps = form.layer.rows(by_weight)[..., :1], fitted.scales
         for width in np.unique(widths[widths != fitted.bits]).tolist():
             steps = np.where(
                 (widths == width) & (fitted.bits != width), self.rungs.steps[name][width], steps
             )
-        lattice = replace(fitted, steps=steps, bits=widths, pairs=form.rules.pairs and 8 in widths)
+        lattice = replace(fitted, scales=steps, bits=widths, pairs=form.rules.pairs and 8 in widths)
         return replace(form, bits=by_weight), lattice
 
-    def grid(self, name: str, bits: int) -> Grid:
+    def qparams(self, name: str, bits: int) -> QParams:
         if bits == self.inputs[name].bits:
-            return self.base.grids[self.base.placement.reads[name][0]]
-        return self.rungs.grids[name][bits]
+            return self.base.activations[self.base.placement.reads[name][0]]
+        return self.rungs.activations[name][bits]
 
 
-def _with_own_inputs(placement: Placement, inputs: Mapping[str, Site]) -> Placement:
+def _with_own_inputs(placement: Placement, inputs: Mapping[str, Quantizer]) -> Placement:
     """Only layers read a narrow grid, so their own ones stand in for all of those."""
     reads = {
-        name: {index: site for index, site in operands.items() if site.bits == 8}
+        name: {index: quantizer for index, quantizer in operands.items() if quantizer.bits == 8}
         for name, operands in placement.reads.items()
     }
-    coded = {name: site for name, site in placement.coded.items() if site.bits == 8}
-    return Placement(reads | {name: {0: site} for name, site in inputs.items()}, coded)
+    quantized = {
+        name: quantizer for name, quantizer in placement.quantized.items() if quantizer.bits == 8
+    }
+    return Placement(
+        reads | {name: {0: quantizer} for name, quantizer in inputs.items()}, quantized
+    )

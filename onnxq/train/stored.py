@@ -24,9 +24,15 @@ from onnxq.graph.layers import find_layers
 from onnxq.graph.load import load_graph
 from onnxq.graph.program import Program, is_large, messages, placeholder
 from onnxq.graph.read import is_external
-from onnxq.job import Quantization
-from onnxq.numerics.qparams import Grid
-from onnxq.spec.model import Encodings, LayerCodes, Lowered, Placement, Site
+from onnxq.numerics.qparams import QParams
+from onnxq.spec.model import (
+    Encodings,
+    Lowered,
+    Placement,
+    QuantizedModel,
+    QuantizedWeights,
+    Quantizer,
+)
 
 Kind = TypeVar("Kind")
 
@@ -101,7 +107,7 @@ class _Graph:
 
 
 @dataclass(frozen=True)
-class _Site:
+class _Quantizer:
     tensors: tuple[str, ...]
     bits: int
     gate: str | None
@@ -113,12 +119,12 @@ class _Model:
     """A site goes by its number."""
 
     lowered: dict[str, Any]
-    sites: tuple[_Site, ...]
+    quantizers: tuple[_Quantizer, ...]
     reads: dict[str, dict[int, int]]
-    coded: dict[str, int]
+    quantized: dict[str, int]
     entries: dict[str, int]
-    grids: dict[int, Grid]
-    layers: dict[str, LayerCodes]
+    activations: dict[int, QParams]
+    layers: dict[str, QuantizedWeights]
 
 
 @plain.register(gs.Graph)
@@ -135,36 +141,36 @@ def _plain_graph(graph: gs.Graph, left_out: Set[str] = frozenset()) -> Any:
     return plain(_Graph(proto, {n: values for n, values in weights.items() if n not in left_out}))
 
 
-@plain.register(Quantization)
-def plain_model(model: Quantization, left_out: Set[str] = frozenset()) -> Any:
+@plain.register(QuantizedModel)
+def plain_model(model: QuantizedModel, left_out: Set[str] = frozenset()) -> Any:
     """`left_out` names the constants of which only the shape is kept."""
     lowered, placement, encodings = model.lowered, model.placement, model.encodings
-    numbers = {site: number for number, site in enumerate(placement.sites)}
+    numbers = {quantizer: number for number, quantizer in enumerate(placement.quantizers)}
 
-    def numbered(sites: Mapping[Any, Site]) -> dict[Any, int]:
-        return {key: numbers[site] for key, site in sites.items()}
+    def numbered(quantizers: Mapping[Any, Quantizer]) -> dict[Any, int]:
+        return {key: numbers[quantizer] for key, quantizer in quantizers.items()}
 
     tables = {
         "graph": _plain_graph(lowered.graph, left_out),
         "weight_bits": {name: _collapsed(bits) for name, bits in lowered.weight_bits.items()},
     }
-    sites = tuple(
-        _Site(tuple(t.name for t in s.tensors), s.bits, s.gate and s.gate.name, s.opened)
+    quantizers = tuple(
+        _Quantizer(tuple(t.name for t in s.tensors), s.bits, s.gate and s.gate.name, s.opened)
         for s in numbers
     )
     stored = _Model(
         vars(lowered) | tables,
-        sites,
+        quantizers,
         {name: numbered(operands) for name, operands in placement.reads.items()},
-        numbered(placement.coded),
+        numbered(placement.quantized),
         numbered(placement.entries),
-        {numbers[site]: grid for site, grid in encodings.grids.items()},
+        {numbers[quantizer]: qparams for quantizer, qparams in encodings.activations.items()},
         {name: replace(own, bits=_collapsed(own.bits)) for name, own in encodings.layers.items()},
     )
     return plain(stored)
 
 
-def load_model(record: Any, encoded: bool = True) -> Quantization:
+def load_model(record: Any, encoded: bool = True) -> QuantizedModel:
     """Raises if the parts do not fit together. Unless `encoded`, the model has no encodings."""
     stored = typed(_Model, record)
     graph = _load_graph(stored.lowered["graph"])
@@ -174,29 +180,31 @@ def load_model(record: Any, encoded: bool = True) -> Quantization:
     nodes = {node.name: node for node in all_nodes(graph)}
     tensors = {t.name: t for node in nodes.values() for t in [*node.inputs, *node.outputs]}
     tensors |= {tensor.name: tensor for tensor in graph.inputs}
-    sites = [
-        Site(tuple(tensors[n] for n in s.tensors), s.bits, s.gate and nodes[s.gate], s.opened)
-        for s in stored.sites
+    quantizers = [
+        Quantizer(tuple(tensors[n] for n in s.tensors), s.bits, s.gate and nodes[s.gate], s.opened)
+        for s in stored.quantizers
     ]
 
-    def placed(numbers: Mapping[Any, int]) -> dict[Any, Site]:
-        return {key: sites[number] for key, number in numbers.items()}
+    def placed(numbers: Mapping[Any, int]) -> dict[Any, Quantizer]:
+        return {key: quantizers[number] for key, number in numbers.items()}
 
     reads = {nodes[name].name: placed(operands) for name, operands in stored.reads.items()}
-    placement = Placement(reads, placed(stored.coded), placed(stored.entries))
-    if placement.sites != sites or not reads.keys() >= lowered.input_bits.keys():
+    placement = Placement(reads, placed(stored.quantized), placed(stored.entries))
+    if placement.quantizers != quantizers or not reads.keys() >= lowered.input_bits.keys():
         raise ValueError("its placement does not fit its graph")
-    encodings = Encodings({sites[number]: grid for number, grid in stored.grids.items()}, {})
+    encodings = Encodings(
+        {quantizers[number]: qparams for number, qparams in stored.activations.items()}, {}
+    )
     for name, own in stored.layers.items():
         layer = layers[name]
-        vectors = {v.shape for v in (own.steps, own.bias, own.strides) if v is not None}
-        if own.codes.shape != layer.weight.shape or vectors != {(layer.channels,)}:
+        vectors = {v.shape for v in (own.scales, own.bias, own.strides) if v is not None}
+        if own.quantized.shape != layer.weight.shape or vectors != {(layer.channels,)}:
             raise ValueError(f"the codes of {name!r} do not fit its weights")
-        encodings.layers[name] = replace(own, bits=np.broadcast_to(own.bits, own.codes.shape))
-    listed = (set(encodings.grids), set(encodings.layers))
-    if encoded and listed != (set(sites), set(lowered.weight_bits)):
+        encodings.layers[name] = replace(own, bits=np.broadcast_to(own.bits, own.quantized.shape))
+    listed = (set(encodings.activations), set(encodings.layers))
+    if encoded and listed != (set(quantizers), set(lowered.weight_bits)):
         raise ValueError("its encodings do not fit its graph")
-    return Quantization(lowered, placement, encodings)
+    return QuantizedModel(lowered, placement, encodings)
 
 
 def _load_graph(record: Any) -> gs.Graph:
@@ -242,4 +250,4 @@ def _collapsed(values: Array) -> Array:
 
 
 StoredGraph = Annotated[gs.Graph, PlainValidator(_load_graph)]
-StoredModel = Annotated[Quantization, PlainValidator(lambda record: load_model(record))]
+StoredModel = Annotated[QuantizedModel, PlainValidator(lambda record: load_model(record))]

@@ -22,9 +22,9 @@ from onnxq.calibrate.stream import watch_floats
 from onnxq.fit.layers import LayerForm, layer_codes
 from onnxq.graph.interface import Array
 from onnxq.graph.layers import Layer, find_layers
-from onnxq.numerics.qparams import SMALLEST_STEP, Grid, StepForm
-from onnxq.numerics.weights import Lattice
-from onnxq.spec.model import LayerCodes, Lowered, Site
+from onnxq.numerics.qparams import SMALLEST_SCALE, QParams, ScaleForm
+from onnxq.numerics.weights import WeightQParams
+from onnxq.spec.model import Lowered, QuantizedWeights, Quantizer
 from onnxq.train.checkpoint import State
 from onnxq.train.fake_quantization import Setting, Slopes
 
@@ -109,7 +109,7 @@ def measure_scales(lowered: Lowered, samples: Samples) -> dict[str, Scale]:
     layers = [
         layer
         for name, layer in find_layers(lowered.graph).items()
-        if name in lowered.weight_bits and layer.opaque is None and not layer.batched
+        if name in lowered.weight_bits and layer.weight_only is None and not layer.batched
     ]
     samples = samples.first(_CENTRING_SAMPLES)
     quota = -(-_CENTRING_PATCHES // samples.batches)
@@ -135,7 +135,7 @@ def _scale(batches: list[tuple[Array, Array]]) -> Scale:
     return Scale(np.mean(centres, axis=0), np.concatenate(outputs, -1).std(-1, keepdims=True))
 
 
-def lattice_of(form: LayerForm, encoded: LayerCodes) -> Lattice:
+def lattice_of(form: LayerForm, encoded: QuantizedWeights) -> WeightQParams:
     """The lattice that fitted codes lie on."""
     bits, groups = form.row_bits, form.layer.groups
     strides = np.ones((1, 1, 1), np.float32)
@@ -143,18 +143,20 @@ def lattice_of(form: LayerForm, encoded: LayerCodes) -> Lattice:
         coarse = bits < bits.max(-1, keepdims=True)
         strides = np.where(coarse, encoded.strides.reshape(groups, -1, 1), strides)
     pairs = form.rules.pairs and bool((bits == 8).any())
-    return Lattice(encoded.steps.reshape(groups, -1, 1), bits, strides, pairs)
+    return WeightQParams(encoded.scales.reshape(groups, -1, 1), bits, strides, pairs)
 
 
-def real_bias(encoded: LayerCodes, input_step: float | None) -> Array:
+def real_bias(encoded: QuantizedWeights, input_scale: float | None) -> Array:
     if encoded.bias is None:
-        return np.zeros_like(encoded.steps)
-    if input_step is None:
+        return np.zeros_like(encoded.scales)
+    if input_scale is None:
         return encoded.bias
-    return (encoded.bias * (encoded.steps * np.float32(input_step))).astype(np.float32)
+    return (encoded.bias * (encoded.scales * np.float32(input_scale))).astype(np.float32)
 
 
-def first_numbers(form: LayerForm, encoded: LayerCodes, centre: Array, leeway: float) -> Numbers:
+def first_numbers(
+    form: LayerForm, encoded: QuantizedWeights, centre: Array, leeway: float
+) -> Numbers:
     """Numbers that give the fitted codes.
 
     Each weight starts as near the float one as it can within the share `leeway` of its code's cell.
@@ -162,39 +164,39 @@ def first_numbers(form: LayerForm, encoded: LayerCodes, centre: Array, leeway: f
     layer, lattice = form.layer, lattice_of(form, encoded)
     rows, reach = (
         layer.rows(encoded.weight(layer)),
-        leeway * _CELL * lattice.steps * lattice.strides,
+        leeway * _CELL * lattice.scales * lattice.strides,
     )
-    bias = real_bias(encoded, form.input_step)
+    bias = real_bias(encoded, form.input_scale)
     offset = rows @ centre + bias.reshape(layer.groups, -1, 1)
     return Numbers(np.clip(layer.rows(), rows - reach, rows + reach), np.zeros_like(offset), offset)
 
 
-def within_reach(latent: Array, lattice: Lattice) -> Array:
+def within_reach(latent: Array, lattice: WeightQParams) -> Array:
     """A weight far past the last code would take many steps to come back."""
     low, high = lattice.bounds()
     reach = _CELL * lattice.strides
-    return np.clip(latent, (low - reach) * lattice.steps, (high + reach) * lattice.steps)
+    return np.clip(latent, (low - reach) * lattice.scales, (high + reach) * lattice.scales)
 
 
-def nearly(steps: Array | float, form: StepForm) -> Array:
+def nearly(steps: Array | float, form: ScaleForm) -> Array:
     """What to round up, so that a step of this form does not jump at the least rise."""
     bits = {"fixed": form.bits, "pow2": 1, "float": np.inf}[form.scales]
     return np.asarray(steps, np.float64) * (1 - 2.0 ** -(bits + 1))
 
 
 def encode(
-    form: LayerForm, lattice: Lattice, numbers: Numbers, centre: Array, biased: bool
-) -> LayerCodes:
+    form: LayerForm, lattice: WeightQParams, numbers: Numbers, centre: Array, biased: bool
+) -> QuantizedWeights:
     """Valid codes, steps and bias. `lattice` is the one at a gain of zero."""
     gain, rules = np.exp(numbers.gain), form.rules
     rows = numbers.latent * gain
     # The offset bounds the bias closely enough for an accumulator with room to spare.
-    least = form.least_steps((numbers.offset - rows @ centre) * biased) / 16
-    steps = np.maximum(nearly(lattice.steps * gain, rules.form), np.maximum(least, SMALLEST_STEP))
+    least = form.least_scales((numbers.offset - rows @ centre) * biased) / 16
+    steps = np.maximum(nearly(lattice.scales * gain, rules.form), np.maximum(least, SMALLEST_SCALE))
     tied = np.repeat(steps.reshape(-1, rules.tied).max(1), rules.tied).reshape(steps.shape)
-    lattice = replace(lattice, steps=rules.form.snap_layer(tied))
+    lattice = replace(lattice, scales=rules.form.snap_layer(tied))
     codes = lattice.nearest(rows)
-    bias = (numbers.offset - codes @ centre * lattice.steps) * biased
+    bias = (numbers.offset - codes @ centre * lattice.scales) * biased
     return layer_codes(form, codes, lattice, bias)
 
 
@@ -210,11 +212,11 @@ class Learner:
     """One layer."""
 
     form: LayerForm
-    fitted: LayerCodes
+    fitted: QuantizedWeights
     scale: Scale
 
     @classmethod
-    def of(cls, form: LayerForm, fitted: LayerCodes, scale: Scale | None) -> "Learner":
+    def of(cls, form: LayerForm, fitted: QuantizedWeights, scale: Scale | None) -> "Learner":
         """Only a layer that has a bias can be centred."""
         layer = form.layer
         if scale is None or fitted.bias is None:
@@ -233,7 +235,7 @@ class Learner:
         numbers = first_numbers(self.form, self.fitted, self.scale.centre, leeway)
         return dict(zip(self.keys, vars(numbers).values(), strict=True))
 
-    def codes(self, state: State, form: LayerForm, lattice: Lattice) -> LayerCodes:
+    def codes(self, state: State, form: LayerForm, lattice: WeightQParams) -> QuantizedWeights:
         biased = self.fitted.bias is not None
         return encode(form, lattice, self.numbers(state), self.scale.centre, biased)
 
@@ -262,7 +264,7 @@ class Learner:
         self,
         state: State,
         uphill: Callable[[str], Array],
-        lattice: Lattice,
+        lattice: WeightQParams,
         lr: float,
         decay: float,
     ) -> State:
@@ -276,16 +278,18 @@ class Learner:
         return dict(zip(self.keys, new, strict=True))
 
 
-def grown(grid: Grid, log_factor: float, form: StepForm) -> Grid:
+def grown(qparams: QParams, log_factor: float, form: ScaleForm) -> QParams:
     if not log_factor:
-        return grid
-    return replace(grid, step=float(form.snap(nearly(grid.step * np.exp(log_factor), form))))
+        return qparams
+    return replace(
+        qparams, scale=float(form.snap(nearly(qparams.scale * np.exp(log_factor), form)))
+    )
 
 
 def learn(
     state: State,
-    learners: Sequence[tuple[Learner, Lattice]],
-    sites: Sequence[Site],
+    learners: Sequence[tuple[Learner, WeightQParams]],
+    quantizers: Sequence[Quantizer],
     setting: Setting,
     slopes: Slopes,
     rates: Rates,
@@ -299,7 +303,10 @@ def learn(
         for learner, lattice in learners
         if learner.form.layer.name in slopes.weights and not learner.form.layer.shared
     ]
-    gradients = {RANGES: np.array([slopes.log_steps.get(site, 0.0) for site in sites]), **others}
+    gradients = {
+        RANGES: np.array([slopes.log_steps.get(quantizer, 0.0) for quantizer in quantizers]),
+        **others,
+    }
     for learner, _ in moving:
         gradients |= learner.gradients(setting, slopes)
     state = observed(state, gradients, rates.momentum)
@@ -309,7 +316,7 @@ def learn(
 
     for learner, lattice in moving:
         state |= learner.moved(state, uphill, lattice, lr, rates.weight_decay)
-    if sites:
+    if quantizers:
         ranges = state[RANGES] - _RANGE_PACE * lr * uphill(RANGES)
         state[RANGES] = np.clip(ranges, -_WIDEST_LOG, _WIDEST_LOG)
     return state

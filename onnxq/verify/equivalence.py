@@ -101,6 +101,6 @@ def _likeness_db(pairs: list[tuple[Array, Array]]) -> float:
         for pair in pairs:
             error.add(*pair)
         whole, *channel = error.parts()
-        leeway = [part.harm_db + _CHANNEL_LEEWAY_DB for part in channel]
+        leeway = [part.error_db + _CHANNEL_LEEWAY_DB for part in channel]
         likeness = min(likeness, whole.sqnr_db, *leeway)
     return likeness

@@ -12,7 +12,7 @@ from onnxq.data.labels import IGNORED, LabelTally
 from onnxq.errors import LabelError
 from onnxq.graph.interface import Array
 from onnxq.graph.output_kinds import OutputKind, OutputSpec, output_kind
-from onnxq.verify.output_error import Health, OutputError, log_probabilities
+from onnxq.verify.output_error import OutputError, PartError, log_probabilities
 
 
 @dataclass(frozen=True)
@@ -85,7 +85,7 @@ class OutputScore:
     sqnr_db: float | None  # for float outputs
     equal: float | None  # percent of values, for the others
     reshaped: float = 0.0  # percent of batches with another shape than float's; they are left out
-    parts: tuple[Health, ...] = ()  # of a float output: the whole, and its weakest channel
+    parts: tuple[PartError, ...] = ()  # of a float output: the whole, and its weakest channel
     lost_numbers: bool = False  # it has NaN or infinity where the float model has a number
     float_nan: bool = False  # the float model has NaN in it, or no finite value at all
 
@@ -97,7 +97,7 @@ class OutputScore:
         )
 
     @property
-    def channel(self) -> Health | None:
+    def channel(self) -> PartError | None:
         return self.parts[1] if len(self.parts) > 1 else None
 
 

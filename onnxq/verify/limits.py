@@ -7,7 +7,7 @@ from typing import Literal
 
 from onnxq.errors import InputError
 from onnxq.verify.fidelity import Fidelity
-from onnxq.verify.output_error import AIM_DB, Health
+from onnxq.verify.output_error import AIM_DB, PartError
 
 _Z = 1.959964  # a two-sided 95% interval
 
@@ -112,16 +112,16 @@ def _sqnr_misses(found: Fidelity, limit: float) -> list[Miss]:
     return silent + sqnr_misses([part for o in found.outputs for part in o.parts], limit)
 
 
-def sqnr_misses(parts: Iterable[Health], limit: float) -> list[Miss]:
+def sqnr_misses(parts: Iterable[PartError], limit: float) -> list[Miss]:
     """One for each tensor that misses the limit, about its part that is furthest from it."""
     found: dict[str, Miss] = {}
     for part in parts:
-        misses = [Miss(_sentence(part.text) + _under(limit), limit - part.harm_db)]
+        misses = [Miss(_sentence(part.text) + _under(limit), limit - part.error_db)]
         if part.kl is not None:
             # Scores with a large common offset have a high SQNR, however wrong their softmax is.
             misses = [
                 Miss(_sentence(replace(part, kl=None).text) + _under(limit), limit - part.sqnr_db),
-                replace(misses[0], gap_db=min(limit, AIM_DB) - part.harm_db),
+                replace(misses[0], gap_db=min(limit, AIM_DB) - part.error_db),
             ]
         for miss in misses:
             if miss.gap_db > found.get(part.tensor, Miss("", 0)).gap_db:
@@ -129,11 +129,11 @@ def sqnr_misses(parts: Iterable[Health], limit: float) -> list[Miss]:
     return list(found.values())
 
 
-def aim_misses(health: Health, aim: float = AIM_DB) -> list[Miss]:
-    if health.harm_db >= aim:
+def aim_misses(health: PartError, aim: float = AIM_DB) -> list[Miss]:
+    if health.error_db >= aim:
         return []
     text = f"{_sentence(health.text)}, short of the aim of {AIM_DB:g} dB."
-    return [Miss(text, aim - health.harm_db)]
+    return [Miss(text, aim - health.error_db)]
 
 
 def check_labels_judge(found: Fidelity) -> None:

@@ -54,18 +54,18 @@ class Noise:
 
 
 @dataclass(frozen=True)
-class Health:
+class PartError:
     """How far one part of an output is from float: the whole of it, a joined piece or a channel."""
 
     part: str
     noise: float  # over its signal; a channel's is taken about its mean
-    harm: float = 0.0  # the same, as it counts against the aim
+    error: float = 0.0  # the same, as it counts against the aim
     kl: float | None = None  # where the part holds classes
     tensor: str = ""
 
     @property
-    def harm_db(self) -> float:
-        return decibels(1.0, self.harm)
+    def error_db(self) -> float:
+        return decibels(1.0, self.error)
 
     @property
     def sqnr_db(self) -> float:
@@ -77,7 +77,7 @@ class Health:
             return f"{self.part} has an SQNR of {self.sqnr_db:.1f} dB"
         return (
             f"{self.part} has a KL divergence of {self.kl:.3g} from float, which counts as "
-            f"{self.harm_db:.1f} dB"
+            f"{self.error_db:.1f} dB"
         )
 
 
@@ -111,17 +111,17 @@ class OutputError:
                 self.whole.add(*piece)
                 (self._add_classes if self.spec.is_classes else self._add_channels)(*piece)
 
-    def parts(self) -> list[Health]:
+    def parts(self) -> list[PartError]:
         """The whole output, and where it holds values, its weakest channel."""
         return [replace(part, tensor=self.name) for part in self._parts()]
 
-    def _parts(self) -> list[Health]:
+    def _parts(self) -> list[PartError]:
         noise = self.whole.ratio
         if noise == math.inf:
-            return [Health(self.label, noise, noise)]
+            return [PartError(self.label, noise, noise)]
         if self._rows:
-            return [Health(self.label, noise, self._lost, self._divergence / self._rows)]
-        return [Health(self.label, noise, noise), *self._weakest_channel()]
+            return [PartError(self.label, noise, self._lost, self._divergence / self._rows)]
+        return [PartError(self.label, noise, noise), *self._weakest_channel()]
 
     @property
     def _lost(self) -> float:
@@ -133,7 +133,7 @@ class OutputError:
         small = self._divergence <= _NEGLIGIBLE_KL * self._rows
         return min(lost, self._centred.ratio) if small else lost
 
-    def _weakest_channel(self) -> list[Health]:
+    def _weakest_channel(self) -> list[PartError]:
         if self._by_channel is None or not self._moments.count:
             return []
         signal, chance = self._moments.signal(self.spec.scores)
@@ -142,7 +142,9 @@ class OutputError:
         leeway = chance[index] * min(max(count / _FEW_CHANNELS, 1), _MOST_LEEWAY)
         label = f"channel {index} of {self.label}" if count > 1 else self.label
         return [
-            Health(f"{label}, about its mean,", float(noise[index]), float(noise[index] / leeway))
+            PartError(
+                f"{label}, about its mean,", float(noise[index]), float(noise[index] / leeway)
+            )
         ]
 
     def _add_channels(self, expected: Array, got: Array) -> None:
@@ -177,5 +179,5 @@ def log_probabilities(scores: Array, kind: OutputKind) -> Array:
     return log_softmax(scores, axis=-1)
 
 
-def worst(parts: list[Health]) -> Health:
-    return max(parts, key=lambda part: part.harm, default=Health("the output", 0.0))
+def worst(parts: list[PartError]) -> PartError:
+    return max(parts, key=lambda part: part.error, default=PartError("the output", 0.0))

@@ -11,7 +11,7 @@ import numpy as np
 import onnx_graphsurgeon as gs
 
 from onnxq.autodiff.tracing import Example, trace
-from onnxq.backends.onnx.reader import Constants, grid_of
+from onnxq.backends.onnx.reader import Constants, qparams_of
 from onnxq.backends.onnx.records import IntegerIO
 from onnxq.graph.builder import Builder, value_info
 from onnxq.graph.edit import readers
@@ -96,8 +96,10 @@ def _chain(
         elif op_of(node).kernel is Kernel.CLAMPS:
             goes_on = clamped = _is_clamped(layer) or seen[tensor.name].dtype != np.float32
         elif node.op in _AFFINE:
-            grid = grid_of(tensor, constants)  # one that starts at zero does a Relu's work
-            clamped |= grid is not None and grid.zero_point == grid.lowest and _is_clamped(layer)
+            qparams = qparams_of(tensor, constants)  # one that starts at zero does a Relu's work
+            clamped |= (
+                qparams is not None and qparams.zero_point == qparams.lowest and _is_clamped(layer)
+            )
             applies_steps = previous.op == "Cast" and node.op == "Mul"
             goes_on = applies_steps or (not clamped and _was_folded(node, layer, seen, constants))
         else:
@@ -118,7 +120,7 @@ def _was_folded(
     per_channel = all(math.prod(shape) in (1, layer.channels) for shape in fixed)
     # The float layer's own follower of this kind would stand in the file as well.
     remains = any(reader.op == node.op != "Add" for reader in readers(layer.output))
-    return len(fixed) == len(node.inputs) - 1 and per_channel and not (layer.opaque or remains)
+    return len(fixed) == len(node.inputs) - 1 and per_channel and not (layer.weight_only or remains)
 
 
 def _holds_result(
@@ -146,10 +148,10 @@ def _quantizer_of(node: gs.Node) -> gs.Node | None:
 def _as_floats(node: gs.Node, builder: Builder) -> str:
     if (quantizer := _quantizer_of(node)) is None:
         return _output(node).name
-    grid = [builder.use(tensor) for tensor in quantizer.inputs[1:]]
+    qparams = [builder.use(tensor) for tensor in quantizer.inputs[1:]]
     axes = {key: value for key, value in quantizer.attrs.items() if key in ("axis", "block_size")}
     codes = _output(node).name
-    return builder.op("DequantizeLinear", codes, *grid, domain=quantizer.domain, **axes)
+    return builder.op("DequantizeLinear", codes, *qparams, domain=quantizer.domain, **axes)
 
 
 def _output(node: gs.Node) -> gs.Tensor:

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 from onnxq.calibrate.samples import Samples, float_shapes
-from onnxq.calibrate.sensitivity import gradient_gains, measured_gains
+from onnxq.calibrate.sensitivity import gradient_fisher, measured_fisher
 from onnxq.data import open_data
 from onnxq.graph.interface import input_specs
 from onnxq.graph.load import load_graph
@@ -22,9 +22,9 @@ def test_both_kinds_of_gain_match_the_value_worked_out_by_hand():
     # Half against the whole output's energy, and half against each channel's variance.
     by_channel = 1 / (4 * 800 * (x * FACTORS).var((0, 1)))
     expected = FACTORS**2 * (1 / np.square(x * FACTORS).sum() + by_channel) / 2
-    assert gradient_gains(graph, graph.inputs, samples).of["x"].ravel() == pytest.approx(
+    assert gradient_fisher(graph, graph.inputs, samples).of["x"].ravel() == pytest.approx(
         expected, rel=0.08
     )
-    assert measured_gains(graph, graph.inputs, samples)["x"] == pytest.approx(
+    assert measured_fisher(graph, graph.inputs, samples)["x"] == pytest.approx(
         expected.mean(), rel=0.1
     )

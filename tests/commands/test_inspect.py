@@ -28,6 +28,6 @@ def test_a_quantized_model_shows_its_bits_and_steps():
     assert [layer.input_bits for layer in layers] == [8] + [5] * (len(layers) - 1)
     steps = [(s.min(), s.max()) for _, _, s in dequantized_operands(model, 1, digits())]
     assert [layer.weight_steps for layer in layers] == steps
-    assert [x.input_step for x in layers] == [
+    assert [x.input_scale for x in layers] == [
         s for _, _, s in dequantized_operands(model, 0, digits())
     ]

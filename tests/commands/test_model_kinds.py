@@ -224,7 +224,7 @@ def test_a_length_that_the_model_computes_may_change_without_harm(whole):
     )
     result = onnxq.quantize(model, [{"x": normal(64, 80, seed=s)} for s in range(4)])
     assert result.integer_kernels == 2
-    assert result.weakest_part.harm_db > 28
+    assert result.weakest_part.error_db > 28
 
 
 def test_a_model_with_no_weights_is_told_so():

@@ -88,9 +88,14 @@ def test_short_biases_lie_on_one_grid_per_layer():
     def fits_eight_bits(codes, steps):
         """To the accumulator's resolution, on the grid that the largest bias suggests."""
         bias = codes * steps.astype(np.float64)
-        grids = abs(bias).max() / 127 * np.linspace(0.999, 1.002, 6001)[:, None]
+        activations = abs(bias).max() / 127 * np.linspace(0.999, 1.002, 6001)[:, None]
         return (
-            (abs(bias - np.rint(bias / grids) * grids) <= 0.51 * steps + 1e-4 * grids).all(1).any()
+            (
+                abs(bias - np.rint(bias / activations) * activations)
+                <= 0.51 * steps + 1e-4 * activations
+            )
+            .all(1)
+            .any()
         )
 
     short, long = (dequantized_operands(quantized(bias_bits=bits), 2) for bits in (8, None))

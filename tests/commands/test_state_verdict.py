@@ -3,9 +3,9 @@ import pytest
 from onnxq.commands.state_verdict import judge_state
 from onnxq.spec.plan import LayerPlan
 from onnxq.verify.fidelity import Fidelity
-from onnxq.verify.output_error import Health
+from onnxq.verify.output_error import PartError
 
-FAR, NEAR = Health("the output 'y'", 2.0, 2.0), Health("the output 'y'", 1e-4, 1e-4)
+FAR, NEAR = PartError("the output 'y'", 2.0, 2.0), PartError("the output 'y'", 1e-4, 1e-4)
 
 
 @pytest.mark.parametrize(

@@ -274,7 +274,7 @@ def test_the_verdict_is_on_the_written_file(options, monkeypatch):
     def save_another(model, original, path, metadata):
         onnx.save(dense(seed=1), path)
 
-    monkeypatch.setattr(pipeline, "save_model", save_another)
+    monkeypatch.setattr("onnxq.backends.onnx.save_model", save_another)
     with pytest.raises(onnxq.AccuracyError):
         onnxq.quantize(dense(), ROWS, **FAST, **options)
 

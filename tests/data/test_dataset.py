@@ -29,7 +29,7 @@ def test_no_step_loses_repeats_or_mislabels_a_sample(count, limit, chunk, fixed,
     drawn = contents(open_data((x, labels), ROWS, limit=limit, seed=seed))[1].tolist()
     assert len(data) == len(set(drawn)) == min(count, max(limit, 1))
     assert contents(data.take(3))[1].tolist() == drawn[:3]
-    kept, held = data.shuffled(seed).hold_back(seed)
+    kept, held = data.shuffled(seed).hold_out(seed)
     assert (len(held) if held else 0) == (len(data) // 8 if len(data) >= 16 else 0)
     seen = []
     for values, found in (contents(part, chunk) for part in (kept, held) if part):
@@ -43,8 +43,8 @@ def test_sorted_classes_do_not_skew_what_is_drawn_or_held_back():
     for data in (
         open_data(source, ROWS, limit=250),
         open_data(source, ROWS, limit=5000).take(250),
-        open_data(source, ROWS).hold_back()[1],
-        open_data(source, ROWS, limit=2000).hold_back()[1],
+        open_data(source, ROWS).hold_out()[1],
+        open_data(source, ROWS, limit=2000).hold_out()[1],
     ):
         assert np.abs(np.bincount(contents(data)[1], minlength=4) - 62.5).max() < 25
 

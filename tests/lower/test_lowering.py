@@ -3,7 +3,7 @@ import pytest
 from hypothesis import Phase, assume, given, settings
 
 from onnxq.calibrate.samples import Samples, float_shapes
-from onnxq.calibrate.statistics import survey
+from onnxq.calibrate.statistics import collect_statistics
 from onnxq.data import open_data
 from onnxq.graph.builder import as_program
 from onnxq.graph.interface import input_specs
@@ -33,8 +33,12 @@ def lower(model, x, *passes):
     """The lowered graph, after checking that it keeps the function on other inputs."""
     graph = prepare(read_model(model))
     layers, shapes = find_layers(graph), dict(float_shapes(graph, {"x": x}))
-    plan = {name: LayerPlan(8, "float" if layer.opaque else 8) for name, layer in layers.items()}
-    seen = survey(graph, Samples.read(graph, shapes, open_data(x, input_specs(model)), 32, 0))
+    plan = {
+        name: LayerPlan(8, "float" if layer.weight_only else 8) for name, layer in layers.items()
+    }
+    seen = collect_statistics(
+        graph, Samples.read(graph, shapes, open_data(x, input_specs(model)), 32, 0)
+    )
     lowered = Lowered.of(graph, plan)
     for name in passes:
         PASSES[name](lowered, shapes, seen)
@@ -51,8 +55,8 @@ def channel_imbalance(graph, x):
     """Of the last layer's input: the widest channel's spread over the narrowest's."""
     layer = list(find_layers(graph).values())[-1]
     (values,) = run(as_program(graph, [layer.input.name]).embedded(), {"x": x})
-    spreads = np.moveaxis(values, layer.channel_axis, 0).reshape(layer.input_channels, -1).std(1)
-    return spreads.max() / spreads.min()
+    histograms = np.moveaxis(values, layer.channel_axis, 0).reshape(layer.input_channels, -1).std(1)
+    return histograms.max() / histograms.min()
 
 
 @pytest.mark.parametrize(

@@ -3,10 +3,10 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from onnxq.numerics.gptq import Curvature, round_correcting
-from onnxq.numerics.qparams import StepForm
-from onnxq.numerics.regression import Evidence, fit_rows, trusted_mean
-from onnxq.numerics.weights import WeightRules, choose_lattice
+from onnxq.numerics.gptq import Hessian, round_correcting
+from onnxq.numerics.qparams import ScaleForm
+from onnxq.numerics.regression import LayerSamples, fit_rows, trusted_mean
+from onnxq.numerics.weights import WeightRules, choose_weight_qparams
 from tests.support import normal
 
 
@@ -21,16 +21,18 @@ def correlated(groups, samples, columns, seed=0):
 
 def test_the_step_comes_from_the_largest_magnitude_or_the_largest_pair():
     rows = np.float32([[[1.27, -1, 0.2, 0.1], [1, 1, 0, 0], [0, 1, 1, 0]]])
-    lattice = choose_lattice(rows, widths(rows, 8), WeightRules(StepForm("float"), pairs=True))
-    assert lattice.steps.ravel() == pytest.approx([0.01, 2 / 127.99, 1 / 127])
+    lattice = choose_weight_qparams(
+        rows, widths(rows, 8), WeightRules(ScaleForm("float"), pairs=True)
+    )
+    assert lattice.scales.ravel() == pytest.approx([0.01, 2 / 127.99, 1 / 127])
 
 
 @given(st.integers(0, 99), st.integers(1, 40), st.sampled_from(["fixed", "pow2"]), st.booleans())
 def test_final_codes_keep_their_width_and_the_pair_rule(seed, columns, scales, correcting):
     rows = np.abs(normal(2, 3, columns, seed=seed))
     bits = np.uint8([8, 8, 3])[None, :, None].repeat(2, 0)
-    evidence = Evidence(correlated(2, 64, columns), None, np.arange(64))
-    rules, bias = WeightRules(StepForm(scales), pairs=True), np.zeros((2, 3, 1), np.float32)
+    evidence = LayerSamples(correlated(2, 64, columns), None, np.arange(64))
+    rules, bias = WeightRules(ScaleForm(scales), pairs=True), np.zeros((2, 3, 1), np.float32)
     codes = fit_rows(rows, bias, bits, rules, evidence, correcting=correcting).codes
     assert (codes == np.rint(codes)).all()
     assert abs(codes).max() <= 127
@@ -40,29 +42,29 @@ def test_final_codes_keep_their_width_and_the_pair_rule(seed, columns, scales, c
 
 def test_rounding_equals_the_textbook_update_with_explicit_inverses():
     rows, inputs = normal(1, 4, 150), correlated(1, 600, 150)
-    lattice = choose_lattice(rows, widths(rows, 4), WeightRules(StepForm()))
-    curvature = Curvature.of(inputs, 600)
-    factor = curvature.factor[0].astype(np.float64)
-    moments, left = factor @ factor.T, (rows / lattice.steps)[0][:, curvature.order].astype(float)
+    lattice = choose_weight_qparams(rows, widths(rows, 4), WeightRules(ScaleForm()))
+    hessian = Hessian.of(inputs, 600)
+    factor = hessian.factor[0].astype(np.float64)
+    moments, left = factor @ factor.T, (rows / lattice.scales)[0][:, hessian.order].astype(float)
     for j in range(150):
         inverse = np.linalg.inv(moments[j:, j:])
         code = np.clip(np.rint(left[:, j]), -8, 7)
         left[:, j:] -= np.outer(left[:, j] - code, inverse[0] / inverse[0, 0])
-    codes = round_correcting(rows, lattice, curvature)[0][:, curvature.order]
+    codes = round_correcting(rows, lattice, hessian)[0][:, hessian.order]
     assert np.mean(codes == np.rint(left)) > 0.99
 
 
 def test_further_sweeps_end_where_no_single_code_can_do_better():
-    rows, curvature = normal(2, 4, 70), Curvature.of(correlated(2, 600, 70), 600)
-    lattice = choose_lattice(rows, widths(rows, 2), WeightRules(StepForm()))
+    rows, hessian = normal(2, 4, 70), Hessian.of(correlated(2, 600, 70), 600)
+    lattice = choose_weight_qparams(rows, widths(rows, 2), WeightRules(ScaleForm()))
 
     def loss(codes):
-        error = (codes * lattice.steps - rows).astype(np.float64)[..., curvature.order]
-        return np.square(error @ curvature.factor).sum(-1)
+        error = (codes * lattice.scales - rows).astype(np.float64)[..., hessian.order]
+        return np.square(error @ hessian.factor).sum(-1)
 
-    first = codes = round_correcting(rows, lattice, curvature)
+    first = codes = round_correcting(rows, lattice, hessian)
     for _ in range(20):
-        codes = round_correcting(rows, lattice, curvature, codes)
+        codes = round_correcting(rows, lattice, hessian, codes)
     assert loss(codes).sum() < loss(first).sum()
     for move in [*np.eye(70), *-np.eye(70)]:
         assert (loss(np.clip(codes + move, -2, 1)) > loss(codes) - 1e-4).all()
@@ -75,11 +77,11 @@ def test_the_fit_beats_nearest_rounding_on_unseen_inputs(groups):
 
     def error(correcting):
         # The quantized inputs are too small and offset, as after a layer that was clipped.
-        evidence = Evidence(0.9 * seen + 0.2, seen @ rows.mT + bias.mT, np.arange(2000))
+        evidence = LayerSamples(0.9 * seen + 0.2, seen @ rows.mT + bias.mT, np.arange(2000))
         fitted = fit_rows(
-            rows, bias, widths(rows, 4), WeightRules(StepForm()), evidence, 0, correcting
+            rows, bias, widths(rows, 4), WeightRules(ScaleForm()), evidence, 0, correcting
         )
-        got = (0.9 * unseen + 0.2) @ (fitted.codes * fitted.lattice.steps).mT + fitted.bias.mT
+        got = (0.9 * unseen + 0.2) @ (fitted.codes * fitted.lattice.scales).mT + fitted.bias.mT
         return got - (unseen @ rows.mT + bias.mT)
 
     assert np.square(error(True)).mean() < 0.4 * np.square(error(False)).mean()
@@ -98,7 +100,7 @@ def test_a_mean_is_kept_only_where_it_is_more_than_chance():
 def test_narrow_weights_lie_on_a_sub_grid_of_their_channel():
     rows = normal(1, 4, 64)
     bits = np.broadcast_to(np.where(np.arange(64) % 8, 3, 8).astype(np.uint8), rows.shape)
-    lattice = choose_lattice(rows, bits, WeightRules(StepForm(), pairs=True))
+    lattice = choose_weight_qparams(rows, bits, WeightRules(ScaleForm(), pairs=True))
     narrow = (lattice.nearest(rows) / lattice.strides)[bits == 3]
     assert set(narrow) <= set(range(-4, 4))
     assert len(set(narrow)) >= 7

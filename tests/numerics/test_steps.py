@@ -5,7 +5,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from onnxq.numerics.qparams import StepForm, as_fixed_point
+from onnxq.numerics.qparams import ScaleForm, as_fixed_point
 
 steps = st.floats(1e-12, 1e6)
 
@@ -13,11 +13,11 @@ steps = st.floats(1e-12, 1e6)
 @pytest.mark.parametrize(
     ("form", "wanted", "expected"),
     [
-        (StepForm("fixed", 4), 0.3, 10 / 32),
-        (StepForm("fixed", 4), 0.99, 1.0),
-        (StepForm("pow2"), 0.3, 0.5),
-        (StepForm("pow2"), 0.25, 0.25),
-        (StepForm("float"), 0.3, np.float32(0.3)),
+        (ScaleForm("fixed", 4), 0.3, 10 / 32),
+        (ScaleForm("fixed", 4), 0.99, 1.0),
+        (ScaleForm("pow2"), 0.3, 0.5),
+        (ScaleForm("pow2"), 0.25, 0.25),
+        (ScaleForm("float"), 0.3, np.float32(0.3)),
     ],
 )
 def test_snaps_by_hand(form, wanted, expected):
@@ -26,7 +26,7 @@ def test_snaps_by_hand(form, wanted, expected):
 
 @given(steps, st.integers(2, 24))
 def test_a_fixed_step_is_the_next_one_with_a_short_multiplier(wanted, bits):
-    step = float(StepForm("fixed", bits).snap(wanted))
+    step = float(ScaleForm("fixed", bits).snap(wanted))
     multiplier, shift = as_fixed_point(step)
     assert Fraction(multiplier) * Fraction(2) ** -shift == Fraction(step)
     assert multiplier < 2**bits
@@ -36,7 +36,7 @@ def test_a_fixed_step_is_the_next_one_with_a_short_multiplier(wanted, bits):
 @given(st.lists(steps, min_size=1, max_size=8))
 def test_a_layers_steps_share_one_exponent_that_swamps_none(wanted):
     wanted = np.array(wanted)
-    snapped = StepForm().snap_layer(wanted).astype(np.float64)
+    snapped = ScaleForm().snap_layer(wanted).astype(np.float64)
     assert (snapped >= wanted).all()
     assert (snapped <= np.maximum(1.25 * wanted, 1e-12 * wanted.max())).all()
     assert all(as_fixed_point(step)[0] < 4096 for step in snapped)

@@ -102,7 +102,7 @@ def test_random_draws_excuse_no_error():
     )
     with pytest.raises(onnxq.AccuracyError, match="ruined"):
         onnxq.quantize(model, normal(256, 96), all_integer=True)
-    assert onnxq.quantize(model, normal(256, 96)).weakest_part.harm_db > 20
+    assert onnxq.quantize(model, normal(256, 96)).weakest_part.error_db > 20
 
 
 def test_a_weak_output_is_pointed_out():

@@ -18,7 +18,9 @@ def model(body, x, rank, **constants):
 
 
 def is_plain(graph):
-    return [(name, layer.opaque) for name, layer in find_layers(graph).items()] == [("it", None)]
+    return [(name, layer.weight_only) for name, layer in find_layers(graph).items()] == [
+        ("it", None)
+    ]
 
 
 @pytest.mark.parametrize("flags", ["transA = 1", "transB = 1", "transA = 1, transB = 1"])

@@ -22,5 +22,5 @@ def test_a_prepared_graph_has_plain_layers_and_no_spelled_out_ops(case):
     graph = prepared(case.model, tolerance=1e-4, **case.feeds()[0])
     layers = find_layers(graph).values()
     assert layers
-    assert not [layer.opaque for layer in layers if layer.opaque and not layer.nested]
+    assert not [layer.weight_only for layer in layers if layer.weight_only and not layer.nested]
     assert not {"Constant", "Dropout", "Max", "Min", "Exp", "Pow", "Pad"} & set(ops(graph))

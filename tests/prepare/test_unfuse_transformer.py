@@ -46,7 +46,7 @@ def test_attention_with_each_mask(mask, causal, past):
     layers = assert_standard(
         model(inputs, outputs, body, w=normal(8, 24, std=0.2), b=normal(24)), **given
     )
-    assert [(name, layer.opaque) for name, layer in layers.items()] == [("it", None)]
+    assert [(name, layer.weight_only) for name, layer in layers.items()] == [("it", None)]
 
 
 @pytest.mark.parametrize("opset", [11, 18])

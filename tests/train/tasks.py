@@ -74,8 +74,8 @@ def fixed_trainer(model, data, lr=0.01, weight_decay=0.0, **options):
 
 DECIDERS = {
     "onnxq.fit": "fit",
-    "onnxq.numerics.weights": "choose_lattice",
-    "onnxq.numerics.ranges": "search_grid",
+    "onnxq.numerics.weights": "choose_weight_qparams",
+    "onnxq.numerics.ranges": "search_qparams",
     "onnxq.prepare": "prepare",
     "onnxq.lower.equalize": "equalize",
     "onnxq.job": "lower_and_place",

@@ -5,6 +5,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from onnxq.backends.onnx.writer import emit
 from onnxq.graph.builder import tensor_info
 from onnxq.graph.layers import find_layers
 from onnxq.job import write
@@ -38,12 +39,14 @@ def simulated(trainer, state, feed, names):
 def assert_within_a_code_per_layer(trainer, state, feed):
     """At every tensor that the emitted model reads from a grid."""
     model = trainer.quantization(state)
-    emitted, depth, reaches = model.emitted(trainer.job.scheme), 0, {}
+    emitted, depth, reaches = emit(model, trainer.job.scheme), 0, {}
     for node in model.lowered.graph.nodes:
         depth += node.name in model.placement.reads
         for tensor in node.outputs:
-            if (site := model.placement.coded.get(tensor.name)) and emitted.makes(tensor.name):
-                reaches[tensor.name] = model.encodings.grids[site].step, depth
+            if (quantizer := model.placement.quantized.get(tensor.name)) and emitted.makes(
+                tensor.name
+            ):
+                reaches[tensor.name] = model.encodings.activations[quantizer].scale, depth
     if reaches:
         real = Session(emitted.finish(trainer.job.samples.declared, list(reaches))).run(feed)
         trained = simulated(trainer, state, feed, list(reaches))
@@ -66,7 +69,7 @@ def test_what_is_trained_is_what_is_written(activation, options, tmp_path):
     write(trainer.job, model, tmp_path / "model.onnx")
     difference = run(tmp_path / "model.onnx", feed)[0] - simulated(trainer, state, feed, ["y"])["y"]
     weights = trainer.setting(state).weights["last"]
-    one_code = model.encodings.input_grid(model.placement, "last").step * np.abs(weights).sum(1)
+    one_code = model.encodings.input_qparams(model.placement, "last").scale * np.abs(weights).sum(1)
     assert (np.abs(difference) <= one_code).all()
     assert np.median(np.abs(difference)) < 0.1 * one_code.min()
 
@@ -83,13 +86,13 @@ def test_random_graphs_are_simulated_as_emitted(case, bits):
 def test_the_first_state_is_the_fitted_model(options):
     trainer, _, start = fixed_trainer(classifier(), labelled(48), **options)
     first = trainer.quantization(trainer.start()).encodings
-    grids = dict(start.encodings.grids)
-    if logits := start.placement.coded.get("y"):
-        grids[logits] = replace(grids[logits], step=1 / 16)
-    assert first.grids == grids
+    activations = dict(start.encodings.activations)
+    if logits := start.placement.quantized.get("y"):
+        activations[logits] = replace(activations[logits], scale=1 / 16)
+    assert first.activations == activations
     for name, fitted in start.encodings.layers.items():
-        np.testing.assert_array_equal(first.layers[name].codes, fitted.codes)
-        np.testing.assert_array_equal(first.layers[name].steps, fitted.steps)
+        np.testing.assert_array_equal(first.layers[name].quantized, fitted.quantized)
+        np.testing.assert_array_equal(first.layers[name].scales, fitted.scales)
         np.testing.assert_allclose(first.layers[name].bias, fitted.bias, atol=1, rtol=1e-3)
 
 
@@ -97,15 +100,16 @@ def test_weights_biases_and_clip_bounds_all_learn_and_stay_valid():
     trainer, course, start = fixed_trainer(classifier(), labelled(48), lr=0.2, scale_bits=9)
     trained = trainer.quantization(after_steps(trainer, course)).encodings
     assert all(
-        trained.grids[site].step != grid.step for site, grid in start.encodings.grids.items()
+        trained.activations[quantizer].scale != qparams.scale
+        for quantizer, qparams in start.encodings.activations.items()
     )
     for name, layer in find_layers(start.lowered.graph).items():
         new, old = trained.layers[name], start.encodings.layers[name]
-        assert (new.codes != old.codes).any() and (new.bias != old.bias).any()
-        rows = layer.rows(new.codes).astype(int)
+        assert (new.quantized != old.quantized).any() and (new.bias != old.bias).any()
+        rows = layer.rows(new.quantized).astype(int)
         assert np.abs(rows).max() <= 127
         assert np.abs(rows[..., ::2] + rows[..., 1::2]).max() <= 128
-        assert all(as_fixed_point(step)[0] < 2**9 for step in new.steps.tolist())
+        assert all(as_fixed_point(step)[0] < 2**9 for step in new.scales.tolist())
 
 
 def test_a_plan_by_channel_and_by_weight_keeps_its_widths(tmp_path):
@@ -114,7 +118,7 @@ def test_a_plan_by_channel_and_by_weight_keeps_its_widths(tmp_path):
     save_plan(plan, tmp_path / "plan.json")
     trainer, course, _ = fixed_trainer(classifier(), labelled(48), 0.2, plan=tmp_path / "plan.json")
     state = after_steps(trainer, course)
-    first, second = (trainer.quantization(state).encodings.layers[n].codes for n in plan)
+    first, second = (trainer.quantization(state).encodings.layers[n].quantized for n in plan)
     assert [len(np.unique(channel)) <= 4 for channel in first] == [True, False] * 4
     assert all(len(np.unique(codes[~high])) <= 4 for codes, high in zip(second, mask, strict=True))
     assert assert_within_a_code_per_layer(trainer, state, {"x": labelled(8)["x"]})

@@ -26,7 +26,7 @@ def searcher(model, data):
     budget = Budget("bitops", 10**9, dict.fromkeys(plan, 1), WIDTHS, WIDTHS)
     dials = Dials(tuple(Dial(name, side) for name in plan for side in SIDES), plan, budget)
     return FractionalTrainer(
-        Ladders.of(base, Rungs.of(base, dials, start.gains)), dials, 13
+        Ladders.of(base, Rungs.of(base, dials, start.fisher)), dials, 13
     ), course
 
 
@@ -45,13 +45,13 @@ def test_the_saved_model_is_the_interpolation_formula(one_layer, tmp_path):
     x, latent = normal(16, 24, seed=1, std=1.5), state["latent only"][0]
 
     def weights(bits):
-        steps, half = trainer.ladders.weights("only", bits)[1].steps[0], 2 ** (bits - 1)
+        steps, half = trainer.ladders.weights("only", bits)[1].scales[0], 2 ** (bits - 1)
         return np.clip(np.rint(latent / steps), -half, half - 1) * steps
 
     def inputs(bits):
-        grid = trainer.ladders.grid("only", bits)
-        codes = np.clip(np.rint(x / grid.step) + grid.zero_point, 0, 2**bits - 1)
-        return (codes - grid.zero_point) * grid.step
+        qparams = trainer.ladders.qparams("only", bits)
+        codes = np.clip(np.rint(x / qparams.scale) + qparams.zero_point, 0, 2**bits - 1)
+        return (codes - qparams.zero_point) * qparams.scale
 
     centre = trainer.ladders.base.learners["only"].scale.centre.reshape(-1)
     read, used = 0.4 * inputs(4) + 0.6 * inputs(5), 0.75 * weights(2) + 0.25 * weights(3)
@@ -83,17 +83,17 @@ def test_whole_widths_go_on_from_the_same_model(widths):
     before, after = trainer.setting(state)[0], fixed.setting(fixed.start())
     encodings = fixed.quantization(fixed.start()).encodings
     for name, entry in plan.items():
-        grid, blend = (
-            encodings.input_grid(fixed.placement, name),
-            before.sites[trainer.ladders.inputs[name]],
+        qparams, blend = (
+            encodings.input_qparams(fixed.placement, name),
+            before.quantizers[trainer.ladders.inputs[name]],
         )
-        assert grid.bits == entry.input_bits
+        assert qparams.bits == entry.input_bits
         # At 8 bits, a layer reads the grid that its input shares with other readers.
-        assert grid == blend.lower or grid.bits == 8
+        assert qparams == blend.lower or qparams.bits == 8
         np.testing.assert_allclose(after.weights[name], before.weights[name], atol=1e-6)
-        rounding = grid.step * encodings.layers[name].steps / 2
+        rounding = qparams.scale * encodings.layers[name].scales / 2
         assert (np.abs(after.biases[name] - before.biases[name]) <= rounding + 1e-6).all()
-        assert np.abs(encodings.layers[name].codes + 0.5).max() < 2 ** (entry.weight_bits - 1)
+        assert np.abs(encodings.layers[name].quantized + 0.5).max() < 2 ** (entry.weight_bits - 1)
 
 
 def test_widths_by_channel_take_each_channel_from_its_own_width(one_layer):

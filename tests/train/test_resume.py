@@ -139,12 +139,12 @@ def test_integer_training_keeps_a_factor_that_equalization_puts_on_the_input(tmp
 
 
 def test_integer_training_goes_without_a_lowering_that_it_cannot_train(monkeypatch):
-    def add_a_node(lowered, survey, *_):
-        if survey.samples:
+    def add_a_node(lowered, statistics, *_):
+        if statistics.samples:
             editor, node = Editor(lowered.graph), find_layers(lowered.graph)["second"].node
             node.inputs[0] = editor.add("Max", node.inputs[0], node.inputs[0])
             tidy(lowered.graph)
-        return bool(survey.samples)
+        return bool(statistics.samples)
 
     monkeypatch.setattr(pipeline, "equalize", add_a_node)
     assert "Max" in op_types(trained("finetune", epochs=0).model)

@@ -26,7 +26,7 @@ TWO_OUTPUTS = {"head": "y = Identity(z)\n u = Tanh(c)", "result": "float[N,4] y,
 )
 def test_the_gradient_is_that_of_the_reported_loss(model, data, loss):
     trainer, course, _ = fixed_trainer(model, data, weight_bits=2, loss=loss, effort="fast")
-    setting = replace(trainer.setting(trainer.start()), sites={})
+    setting = replace(trainer.setting(trainer.start()), quantizers={})
     smooth = SlopeFinder(
         trainer.lowered.graph, Placement({}, {}), setting, course.objective, trainer.job.samples
     )
@@ -48,9 +48,9 @@ def test_a_quantizer_passes_gradients_straight_through_and_learns_its_step():
     data = {"x": normal(12, 6), "labels": np.arange(12) % 4}
     trainer, course, _ = fixed_trainer(text_model(text, w=normal(4, 6), b=normal(4)), data)
     setting = trainer.setting(trainer.start())
-    ((site, blend),) = setting.sites.items()
-    grid = replace(blend.lower, step=0.25, zero_point=3, bits=3)
-    setting = replace(setting, sites={site: replace(blend, lower=grid)})
+    ((quantizer, blend),) = setting.quantizers.items()
+    qparams = replace(blend.lower, scale=0.25, zero_point=3, bits=3)
+    setting = replace(setting, quantizers={quantizer: replace(blend, lower=qparams)})
     slopes = trainer.finder.find(setting, course.objective.lessons(course.data, 12))
 
     x, w = data["x"], setting.weights["only"]
@@ -60,4 +60,6 @@ def test_a_quantizer_passes_gradients_straight_through_and_learns_its_step():
     assert 0.2 < inside.mean() < 0.8
     np.testing.assert_allclose(slopes.weights["only"], errors.T @ read, atol=1e-4)
     np.testing.assert_allclose(slopes.biases["only"], errors.sum(0), atol=1e-4)
-    assert slopes.log_steps[site] == pytest.approx(np.sum(errors @ w * (read - x * inside)), 1e-3)
+    assert slopes.log_steps[quantizer] == pytest.approx(
+        np.sum(errors @ w * (read - x * inside)), 1e-3
+    )

@@ -6,6 +6,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from onnxq.backends.onnx.writer import emit
 from onnxq.commands.conversion import start_conversion
 from onnxq.graph.layers import find_layers
 from onnxq.job import build
@@ -31,7 +32,7 @@ def through_a_file(model):
 def assert_comes_back(job, model):
     back = load_model(through_a_file(model))
     before, after = (
-        each.emitted(job.scheme).finish(job.samples.declared, job.original.proto.graph.output)
+        emit(each, job.scheme).finish(job.samples.declared, job.original.proto.graph.output)
         for each in (model, back)
     )
     assert after.embedded() == before.embedded()
@@ -76,9 +77,9 @@ def naming_a_file(record):
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        (lambda record: record["grids"].popitem(), "encodings do not fit"),
+        (lambda record: record["activations"].popitem(), "encodings do not fit"),
         (lambda record: record["reads"].pop("last"), "placement does not fit"),
-        (lambda record: record["layers"]["last"].update(steps=np.ones(3)), "codes of 'last'"),
+        (lambda record: record["layers"]["last"].update(scales=np.ones(3)), "codes of 'last'"),
         (naming_a_file, "names another file"),
     ],
 )

@@ -77,8 +77,8 @@ def _accumulator(source: Source, node: gs.Node, tensor: gs.Tensor, depth: int) -
 def _function_of_codes(source: Source, tensor: gs.Tensor) -> Sum | None:
     """For a move that lies between a function and more arithmetic, such as equalization's Mul."""
     with suppress(NotInteger):
-        table, grid = finely_tabulated(source, tensor, _SUM_BITS)
-        return table, np.array([grid.step])
+        table, qparams = finely_tabulated(source, tensor, _SUM_BITS)
+        return table, np.array([qparams.scale])
     return None
 
 

@@ -101,9 +101,9 @@ def _code_readers(tensor: gs.Tensor) -> list[gs.Node]:
 
 
 def _take_as_input(source: Source, codes: gs.Tensor, rounder: gs.Node, name: str) -> None:
-    grid = source.grid(rounder)
+    qparams = source.qparams(rounder)
     source.codes[codes.name] = Operation(
-        "Input", (), source.shape(codes), grid, node=name, tensor=codes.name
+        "Input", (), source.shape(codes), qparams, node=name, tensor=codes.name
     )
 
 
@@ -128,9 +128,9 @@ def _result(source: Source, tensor: gs.Tensor) -> Result:
     node = tensor.inputs[0]
     if tensor.name in source.codes or node.op == "DequantizeLinear":
         codes = source.codes.get(tensor.name)
-        codes, grid = (codes, codes.grid) if codes else source.dequantized(tensor)
-        assert grid is not None
-        return Result(tensor.name, codes, np.array([grid.step]), grid.zero_point)
+        codes, qparams = (codes, codes.qparams) if codes else source.dequantized(tensor)
+        assert qparams is not None
+        return Result(tensor.name, codes, np.array([qparams.scale]), qparams.zero_point)
     found = sum_at(source, tensor) if op_of(node).product or node.op == "Add" else None
     if found is None or found[0].op == "Add":
         raise NotInteger(node)

@@ -28,7 +28,7 @@ def moved(source: Source, tensor: gs.Tensor, codes: Operation) -> Operation:
 
 
 def _then(codes: Operation, op: str, shape: Any, **attributes: Any) -> Operation:
-    return Operation(op, (codes,), tuple(map(int, shape)), codes.grid, attributes)
+    return Operation(op, (codes,), tuple(map(int, shape)), codes.qparams, attributes)
 
 
 def _take(codes: Operation, indices: Mapping[int, Array]) -> Operation:
@@ -36,7 +36,7 @@ def _take(codes: Operation, indices: Mapping[int, Array]) -> Operation:
         len(indices[axis]) if axis in indices else size for axis, size in enumerate(codes.shape)
     )
     arrays = {f"indices_{axis}": picked.astype(np.int32) for axis, picked in indices.items()}
-    return Operation("Take", (codes,), shape, codes.grid, {"axes": list(indices)}, arrays)
+    return Operation("Take", (codes,), shape, codes.qparams, {"axes": list(indices)}, arrays)
 
 
 def _transposed(codes: Operation, perm: list[int]) -> Operation:
@@ -104,7 +104,7 @@ def _max_pool(source: Source, node: gs.Node, tensor: gs.Tensor, codes: Operation
 
 def _pad(source: Source, node: gs.Node, tensor: gs.Tensor, codes: Operation) -> Operation:
     given, fill, axes = (source.setting(node, index) for index in (1, 2, 3))
-    assert given is not None and codes.grid is not None
+    assert given is not None and codes.qparams is not None
     pads = np.zeros((2, len(codes.shape)), np.int64)
     pads[:, slice(None) if axes is None else axes] = given.reshape(2, -1)
     cuts, pads, mode = np.maximum(-pads, 0), np.maximum(pads, 0), node.attrs.get("mode", "constant")
@@ -116,7 +116,7 @@ def _pad(source: Source, node: gs.Node, tensor: gs.Tensor, codes: Operation) -> 
     if mode != "constant":
         return _take(codes, {a: np.pad(kept, pads[:, a], mode) for a, kept in indices.items()})
     fill = np.zeros((), source.seen[tensor.name].dtype) if fill is None else fill
-    code = (codes.grid.encode(fill) if fill.dtype.kind == "f" else fill).item()
+    code = (codes.qparams.quantize(fill) if fill.dtype.kind == "f" else fill).item()
     kept = _take(codes, indices) if indices else codes
     return _then(kept, "Pad", source.shape(tensor), pads=pads.reshape(-1).tolist(), fill=code)
 

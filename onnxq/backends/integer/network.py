@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from onnxq.graph.interface import Array
-from onnxq.numerics.qparams import Grid
+from onnxq.numerics.qparams import QParams
 
 _LARGEST_MULTIPLIER = 2**31 - 1
 _LARGEST_SHIFT = 62
@@ -45,7 +45,7 @@ class Operation:
     op: str
     inputs: tuple["Operation", ...]
     shape: tuple[int, ...]
-    grid: Grid | None  # None where the output is an int32 sum
+    qparams: QParams | None  # None where the output is an int32 sum
     attributes: Mapping[str, Any] = field(default_factory=dict)  # integers, and lists of them
     arrays: Mapping[str, Array] = field(default_factory=dict)
     node: str = ""  # its name in the model, if it has one there
@@ -53,7 +53,7 @@ class Operation:
 
     @property
     def dtype(self) -> np.dtype[np.integer]:
-        return np.dtype(self.grid.dtype if self.grid else np.int32)
+        return np.dtype(self.qparams.dtype if self.qparams else np.int32)
 
 
 Sum = tuple[Operation, Array]  # an operation that writes int32, and the step of what it writes
@@ -81,13 +81,13 @@ class Network:
 class Wanted:
     """The codes that an operation is to write: their grid, and the range that they are kept in."""
 
-    grid: Grid
+    qparams: QParams
     low: int
     high: int
 
     @classmethod
-    def all_of(cls, grid: Grid) -> "Wanted":
-        return cls(grid, grid.lowest, grid.highest)
+    def all_of(cls, qparams: QParams) -> "Wanted":
+        return cls(qparams, qparams.lowest, qparams.highest)
 
     def after_clamping(self, low: float, high: float) -> "Wanted":
         """What is wanted of a tensor that is clamped to these codes first."""
@@ -97,7 +97,7 @@ class Wanted:
     @property
     def arrays(self) -> dict[str, Array]:
         return {
-            "output_zero_point": np.array([self.grid.zero_point], np.int32),
+            "output_zero_point": np.array([self.qparams.zero_point], np.int32),
             "clamp": np.array([self.low, self.high], np.int32),
         }
 

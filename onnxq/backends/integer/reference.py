@@ -22,7 +22,7 @@ def evaluate(operation: Operation, inputs: Sequence[Array]) -> Array:
     sums = _SUMS[operation.op](operation, *centred)
     if "bias" in arrays:
         sums = sums + _spread(operation, "bias")
-    if operation.grid is None:
+    if operation.qparams is None:
         return sums.astype(np.int32)
     # Add has already applied one multiplier to each input.
     scaled = (

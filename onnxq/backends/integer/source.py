@@ -14,7 +14,7 @@ from onnxq.graph.builder import Builder, value_info
 from onnxq.graph.edit import operand, producer, reads
 from onnxq.graph.interface import Array, Feed
 from onnxq.graph.ops import op_of
-from onnxq.numerics.qparams import Grid
+from onnxq.numerics.qparams import QParams
 
 
 @dataclass(frozen=True)
@@ -45,30 +45,32 @@ class Source:
             raise NotInteger(node)
         return self.constants[tensor] if tensor in self.constants else self.seen[tensor.name].values
 
-    def grid(self, node: gs.Node) -> Grid:
+    def qparams(self, node: gs.Node) -> QParams:
         """Of a Q or a DQ."""
-        grid = stated_grid(node, self.constants)
+        qparams = stated_grid(node, self.constants)
         if (
-            grid is None
-            or grid.bits != 8
+            qparams is None
+            or qparams.bits != 8
             or np.prod(self.shape(node.inputs[1])) != 1
-            or not 0 < grid.step < np.inf
+            or not 0 < qparams.scale < np.inf
         ):
             raise NotInteger(node)
-        return grid
+        return qparams
 
-    def dequantized(self, tensor: gs.Tensor) -> tuple[Operation, Grid]:
+    def dequantized(self, tensor: gs.Tensor) -> tuple[Operation, QParams]:
         """The codes behind a DQ, and the grid that it reads them on."""
         node = producer(tensor)
         if node is None or node.op != "DequantizeLinear":
             raise NotInteger(node)
-        codes, grid = node.inputs[0], self.grid(node)
+        codes, qparams = node.inputs[0], self.qparams(node)
         if codes.name not in self.codes and codes in self.constants:
             values = {"values": self.constants[codes]}
-            self.codes[codes.name] = Operation("Constant", (), self.shape(codes), grid, {}, values)
+            self.codes[codes.name] = Operation(
+                "Constant", (), self.shape(codes), qparams, {}, values
+            )
         if codes.name not in self.codes:
             raise NotInteger(producer(codes))
-        return self.codes[codes.name], grid
+        return self.codes[codes.name], qparams
 
 
 def downstream(graph: gs.Graph, starts: Iterable[gs.Tensor]) -> set[str]:
@@ -108,7 +110,7 @@ def find_pieces(function: Callable[[Array], Array], wanted: Wanted) -> tuple[Arr
     """
 
     def code(values: Array) -> Array:
-        return np.clip(np.rint(values) + wanted.grid.zero_point, wanted.low, wanted.high)
+        return np.clip(np.rint(values) + wanted.qparams.zero_point, wanted.low, wanted.high)
 
     sizes = np.rint(np.geomspace(1, 2**31, 31 * _PROBES_PER_OCTAVE)).astype(np.int64)
     edges = np.unique([-sizes, sizes - 1])
@@ -131,4 +133,4 @@ def find_pieces(function: Callable[[Array], Array], wanted: Wanted) -> tuple[Arr
     order = np.argsort(arguments)
     arguments, codes = arguments[order], code(np.concatenate(values)[order])
     changes = np.flatnonzero(np.diff(codes)) + 1
-    return arguments[changes].astype(np.int32), codes[[0, *changes]].astype(wanted.grid.dtype)
+    return arguments[changes].astype(np.int32), codes[[0, *changes]].astype(wanted.qparams.dtype)

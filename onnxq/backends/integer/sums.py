@@ -13,7 +13,7 @@ from onnxq.backends.integer.source import Source
 from onnxq.backends.onnx.reader import channel_codes
 from onnxq.graph.edit import operand, producer
 from onnxq.graph.interface import Array
-from onnxq.numerics.qparams import Grid
+from onnxq.numerics.qparams import QParams
 
 _RESIZE_BITS = 22  # of all axes' weights together, so that the sum fits an int32
 
@@ -28,24 +28,28 @@ def sum_at(source: Source, tensor: gs.Tensor) -> Sum | None:
 
 def rescaled(found: Sum, wanted: Wanted) -> Operation:
     operation, steps = found
-    multipliers, shifts = as_multipliers(steps / wanted.grid.step, shared=operation.op == "Add")
+    multipliers, shifts = as_multipliers(steps / wanted.qparams.scale, shared=operation.op == "Add")
     arrays = {**operation.arrays, "multipliers": multipliers, "shifts": shifts, **wanted.arrays}
-    return replace(operation, grid=wanted.grid, arrays=arrays)
+    return replace(operation, qparams=wanted.qparams, arrays=arrays)
 
 
-def sum_of(source: Source, node: gs.Node, op: str, held: Sequence[tuple[Operation, Grid]]) -> Sum:
+def sum_of(
+    source: Source, node: gs.Node, op: str, held: Sequence[tuple[Operation, QParams]]
+) -> Sum:
     """An operation on integers that are read on these grids, and the step of each of them."""
-    inputs, grids = zip(*held, strict=True)
-    zeros = {"input_zero_points": np.array([grid.zero_point for grid in grids], np.int32)}
+    inputs, activations = zip(*held, strict=True)
+    zeros = {
+        "input_zero_points": np.array([qparams.zero_point for qparams in activations], np.int32)
+    }
     operation = Operation(op, inputs, source.shape(node.outputs[0]), None, {}, zeros, node.name)
-    return operation, np.array([grid.step for grid in grids])
+    return operation, np.array([qparams.scale for qparams in activations])
 
 
 def is_average(node: gs.Node) -> bool:
     return _RULES.get(node.op) is _average_pool
 
 
-def averaged(source: Source, node: gs.Node, held: tuple[Operation, Grid]) -> Sum:
+def averaged(source: Source, node: gs.Node, held: tuple[Operation, QParams]) -> Sum:
     operation, step = sum_of(source, node, node.op, [held])
     if node.op == "GlobalAveragePool":
         return operation, step / math.prod(source.shape(node.inputs[0])[2:])

@@ -10,7 +10,7 @@ from onnxq.backends.integer.network import NotInteger, Operation, Wanted
 from onnxq.backends.integer.source import Source
 from onnxq.graph.builder import tensor_info
 from onnxq.graph.interface import Array
-from onnxq.numerics.qparams import Grid
+from onnxq.numerics.qparams import QParams
 from onnxq.runtime.session import Session
 
 
@@ -18,11 +18,11 @@ def tabulated(source: Source, tensor: gs.Tensor, wanted: Wanted) -> Operation:
     """onnxruntime fills the table, so that each entry is the code that the model gives."""
     operation, values = _table(source, tensor)
     with np.errstate(over="ignore"):
-        table = np.clip(wanted.grid.encode(values), wanted.low, wanted.high)
-    return replace(operation, grid=wanted.grid, arrays={"table": table})
+        table = np.clip(wanted.qparams.quantize(values), wanted.low, wanted.high)
+    return replace(operation, qparams=wanted.qparams, arrays={"table": table})
 
 
-def finely_tabulated(source: Source, tensor: gs.Tensor, bits: int) -> tuple[Operation, Grid]:
+def finely_tabulated(source: Source, tensor: gs.Tensor, bits: int) -> tuple[Operation, QParams]:
     """For a function that the model does not round: entries within ±2^bits, and their step."""
     operation, values = _table(source, tensor)
     if (largest := np.abs(values).max()) == np.finfo(values.dtype).max:  # it was infinite
@@ -30,7 +30,7 @@ def finely_tabulated(source: Source, tensor: gs.Tensor, bits: int) -> tuple[Oper
     # A power of two keeps exact the values that the function passes on unchanged.
     step = 2.0 ** (int(np.frexp(largest)[1]) - bits)
     table = np.rint(values.astype(np.float64) / step).astype(np.int32)
-    return replace(operation, arrays={"table": table}), Grid(step)
+    return replace(operation, arrays={"table": table}), QParams(step)
 
 
 def _table(source: Source, tensor: gs.Tensor) -> tuple[Operation, Array]:

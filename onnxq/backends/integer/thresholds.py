@@ -39,7 +39,7 @@ def thresholded(source: Source, tensor: gs.Tensor, wanted: Wanted) -> Operation:
         with np.errstate(over="ignore"):
             real = (probes.astype(np.float32) * np.float32(step)).astype(dtype)
             feed = {argument: real.reshape(*[1] * (len(sums.shape) - 1), -1), **constants}
-            values = session.run(feed)[tensor.name].reshape(-1) / np.float32(wanted.grid.step)
+            values = session.run(feed)[tensor.name].reshape(-1) / np.float32(wanted.qparams.scale)
         return np.nan_to_num(values).astype(np.float64)
 
     pieces = []
@@ -52,7 +52,7 @@ def thresholded(source: Source, tensor: gs.Tensor, wanted: Wanted) -> Operation:
             raise NotInteger(node)
         pieces.append(of_row)
     arrays = {"rows": rows.reshape(settings.shape[:-1]).astype(np.int32), **_stacked(pieces)}
-    return Operation("Thresholds", (sums,), sums.shape, wanted.grid, {}, arrays, node.name)
+    return Operation("Thresholds", (sums,), sums.shape, wanted.qparams, {}, arrays, node.name)
 
 
 def _stacked(pieces: list[tuple[Array, Array]]) -> dict[str, Array]:

@@ -24,7 +24,7 @@ def read_quantizer(source: Source, node: gs.Node, between_layers: bool) -> None:
 
     Functions of sums are read only between layers. Elsewhere they are left to the caller's code.
     """
-    grid, tensor, clips = source.grid(node), node.outputs[0], []
+    qparams, tensor, clips = source.qparams(node), node.outputs[0], []
     returned = {output.name for output in source.graph.outputs}
     while (
         len(found := readers(tensor)) == 1
@@ -33,7 +33,7 @@ def read_quantizer(source: Source, node: gs.Node, between_layers: bool) -> None:
     ):
         clips.append(found[0])
         tensor = found[0].outputs[0]
-    wanted = Wanted.all_of(grid)
+    wanted = Wanted.all_of(qparams)
     for clip in reversed(clips):
         wanted = wanted.after_clamping(*(clamp_bounds(clip) or ()))
     codes = _rounded(source, node.inputs[0], wanted, between_layers, _LONGEST_CHAIN)
@@ -43,12 +43,12 @@ def read_quantizer(source: Source, node: gs.Node, between_layers: bool) -> None:
 def read_on_codes(source: Source, node: gs.Node) -> None:
     """Record what a node writes that works on codes, if it is one that can be exported."""
     codes = source.codes[node.inputs[0].name]
-    assert codes.grid is not None
+    assert codes.qparams is not None
     if bounds := clamp_bounds(node):
         _record(
             source,
             node.outputs[0],
-            _clipped(codes, Wanted.all_of(codes.grid).after_clamping(*bounds)),
+            _clipped(codes, Wanted.all_of(codes.qparams).after_clamping(*bounds)),
         )
     elif node.op == "Identity":
         _record(source, node.outputs[0], codes)
@@ -76,16 +76,18 @@ def _rounded(
             )
         return source.rounded[given.name, codes]
 
-    if node.op == "DequantizeLinear" and (held := source.dequantized(tensor))[1] == wanted.grid:
+    if node.op == "DequantizeLinear" and (held := source.dequantized(tensor))[1] == wanted.qparams:
         return _clipped(held[0], wanted)
     if node.op in ("Identity", "Sum") and len(node.inputs) == 1:
         return before(node.inputs[0])
     if bounds := clamp_bounds(node):
-        return before(node.inputs[0], wanted.after_clamping(*wanted.grid.encode(np.array(bounds))))
+        return before(
+            node.inputs[0], wanted.after_clamping(*wanted.qparams.quantize(np.array(bounds)))
+        )
     if node.op == "Concat":
         shape = source.shape(tensor)
         axis = {"axis": node.attrs["axis"] % len(shape)}
-        return Operation("Concat", tuple(map(before, node.inputs)), shape, wanted.grid, axis)
+        return Operation("Concat", tuple(map(before, node.inputs)), shape, wanted.qparams, axis)
     try:
         if node.op == "Mul" and (smoothed := _smoothed_product(source, node, wanted)):
             return smoothed
@@ -113,7 +115,7 @@ def _smoothed_product(source: Source, node: gs.Node, wanted: Wanted) -> Operatio
     if math.prod(factors.shape[:-1]) > 1 or not ((factors > 0) & (factors < np.inf)).all():
         return None
     if (maker := producer(value)) is not None and maker.op == "Relu":
-        value, wanted = maker.inputs[0], wanted.after_clamping(wanted.grid.zero_point, np.inf)
+        value, wanted = maker.inputs[0], wanted.after_clamping(wanted.qparams.zero_point, np.inf)
     found = sum_at(source, value)
     if found is None or found[0].op not in ("Gemm", "MatMul"):
         return None
@@ -121,10 +123,10 @@ def _smoothed_product(source: Source, node: gs.Node, wanted: Wanted) -> Operatio
 
 
 def _clipped(codes: Operation, wanted: Wanted) -> Operation:
-    if wanted != Wanted.all_of(wanted.grid):
+    if wanted != Wanted.all_of(wanted.qparams):
         return Operation(
-            "Clip", (codes,), codes.shape, wanted.grid, {}, {"clamp": wanted.arrays["clamp"]}
+            "Clip", (codes,), codes.shape, wanted.qparams, {}, {"clamp": wanted.arrays["clamp"]}
         )
     # A Pad that follows takes its fill from the grid, which a DQ may have changed.
-    same = codes.grid == wanted.grid
-    return codes if same else Operation("Reshape", (codes,), codes.shape, wanted.grid)
+    same = codes.qparams == wanted.qparams
+    return codes if same else Operation("Reshape", (codes,), codes.shape, wanted.qparams)

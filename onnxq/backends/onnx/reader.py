@@ -11,7 +11,7 @@ from onnxq.graph.edit import all_nodes, constant, operand, producer, readers, va
 from onnxq.graph.interface import Array
 from onnxq.graph.layers import is_bulky
 from onnxq.graph.ops import Kernel, op_of
-from onnxq.numerics.qparams import Grid
+from onnxq.numerics.qparams import QParams
 from onnxq.runtime.session import Session
 
 # Ops that hold their own parameters: the operands with the weight's codes and its steps.
@@ -30,7 +30,7 @@ class StoredLayer:
     node: gs.Node
     values: Array  # the codes, or the weights themselves where they are float
     steps: Array | None  # flat; None where they are float, or applied elsewhere
-    input: Grid | None  # None where the layer reads floats, or a grid chosen at run time
+    input: QParams | None  # None where the layer reads floats, or a grid chosen at run time
     integer: bool  # in its arithmetic
 
     @property
@@ -73,8 +73,8 @@ def read_layers(graph: gs.Graph) -> Iterator[StoredLayer]:
             codes, steps = _FUSED[node.op]
             if node.inputs[codes] in constants:
                 found = None if steps is None else constants[node.inputs[steps]].reshape(-1)
-                grid = None if steps is None else _grid(node, constants)
-                yield StoredLayer(node, constants[node.inputs[codes]], found, grid, True)
+                qparams = None if steps is None else _grid(node, constants)
+                yield StoredLayer(node, constants[node.inputs[codes]], found, qparams, True)
         elif node.op == "Gather":
             yield from _table(node, constants)
         elif not all(tensor in constants for tensor in node.inputs):
@@ -82,10 +82,10 @@ def read_layers(graph: gs.Graph) -> Iterator[StoredLayer]:
             for weight in (
                 tensor for tensor in slots if tensor is not None and tensor in constants
             ):
-                grid = grid_of(node.inputs[0], constants)
+                qparams = qparams_of(node.inputs[0], constants)
                 values, scales = weight_of(weight, constants)
-                integer = grid is not None and _is_dequantizer(_maker(weight))
-                yield StoredLayer(node, values, scales, grid, integer)
+                integer = qparams is not None and _is_dequantizer(_maker(weight))
+                yield StoredLayer(node, values, scales, qparams, integer)
             yield from _operands(node, constants)
 
 
@@ -122,7 +122,7 @@ def channel_codes(tensor: gs.Tensor, axis: int, constants: Constants) -> tuple[A
     return codes, steps.reshape(-1).astype(np.float64)
 
 
-def grid_of(tensor: gs.Tensor, constants: Constants) -> Grid | None:
+def qparams_of(tensor: gs.Tensor, constants: Constants) -> QParams | None:
     """The grid that a tensor was just dequantized from."""
     node = producer(tensor)
     while node is not None and op_of(node).kernel is Kernel.MOVES and not op_of(node).homogeneous:
@@ -130,7 +130,7 @@ def grid_of(tensor: gs.Tensor, constants: Constants) -> Grid | None:
     return _grid(node, constants) if node is not None and _is_dequantizer(node) else None
 
 
-def stated_grid(node: gs.Node, constants: Constants) -> Grid | None:
+def stated_grid(node: gs.Node, constants: Constants) -> QParams | None:
     """From a node whose second and third operands are a step and a zero point."""
     if not all(tensor in constants for tensor in node.inputs[1:3] if tensor.name):
         return None
@@ -138,20 +138,20 @@ def stated_grid(node: gs.Node, constants: Constants) -> Grid | None:
     zero = np.zeros((), np.uint8) if (given := operand(node, 2)) is None else constants[given]
     if zero.dtype.kind not in "iu":
         return None
-    return Grid(float(step), int(zero.reshape(-1)[0]), 8 * zero.itemsize, zero.dtype.kind == "i")
+    return QParams(float(step), int(zero.reshape(-1)[0]), 8 * zero.itemsize, zero.dtype.kind == "i")
 
 
-def _grid(node: gs.Node, constants: Constants) -> Grid | None:
+def _grid(node: gs.Node, constants: Constants) -> QParams | None:
     """The stated grid, with only the bits that the Clips before the node leave."""
-    if (grid := stated_grid(node, constants)) is None:
+    if (qparams := stated_grid(node, constants)) is None:
         return None
-    top = grid.highest
+    top = qparams.highest
     source = producer(node.inputs[0])
     while source is not None and (source.op == "Clip" or source.op == "Pad"):
         if source.op == "Clip" and (bound := operand(source, 2)) is not None:
             top = min(top, int(constants[bound]))
         source = producer(source.inputs[0])
-    return replace(grid, bits=top.bit_length() + grid.signed)
+    return replace(qparams, bits=top.bit_length() + qparams.signed)
 
 
 def _table(node: gs.Node, constants: Constants) -> Iterator[StoredLayer]:

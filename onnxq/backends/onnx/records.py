@@ -13,7 +13,7 @@ from onnxq.files import check_version
 from onnxq.graph.builder import Builder, rename
 from onnxq.graph.interface import Array, Feed
 from onnxq.graph.program import Program
-from onnxq.numerics.qparams import Grid
+from onnxq.numerics.qparams import QParams
 
 _Step = Annotated[float, Field(gt=0, allow_inf_nan=False)]
 _IO_KEY, _BIAS_KEY = "onnxq.io", "onnxq.bias"
@@ -28,8 +28,8 @@ class Port(BaseModel):
     zero_point: int = Field(ge=-128, le=255)
 
     @property
-    def grid(self) -> Grid:
-        return Grid(self.scale, self.zero_point, signed=self.dtype == "int8")
+    def qparams(self) -> QParams:
+        return QParams(self.scale, self.zero_point, signed=self.dtype == "int8")
 
 
 class IntegerIO(BaseModel):
@@ -49,11 +49,16 @@ class IntegerIO(BaseModel):
     def encode(self, feed: Feed) -> Feed:
         """A feed for the float model, as one for this model."""
         ports = {name: port for name, port in self.inputs.items() if name in feed}
-        return feed | {name: np.asarray(p.grid.encode(feed[name])) for name, p in ports.items()}
+        return feed | {
+            name: np.asarray(p.qparams.quantize(feed[name])) for name, p in ports.items()
+        }
 
     def decode(self, outputs: Mapping[str, Array]) -> dict[str, Any]:
         ports = {name: port for name, port in self.outputs.items() if name in outputs}
-        return {**outputs, **{name: p.grid.decode(outputs[name]) for name, p in ports.items()}}
+        return {
+            **outputs,
+            **{name: p.qparams.dequantize(outputs[name]) for name, p in ports.items()},
+        }
 
 
 class ShortBiases(BaseModel):
@@ -82,7 +87,7 @@ def _read(kind: type[Record], model: onnx.ModelProto, key: str) -> Record | None
         raise InputError(f"{subject} is damaged. Quantize again.") from error
 
 
-def expose_codes(builder: Builder, original: Program) -> tuple[Program, IntegerIO]:
+def expose_quantized(builder: Builder, original: Program) -> tuple[Program, IntegerIO]:
     """Rewrite an emitted model in place. Returns the original with the new interface.
 
     Each float input must have one Q, and each computed float output must come from a DQ.

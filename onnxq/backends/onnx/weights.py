@@ -9,7 +9,7 @@ from onnx import TensorProto
 from onnxq.graph.builder import Builder
 from onnxq.graph.interface import Array
 from onnxq.graph.layers import Layer
-from onnxq.spec.model import LayerCodes
+from onnxq.spec.model import QuantizedWeights
 from onnxq.spec.targets import Target
 
 
@@ -30,15 +30,15 @@ def pack_bits(values: Array, bits: int) -> Array:
 UNPACK_BYTES = 320
 
 
-def write_codes(builder: Builder, layer: Layer, encoded: LayerCodes) -> str:
+def write_codes(builder: Builder, layer: Layer, encoded: QuantizedWeights) -> str:
     """The layer's codes as an int8 tensor of the weight's shape."""
     bits = layer.rows(encoded.bits).reshape(layer.channels, -1)
     widths = np.unique(bits[:, 0] if encoded.strides is None else bits)
     if len(widths) == 1:
-        return _signed(builder, encoded.codes, int(widths[0]))
-    if encoded.codes.size - bits.sum(dtype=np.int64) / 8 < UNPACK_BYTES * (len(widths) + 1):
-        return builder.constant(encoded.codes)
-    rows = layer.rows(encoded.codes).reshape(bits.shape)
+        return _signed(builder, encoded.quantized, int(widths[0]))
+    if encoded.quantized.size - bits.sum(dtype=np.int64) / 8 < UNPACK_BYTES * (len(widths) + 1):
+        return builder.constant(encoded.quantized)
+    rows = layer.rows(encoded.quantized).reshape(bits.shape)
     if encoded.strides is None:
         joined = _by_channel(builder, rows, bits[:, 0])
     else:
@@ -120,17 +120,19 @@ def _unpacked(builder: Builder, values: Array, bits: int, offset: int = 0) -> st
     return builder.op("Reshape", numbers, np.array(values.shape))
 
 
-def _stored_codes(builder: Builder, layer: Layer, encoded: LayerCodes, target: Target) -> str:
+def _stored_codes(builder: Builder, layer: Layer, encoded: QuantizedWeights, target: Target) -> str:
     return (
-        write_codes(builder, layer, encoded) if target.packing else builder.constant(encoded.codes)
+        write_codes(builder, layer, encoded)
+        if target.packing
+        else builder.constant(encoded.quantized)
     )
 
 
 def integer_operands(
     builder: Builder,
     layer: Layer,
-    encoded: LayerCodes,
-    input_step: float,
+    encoded: QuantizedWeights,
+    input_scale: float,
     target: Target,
     phases: int,
 ) -> list[str]:
@@ -139,20 +141,20 @@ def integer_operands(
     per_channel = target.per_channel and not layer.batched and layer.channels > 1
     axis = layer.view_order[1] - 1
     scattered = layer.op == "ConvTranspose" and layer.groups > 1  # its channels lie on no one axis
-    per_channel &= not (scattered and (encoded.steps == encoded.steps[0]).all())
+    per_channel &= not (scattered and (encoded.scales == encoded.scales[0]).all())
     if scattered and per_channel:
         weight = folded_weight(builder, layer, encoded, target)
     elif per_channel:
-        steps = _repeating(builder, encoded.steps, phases)
+        steps = _repeating(builder, encoded.scales, phases)
         weight = builder.op(
             "DequantizeLinear", codes, steps, np.zeros(layer.channels, np.int8), axis=axis
         )
     else:
-        weight = builder.op("DequantizeLinear", codes, encoded.steps[0], np.int8(0))
+        weight = builder.op("DequantizeLinear", codes, encoded.scales[0], np.int8(0))
     if encoded.bias is None:
         return [weight]
     # The exact float32 product, or the kernel's own sum would be shifted.
-    bias_steps = encoded.steps * np.float32(input_step)
+    bias_steps = encoded.scales * np.float32(input_scale)
     if not target.integer_bias:
         return [weight, builder.constant(encoded.bias.astype(np.float32) * bias_steps)]
     steps = (
@@ -164,16 +166,16 @@ def integer_operands(
     ]
 
 
-def folded_weight(builder: Builder, layer: Layer, encoded: LayerCodes, target: Target) -> str:
+def folded_weight(builder: Builder, layer: Layer, encoded: QuantizedWeights, target: Target) -> str:
     """Float weights that the runtime works out once, at load. A DQ would run every time."""
     codes = _stored_codes(builder, layer, encoded, target)
     if target.casts:
         values = builder.op("Cast", codes, to=TensorProto.FLOAT)
     else:
         values = builder.op("DequantizeLinear", codes, np.float32(1), np.int8(0))
-    if (encoded.steps == encoded.steps[0]).all():
-        return builder.op("Mul", values, encoded.steps[0])
-    steps, shape = layer.along_channels(encoded.steps), layer.weight.shape
+    if (encoded.scales == encoded.scales[0]).all():
+        return builder.op("Mul", values, encoded.scales[0])
+    steps, shape = layer.along_channels(encoded.scales), layer.weight.shape
     if layer.view_shape == (1, *shape):
         return builder.op("Mul", values, _shaped_steps(builder, layer, steps[0]))
     viewed = builder.op("Reshape", values, np.array(layer.view_shape))
@@ -181,12 +183,12 @@ def folded_weight(builder: Builder, layer: Layer, encoded: LayerCodes, target: T
 
 
 def look_up(
-    builder: Builder, layer: Layer, encoded: LayerCodes, target: Target, ids: str, out: str
+    builder: Builder, layer: Layer, encoded: QuantizedWeights, target: Target, ids: str, out: str
 ) -> None:
     """An embedding: only the rows that are asked for become floats."""
     codes = _stored_codes(builder, layer, encoded, target)
     rows = builder.op("Gather", codes, ids, name=layer.name)
-    by_row = encoded.steps.reshape(-1, *[1] * (layer.weight.ndim - 1))
+    by_row = encoded.scales.reshape(-1, *[1] * (layer.weight.ndim - 1))
     steps = builder.op("Gather", _shaped_steps(builder, layer, by_row), ids)
     builder.op("Mul", builder.op("Cast", rows, to=TensorProto.FLOAT), steps, out=out)
 

@@ -11,11 +11,11 @@ from onnxq.graph.interface import fixed_sizes
 from onnxq.graph.layers import Layer
 from onnxq.graph.ops import Kernel, op_of
 from onnxq.place.kernels import keeps_own_layout, value_readers
-from onnxq.spec.model import LayerCodes, Placement
+from onnxq.spec.model import Placement, QuantizedWeights
 from onnxq.spec.targets import Target
 
 
-def needs_gemm(layer: Layer, encoded: LayerCodes, target: Target) -> bool:
+def needs_gemm(layer: Layer, encoded: QuantizedWeights, target: Target) -> bool:
     """Where it knows the shapes, onnxruntime would join a MatMul and its Add into a float Gemm.
 
     With int8 activations, the Reshape that it adds for that can keep the model from loading.
@@ -37,7 +37,7 @@ def write_as_gemm(
     builder.op("Reshape", product, shape, allowzero=int(builder.makes(shape)), out=out)
 
 
-class Guards:
+class Barriers:
     """Nodes that do nothing but hide the integer part of a model from a float node."""
 
     def __init__(self, builder: Builder, placement: Placement, target: Target) -> None:
@@ -58,7 +58,7 @@ class Guards:
         """No layout passes a Flatten. A Reshape alone is dropped where the sizes are known."""
         builder, sizes = self._builder, fixed_sizes(tensor.shape)
         maker = next((node for node in reversed(builder.nodes) if value in node.output), None)
-        if maker and maker.op_type == "DequantizeLinear" and self._target.code_ops:
+        if maker and maker.op_type == "DequantizeLinear" and self._target.integer_ops:
             # On the codes, so that the node still reads a grid.
             codes = self._behind_reshape(tensor, maker.input[0])
             return builder.op("DequantizeLinear", codes, *maker.input[1:])

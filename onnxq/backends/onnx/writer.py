@@ -6,21 +6,29 @@ import numpy as np
 import onnx_graphsurgeon as gs
 
 from onnxq.backends.onnx.weights import folded_weight, integer_operands, look_up
-from onnxq.backends.onnx.workarounds import Guards, needs_gemm, write_as_gemm
+from onnxq.backends.onnx.workarounds import Barriers, needs_gemm, write_as_gemm
 from onnxq.graph.builder import Builder, Operand
 from onnxq.graph.edit import clamp_bounds, constant, nodes_inside, reads, variables
 from onnxq.graph.layers import Layer, StoredOperand, all_layers_of, layers_of
 from onnxq.graph.ops import Kernel, op_of
-from onnxq.numerics.qparams import Grid
+from onnxq.numerics.qparams import QParams
 from onnxq.place.kernels import value_readers
-from onnxq.spec.model import Encodings, LayerCodes, Lowered, Placement, Site
+from onnxq.spec.model import (
+    Encodings,
+    Lowered,
+    Placement,
+    QuantizedModel,
+    QuantizedWeights,
+    Quantizer,
+)
 from onnxq.spec.targets import Scheme
 
 
-def emit(lowered: Lowered, placement: Placement, encodings: Encodings, scheme: Scheme) -> Builder:
+def emit(model: QuantizedModel, scheme: Scheme) -> Builder:
     """The whole quantized model."""
+    lowered = model.lowered
     builder = Builder.beside(lowered.graph)
-    writer = Writer(builder, lowered, placement, encodings, scheme)
+    writer = Writer(builder, lowered, model.placement, model.encodings, scheme)
     for tensor in lowered.graph.inputs:
         writer.floats(tensor)
     writer.write(lowered.graph.nodes)
@@ -43,11 +51,11 @@ class Writer:
         self.builder, self.lowered, self.placement = builder, lowered, placement
         self.encodings, self.scheme = encodings, scheme
         self._unrounded: dict[str, str] = {}
-        self._codes: dict[tuple[str, Site], str] = {}
-        self._values: dict[tuple[str, Site], str] = {}
-        self._rows: dict[tuple[str, Site], tuple[str, str]] = {}
-        self._weights: dict[str, list[tuple[Layer, LayerCodes, str]]] = {}
-        self._guards = Guards(builder, placement, scheme.target)
+        self._codes: dict[tuple[str, Quantizer], str] = {}
+        self._values: dict[tuple[str, Quantizer], str] = {}
+        self._rows: dict[tuple[str, Quantizer], tuple[str, str]] = {}
+        self._weights: dict[str, list[tuple[Layer, QuantizedWeights, str]]] = {}
+        self._guards = Barriers(builder, placement, scheme.target)
 
     def write(self, nodes: Iterable[gs.Node]) -> None:
         for node in nodes:
@@ -59,108 +67,123 @@ class Writer:
                 self._gate(node)
             elif op_of(node).kernel is Kernel.CLAMPS:
                 self._clamp(node)
-            elif node.op == "Pad" and self.scheme.target.code_ops:
+            elif node.op == "Pad" and self.scheme.target.integer_ops:
                 self._pad(node)
             else:
                 self._integer_node(node)
 
     def resume(self, tensor: gs.Tensor) -> None:
         """Start in mid-graph: the input `stored(tensor)` holds a coded tensor's codes."""
-        if site := self.placement.coded.get(tensor.name):
-            self._codes[tensor.name, site] = self.builder.names.fresh("q")
+        if quantizer := self.placement.quantized.get(tensor.name):
+            self._codes[tensor.name, quantizer] = self.builder.names.fresh("q")
 
     def stored(self, tensor: gs.Tensor) -> str:
         """The tensor in its smallest form: its codes if it has any, else its value."""
-        site = self.placement.coded.get(tensor.name)
-        return self.codes(tensor, site) if site else tensor.name
+        quantizer = self.placement.quantized.get(tensor.name)
+        return self.codes(tensor, quantizer) if quantizer else tensor.name
 
     def floats(self, tensor: gs.Tensor) -> str:
-        site = self.placement.held(tensor.name)
-        return self._on_grid(tensor, site) if site else self.builder.use(tensor)
+        quantizer = self.placement.held(tensor.name)
+        return self._on_grid(tensor, quantizer) if quantizer else self.builder.use(tensor)
 
-    def codes(self, tensor: gs.Tensor, site: Site) -> str:
-        if (tensor.name, site) not in self._codes:
-            grid = self.encodings.grids[site]
+    def codes(self, tensor: gs.Tensor, quantizer: Quantizer) -> str:
+        if (tensor.name, quantizer) not in self._codes:
+            qparams = self.encodings.activations[quantizer]
             if (values := constant(tensor)) is not None:
-                codes = self.builder.constant(grid.encode(values))
+                codes = self.builder.constant(qparams.quantize(values))
             else:
-                if self.placement.held(tensor.name) is site:
+                if self.placement.held(tensor.name) is quantizer:
                     source = self._unrounded.get(tensor.name, tensor.name)
                 else:
                     source = self.floats(tensor)
-                codes = self._quantize(source, grid)
-            self._codes[tensor.name, site] = codes
-        return self._codes[tensor.name, site]
+                codes = self._quantize(source, qparams)
+            self._codes[tensor.name, quantizer] = codes
+        return self._codes[tensor.name, quantizer]
 
-    def _on_grid(self, tensor: gs.Tensor, site: Site) -> str:
-        if (tensor.name, site) not in self._values:
-            own = self.placement.coded.get(tensor.name) is site
-            self._values[tensor.name, site] = self.builder.op(
+    def _on_grid(self, tensor: gs.Tensor, quantizer: Quantizer) -> str:
+        if (tensor.name, quantizer) not in self._values:
+            own = self.placement.quantized.get(tensor.name) is quantizer
+            self._values[tensor.name, quantizer] = self.builder.op(
                 "DequantizeLinear",
-                self.codes(tensor, site),
-                *_parameters(self.encodings.grids[site]),
+                self.codes(tensor, quantizer),
+                *_parameters(self.encodings.activations[quantizer]),
                 out=tensor.name if own else "",
             )
-        return self._values[tensor.name, site]
+        return self._values[tensor.name, quantizer]
 
     def _results(self, node: gs.Node) -> list[str]:
         """Names for the node's outputs. A coded tensor is quantized when it is first read."""
         for tensor in node.outputs:
-            if tensor.name in self.placement.coded:
+            if tensor.name in self.placement.quantized:
                 self._unrounded[tensor.name] = self.builder.names.fresh("u")
         return [self._unrounded.get(tensor.name, tensor.name) for tensor in node.outputs]
 
     def _integer_node(self, node: gs.Node) -> None:
-        sites = self.placement.reads[node.name]
-        for layer in (layer for layer in all_layers_of(node) if layer.slot in sites):
+        quantizers = self.placement.reads[node.name]
+        for layer in (layer for layer in all_layers_of(node) if layer.slot in quantizers):
             self.builder.layer_nodes.add(node.name)
-            encoded, site = self.encodings.layers.get(layer.name), sites[layer.slot]
+            encoded, quantizer = self.encodings.layers.get(layer.name), quantizers[layer.slot]
             # Otherwise the grid's own codes are as small, and are rounded only once.
             if encoded and (layer.shared or encoded.bits.min() < 8):
-                codes = self._quantize(self._folded(layer, encoded), self.encodings.grids[site])
-                self._codes[layer.weight_tensor.name, site] = codes
+                codes = self._quantize(
+                    self._folded(layer, encoded), self.encodings.activations[quantizer]
+                )
+                self._codes[layer.weight_tensor.name, quantizer] = codes
         inputs: list[Operand] = [
-            self._on_grid(tensor, sites[index]) if index in sites else self.floats(tensor)
+            self._on_grid(tensor, quantizers[index]) if index in quantizers else self.floats(tensor)
             for index, tensor in enumerate(node.inputs)
         ]
         self.builder.copy(node, inputs, self._results(node))
 
     def _integer_layer(self, layer: Layer) -> None:
-        site, target = self.placement.reads[layer.name][0], self.scheme.target
-        step, phases = self.encodings.grids[site].step, self.lowered.phases.get(layer.name, 1)
+        quantizer, target = self.placement.reads[layer.name][0], self.scheme.target
+        step, phases = (
+            self.encodings.activations[quantizer].scale,
+            self.lowered.phases.get(layer.name, 1),
+        )
         encoded = self.encodings.layers[layer.name]
         operands = integer_operands(self.builder, layer, encoded, step, target, phases)
         results = self._results(layer.node)
         if needs_gemm(layer, encoded, target):
-            write_as_gemm(self.builder, layer, *self._as_rows(layer, site), operands, results[0])
+            write_as_gemm(
+                self.builder, layer, *self._as_rows(layer, quantizer), operands, results[0]
+            )
         else:
-            self.builder.copy(layer.node, [self._on_grid(layer.input, site), *operands], results)
+            self.builder.copy(
+                layer.node, [self._on_grid(layer.input, quantizer), *operands], results
+            )
 
-    def _as_rows(self, layer: Layer, site: Site) -> tuple[str, str]:
+    def _as_rows(self, layer: Layer, quantizer: Quantizer) -> tuple[str, str]:
         """The layer's input as a matrix on its grid, and the sizes that became its rows."""
-        if (key := (layer.input.name, site)) not in self._rows:
-            source, grid = self.floats(layer.input), self.encodings.grids[site]
+        if (key := (layer.input.name, quantizer)) not in self._rows:
+            source, qparams = self.floats(layer.input), self.encodings.activations[quantizer]
             flat = self.builder.op("Reshape", source, np.array([-1, layer.columns]))
             rows = self.builder.op(
-                "DequantizeLinear", self._quantize(flat, grid), *_parameters(grid)
+                "DequantizeLinear", self._quantize(flat, qparams), *_parameters(qparams)
             )
             sizes = self.builder.op("Shape", self.stored(layer.input))
             self._rows[key] = rows, self.builder.op("Slice", sizes, np.array([0]), np.array([-1]))
         return self._rows[key]
 
-    def _quantize(self, source: str, grid: Grid) -> str:
-        codes = self.builder.op("QuantizeLinear", source, *_parameters(grid))
-        return self._clip(codes, grid, grid.lowest, grid.highest) if grid.bits < 8 else codes
+    def _quantize(self, source: str, qparams: QParams) -> str:
+        codes = self.builder.op("QuantizeLinear", source, *_parameters(qparams))
+        return (
+            self._clip(codes, qparams, qparams.lowest, qparams.highest)
+            if qparams.bits < 8
+            else codes
+        )
 
     def _clamp(self, node: gs.Node) -> None:
         (source, *_), (result,) = node.inputs, node.outputs
-        site = self.placement.coded[result.name]
-        if self.scheme.target.code_ops:
-            grid = self.encodings.grids[site]
-            low, high = grid.encode(np.array(clamp_bounds(node))).tolist()
-            codes = self.codes(source, site)
-            idle = (low, high) == (grid.lowest, grid.highest)
-            self._codes[result.name, site] = codes if idle else self._clip(codes, grid, low, high)
+        quantizer = self.placement.quantized[result.name]
+        if self.scheme.target.integer_ops:
+            qparams = self.encodings.activations[quantizer]
+            low, high = qparams.quantize(np.array(clamp_bounds(node))).tolist()
+            codes = self.codes(source, quantizer)
+            idle = (low, high) == (qparams.lowest, qparams.highest)
+            self._codes[result.name, quantizer] = (
+                codes if idle else self._clip(codes, qparams, low, high)
+            )
         elif source.name in self._unrounded and len(value_readers(source)) == 1:
             # Compilers fuse a layer, its activation and the Q after them.
             bounds = [self.floats(tensor) for tensor in node.inputs[1:]]
@@ -169,32 +192,40 @@ class Writer:
             self._integer_node(node)
 
     def _pad(self, node: gs.Node) -> None:
-        site = self.placement.reads[node.name][0]
-        _, zero = _parameters(self.encodings.grids[site])
+        quantizer = self.placement.reads[node.name][0]
+        _, zero = _parameters(self.encodings.activations[quantizer])
         pads, *rest = (self.floats(tensor) for tensor in node.inputs[1:])
-        padded = self._codes[node.outputs[0].name, site] = self.builder.names.fresh("q")
-        self.builder.copy(node, [self.codes(node.inputs[0], site), pads, zero, *rest[1:]], [padded])
+        padded = self._codes[node.outputs[0].name, quantizer] = self.builder.names.fresh("q")
+        self.builder.copy(
+            node, [self.codes(node.inputs[0], quantizer), pads, zero, *rest[1:]], [padded]
+        )
 
     def _gate(self, node: gs.Node) -> None:
         (source,), (result,) = node.inputs, node.outputs
-        site = self.placement.reads[node.name][0]
-        if site.opened or site.gate is None:
+        quantizer = self.placement.reads[node.name][0]
+        if quantizer.opened or quantizer.gate is None:
             self._integer_node(node)
         elif node.op == "HardSigmoid":  # the same codes, read with another step
-            self._codes[result.name, self.placement.coded[result.name]] = self.codes(source, site)
+            self._codes[result.name, self.placement.quantized[result.name]] = self.codes(
+                source, quantizer
+            )
         else:  # with step 3/k and zero point k, the gate is min(code, 2k) / 2k
-            grid = self.encodings.grids[site]
-            clipped = self._clip(self.codes(source, site), grid, 0, 2 * grid.zero_point)
-            gate_grid = Grid(float(self.scheme.steps.snap(0.5 / grid.zero_point, np.rint)))
+            qparams = self.encodings.activations[quantizer]
+            clipped = self._clip(self.codes(source, quantizer), qparams, 0, 2 * qparams.zero_point)
+            gate_grid = QParams(
+                float(self.scheme.scale_form.snap(0.5 / qparams.zero_point, np.rint))
+            )
             gate = self.builder.op("DequantizeLinear", clipped, *_parameters(gate_grid))
-            self.builder.op("Mul", self._on_grid(source, site), gate, out=self._results(node)[0])
+            self.builder.op(
+                "Mul", self._on_grid(source, quantizer), gate, out=self._results(node)[0]
+            )
 
-    def _clip(self, codes: str, grid: Grid, low: int, high: int) -> str:
-        return self.builder.op("Clip", codes, grid.dtype(low), grid.dtype(high))
+    def _clip(self, codes: str, qparams: QParams, low: int, high: int) -> str:
+        return self.builder.op("Clip", codes, qparams.dtype(low), qparams.dtype(high))
 
     def _float_node(self, node: gs.Node) -> None:
         if op_of(node).shape_only:
-            read = self.stored if self.scheme.target.code_ops else self.floats
+            read = self.stored if self.scheme.target.integer_ops else self.floats
             self.builder.copy(node, [read(node.inputs[0])], self._results(node))
             return
         for tensor in variables(reads(node)):
@@ -221,7 +252,7 @@ class Writer:
             if encoded := self.encodings.layers.get(layer.name):
                 self.builder.substitutes[layer.node.name, layer.slot] = self._folded(layer, encoded)
 
-    def _folded(self, layer: Layer, encoded: LayerCodes) -> str:
+    def _folded(self, layer: Layer, encoded: QuantizedWeights) -> str:
         made = self._weights.setdefault(layer.weight_tensor.name, [])
         for other, known, name in made:
             if np.array_equal(known.weight(other), encoded.weight(layer)):
@@ -232,5 +263,5 @@ class Writer:
         return made[-1][-1]
 
 
-def _parameters(grid: Grid) -> tuple[np.float32, np.integer]:
-    return np.float32(grid.step), grid.dtype(grid.zero_point)
+def _parameters(qparams: QParams) -> tuple[np.float32, np.integer]:
+    return np.float32(qparams.scale), qparams.dtype(qparams.zero_point)

@@ -58,7 +58,7 @@ def clamp(tape: Tape, node: gs.Node) -> None:
     if (bounds := clamp_bounds(node)) is None:
         raise refusal(node, "its bounds are computed")
     source = tape.read(node)
-    rectified = source.coded and source.zero == bounds[0] == 0  # by its grid
+    rectified = source.quantized and source.zero == bounds[0] == 0  # by its grid
     if rectified and bounds[1] == math.inf:
         tape.values[node.outputs[0].name] = source
         return
@@ -77,7 +77,7 @@ def clamp(tape: Tape, node: gs.Node) -> None:
 
 def _integer_at(source: Value, real: float) -> Tensor:
     """The integer that stands for a real number, or the nearest that the source can hold."""
-    low, high = (-source.zero, 255 - source.zero) if source.coded else (-WIDE_BOUND, WIDE_BOUND)
+    low, high = (-source.zero, 255 - source.zero) if source.quantized else (-WIDE_BOUND, WIDE_BOUND)
     far = 16 * source.step.typical * source.bound
     near = Value.constant(source.integers.graph, np.clip([real], -far, far), 0)
     return rescaled([near], source.step, low, high).reshape() + (low + source.zero)
@@ -92,12 +92,12 @@ def activation(tape: Tape, node: gs.Node) -> None:
     source = tape.read(node, node.inputs.index(operands[0]))
     # For codes, the table is read once for each code, and not for each value.
     every_code = replace(source, integers=tape.graph.constant(np.arange(256), np.uint8))
-    x = widened([every_code if source.coded else source], made, 2.0**-_VALUE_BITS).centred()
+    x = widened([every_code if source.quantized else source], made, 2.0**-_VALUE_BITS).centred()
     piece = (x + (_TABLE_REACH << _VALUE_BITS)) // 2 ** (_VALUE_BITS - _PIECE_BITS)
     piece = piece.clip(0, (2 * _TABLE_REACH << _PIECE_BITS) - 1)
     slope = slopes.take(piece)
     y = (starts.take(piece) + slope * x) // 2**_SLOPE_BITS
-    if source.coded:
+    if source.quantized:
         y, slope = (table.take(source.integers.to(np.int32)) for table in (y, slope))
     step = Step.fixed(tape.graph, 2.0**-_VALUE_BITS)
 

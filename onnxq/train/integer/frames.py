@@ -5,16 +5,16 @@ import onnx_graphsurgeon as gs
 
 from onnxq.graph.layers import StoredOperand, find_layers
 from onnxq.job import Job, lower_and_place
-from onnxq.numerics.qparams import Grid
+from onnxq.numerics.qparams import QParams
 from onnxq.plan.defaults import Choices
-from onnxq.spec.model import Encodings, LayerCodes
+from onnxq.spec.model import Encodings, QuantizedWeights
 from onnxq.spec.plan import FLOAT, LayerPlan, PerWeight, Plan
-from onnxq.spec.statistics import Survey
+from onnxq.spec.statistics import Statistics
 from onnxq.train.checkpoint import State
 from onnxq.train.integer.state import Frame, model_state
 from onnxq.train.integer.tape import refusal
 
-NOTHING_SEEN = Survey({}, {}, 0)
+NOTHING_SEEN = Statistics({}, {}, 0)
 
 
 def frame_of(job: Job, plan: Plan) -> Frame:
@@ -30,15 +30,17 @@ def with_operands(graph: gs.Graph, plan: Plan) -> Plan:
 def blank_state(frame: Frame) -> State:
     """The model's tensors, with the shapes that every state of this frame has."""
     layers = {
-        layer.name: LayerCodes(
+        layer.name: QuantizedWeights(
             np.zeros(layer.weight.shape, np.int8),
             np.ones(layer.channels, np.float32),
             frame.lowered.weight_bits[layer.name],
         )
         for layer in frame.layers.values()
     }
-    grids = {site: Grid(1.0, bits=site.bits) for site in frame.placement.sites}
-    return model_state(frame, Encodings(grids, layers))
+    activations = {
+        quantizer: QParams(1.0, bits=quantizer.bits) for quantizer in frame.placement.quantizers
+    }
+    return model_state(frame, Encodings(activations, layers))
 
 
 def check_layers(job: Job, choices: Choices) -> None:

@@ -112,11 +112,11 @@ class _Weights:
     def codes(self) -> Tensor:
         return centred_codes(self.tape.stored(f"{self.key}.weight"))
 
-    def bias(self, input_step: Step) -> Tensor:
+    def bias(self, input_scale: Step) -> Tensor:
         """On the grid of the layer's sums, which moves with its input's step."""
-        exponent = int(self.tape.state[f"{self.key}.bias_exponent"]) - input_step.exponent
+        exponent = int(self.tape.state[f"{self.key}.bias_exponent"]) - input_scale.exponent
         factors, shifts = fixed_point(2.0**exponent / self.steps, 31)
-        divisors = input_step.multiplier * 2 ** np.clip(-shifts - 1, 0, 44)
+        divisors = input_scale.multiplier * 2 ** np.clip(-shifts - 1, 0, 44)
         halves = self.tape.stored(f"{self.key}.bias").to(np.int64) * factors // divisors
         return (halves - halves // 2).clip(-_LARGEST_BIAS, _LARGEST_BIAS)
 
@@ -143,8 +143,8 @@ def convolution(tape: Tape, key: str, layer: Layer) -> None:
     backward_terms = layer.channels // layer.groups * layer.taps
     if max(layer.columns, backward_terms) > LONGEST_SUM:
         raise refusal(node, f"its sums have over {LONGEST_SUM} terms, and could overflow")
-    source, site = tape.read(node), tape.frame.placement.coded[layer.output.name]
-    coding, made = tape.coding(site), tape.shape(layer.output)
+    source, quantizer = tape.read(node), tape.frame.placement.quantized[layer.output.name]
+    coding, made = tape.coding(quantizer), tape.shape(layer.output)
     windows = windows_of(node.attrs, (1, *source.shape), (1, *made), shape[2:])
     codes = source.integers.op(
         "QLinearConv",
@@ -177,7 +177,7 @@ def convolution(tape: Tape, key: str, layer: Layer) -> None:
             tape.send(source, flow.moved(back.side_by_side))
 
     result = tape.values[layer.output.name] = coding.value(codes, made)
-    tape.on_gradient(result, None, backward, site)
+    tape.on_gradient(result, None, backward, quantizer)
 
 
 def dense(tape: Tape, key: str, layer: Layer) -> None:

@@ -69,10 +69,11 @@ def concat(tape: Tape, node: gs.Node) -> None:
     if len(variables(node.inputs)) < len(node.inputs):
         raise refusal(node, "it joins a constant")
     sources, placement = [tape.read(node, i) for i in range(len(node.inputs))], tape.frame.placement
-    if site := placement.coded.get(node.outputs[0].name):
+    if quantizer := placement.quantized.get(node.outputs[0].name):
         reads = placement.reads[node.name]
         sources = parts = [
-            s if reads[i] is site else tape.regridded(s, site) for i, s in enumerate(sources)
+            s if reads[i] is quantizer else tape.regridded(s, quantizer)
+            for i, s in enumerate(sources)
         ]
     else:
         parts = [widened([source], source.shape, wide_unit(sources)) for source in sources]
@@ -127,7 +128,7 @@ def average_pool(tape: Tape, node: gs.Node) -> None:
         _global_average(tape, node, source)
         return
     channels, kernel = made[0], (made[0], 1, *(w.taps for w in windows))
-    if not source.coded or math.prod(kernel[2:]) > LONGEST_SUM:
+    if not source.quantized or math.prod(kernel[2:]) > LONGEST_SUM:
         raise refusal(node, "its input has no 8-bit grid, or its window is too large")
     ones, zero = np.ones(kernel, np.uint8), np.uint8(source.zero)
     form = window_attributes(windows) | {"group": channels}
@@ -176,7 +177,7 @@ def _divisors(node: gs.Node, windows: list[Window]) -> Array:
 
 def max_pool(tape: Tape, node: gs.Node) -> None:
     source, made = tape.read(node), tape.shape(node.outputs[0])
-    if not source.coded:
+    if not source.quantized:
         raise refusal(node, "its input has no 8-bit grid")
     windows, builder = _windows(node, source.shape, made), tape.graph.builder
     codes, places = builder.names.fresh("v"), builder.names.fresh("v")

@@ -8,10 +8,9 @@ import numpy as np
 from onnxq.fit.layers import LayerForm, layer_codes
 from onnxq.graph.interface import Array
 from onnxq.graph.layers import Layer, StoredOperand, find_layers
-from onnxq.job import Quantization
-from onnxq.numerics.qparams import Grid
-from onnxq.numerics.weights import PAIR_LIMIT, Lattice
-from onnxq.spec.model import Encodings, LayerCodes, Lowered, Placement
+from onnxq.numerics.qparams import QParams
+from onnxq.numerics.weights import PAIR_LIMIT, WeightQParams
+from onnxq.spec.model import Encodings, Lowered, Placement, QuantizedModel, QuantizedWeights
 from onnxq.spec.targets import Scheme
 from onnxq.train.checkpoint import State
 from onnxq.train.integer.values import LEARNED_STEPS, STEP_BITS, fixed_point
@@ -45,7 +44,7 @@ class Frame:
     @property
     def step_bits(self) -> int:
         """How many leading bits of a learned step the model keeps."""
-        form = self.scheme.steps
+        form = self.scheme.scale_form
         return min({"pow2": 1, "fixed": form.bits}.get(form.scales, STEP_BITS), STEP_BITS)
 
     def code_range(self, layer: Layer) -> tuple[Array, Array]:
@@ -71,31 +70,33 @@ class Frame:
 
 def model_state(frame: Frame, encodings: Encodings) -> State:
     """The part of the state that holds the model, at rest."""
-    grids = [encodings.grids[site] for site in frame.placement.sites]
-    steps, exponents = fixed_point(np.array([grid.step for grid in grids]), STEP_BITS)
+    activations = [encodings.activations[quantizer] for quantizer in frame.placement.quantizers]
+    steps, exponents = fixed_point(np.array([qparams.scale for qparams in activations]), STEP_BITS)
     state = {
         "state.grids.step": steps,
         "state.grids.exponent": exponents,
-        "state.grids.zero_point": np.array([grid.zero_point - grid.lowest for grid in grids]),
+        "state.grids.zero_point": np.array(
+            [qparams.zero_point - qparams.lowest for qparams in activations]
+        ),
     }
     for key, layer in frame.layers.items():
-        grid = encodings.grids[frame.placement.reads[layer.name][0]]
-        own = _layer_state(layer, encodings.layers[layer.name], grid)
+        qparams = encodings.activations[frame.placement.reads[layer.name][0]]
+        own = _layer_state(layer, encodings.layers[layer.name], qparams)
         state |= {f"{key}.{name}": values for name, values in own.items()}
     state |= {f"{name}_velocity": np.zeros(state[name].shape) for name in frame.limits()}
     return {name: np.array(values, np.int32) for name, values in state.items()}
 
 
-def _layer_state(layer: Layer, encoded: LayerCodes, grid: Grid) -> State:
+def _layer_state(layer: Layer, encoded: QuantizedWeights, qparams: QParams) -> State:
     sums = np.zeros(layer.channels) if encoded.bias is None else encoded.bias.astype(np.float64)
-    bias = sums * encoded.steps * grid.step
+    bias = sums * encoded.scales * qparams.scale
     row = math.sqrt(np.square(encoded.weight(layer), dtype=np.float64).sum() / layer.channels)
-    typical = max(row * grid.step * 2**grid.bits / 8, np.abs(bias).max() / 2**_BIAS_HEADROOM)
+    typical = max(row * qparams.scale * 2**qparams.bits / 8, np.abs(bias).max() / 2**_BIAS_HEADROOM)
     exponent = round(math.log2(typical or 1.0)) - BIAS_BITS
-    steps, exponents = fixed_point(encoded.steps, _FLOAT_BITS)
+    steps, exponents = fixed_point(encoded.scales, _FLOAT_BITS)
     # Weights that all began in the middle of their codes would all leave them in the same step.
-    off_centre = layer.weight / layer.spread(encoded.steps) - encoded.codes
-    exact = encoded.codes + np.clip(off_centre, -_OFF_CENTRE, _OFF_CENTRE)
+    off_centre = layer.weight / layer.spread(encoded.scales) - encoded.quantized
+    exact = encoded.quantized + np.clip(off_centre, -_OFF_CENTRE, _OFF_CENTRE)
     return {
         "weight": np.rint(exact * 2**WEIGHT_FRACTION),
         "weight_step": steps,
@@ -109,21 +110,23 @@ def weight_steps(state: State, key: str) -> Array:
     return np.ldexp(state[f"{key}.weight_step"].astype(np.float64), state[f"{key}.weight_exponent"])
 
 
-def quantization_of(frame: Frame, state: State) -> Quantization:
+def quantization_of(frame: Frame, state: State) -> QuantizedModel:
     encodings, signed = Encodings({}, {}), frame.scheme.target.symmetric
     columns = (state[f"state.grids.{name}"].tolist() for name in ("step", "exponent", "zero_point"))
-    for site, step, exponent, zero in zip(frame.placement.sites, *columns, strict=True):
+    for quantizer, step, exponent, zero in zip(frame.placement.quantizers, *columns, strict=True):
         unit = 2 ** max(step.bit_length() - frame.step_bits, 0)
-        grid = Grid(math.ldexp((step + unit // 2) // unit * unit, exponent), 0, site.bits, signed)
-        encodings.grids[site] = replace(grid, zero_point=zero + grid.lowest)
+        qparams = QParams(
+            math.ldexp((step + unit // 2) // unit * unit, exponent), 0, quantizer.bits, signed
+        )
+        encodings.activations[quantizer] = replace(qparams, zero_point=zero + qparams.lowest)
     for key, layer in frame.layers.items():
-        grid = encodings.grids[frame.placement.reads[layer.name][0]]
-        form = LayerForm.of(layer, frame.lowered, frame.scheme, grid.step)
+        qparams = encodings.activations[frame.placement.reads[layer.name][0]]
+        form = LayerForm.of(layer, frame.lowered, frame.scheme, qparams.scale)
         encodings.layers[layer.name] = _encoded(form, state, key)
-    return Quantization(frame.lowered, frame.placement, encodings)
+    return QuantizedModel(frame.lowered, frame.placement, encodings)
 
 
-def _encoded(form: LayerForm, state: State, key: str) -> LayerCodes:
+def _encoded(form: LayerForm, state: State, key: str) -> QuantizedWeights:
     """The codes that the step last used, except in channels that came to break the pair rule."""
     layer, rules = form.layer, form.rules
     exact = layer.rows(state[f"{key}.weight"]) / 2**WEIGHT_FRACTION
@@ -132,16 +135,16 @@ def _encoded(form: LayerForm, state: State, key: str) -> LayerCodes:
     def tied(values: Array) -> Array:
         return np.repeat(values.reshape(-1, rules.tied).max(1), rules.tied).reshape(steps.shape)
 
-    def rounded_to(wanted: Array) -> tuple[Array, Lattice]:
+    def rounded_to(wanted: Array) -> tuple[Array, WeightQParams]:
         final = (steps if (wanted == steps).all() else rules.form.snap_layer(wanted)).astype(
             np.float32
         )
-        lattice = Lattice(final, form.row_bits, np.ones((1, 1, 1), np.float32), rules.pairs)
+        lattice = WeightQParams(final, form.row_bits, np.ones((1, 1, 1), np.float32), rules.pairs)
         return lattice.nearest(np.where(final == steps, codes, exact) * steps), lattice
 
     def error(wanted: Array) -> Array:
         found, lattice = rounded_to(wanted)
-        return tied(np.square(found * lattice.steps - exact * steps).sum(-1))
+        return tied(np.square(found * lattice.scales - exact * steps).sum(-1))
 
     chosen = steps
     if rules.pairs:  # such a channel clamps those pairs or widens its step, whichever costs less

@@ -16,8 +16,7 @@ from onnxq.files import staged, unknown_version
 from onnxq.graph.interface import Array
 from onnxq.graph.layers import find_layers
 from onnxq.graph.program import Program
-from onnxq.job import Quantization
-from onnxq.spec.model import Encodings
+from onnxq.spec.model import Encodings, QuantizedModel
 from onnxq.spec.plan import LayerPlan, Plan
 from onnxq.train.checkpoint import State
 from onnxq.train.integer.frames import blank_state
@@ -64,7 +63,7 @@ def checksum(state: Mapping[str, np.ndarray]) -> np.ndarray:
     return np.frombuffer(digest.digest(), np.uint8)
 
 
-def model_in(state: State, most_bytes: int) -> Quantization:
+def model_in(state: State, most_bytes: int) -> QuantizedModel:
     """The graph and the placement that a state was sealed with. The layers' weights are zeros."""
     record, _ = read_archive(io.BytesIO(state["state.model"].astype(np.uint8).data), most_bytes)
     return load_model(record, encoded=False)
@@ -79,7 +78,7 @@ def _packed(frame: Frame) -> Array:
         for tensor in layer.node.inputs[1:]
         if all(reader.name in layers for reader in tensor.outputs)
     }
-    model, file = Quantization(frame.lowered, frame.placement, Encodings({}, {})), io.BytesIO()
+    model, file = QuantizedModel(frame.lowered, frame.placement, Encodings({}, {})), io.BytesIO()
     write_archive(file, plain_model(model, replaced), zipfile.ZIP_DEFLATED)
     return np.frombuffer(file.getvalue(), np.uint8)
 
@@ -144,7 +143,7 @@ def read_recipe(path: Path, state: State, kind: type[AnyRecipe]) -> AnyRecipe:
         raise _damaged(path, "its recipe cannot be read") from error
 
 
-def read_model_in(path: Path, state: State, model: Program) -> Quantization:
+def read_model_in(path: Path, state: State, model: Program) -> QuantizedModel:
     try:
         found = model_in(state, _most_bytes(model))
     except Exception as error:  # zipfile's errors share no base class, nor do a wrong record's

@@ -72,7 +72,7 @@ def normalized(gradient: Tensor, count: int) -> Tensor:
 
 def _clip_directions(tape: Tape) -> Tensor:
     """Each bound is a tensor of one value, so its normalized gradient is its sign."""
-    zero, count = tape.graph.constant(0, np.int32), len(tape.frame.placement.sites)
+    zero, count = tape.graph.constant(0, np.int32), len(tape.frame.placement.quantizers)
     found = [tape.clip_gradients.get(number) for number in range(count)]
     sums = [(merged(parts).wide().values if parts else zero).reshape(1) for parts in found]
     return sums[0].op("Concat", *sums[1:], axis=0).clip(-1, 1) * _MEAN

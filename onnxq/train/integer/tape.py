@@ -12,7 +12,7 @@ import onnx_graphsurgeon as gs
 from onnxq.errors import InputError
 from onnxq.graph.edit import constant
 from onnxq.graph.interface import Shapes
-from onnxq.spec.model import Site
+from onnxq.spec.model import Quantizer
 from onnxq.train.checkpoint import State
 from onnxq.train.integer.gradients import CENTRE, run_sums
 from onnxq.train.integer.state import Frame
@@ -157,10 +157,12 @@ class Tape:
         self.gradients: dict[str, Tensor] = {}  # by name in the state, each up to a factor
         self.clip_gradients: dict[int, list[Gradient]] = defaultdict(list)
         self._turn, self._unawaited = batch, list[Tensor]()  # `batch`, as known after those sums
-        self._numbers = {site: number for number, site in enumerate(frame.placement.sites)}
+        self._numbers = {
+            quantizer: number for number, quantizer in enumerate(frame.placement.quantizers)
+        }
         self._records: list[tuple[Value, Callable[[Gradient], None]]] = []
         self._arrived: dict[Value, list[Gradient]] = {}
-        self._regridded: dict[tuple[Value, Site], Value] = {}
+        self._regridded: dict[tuple[Value, Quantizer], Value] = {}
 
     def stored(self, name: str) -> Tensor:
         """A tensor of the state, with two axes at most: a last axis of 1 is slow to broadcast."""
@@ -172,8 +174,8 @@ class Tape:
         """Of one sample."""
         return self.shapes[tensor.name][1:]
 
-    def coding(self, site: Site) -> Coding:
-        number = self._numbers[site]
+    def coding(self, quantizer: Quantizer) -> Coding:
+        number = self._numbers[quantizer]
         exponent, zero = (
             self.state[f"state.grids.{n}"][number] for n in ("exponent", "zero_point")
         )
@@ -181,28 +183,30 @@ class Tape:
         # The written model keeps the leading bits of a step, and so does the forward pass.
         unit = (learned.bit_length() - self.frame.step_bits).power_of_two()
         step = Step((learned + unit // 2) // unit * unit, int(exponent), LEARNED_STEPS)
-        return Coding(number, step, int(zero), 2**site.bits - 1, site.gate is None)
+        return Coding(number, step, int(zero), 2**quantizer.bits - 1, quantizer.gate is None)
 
     def read(self, node: gs.Node, index: int = 0) -> Value:
         """An operand, on the grid that the node reads it from."""
         tensor, placement = node.inputs[index], self.frame.placement
-        site = placement.reads.get(node.name, {}).get(index)
+        quantizer = placement.reads.get(node.name, {}).get(index)
         if (values := constant(tensor)) is not None:
             rank = len(self.shape(node.outputs[0]))
             if values.ndim > rank and len(values) > 1:
                 raise refusal(node, "it has a constant for each place in a batch")
             return Value.constant(self.graph, values, rank)
         if tensor.name in self.floats:
-            return self._quantized_input(node, tensor, site)
-        if site is None or site is placement.coded.get(tensor.name):
+            return self._quantized_input(node, tensor, quantizer)
+        if quantizer is None or quantizer is placement.quantized.get(tensor.name):
             return self.values[tensor.name]
-        return self.regridded(self.values[tensor.name], site)
+        return self.regridded(self.values[tensor.name], quantizer)
 
-    def regridded(self, source: Value, site: Site) -> Value:
-        if (source, site) not in self._regridded:
-            result = self._regridded[source, site] = self._on_grid([source], site, source.shape)
-            self.on_gradient(result, [source], partial(self.send, source), site)
-        return self._regridded[source, site]
+    def regridded(self, source: Value, quantizer: Quantizer) -> Value:
+        if (source, quantizer) not in self._regridded:
+            result = self._regridded[source, quantizer] = self._on_grid(
+                [source], quantizer, source.shape
+            )
+            self.on_gradient(result, [source], partial(self.send, source), quantizer)
+        return self._regridded[source, quantizer]
 
     def put(
         self,
@@ -212,19 +216,21 @@ class Tape:
         backward: Callable[[Rounded], None],
     ) -> None:
         """Make the tensor the sum of the terms: on its grid, or as wide integers if it has none."""
-        site, shape = self.frame.placement.coded.get(tensor.name), self.shape(tensor)
+        quantizer, shape = self.frame.placement.quantized.get(tensor.name), self.shape(tensor)
         result = (
-            self._on_grid(terms, site, shape) if site else widened(terms, shape, wide_unit(terms))
+            self._on_grid(terms, quantizer, shape)
+            if quantizer
+            else widened(terms, shape, wide_unit(terms))
         )
         self.values[tensor.name] = result
-        self.on_gradient(result, sources, backward, site)
+        self.on_gradient(result, sources, backward, quantizer)
 
     def on_gradient(
         self,
         result: Value,
         sources: Sequence[Value] | None,
         backward: Callable[[Rounded], None],
-        clipped_to: Site | None = None,
+        clipped_to: Quantizer | None = None,
     ) -> None:
         """`backward` gets the result's gradient in 8 bits. `sources` is None for a layer."""
 
@@ -267,24 +273,26 @@ class Tape:
             if arrived := self._arrived[result]:
                 backward(merged(arrived))
 
-    def _quantized_input(self, node: gs.Node, tensor: gs.Tensor, site: Site | None) -> Value:
-        others = (s for s in self.frame.placement.sites if any(t is tensor for t in s.tensors))
-        if (site := site or next(others, None)) is None:
+    def _quantized_input(
+        self, node: gs.Node, tensor: gs.Tensor, quantizer: Quantizer | None
+    ) -> Value:
+        others = (s for s in self.frame.placement.quantizers if any(t is tensor for t in s.tensors))
+        if (quantizer := quantizer or next(others, None)) is None:
             raise refusal(node, f"it reads {tensor.name!r}, which has no grid")
-        coding, values = self.coding(site), self.floats[tensor.name]
+        coding, values = self.coding(quantizer), self.floats[tensor.name]
         codes = self.graph.op(
             "QuantizeLinear", np.uint8, values, coding.step.scale(), np.uint8(coding.zero)
         )
         return coding.value(codes, self.shape(tensor))
 
-    def _on_grid(self, terms: Sequence[Value], site: Site, shape: Shape) -> Value:
-        coding = self.coding(site)
+    def _on_grid(self, terms: Sequence[Value], quantizer: Quantizer, shape: Shape) -> Value:
+        coding = self.coding(quantizer)
         codes = rescaled(terms, coding.step, -coding.zero, coding.top - coding.zero)
         return coding.value(codes.to(np.uint8), shape)
 
-    def _unclipped(self, gradient: Rounded, result: Value, site: Site) -> Rounded:
+    def _unclipped(self, gradient: Rounded, result: Value, quantizer: Quantizer) -> Rounded:
         """A value at an end of its grid gives its gradient to the clip bound, and to no other."""
-        coding, codes, size = self.coding(site), result.integers, math.prod(result.shape)
+        coding, codes, size = self.coding(quantizer), result.integers, math.prod(result.shape)
         at_end = {end: codes.test("Equal", end) for end in (0, coding.top)}
         for end, mask in at_end.items():
             if coding.learns and end != coding.zero:

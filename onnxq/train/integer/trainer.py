@@ -8,8 +8,9 @@ import numpy as np
 
 from onnxq.errors import InputError
 from onnxq.graph.interface import Array, Feed, InputSpec
-from onnxq.job import Job, Quantization
+from onnxq.job import Job
 from onnxq.runtime.session import Session
+from onnxq.spec.model import QuantizedModel
 from onnxq.train.checkpoint import State
 from onnxq.train.fixed import FixedTrainer, Footing, with_rate
 from onnxq.train.integer.state import RATE_FRACTION, RATES, Frame, model_state, quantization_of
@@ -29,7 +30,9 @@ class IntegerFooting(Footing):
     at_rest: State  # without its velocities
 
     @classmethod
-    def at(cls, model: Quantization, scales: Mapping[str, Scale], state: State) -> "IntegerFooting":
+    def at(
+        cls, model: QuantizedModel, scales: Mapping[str, Scale], state: State
+    ) -> "IntegerFooting":
         return cls(model, scales, {n: v for n, v in state.items() if not n.endswith("_velocity")})
 
     @property
@@ -39,7 +42,7 @@ class IntegerFooting(Footing):
 
 
 def first_footing(
-    job: Job, start: Quantization, course: Course, rates: Rates, recipe: Recipe | None = None
+    job: Job, start: QuantizedModel, course: Course, rates: Rates, recipe: Recipe | None = None
 ) -> IntegerFooting:
     footing = Footing.of(job, start, course.objective)
     if rates.lr is None:
@@ -83,7 +86,7 @@ class IntegerTrainer:
         following = {name: results[next_name(name)] for name in state}
         return following | {"state.learning_rate": rate}, float(results["loss"])
 
-    def quantization(self, state: State) -> Quantization:
+    def quantization(self, state: State) -> QuantizedModel:
         return quantization_of(self._frame, state)
 
     def _feed(self, lessons: list[Lesson]) -> Feed:

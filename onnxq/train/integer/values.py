@@ -62,7 +62,7 @@ class Value:
         return cls(graph.constant(shaped, np.int32), 0, step, 2**15, shaped.shape[1:])
 
     @property
-    def coded(self) -> bool:
+    def quantized(self) -> bool:
         return self.integers.dtype == np.uint8
 
     def within_31_bits(self) -> "Value":

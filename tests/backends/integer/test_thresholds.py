@@ -6,7 +6,7 @@ import pytest
 import onnxq
 from onnxq.backends.integer.network import Wanted
 from onnxq.backends.integer.source import find_pieces
-from onnxq.numerics.qparams import Grid
+from onnxq.numerics.qparams import QParams
 from tests.support import run, text_model
 
 LIMITS = np.iinfo(np.int32)
@@ -20,7 +20,7 @@ FUNCTIONS = {
 @pytest.mark.parametrize("name", FUNCTIONS)
 def test_every_sum_gets_the_code_that_onnxruntime_gives(name, tmp_path):
     rounding = f"{FUNCTIONS[name]}  c = QuantizeLinear(h, step, zero)"
-    grid = {"step": 2.0**-7, "zero": np.uint8(128)}
+    qparams = {"step": 2.0**-7, "zero": np.uint8(128)}
     model = text_model(
         f"""layers (float[N, 1] x) => (float[N, 1] y) {{
         q = QuantizeLinear(x, step, zero)  d = DequantizeLinear(q, step, zero)
@@ -28,7 +28,7 @@ def test_every_sum_gets_the_code_that_onnxruntime_gives(name, tmp_path):
         e = DequantizeLinear(c, step, zero)  y = MatMul(e, w) }}""",
         fine=2.0**-10,
         codes=np.int8([[1]]),
-        **grid,
+        **qparams,
     )
     onnxq.export(model, tmp_path)
     (thresholds,), (codes,) = (
@@ -36,7 +36,7 @@ def test_every_sum_gets_the_code_that_onnxruntime_gives(name, tmp_path):
     )
     far = np.geomspace(2**20, LIMITS.max, 4096).astype(np.int64)
     sums = np.concatenate([np.arange(-(2**20), 2**20), far, -far - 1])
-    alone = text_model(f"alone (float[N] a) => (uint8[N] c) {{ {rounding} }}", **grid)
+    alone = text_model(f"alone (float[N] a) => (uint8[N] c) {{ {rounding} }}", **qparams)
     (theirs,) = run(alone, {"a": sums.astype(np.float32) * np.float32(2.0**-17)})
     np.testing.assert_array_equal(codes[np.searchsorted(thresholds, sums, "right")], theirs)
 
@@ -44,7 +44,7 @@ def test_every_sum_gets_the_code_that_onnxruntime_gives(name, tmp_path):
 def test_a_dip_of_three_sums_is_found():
     thresholds, codes = find_pieces(
         lambda sums: 9.499 + np.minimum(np.abs(sums - 123_456) * 0.0009, 0.9),
-        Wanted.all_of(Grid(1)),
+        Wanted.all_of(QParams(1)),
     )
     assert (thresholds.tolist(), codes.tolist()) == ([123_455, 123_458], [10, 9, 10])
 
@@ -52,5 +52,6 @@ def test_a_dip_of_three_sums_is_found():
 def test_the_search_gives_up_on_noise():
     noise = np.random.default_rng(0)
     assert (
-        find_pieces(lambda sums: noise.uniform(0, 255, len(sums)), Wanted.all_of(Grid(1))) is None
+        find_pieces(lambda sums: noise.uniform(0, 255, len(sums)), Wanted.all_of(QParams(1)))
+        is None
     )

@@ -4,7 +4,7 @@ import pytest
 from onnxq.backends.onnx.reader import Constants, channel_codes, read_layers
 from onnxq.graph.load import load_graph
 from onnxq.graph.read import read_model
-from onnxq.numerics.qparams import Grid
+from onnxq.numerics.qparams import QParams
 from tests.backends.integer.forms import quantized_demo
 from tests.support import text_model
 
@@ -30,7 +30,7 @@ def graph_of(body):
 def test_codes_and_steps_are_found_in_each_form(weight, integer):
     (layer,) = read_layers(graph_of(f"{weight} y = MatMul(d, w)"))
     assert (layer.values.tolist(), layer.steps.tolist()) == (CODES.tolist(), STEPS.tolist())
-    assert (layer.bits, layer.input, layer.integer) == (3, Grid(0.125, 7, 5), integer)
+    assert (layer.bits, layer.input, layer.integer) == (3, QParams(0.125, 7, 5), integer)
 
 
 def test_float_weights_and_float_inputs_are_told_apart():

@@ -8,7 +8,7 @@ from onnxq.graph.builder import Builder
 from onnxq.graph.layers import find_layers
 from onnxq.graph.load import load_graph
 from onnxq.graph.read import read_model
-from onnxq.spec.model import LayerCodes
+from onnxq.spec.model import QuantizedWeights
 from tests.support import normal, run, text_model
 
 LAYERS = [("Conv", (21, 37, 3, 5)), ("ConvTranspose", (37, 21, 3, 5)), ("MatMul", (555, 21))]
@@ -38,7 +38,7 @@ def test_the_runtime_unpacks_the_codes_from_a_smaller_file(kind, low, per):
         codes *= np.where(high[per], 1, layer.spread(strides))
     builder = Builder.beside(graph)
     name = write_codes(
-        builder, layer, LayerCodes(codes.astype(np.int8), np.ones(21), bits, None, strides)
+        builder, layer, QuantizedWeights(codes.astype(np.int8), np.ones(21), bits, None, strides)
     )
     packed = builder.finish([], [builder.op("Cast", name, to=onnx.TensorProto.INT32)]).embedded()
     np.testing.assert_array_equal(run(packed, {})[0], codes)

@@ -123,7 +123,7 @@ def cosine(a, b):
 
 def written_loss(run, state):
     """Of the model that the state becomes, on the samples that the step sees."""
-    conversion = type(run.conversion)(**vars(run.conversion) | {"held_back": None})
+    conversion = type(run.conversion)(**vars(run.conversion) | {"held_out": None})
     return held_back_score(conversion, run.course.objective, run.trainer.quantization(state)).loss
 
 
@@ -213,11 +213,11 @@ def test_centring_takes_the_inputs_mean_out_of_the_gradient_and_of_the_step():
 def test_a_bound_that_clips_too_much_grows():
     run = Run.of(RESIDUAL, samples_for(RESIDUAL, classes=0), loss="mse")
     start = run.trainer.start()
-    for grid in range(len(start["state.grids.step"]) - 1):  # the last is the input's
+    for qparams in range(len(start["state.grids.step"]) - 1):  # the last is the input's
         steps = start["state.grids.step"].copy()
-        steps[grid] //= 3
+        steps[qparams] //= 3
         state, _ = run.step(start | {"state.grids.step": steps})
-        assert state["state.grids.step"][grid] > steps[grid]
+        assert state["state.grids.step"][qparams] > steps[qparams]
 
 
 def test_an_update_by_hand():
@@ -247,15 +247,15 @@ def test_a_state_at_its_limits_stays_within_them_and_writes_a_safe_model():
     assert (after["state.grids.step"] == LEARNED_STEPS[1]).all()
     for name, layer in find_layers(frame.lowered.graph).items():
         encoded = run.trainer.quantization(after).encodings.layers[name]
-        assert (layer.rows(encoded.codes) == 64).all()  # each pair sums to 128
-        true = 127.5 * layer.spread(run.start.encodings.layers[name].steps)
+        assert (layer.rows(encoded.quantized) == 64).all()  # each pair sums to 128
+        true = 127.5 * layer.spread(run.start.encodings.layers[name].scales)
         np.testing.assert_allclose(encoded.weight(layer), true, rtol=0.01)
 
 
 def test_the_first_state_is_the_fitted_model():
     run = Run.of(RESIDUAL, samples_for(RESIDUAL), effort="normal")
     got, fitted = run.trainer.quantization(run.trainer.start()).encodings, run.start.encodings
-    assert got.grids == fitted.grids
+    assert got.activations == fitted.activations
     for name, layer in fitted.layers.items():
         for field in ("codes", "steps", "bias"):
             np.testing.assert_array_equal(getattr(got.layers[name], field), getattr(layer, field))
