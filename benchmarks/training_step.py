@@ -11,9 +11,9 @@ from onnxq.commands.training import plan_course
 from onnxq.graph.builder import attributes
 from onnxq.job import build
 from onnxq.options.commands import FinetuneOptions
-from onnxq.train.fake_quantization import Simulation
-from onnxq.train.fixed import FixedTrainer
-from onnxq.train.student import Rates
+from onnxq.train.fake_quantization import FakeQuantGraph
+from onnxq.train.parameters import Rates
+from onnxq.train.qat import QatTrainer
 
 REPEATS = 9
 RATE = 1e-5
@@ -53,7 +53,7 @@ class TorchTwin:
 
     def __init__(self, trainer):
         setting = trainer.setting(trainer.start())
-        self.model = model = Simulation(trainer.lowered.graph, trainer.placement, setting)
+        self.model = model = FakeQuantGraph(trainer.lowered.graph, trainer.placement, setting)
         self.output, self.parameters = trainer.objective.outputs[0], []
         self.known = {name: torch.tensor(v) for name, v in model.builder.constants.items()}
         self.known |= {model.biases[name]: self.learned(v) for name, v in setting.biases.items()}
@@ -116,19 +116,19 @@ def step_seconds(folder, data, batch_size):
         conversion.seen.take(batch_size),
     )
     start = build(conversion.job, conversion.choices.plan)
-    trainer = FixedTrainer.of(conversion.job, start, objective, Rates(RATE, 0.9, 0.0))
-    lessons, (whole,) = (
-        list(objective.lessons(samples, trainer.piece)),
-        objective.lessons(samples, batch_size),
+    trainer = QatTrainer.of(conversion.job, start, objective, Rates(RATE, 0.9, 0.0))
+    batches, (whole,) = (
+        list(objective.batches(samples, trainer.piece)),
+        objective.batches(samples, batch_size),
     )
     if objective.labelled:
-        targets = torch.tensor(whole.batch.labels.reshape(-1)).long()
+        targets = torch.tensor(whole.labels.reshape(-1)).long()
     else:
         targets = torch.tensor(whole.expected[objective.outputs[0]]).softmax(1)
 
     twin = TorchTwin(trainer)
-    state, loss = trainer.step(trainer.start(), lessons, 1.0)
-    logits = twin.step(whole.batch.feed, targets)
+    state, loss = trainer.step(trainer.start(), batches, 1.0)
+    logits = twin.step(whole.feed, targets)
     twin_loss = objective.measure({twin.output: logits}, whole) / batch_size
     # Sums in another order round a few values the other way, which later layers magnify.
     if abs(twin_loss - loss) > 0.25 * loss:
@@ -136,9 +136,9 @@ def step_seconds(folder, data, batch_size):
     ours, theirs = [], []
     for _ in range(REPEATS):
         began = time.process_time()
-        state, _ = trainer.step(state, lessons, 1.0)
+        state, _ = trainer.step(state, batches, 1.0)
         between = time.process_time()
-        twin.step(whole.batch.feed, targets)
+        twin.step(whole.feed, targets)
         ours.append(between - began)
         theirs.append(time.process_time() - between)
     return statistics.median(ours), statistics.median(theirs)

@@ -20,7 +20,7 @@ from onnxq.graph.read import ModelSource
 from onnxq.job import build
 from onnxq.options.commands import FinetuneOptions
 from onnxq.options.config import resolve
-from onnxq.train.checkpoint import Score, Watch
+from onnxq.train.checkpoint import Score, Validator
 from onnxq.train.loop import train
 
 
@@ -47,7 +47,7 @@ def finetune(
     trainer = first_trainer(job, start, course, chosen)
     score = partial(held_back_score, conversion, course.objective)
     first = checkpoint.kept("first_score", Score, lambda: score(start))
-    watch = Watch(trainer.quantization, score, first)
+    watch = Validator(trainer.quantization, score, first)
     end = train(trainer, course, chosen.epochs * course.steps_per_epoch, "Training", watch)
 
     def ending() -> Ending:

@@ -23,7 +23,7 @@ from onnxq.graph.read import ModelSource, read_model
 from onnxq.job import Job, build
 from onnxq.options.commands import FORM_OPTIONS, FinetuneOptions
 from onnxq.progress import announce
-from onnxq.train.checkpoint import Score, Watch
+from onnxq.train.checkpoint import Score, Validator
 from onnxq.train.integer.frames import NOTHING_SEEN, blank_state, check_layers, frame_of
 from onnxq.train.integer.state import RATE_FRACTION
 from onnxq.train.integer.state_file import (
@@ -37,8 +37,8 @@ from onnxq.train.integer.state_file import (
 from onnxq.train.integer.step import build_step
 from onnxq.train.integer.tape import LARGEST_BATCH
 from onnxq.train.integer.trainer import IntegerFooting, IntegerTrainer, first_footing, run_state
-from onnxq.train.loop import Course, train
-from onnxq.train.student import Rates
+from onnxq.train.loop import TrainingRun, train
+from onnxq.train.parameters import Rates
 
 
 def finetune_in_integers(model: ModelSource, options: FinetuneOptions) -> Trained:
@@ -100,7 +100,7 @@ def _train(model: ModelSource, options: FinetuneOptions) -> Trained:
         lambda: first_footing(job, start, course, rates, _recipe(model, conversion)),
     )
     trainer = IntegerTrainer(job, footing, course.objective)
-    watch = Watch(trainer.quantization, score, first)
+    watch = Validator(trainer.quantization, score, first)
     end = train(trainer, course, options.epochs * course.steps_per_epoch, "Training", watch)
 
     def ending() -> Ending:
@@ -115,7 +115,7 @@ def _train(model: ModelSource, options: FinetuneOptions) -> Trained:
     return replace(result, notes=(*result.notes, note))
 
 
-def _trainable(conversion: Conversion, course: Course, rates: Rates) -> Job:
+def _trainable(conversion: Conversion, course: TrainingRun, rates: Rates) -> Job:
     """The job, without its survey if lowering by that adds a node that the step cannot train.
 
     A step on blank numbers names an op that has no rule, before any time goes into fitting.

@@ -29,10 +29,10 @@ from onnxq.progress import announce
 from onnxq.train.checkpoint import (
     VERSION,
     Checkpoint,
-    Position,
+    PhaseProgress,
     Score,
     State,
-    Watch,
+    Validator,
     another_run,
     is_like,
     reading,
@@ -41,7 +41,7 @@ from onnxq.train.integer.frames import NOTHING_SEEN, frame_of, with_operands
 from onnxq.train.integer.state import Frame, quantization_of
 from onnxq.train.integer.state_file import SEAL, Recipe, checksum
 from onnxq.train.integer.trainer import IntegerFooting
-from onnxq.train.objective import Aim
+from onnxq.train.objective import LossSpec
 from onnxq.train.stored import Kind, typed
 
 STATE_NOTE = (
@@ -198,7 +198,9 @@ class _Migrated(Checkpoint):
             return -np.inf, abs(found.loss - (old.best_score or old.scores[-1]).loss)
         return super().rank(phase, start, score)
 
-    def position(self, phase: str, like: State, steps: int, watch: Watch | None) -> Position | None:
+    def position(
+        self, phase: str, like: State, steps: int, watch: Validator | None
+    ) -> PhaseProgress | None:
         if (old := self._old.phases.get(phase)) is None:
             return None
         with reading(self._file):
@@ -209,7 +211,7 @@ class _Migrated(Checkpoint):
         if not (state and best):
             self._begin_again("do not fit the model as this onnxq makes it")
             return None
-        at = Position(old.step, state, old.losses)
+        at = PhaseProgress(old.step, state, old.losses)
         if watch and check:
             then = round(check * old.step / len(old.scores))
             at = replace(
@@ -245,7 +247,7 @@ class _Migrated(Checkpoint):
         method = self._old.method
         if isinstance(value, IntegerFooting):
             return self._integer_footing(value)
-        if not isinstance(value, Aim):
+        if not isinstance(value, LossSpec):
             return value
         if value.loss == "kl+mse" and not method.logits_as_values:
             powers = {name: p for name, p in value.powers.items() if name != value.outputs[0]}

@@ -37,13 +37,13 @@ from onnxq.plan.allocator import allocate
 from onnxq.plan.budget import Budget
 from onnxq.plan.defaults import Choices
 from onnxq.spec.model import QuantizedModel
-from onnxq.train.checkpoint import Checkpoint, Score, State, Watch
-from onnxq.train.fixed import FixedTrainer, Footing
-from onnxq.train.fractional import WIDTHS, FractionalTrainer, GlidingTrainer
+from onnxq.train.checkpoint import Checkpoint, Score, State, Validator
+from onnxq.train.fractional import WIDTHS, AnnealingTrainer, FractionalTrainer
 from onnxq.train.ladders import Ladders, Rungs
 from onnxq.train.loop import train
 from onnxq.train.objective import Objective
-from onnxq.train.widths import LASTING_SHARE, Dial, Dials
+from onnxq.train.qat import Footing, QatTrainer
+from onnxq.train.widths import LASTING_SHARE, SearchedWidth, SearchSpace
 
 Model = TypeVar("Model", bound=QuantizedModel)
 _SEARCHING_SHARE = 3  # one epoch in three
@@ -110,7 +110,7 @@ def search(
     rounded = kept(
         "rounded", Choices, lambda: _rounded(conversion, searcher, found.state, allocation)
     )
-    glider = GlidingTrainer(
+    glider = AnnealingTrainer(
         searcher, found.state, replace(dials, plan=rounded.plan).start(), gliding
     )
     glided = train(glider, course, gliding, "Rounding widths", earlier=searching, later=settling)
@@ -118,7 +118,7 @@ def search(
     choices, trainer = _last_trainer(
         searcher, glided.state, rounded, allocation.choices, score, checkpoint
     )
-    watch = Watch(trainer.quantization, score, first)
+    watch = Validator(trainer.quantization, score, first)
     end = train(trainer, course, settling, "Training", watch, earlier=searching + gliding)
 
     def ending() -> Ending:
@@ -150,17 +150,19 @@ def _phase_steps(epochs: int, per_epoch: int) -> tuple[int, int, int]:
     return searching, gliding, left - gliding
 
 
-def _dials(conversion: Conversion, choices: Choices, budget: Budget, share: float) -> Dials:
+def _dials(conversion: Conversion, choices: Choices, budget: Budget, share: float) -> SearchSpace:
     """The widths that the user left open. Shared weights do not train, and keep the allocator's."""
     layers, given = find_layers(conversion.job.graph), conversion.choices
     weights = {n for n in given.open_weights if len(budget.widths) > 1 and not layers[n].shared}
     inputs = given.open_inputs if len(budget.input_widths) > 1 else frozenset()
     sides = {"weight_bits": weights, "input_bits": inputs}
-    dials = tuple(Dial(name, side) for name in layers for side in sides if name in sides[side])
-    return Dials(dials, choices.plan, budget, share)
+    dials = tuple(
+        SearchedWidth(name, side) for name in layers for side in sides if name in sides[side]
+    )
+    return SearchSpace(dials, choices.plan, budget, share)
 
 
-def _layers_on(dials: Dials, side: str) -> frozenset[str]:
+def _layers_on(dials: SearchSpace, side: str) -> frozenset[str]:
     return frozenset(dial.layer for dial in dials.dials if dial.side == side)
 
 
@@ -190,21 +192,21 @@ def _last_trainer(
     first: Choices,
     score: Callable[[QuantizedModel], Score],
     checkpoint: Checkpoint,
-) -> tuple[Choices, FixedTrainer]:
+) -> tuple[Choices, QatTrainer]:
     """What to go on from: the searched weights, a new fit at their widths, or the first model.
 
     With few samples, a fit may be better than training, and the allocator better than the search.
     """
     base = searcher.ladders.base
 
-    def offers() -> Iterator[tuple[Choices, FixedTrainer]]:
+    def offers() -> Iterator[tuple[Choices, QatTrainer]]:
         yield rounded, searcher.at_whole_widths(state, rounded.plan)
         yield first, base
         if rounded.plan != first.plan:
             fitted = build(base.job, rounded.plan)
-            yield rounded, FixedTrainer.of(base.job, fitted, base.objective, base.rates)
+            yield rounded, QatTrainer.of(base.job, fitted, base.objective, base.rates)
 
-    def rank(offer: tuple[Choices, FixedTrainer]) -> tuple[float, ...]:
+    def rank(offer: tuple[Choices, QatTrainer]) -> tuple[float, ...]:
         trainer = offer[1]
         return checkpoint.rank(
             "Training", trainer.start(), lambda s: score(trainer.quantization(s))
@@ -212,7 +214,7 @@ def _last_trainer(
 
     if checkpoint.holds("last_footing"):  # and so a state that counts from it
         footing = checkpoint.stored("last_footing", Footing)
-        trainer = FixedTrainer.on(base.job, footing, base.objective, base.rates)
+        trainer = QatTrainer.on(base.job, footing, base.objective, base.rates)
         return checkpoint.stored("last_choices", Choices), trainer
     choices, trainer = min(offers(), key=rank)
     checkpoint.keep("last_choices", choices)

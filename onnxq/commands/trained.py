@@ -17,8 +17,8 @@ from onnxq.job import Built
 from onnxq.page.content import Section
 from onnxq.plan.defaults import Choices
 from onnxq.plan.fallback import Attempt
-from onnxq.train.checkpoint import Position, Score
-from onnxq.train.loop import Course
+from onnxq.train.checkpoint import PhaseProgress, Score
+from onnxq.train.loop import TrainingRun
 from onnxq.train.stored import StoredModel
 from onnxq.verify.fidelity import Fidelity
 
@@ -27,7 +27,9 @@ _STEEP = 0.1
 _FITTED_KEPT = "so the fitted model that it began with was kept."
 
 
-def progress_notes(first: Score, end: Position, can_learn: bool, size_limited: bool) -> list[str]:
+def progress_notes(
+    first: Score, end: PhaseProgress, can_learn: bool, size_limited: bool
+) -> list[str]:
     """`can_learn` says whether a gradient reaches any quantized weight."""
     if not end.scores:
         return []
@@ -137,10 +139,10 @@ class Ending:
 def deliver_trained(
     kind: Callable[..., Result],
     conversion: Conversion,
-    course: Course,
+    course: TrainingRun,
     start: Built,
     first: Score,
-    phases: Sequence[Position],
+    phases: Sequence[PhaseProgress],
     end: Callable[[], Ending],
 ) -> Result:
     """If the kept model is ruined, the fitted `start` shows where the error comes from."""
@@ -185,7 +187,7 @@ def deliver_trained(
 
 
 def _timeline(
-    phases: Sequence[Position], per_epoch: int
+    phases: Sequence[PhaseProgress], per_epoch: int
 ) -> tuple[tuple[float, ...], tuple[float, ...]]:
     """The epochs done at each mean loss, and at each check. A phase may end within an epoch."""
     losses: list[float] = []

@@ -36,11 +36,11 @@ from onnxq.train.checkpoint import (
     is_checkpoint,
     read_checkpoint,
 )
-from onnxq.train.fixed import FixedTrainer, Footing, with_rate
-from onnxq.train.loop import Course
-from onnxq.train.objective import Aim, Objective, Teacher
+from onnxq.train.loop import TrainingRun
+from onnxq.train.objective import LossSpec, Objective, Teacher
+from onnxq.train.parameters import Rates
+from onnxq.train.qat import Footing, QatTrainer, with_rate
 from onnxq.train.stored import StoredGraph, StoredModel
-from onnxq.train.student import Rates
 from onnxq.verify.compare import Subject
 from onnxq.verify.equivalence import Reference
 from onnxq.verify.fidelity import real_rows
@@ -58,11 +58,11 @@ def check_task(objective: Objective, data: Dataset, piece: int, new_task: bool) 
     if new_task:
         return
     tally, name = LabelTally(), objective.outputs[0]
-    for lesson in objective.teacher.lessons(data.take(_TALLIED), piece, (name,)):
-        assert objective.classes and lesson.batch.labels is not None
-        scores = real_rows(lesson.expected[name], lesson.batch)
-        if (top := objective.classes.top(scores)).size == lesson.batch.labels.size:
-            tally.add(top, lesson.batch.labels)  # the loss names labels that do not fit
+    for batch in objective.teacher.batches(data.take(_TALLIED), piece, (name,)):
+        assert objective.classes and batch.labels is not None
+        scores = real_rows(batch.expected[name], batch)
+        if (top := objective.classes.top(scores)).size == batch.labels.size:
+            tally.add(top, batch.labels)  # the loss names labels that do not fit
     if fault := tally.fault():
         raise LabelError(f"{fault} If the model is to learn other classes, give --new-task.")
 
@@ -172,16 +172,16 @@ def _resumed(model: ModelSource, options: TrainingOptions, checkpoint: Checkpoin
 
 def plan_course(
     conversion: Conversion, options: TrainingOptions, checkpoint: Checkpoint | None = None
-) -> Course:
+) -> TrainingRun:
     job, data, checkpoint = conversion.job, conversion.seen, checkpoint or Checkpoint()
     usual = min(max(len(data) // _FEWEST_STEPS, _SMALLEST_BATCH), _LARGEST_BATCH)
     batch_size = checkpoint.kept("batch_size", int, lambda: options.batch_size or usual)
     teacher = Teacher(job)
-    aim = checkpoint.kept("aim", Aim, lambda: Aim.of(options.loss, job, data, teacher))
+    aim = checkpoint.kept("aim", LossSpec, lambda: LossSpec.of(options.loss, job, data, teacher))
     objective = Objective(**vars(aim), teacher=teacher)
     if objective.labelled and not checkpoint.resumed:
         check_task(objective, data, piece_size(conversion), options.new_task)
-    return Course(data, objective, batch_size, options.seed, checkpoint)
+    return TrainingRun(data, objective, batch_size, options.seed, checkpoint)
 
 
 def fitted_start(checkpoint: Checkpoint, fit: Callable[[], Built]) -> Built:
@@ -202,11 +202,11 @@ def fitted_start(checkpoint: Checkpoint, fit: Callable[[], Built]) -> Built:
 
 
 def first_trainer(
-    job: Job, start: QuantizedModel, course: Course, options: TrainingOptions
-) -> FixedTrainer:
+    job: Job, start: QuantizedModel, course: TrainingRun, options: TrainingOptions
+) -> QatTrainer:
     kept, rates = course.checkpoint.kept, Rates(options.lr, options.momentum, options.weight_decay)
     footing = kept("footing", Footing, lambda: Footing.of(job, start, course.objective))
-    trainer = FixedTrainer.on(job, footing, course.objective, rates)
+    trainer = QatTrainer.on(job, footing, course.objective, rates)
     lr = kept("lr", float, lambda: with_rate(trainer, course).lr)
     return replace(trainer, rates=replace(rates, lr=lr))
 
@@ -227,15 +227,15 @@ def held_back_score(
         session = Session(model, arena=True)
     except RuntimeFailure:
         return Score(math.inf)
-    for lesson in objective.lessons(conversion.judging, piece_size(conversion)):
+    for batch in objective.batches(conversion.judging, piece_size(conversion)):
         try:
-            got, labels = session.run(lesson.batch.feed), lesson.batch.labels
+            got, labels = session.run(batch.feed), batch.labels
         except RuntimeFailure:  # a diverged run's steps can be past a kernel's range
             return Score(math.inf)
-        total += objective.measure(got, lesson)
-        weight += objective.weight(lesson)
+        total += objective.measure(got, batch)
+        weight += objective.weight(batch)
         if objective.labelled and objective.classes and labels is not None:
-            first = real_rows(got[objective.outputs[0]], lesson.batch)
+            first = real_rows(got[objective.outputs[0]], batch)
             hits += int(objective.classes.hits(first, labels).sum())
             decisions += int((labels != IGNORED).sum())
     if math.isnan(total):  # which would be neither better nor worse than another

@@ -31,7 +31,7 @@ class Score:
 
 
 @dataclass(frozen=True)
-class Position:
+class PhaseProgress:
     step: int
     state: State
     losses: tuple[float, ...] = ()  # the mean of each epoch so far
@@ -42,14 +42,14 @@ class Position:
 
 
 @dataclass(frozen=True)
-class Watch:
+class Validator:
     """How a state is judged: as the model that it becomes, on the held-back samples."""
 
     quantization: Callable[[State], QuantizedModel]
     score: Callable[[QuantizedModel], Score]
     first: Score  # of the model that training began with
 
-    def judged(self, at: Position) -> Position:
+    def judged(self, at: PhaseProgress) -> PhaseProgress:
         score = self.score(self.quantization(at.state))
         at = replace(at, scores=(*at.scores, score), checks=(*at.checks, at.step))
         if score.beats(at.best_score or self.first, self.first):
@@ -99,12 +99,14 @@ class Checkpoint:
         self.keep(name, value := make())
         return value
 
-    def position(self, phase: str, like: State, steps: int, watch: Watch | None) -> Position | None:
+    def position(
+        self, phase: str, like: State, steps: int, watch: Validator | None
+    ) -> PhaseProgress | None:
         """Where the phase stood. Its arrays must have the names, types and shapes of `like`."""
         if phase not in self.record.phases:
             return None
         with reading(self.path):
-            at = typed(Position, self.record.phases[phase])
+            at = typed(PhaseProgress, self.record.phases[phase])
             if not 0 < at.step <= steps or not at.losses or len(at.scores) != len(at.checks):
                 raise ValueError(f"{phase} stands at step {at.step} of {steps}")
             if not (is_like(at.state, like) and is_like(at.best or like, like)):
@@ -115,11 +117,11 @@ class Checkpoint:
         """Of the trainers that a phase may begin with, the one of the lowest rank is taken."""
         return (score(start).loss,)
 
-    def put(self, phase: str, position: Position) -> None:
+    def put(self, phase: str, position: PhaseProgress) -> None:
         if self.path:
             self.record.phases[phase], self._unsaved = plain(position), True
 
-    def save(self, phase: str, position: Position) -> None:
+    def save(self, phase: str, position: PhaseProgress) -> None:
         self.put(phase, position)
         self.flush()
 

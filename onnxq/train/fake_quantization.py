@@ -16,7 +16,7 @@ from onnxq.graph.ops import Kernel, op_of
 from onnxq.numerics.qparams import QParams
 from onnxq.place.kernels import value_readers
 from onnxq.spec.model import Placement, Quantizer
-from onnxq.train.objective import Lesson, LossNodes, Objective
+from onnxq.train.objective import LossNodes, Objective, TrainingBatch
 
 
 @dataclass(frozen=True)
@@ -29,7 +29,7 @@ class Blend:
 
 
 @dataclass(frozen=True)
-class Setting:
+class FakeQuantValues:
     """Real values, already on their grids."""
 
     weights: Mapping[str, Array]
@@ -49,11 +49,15 @@ class GridInputs:
         return {self.step: np.array(step), self.low: np.array(low), self.high: np.array(high)}
 
 
-class Simulation:
+class FakeQuantGraph:
     """Written for the layers, biases and blends of `like`, and fed any setting of that form."""
 
     def __init__(
-        self, graph: gs.Graph, placement: Placement, like: Setting, given: Collection[str] = ()
+        self,
+        graph: gs.Graph,
+        placement: Placement,
+        like: FakeQuantValues,
+        given: Collection[str] = (),
     ) -> None:
         """The tensors in `given` are fed, and not computed."""
         self.builder, self._placement = Builder.beside(graph), placement
@@ -77,7 +81,7 @@ class Simulation:
             if not all(tensor.name in given for tensor in variables(node.outputs)):
                 self._write(node)
 
-    def feed(self, setting: Setting) -> dict[str, Array]:
+    def feed(self, setting: FakeQuantValues) -> dict[str, Array]:
         feed = {self.weights[name]: values for name, values in setting.weights.items()}
         feed |= {self.biases[name]: values for name, values in setting.biases.items()}
         for quantizer, blend in setting.quantizers.items():
@@ -176,7 +180,7 @@ def _dot(first: Value, second: Value) -> Value:
 
 
 @dataclass(frozen=True)
-class Slopes:
+class LossGradients:
     """Gradients summed over the samples. What no gradient reaches is left out."""
 
     loss: float  # the mean
@@ -186,17 +190,17 @@ class Slopes:
     shares: dict[Quantizer, float]
 
 
-class SlopeFinder:
+class BackwardPass:
     def __init__(
         self,
         graph: gs.Graph,
         placement: Placement,
-        like: Setting,
+        like: FakeQuantValues,
         objective: Objective,
         samples: Samples,
     ) -> None:
         given = {value.name for value in samples.declared}
-        self._model = model = Simulation(graph, placement, like, given)
+        self._model = model = FakeQuantGraph(graph, placement, like, given)
         self._loss = LossNodes.write(model.builder, objective)
         numbers = [tensor_info(name, np.float32, v.shape) for name, v in model.feed(like).items()]
         steps = [
@@ -221,18 +225,18 @@ class SlopeFinder:
         ops = self._backprop.blocked
         return {layer: ops[name] for layer, name in self._model.weights.items() if name in ops}
 
-    def find(self, setting: Setting, lessons: Iterable[Lesson]) -> Slopes:
+    def find(self, setting: FakeQuantValues, batches: Iterable[TrainingBatch]) -> LossGradients:
         model, numbers = self._model, self._model.feed(setting)
         totals: dict[str, Array] = {}
         loss, count = 0.0, 0.0
-        for lesson in lessons:
-            feed = lesson.batch.feed | numbers | self._loss.feed(lesson)
+        for batch in batches:
+            feed = batch.feed | numbers | self._loss.feed(batch)
             gradients, outputs = self._backprop.run(feed, {self._loss.total: np.ones(())})
             totals |= {n: totals[n] + g if n in totals else g for n, g in gradients.items()}
-            loss += self._loss.objective.measure(outputs, lesson)
-            count += self._loss.objective.weight(lesson)
+            loss += self._loss.objective.measure(outputs, batch)
+            count += self._loss.objective.weight(batch)
         totals = {name: total for name, total in totals.items() if np.isfinite(total).all()}
-        return Slopes(
+        return LossGradients(
             loss / (count or 1),
             {layer: totals[name] for layer, name in model.weights.items() if name in totals},
             {layer: totals[name] for layer, name in model.biases.items() if name in totals},

@@ -16,12 +16,18 @@ from onnxq.place.quantizers import place
 from onnxq.spec.model import Quantizer
 from onnxq.spec.plan import Plan
 from onnxq.train.checkpoint import State
-from onnxq.train.fake_quantization import Blend, Setting, Simulation, SlopeFinder, Slopes
-from onnxq.train.fixed import FixedTrainer
+from onnxq.train.fake_quantization import (
+    BackwardPass,
+    Blend,
+    FakeQuantGraph,
+    FakeQuantValues,
+    LossGradients,
+)
 from onnxq.train.ladders import Ladders
-from onnxq.train.objective import Lesson
-from onnxq.train.student import RANGES, grown, learn, moments, real_bias, with_moments
-from onnxq.train.widths import Between, Dial, Dials, between
+from onnxq.train.objective import TrainingBatch
+from onnxq.train.parameters import RANGES, grown, learn, moments, real_bias, with_moments
+from onnxq.train.qat import QatTrainer
+from onnxq.train.widths import Between, SearchedWidth, SearchSpace, between
 
 WIDTHS = "widths"  # in a state
 # A blend has finer levels than either of its widths. Weights that lean on those must learn again at
@@ -32,7 +38,7 @@ _SLOWEST_RATE, _LEAST_TRAVEL = 0.003, 0.4  # bits in a step, and in the whole se
 @dataclass(frozen=True)
 class FractionalTrainer:
     ladders: Ladders
-    dials: Dials
+    dials: SearchSpace
     steps: int  # of the search
 
     @property
@@ -44,18 +50,20 @@ class FractionalTrainer:
         return self.ladders.placement.quantizers
 
     @cached_property
-    def finder(self) -> SlopeFinder:
+    def finder(self) -> BackwardPass:
         base, like = self.ladders.base, self.setting(self.start())[0]
         graph, samples = base.lowered.graph, base.job.samples
-        return SlopeFinder(graph, self.ladders.placement, like, base.objective, samples)
+        return BackwardPass(graph, self.ladders.placement, like, base.objective, samples)
 
     def start(self) -> State:
         own = {RANGES: np.zeros(len(self.quantizers), np.float32), WIDTHS: self.dials.start()}
         return with_moments(self.ladders.base.first | own)
 
-    def step(self, state: State, lessons: Iterable[Lesson], pace: float) -> tuple[State, float]:
+    def step(
+        self, state: State, batches: Iterable[TrainingBatch], lr_factor: float
+    ) -> tuple[State, float]:
         base, (setting, gaps) = self.ladders.base, self.setting(state)
-        slopes, blends = self.finder.find(setting, lessons), self._blends(state)
+        slopes, blends = self.finder.find(setting, batches), self._blends(state)
         gradient = [
             self._share_slope(d, slopes, gaps) / (b.upper - b.lower) for d, b in blends.items()
         ]
@@ -65,18 +73,18 @@ class FractionalTrainer:
         ]
         others = {WIDTHS: np.array(gradient)}
         state = learn(
-            state, layers, self.quantizers, setting, slopes, base.rates, pace * base.lr, others
+            state, layers, self.quantizers, setting, slopes, base.rates, lr_factor * base.lr, others
         )
         mean, size = moments(state, WIDTHS, base.rates.momentum)
-        rate = pace * max(_SLOWEST_RATE, _LEAST_TRAVEL / self.steps)
+        rate = lr_factor * max(_SLOWEST_RATE, _LEAST_TRAVEL / self.steps)
         state[WIDTHS] = self.dials.moved(state[WIDTHS], mean, size, rate)
         return state, slopes.loss
 
-    def setting(self, state: State) -> tuple[Setting, dict[str, Array]]:
+    def setting(self, state: State) -> tuple[FakeQuantValues, dict[str, Array]]:
         """And for each searched layer, its weights at the upper width less those at the lower."""
         blends, weights, biases, gaps = self._blends(state), {}, {}, {}
         for name in self.ladders.base.learners:
-            blend = blends.get(Dial(name, "weight_bits"))
+            blend = blends.get(SearchedWidth(name, "weight_bits"))
             weight, bias = self._layer_at(state, name, blend.lower if blend else None)
             if blend:
                 upper_weight, upper_bias = self._layer_at(state, name, blend.upper)
@@ -90,32 +98,34 @@ class FractionalTrainer:
             quantizer: Blend(qparams) for quantizer, qparams in self._shared_grids(state).items()
         }
         for name, quantizer in self.ladders.inputs.items():
-            if blend := blends.get(Dial(name, "input_bits")):
+            if blend := blends.get(SearchedWidth(name, "input_bits")):
                 lower, upper = (self._input_at(state, name, bits) for bits in blend[:2])
                 quantizers[quantizer] = Blend(lower, upper, blend.share)
             else:
                 quantizers[quantizer] = Blend(self._input_at(state, name, quantizer.bits))
-        return Setting(weights, biases, quantizers), gaps
+        return FakeQuantValues(weights, biases, quantizers), gaps
 
     def as_it_stands(self, state: State) -> Builder:
         """The model at fractional widths, in float arithmetic."""
         setting, _ = self.setting(state)
-        model = Simulation(self.ladders.base.lowered.graph, self.ladders.placement, setting)
+        model = FakeQuantGraph(self.ladders.base.lowered.graph, self.ladders.placement, setting)
         model.builder.constants |= model.feed(setting)
         return model.builder
 
-    def at_whole_widths(self, state: State, plan: Plan) -> FixedTrainer:
+    def at_whole_widths(self, state: State, plan: Plan) -> QatTrainer:
         """A trainer that goes on from `state`. `plan` differs from the first only at the dials."""
         base, job = self.ladders.base, self.ladders.base.job
         whole = {dial: getattr(plan[dial.layer], dial.side) for dial in self.dials.dials}
         chosen = {
-            n: self.ladders.weights(n, whole.get(Dial(n, "weight_bits"))) for n in base.learners
+            n: self.ladders.weights(n, whole.get(SearchedWidth(n, "weight_bits")))
+            for n in base.learners
         }
         lowered = replace(
             base.lowered,
             weight_bits={name: form.bits for name, (form, _) in chosen.items()},
             input_bits={
-                n: whole.get(Dial(n, "input_bits"), b) for n, b in base.lowered.input_bits.items()
+                n: whole.get(SearchedWidth(n, "input_bits"), b)
+                for n, b in base.lowered.input_bits.items()
             },
         )
         shapes = float_shapes(lowered.graph, job.example)
@@ -152,7 +162,7 @@ class FractionalTrainer:
             first={key: state[key] for key in base.first},
         )
 
-    def _blends(self, state: State) -> dict[Dial, Between]:
+    def _blends(self, state: State) -> dict[SearchedWidth, Between]:
         named = self.dials.named(state[WIDTHS])
         return {dial: between(width, self.dials.allowed(dial)) for dial, width in named.items()}
 
@@ -174,7 +184,9 @@ class FractionalTrainer:
             s: grown(base.activations[s], by, steps) for s, by in growths if s in base.activations
         }
 
-    def _share_slope(self, dial: Dial, slopes: Slopes, gaps: dict[str, Array]) -> float:
+    def _share_slope(
+        self, dial: SearchedWidth, slopes: LossGradients, gaps: dict[str, Array]
+    ) -> float:
         if dial.side == "input_bits":
             return slopes.shares.get(self.ladders.inputs[dial.layer], 0.0)
         if dial.layer not in slopes.weights:
@@ -191,7 +203,7 @@ _TAKEN = "glided"  # in a state: the steps so far
 
 
 @dataclass(frozen=True)
-class GlidingTrainer:
+class AnnealingTrainer:
     """A blend has finer levels than either of its widths. Taken away at once, they are missed."""
 
     searcher: FractionalTrainer
@@ -206,8 +218,10 @@ class GlidingTrainer:
     def start(self) -> State:
         return self.found | {_TAKEN: np.zeros((), np.int64)}
 
-    def step(self, state: State, lessons: Iterable[Lesson], pace: float) -> tuple[State, float]:
+    def step(
+        self, state: State, batches: Iterable[TrainingBatch], lr_factor: float
+    ) -> tuple[State, float]:
         taken = np.array(state[_TAKEN] + 1)
         widths = self.goal + (1 - taken / self.steps) * (self.found[WIDTHS] - self.goal)
-        state, loss = self.searcher.step(state | {WIDTHS: widths}, lessons, pace)
+        state, loss = self.searcher.step(state | {WIDTHS: widths}, batches, lr_factor)
         return state | {WIDTHS: widths, _TAKEN: taken}, loss

@@ -15,8 +15,8 @@ from onnxq.numerics.ranges import search_qparams
 from onnxq.numerics.weights import WeightQParams, choose_weight_qparams
 from onnxq.spec.model import Placement, Quantizer
 from onnxq.spec.plan import WeightBits, bits_per_weight
-from onnxq.train.fixed import FixedTrainer
-from onnxq.train.widths import Dials
+from onnxq.train.qat import QatTrainer
+from onnxq.train.widths import SearchSpace
 
 
 @dataclass(frozen=True)
@@ -27,7 +27,7 @@ class Rungs:
     activations: Mapping[str, Mapping[int, QParams]]  # of the input
 
     @classmethod
-    def of(cls, base: FixedTrainer, dials: Dials, gains: Fisher) -> "Rungs":
+    def of(cls, base: QatTrainer, dials: SearchSpace, gains: Fisher) -> "Rungs":
         job, graph = base.job, base.lowered.graph
         layers, scheme = find_layers(graph), job.scheme
         tensors = [layers[name].input for name, side in dials.dials if side == "input_bits"]
@@ -56,13 +56,13 @@ class Rungs:
 class Ladders:
     """At a layer's fitted width they are the fitted ones."""
 
-    base: FixedTrainer
+    base: QatTrainer
     placement: Placement  # in which each of `inputs` is a grid that one layer alone reads
     inputs: Mapping[str, Quantizer]
     rungs: Rungs
 
     @classmethod
-    def of(cls, base: FixedTrainer, rungs: Rungs) -> "Ladders":
+    def of(cls, base: QatTrainer, rungs: Rungs) -> "Ladders":
         layers = find_layers(base.lowered.graph)
         inputs = {
             name: Quantizer((layers[name].input,), bits)

@@ -10,8 +10,8 @@ from typing import Protocol
 from onnxq.data import Dataset
 from onnxq.data.dataset import generator
 from onnxq.progress import announce
-from onnxq.train.checkpoint import Checkpoint, Position, State, Watch
-from onnxq.train.objective import Lesson, Objective
+from onnxq.train.checkpoint import Checkpoint, PhaseProgress, State, Validator
+from onnxq.train.objective import Objective, TrainingBatch
 
 _WARM_UP = 0.05  # of the steps
 _SECONDS_BETWEEN_SAVES = 10.0
@@ -23,19 +23,21 @@ class Trainer(Protocol):
 
     @property
     def piece(self) -> int:
-        """The most samples in one lesson."""
+        """The most samples in one batch."""
 
     def start(self) -> State: ...
 
-    def step(self, state: State, lessons: Iterable[Lesson], pace: float) -> tuple[State, float]:
-        """Learn from one batch, at `pace` times the full learning rate. Returns its mean loss.
+    def step(
+        self, state: State, batches: Iterable[TrainingBatch], lr_factor: float
+    ) -> tuple[State, float]:
+        """Learn from one batch, at `lr_factor` times the full learning rate. Returns its mean loss.
 
-        A batch is several lessons where its samples cannot run together. `state` stays as it is.
+        A batch is several batches where its samples cannot run together. `state` stays as it is.
         """
 
 
 @dataclass(frozen=True)
-class Course:
+class TrainingRun:
     data: Dataset
     objective: Objective
     batch_size: int
@@ -57,7 +59,7 @@ class Course:
             skipped = 0
 
 
-def pace_at(step: int, steps: int, earlier: int = 0, later: int = 0) -> float:
+def lr_factor_at(step: int, steps: int, earlier: int = 0, later: int = 0) -> float:
     """Half a cosine down towards zero over all phases, and a short rise at the start of each."""
     total = earlier + steps + later
     rise = min(1.0, (step + 1) / (_WARM_UP * total))
@@ -66,25 +68,25 @@ def pace_at(step: int, steps: int, earlier: int = 0, later: int = 0) -> float:
 
 def train(
     trainer: Trainer,
-    course: Course,
+    course: TrainingRun,
     steps: int,
     phase: str,
-    watch: Watch | None = None,
+    watch: Validator | None = None,
     earlier: int = 0,
     later: int = 0,
-) -> Position:
+) -> PhaseProgress:
     """Take `steps` steps, or those that the checkpoint lacks. `phase` names them to the user.
 
     `earlier` and `later` count the steps of other phases, which share the schedule and the data.
     """
     start, per_epoch = trainer.start(), course.steps_per_epoch
-    at = course.checkpoint.position(phase, start, steps, watch) or Position(0, start)
+    at = course.checkpoint.position(phase, start, steps, watch) or PhaseProgress(0, start)
     between_checks = per_epoch * math.ceil(steps / per_epoch / _MOST_CHECKS)
     saved, batches = time.monotonic(), course.batches(earlier + at.step)
     while at.step < steps:
         epoch, index = divmod(at.step, per_epoch)
-        lessons = course.objective.lessons(next(batches), trainer.piece)
-        state, loss = trainer.step(at.state, lessons, pace_at(at.step, steps, earlier, later))
+        pieces = course.objective.batches(next(batches), trainer.piece)
+        state, loss = trainer.step(at.state, pieces, lr_factor_at(at.step, steps, earlier, later))
         mean = at.losses[epoch] + (loss - at.losses[epoch]) / (index + 1) if index else loss
         at = replace(at, step=at.step + 1, state=state, losses=(*at.losses[:epoch], mean))
         due = at.step == steps or at.step % between_checks == 0

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 import numpy as np
 import onnx
@@ -28,11 +28,10 @@ _LOGIT_POWER = 2.0
 _FINEST_LOGIT_STEP = 1 / 16
 
 
-@dataclass(frozen=True)
-class Lesson:
-    """Samples that run together, and what the model should make of them."""
+@dataclass(frozen=True, kw_only=True)
+class TrainingBatch(Batch):
+    """Its feed also holds the float model's random draws and discrete choices."""
 
-    batch: Batch  # its feed also holds the float model's random draws and discrete choices
     expected: Mapping[str, Array]  # the float model's outputs; empty where the labels are learned
 
 
@@ -46,18 +45,21 @@ class Teacher:
         self._program = as_program(job.graph, [*dict.fromkeys(job.samples.watched + self._pinned)])
         self._session = Session(self._program, arena=True)
 
-    def lessons(self, data: Dataset, piece: int, outputs: tuple[str, ...]) -> Iterator[Lesson]:
+    def batches(
+        self, data: Dataset, piece: int, outputs: tuple[str, ...]
+    ) -> Iterator[TrainingBatch]:
         if self._session.random:  # the draws must not depend on how many went before
             self._session = Session(self._program, arena=True)
         wanted = list(dict.fromkeys([*outputs, *self._pinned]))
         for batch in data.batches(piece):
             got = self._session.run(batch.feed, wanted) if wanted else {}
             feed = batch.feed | {name: got[name] for name in self._pinned}
-            yield Lesson(replace(batch, feed=feed), {name: got[name] for name in outputs})
+            expected = {name: got[name] for name in outputs}
+            yield TrainingBatch(feed, batch.labels, batch.count, batch.padding, expected=expected)
 
 
 @dataclass(frozen=True)
-class Aim:
+class LossSpec:
     """Where an output is a discrete choice, the loss reads the last float tensor before it."""
 
     loss: str  # "cross-entropy" on labels, or "kl", "kl+mse" or "mse" against the float model
@@ -69,21 +71,21 @@ class Aim:
     emphasis: Mapping[str, Array]  # on each channel of an output whose channels differ widely
 
     @classmethod
-    def of(cls, loss: str, job: Job, data: Dataset, teacher: Teacher) -> "Aim":
+    def of(cls, loss: str, job: Job, data: Dataset, teacher: Teacher) -> "LossSpec":
         """The one that `--loss` names."""
         outputs = tuple(job.samples.watched)
-        seen = list(teacher.lessons(data.take(_FIRST_LOOK), max(job.samples.counts), outputs))
-        firsts = [real_rows(lesson.expected[outputs[0]], lesson.batch) for lesson in seen]
-        (lone,) = teacher.lessons(data.take(1), 1, outputs)
+        seen = list(teacher.batches(data.take(_FIRST_LOOK), max(job.samples.counts), outputs))
+        firsts = [real_rows(batch.expected[outputs[0]], batch) for batch in seen]
+        (lone,) = teacher.batches(data.take(1), 1, outputs)
         classes = _steady_classes(
-            firsts, real_rows(lone.expected[outputs[0]], lone.batch), seen[0].batch.labels
+            firsts, real_rows(lone.expected[outputs[0]], lone), seen[0].labels
         )
-        if loss != "mse" and is_column(firsts[0], seen[0].batch.labels):
+        if loss != "mse" and is_column(firsts[0], seen[0].labels):
             raise InputError(
                 "The model gives one score per sample, as a binary classifier does, and training "
                 "on labels needs one for each class. Use --loss mse to learn the float outputs."
             )
-        batches = {name: [lesson.expected[name] for lesson in seen] for name in outputs}
+        batches = {name: [batch.expected[name] for batch in seen] for name in outputs}
         found = {name: _emphasis(job.samples.specs[name], batches[name]) for name in outputs}
         if loss == "auto" and not data.labelled and found[outputs[0]] is not None:
             loss = "mse"
@@ -106,36 +108,36 @@ class Aim:
 
 
 @dataclass(frozen=True)
-class Objective(Aim):
+class Objective(LossSpec):
     teacher: Teacher
 
-    def lessons(self, data: Dataset, piece: int) -> Iterator[Lesson]:
-        return self.teacher.lessons(data, piece, () if self.labelled else self.outputs)
+    def batches(self, data: Dataset, piece: int) -> Iterator[TrainingBatch]:
+        return self.teacher.batches(data, piece, () if self.labelled else self.outputs)
 
-    def weight(self, lesson: Lesson) -> float:
+    def weight(self, batch: TrainingBatch) -> float:
         """The samples that `measure` sums over, less the share of their labels that is ignored."""
-        labels = lesson.batch.labels if self.labelled else None
-        return lesson.batch.count * (1.0 if labels is None else float(np.mean(labels != IGNORED)))
+        labels = batch.labels if self.labelled else None
+        return batch.count * (1.0 if labels is None else float(np.mean(labels != IGNORED)))
 
-    def measure(self, got: Mapping[str, Array], lesson: Lesson) -> float:
+    def measure(self, got: Mapping[str, Array], batch: TrainingBatch) -> float:
         """The loss, summed over the samples."""
-        terms = [self._errors(name, got[name], lesson) for name in self.powers]
+        terms = [self._errors(name, got[name], batch) for name in self.powers]
         if self.classes:
-            terms.append(self._divergences(self.classes, got[self.outputs[0]], lesson))
-        return lesson.batch.count * sum(float(t.mean(dtype=np.float64)) for t in terms if t.size)
+            terms.append(self._divergences(self.classes, got[self.outputs[0]], batch))
+        return batch.count * sum(float(t.mean(dtype=np.float64)) for t in terms if t.size)
 
-    def _divergences(self, classes: Classes, output: Array, lesson: Lesson) -> Array:
+    def _divergences(self, classes: Classes, output: Array, batch: TrainingBatch) -> Array:
         """Of each row, from its label or from the float model's."""
-        values = real_rows(output, lesson.batch)
+        values = real_rows(output, batch)
         if self.labelled:
-            assert lesson.batch.labels is not None
-            return _cross_entropies(values, lesson.batch.labels, classes)
-        expected = real_rows(lesson.expected[self.outputs[0]], lesson.batch)
+            assert batch.labels is not None
+            return _cross_entropies(values, batch.labels, classes)
+        expected = real_rows(batch.expected[self.outputs[0]], batch)
         with np.errstate(invalid="ignore", over="ignore"):
             return classes.divergence(expected, values)
 
-    def _errors(self, name: str, output: Array, lesson: Lesson) -> Array:
-        values, expected = (real_rows(a, lesson.batch) for a in (output, lesson.expected[name]))
+    def _errors(self, name: str, output: Array, batch: TrainingBatch) -> Array:
+        values, expected = (real_rows(a, batch) for a in (output, batch.expected[name]))
         with np.errstate(invalid="ignore", over="ignore"):
             errors = np.where(np.isfinite(expected), values - expected, 0)  # a mask's -inf is none
             return np.square(errors) * self.emphasis.get(name, 1) / self.powers[name]
@@ -240,13 +242,13 @@ class LossNodes:
         names = [self.chances, *self.targets.values(), *self.shares.values()]
         return [tensor_info(name, np.float32) for name in names if name]
 
-    def feed(self, lesson: Lesson) -> dict[str, Array]:
-        feed, count = {}, lesson.batch.count
+    def feed(self, batch: TrainingBatch) -> dict[str, Array]:
+        feed, count = {}, batch.count
         if self.chances:
-            rows = _target_probabilities(self.objective, lesson)
+            rows = _target_probabilities(self.objective, batch)
             feed[self.chances] = rows * (count / max(len(rows), 1))
         for name, power in self.objective.powers.items():
-            expected = lesson.expected[name]
+            expected = batch.expected[name]
             finite = np.isfinite(expected)
             feed[self.targets[name]] = np.where(finite, expected, 0)
             share = self.objective.emphasis.get(name, 1) * count / max(expected.size, 1) / power
@@ -266,15 +268,15 @@ def _log_probabilities(output: Value, objective: Objective) -> Value:
     return rows.op("LogSoftmax")
 
 
-def _target_probabilities(objective: Objective, lesson: Lesson) -> Array:
+def _target_probabilities(objective: Objective, batch: TrainingBatch) -> Array:
     assert objective.classes is not None and objective.classes.axis is not None
-    axis, batch = objective.classes.axis, lesson.batch
+    axis = objective.classes.axis
     if objective.labelled:
         assert batch.labels is not None
         labels = np.resize(
             batch.labels, batch.labels.size * (batch.count + batch.padding) // batch.count
         )
         return labels[:, None] == np.arange(objective.shape[axis])
-    rows = objective.classes.last(lesson.expected[objective.outputs[0]])
+    rows = objective.classes.last(batch.expected[objective.outputs[0]])
     rows = rows.reshape(-1, objective.shape[axis])
     return rows if objective.classes.probabilities else softmax(rows, axis=1)

@@ -19,7 +19,7 @@ _HALVINGS = 40
 _PRICE_REACH = 1e6  # how far the price is sought, to either side of the gradients' own size
 
 
-class Dial(NamedTuple):
+class SearchedWidth(NamedTuple):
     """One width that is searched."""
 
     layer: str
@@ -42,21 +42,21 @@ def between(width: float, allowed: tuple[int, ...]) -> Between:
 
 
 @dataclass(frozen=True)
-class Dials:
+class SearchSpace:
     """Widths are an array with one value for each dial. All other widths stay as in `plan`."""
 
-    dials: tuple[Dial, ...]
+    dials: tuple[SearchedWidth, ...]
     plan: Plan
     budget: Budget
     lasting_share: float = 1.0  # of the loss that narrow weights cause, beside narrow inputs
 
-    def allowed(self, dial: Dial) -> tuple[int, ...]:
+    def allowed(self, dial: SearchedWidth) -> tuple[int, ...]:
         return self.budget.widths if dial.side == "weight_bits" else self.budget.input_widths
 
     def start(self) -> Array:
         return np.array([self._planned(dial) for dial in self.dials], np.float64)
 
-    def named(self, widths: Array) -> dict[Dial, float]:
+    def named(self, widths: Array) -> dict[SearchedWidth, float]:
         return dict(zip(self.dials, widths.tolist(), strict=True))
 
     def cost(self, widths: Array) -> float:
@@ -123,9 +123,9 @@ class Dials:
             layers.setdefault(name, {})[side] = width
         return {name: layers[name] for name in self.plan if name in layers}
 
-    def _both(self, name: str, named: Mapping[Dial, float]) -> list[float]:
-        dials = (Dial(name, "weight_bits"), Dial(name, "input_bits"))
+    def _both(self, name: str, named: Mapping[SearchedWidth, float]) -> list[float]:
+        dials = (SearchedWidth(name, "weight_bits"), SearchedWidth(name, "input_bits"))
         return [named[dial] if dial in named else self._planned(dial) for dial in dials]
 
-    def _planned(self, dial: Dial) -> float:
+    def _planned(self, dial: SearchedWidth) -> float:
         return mean_bits(getattr(self.plan[dial.layer], dial.side))

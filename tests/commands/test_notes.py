@@ -9,7 +9,7 @@ import onnxq
 from onnxq.commands import training
 from onnxq.commands.trained import progress_notes
 from onnxq.runtime.session import RuntimeFailure, Session
-from onnxq.train.checkpoint import Position, Score
+from onnxq.train.checkpoint import PhaseProgress, Score
 from tests.train.tasks import classifier, fixed_trainer, labelled, started, unlabelled
 
 QUICK = {"epochs": 1, "effort": "fast"}
@@ -38,7 +38,7 @@ def notes(result):
 def test_the_advice_follows_the_scores(scores, best, said):
     scores = tuple(Score(*score) for score in scores)
     kept = (None, None) if best is None else ({}, scores[best])
-    found = progress_notes(FIRST, Position(9, {}, (), scores, *kept), True, False)
+    found = progress_notes(FIRST, PhaseProgress(9, {}, (), scores, *kept), True, False)
     assert len(found) == bool(said) and said in " ".join(found)
 
 

@@ -132,7 +132,7 @@ def test_weights_that_mean_nothing_under_a_new_fit_train_again(release, steps_ta
 
 def test_a_model_that_stays_worse_than_the_run_had_says_so_every_time(monkeypatch):
     monkeypatch.setattr(pipeline, "equalize", shrink_channels)
-    monkeypatch.setattr(loop, "pace_at", lambda *_: 0.0)
+    monkeypatch.setattr(loop, "lr_factor_at", lambda *_: 0.0)
     for _ in range(2):
         assert "Check it before you use it." in " ".join(resumed("finetuned.onnx").notes)
 

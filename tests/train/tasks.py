@@ -12,8 +12,8 @@ from onnxq.graph.layers import find_layers
 from onnxq.job import build
 from onnxq.lower.equalize import equalize
 from onnxq.options.commands import FinetuneOptions
-from onnxq.train.fixed import FixedTrainer
-from onnxq.train.student import Rates
+from onnxq.train.parameters import Rates
+from onnxq.train.qat import QatTrainer
 from tests.support import normal, run, text_model
 
 CLASSES = 4
@@ -69,7 +69,7 @@ def fixed_trainer(model, data, lr=0.01, weight_decay=0.0, **options):
     conversion, course, _ = started(model, data, **options)
     start = build(conversion.job, conversion.choices.plan)
     rates = Rates(lr, 0.9, weight_decay)
-    return FixedTrainer.of(conversion.job, start, course.objective, rates), course, start
+    return QatTrainer.of(conversion.job, start, course.objective, rates), course, start
 
 
 DECIDERS = {
@@ -83,8 +83,8 @@ DECIDERS = {
     "onnxq.plan.allocator": "allocate",
     "onnxq.plan.defaults": "complete_plan",
     "onnxq.plan.losses": "estimate_losses",
-    "onnxq.train.fixed": "roomy_grids with_rate",
-    "onnxq.train.student": "measure_scales",
+    "onnxq.train.qat": "roomy_grids with_rate",
+    "onnxq.train.parameters": "measure_scales",
 }
 
 
@@ -111,6 +111,6 @@ def shrink_channels(lowered, *others):
 def after_steps(trainer, course, steps=4):
     state = trainer.start()
     for step in range(steps):
-        lessons = course.objective.lessons(course.data.shuffled(step).take(16), trainer.piece)
-        state, _ = trainer.step(state, lessons, 1.0)
+        batches = course.objective.batches(course.data.shuffled(step).take(16), trainer.piece)
+        state, _ = trainer.step(state, batches, 1.0)
     return state

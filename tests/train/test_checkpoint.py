@@ -9,13 +9,13 @@ from hypothesis import strategies as st
 
 from onnxq.errors import InputError
 from onnxq.plan.allocator import Losses
-from onnxq.train.checkpoint import Checkpoint, Position, Score, read_checkpoint
+from onnxq.train.checkpoint import Checkpoint, PhaseProgress, Score, read_checkpoint
 from tests.support import normal
 
 IDENTITY = {"model": "m", "data": "d", "--lr": "0.1"}
 STATE = {"a/b ü": normal(3, 4), "count": np.array(7), "codes": np.arange(5, dtype=np.int8)}
 BEST = {name: np.array(values + values) for name, values in STATE.items()}
-AT = Position(
+AT = PhaseProgress(
     7, STATE, (0.5, 0.1), (Score(float("inf")), Score(0.2, 90.0)), BEST, Score(0.2, 90.0), (3, 6)
 )
 
@@ -59,7 +59,7 @@ def test_a_position_reads_back(saved):
 def test_an_earlier_phase_is_kept_when_a_later_one_is_saved(saved, tmp_path):
     checkpoint = opened(rewritten(saved, tmp_path / "c", lambda _, data: data))
     assert checkpoint.position("Later", STATE, 10, None) is None
-    checkpoint.save("Later", Position(1, BEST, (1.0,)))
+    checkpoint.save("Later", PhaseProgress(1, BEST, (1.0,)))
     assert_reads_back(tmp_path / "c")
 
 

@@ -6,11 +6,11 @@ from onnxq.graph.save import save_model
 from onnxq.job import build
 from onnxq.plan.budget import Budget
 from onnxq.spec.plan import WIDTHS, LayerPlan
-from onnxq.train.fixed import FixedTrainer
-from onnxq.train.fractional import FractionalTrainer, GlidingTrainer
+from onnxq.train.fractional import AnnealingTrainer, FractionalTrainer
 from onnxq.train.ladders import Ladders, Rungs
-from onnxq.train.student import Rates
-from onnxq.train.widths import Dial, Dials
+from onnxq.train.parameters import Rates
+from onnxq.train.qat import QatTrainer
+from onnxq.train.widths import SearchedWidth, SearchSpace
 from tests.support import normal, run, text_model
 from tests.train.tasks import after_steps, classifier, labelled, started
 
@@ -22,9 +22,11 @@ def searcher(model, data):
     conversion, course, _ = started(model, data, effort="fast")
     job, plan = conversion.job, dict.fromkeys(conversion.choices.plan, LayerPlan(3, 3))
     start = build(job, plan)
-    base = FixedTrainer.of(job, start, course.objective, Rates(0.01, 0.9, 0))
+    base = QatTrainer.of(job, start, course.objective, Rates(0.01, 0.9, 0))
     budget = Budget("bitops", 10**9, dict.fromkeys(plan, 1), WIDTHS, WIDTHS)
-    dials = Dials(tuple(Dial(name, side) for name in plan for side in SIDES), plan, budget)
+    dials = SearchSpace(
+        tuple(SearchedWidth(name, side) for name in plan for side in SIDES), plan, budget
+    )
     return FractionalTrainer(
         Ladders.of(base, Rungs.of(base, dials, start.fisher)), dials, 13
     ), course
@@ -61,10 +63,10 @@ def test_the_saved_model_is_the_interpolation_formula(one_layer, tmp_path):
 
 def test_the_widths_gradient_is_that_of_the_loss(one_layer):
     trainer, course = one_layer
-    lessons = list(course.objective.lessons(course.data, 32))
+    batches = list(course.objective.batches(course.data, 32))
 
     def stepped(widths):
-        return trainer.step(trainer.start() | {"widths": widths}, lessons, 1.0)
+        return trainer.step(trainer.start() | {"widths": widths}, batches, 1.0)
 
     widths = np.array([2.5, 3.5])
     gradient = stepped(widths)[0]["mean widths"] / (1 - 0.9) / len(course.data)
@@ -110,6 +112,6 @@ def test_widths_by_channel_take_each_channel_from_its_own_width(one_layer):
 def test_widths_glide_evenly_to_whole_ones(one_layer):
     trainer, course = one_layer
     found = trainer.start() | {"widths": np.array([2.5, 4.25])}
-    glider = GlidingTrainer(trainer, found, np.array([3.0, 4.0]), 4)
+    glider = AnnealingTrainer(trainer, found, np.array([3.0, 4.0]), 4)
     assert after_steps(glider, course, 2)["widths"].tolist() == [2.75, 4.125]
     assert after_steps(glider, course, 4)["widths"].tolist() == [3, 4]

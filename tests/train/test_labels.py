@@ -79,7 +79,7 @@ def test_ignored_positions_count_in_neither_the_loss_nor_its_gradient():
     data = tagged(15)  # so few that all are trained on
     trainer, course, _ = fixed_trainer(TAGGER, data)
     setting, counted = trainer.setting(trainer.start()), data["labels"] != -100
-    slopes = trainer.finder.find(setting, course.objective.lessons(course.data, 4))
+    slopes = trainer.finder.find(setting, course.objective.batches(course.data, 4))
     x, labels = data["x"][counted], data["labels"][counted]
     logs = log_softmax(x @ setting.weights["tag"] + setting.biases.get("tag", 0), 1)
     assert slopes.loss == pytest.approx(-logs[np.arange(len(x)), labels].mean(), rel=0.02)

@@ -3,8 +3,8 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from onnxq.train.checkpoint import Score, Watch
-from onnxq.train.loop import pace_at, train
+from onnxq.train.checkpoint import Score, Validator
+from onnxq.train.loop import lr_factor_at, train
 from tests.train.tasks import classifier, labelled, started
 
 
@@ -19,8 +19,8 @@ class Counter:
     def start(self):
         return {"steps": np.array(0)}
 
-    def step(self, state, lessons, pace):
-        self.batches.append([x for lesson in lessons for x in lesson.batch.feed["x"][:, 0, 0, 0]])
+    def step(self, state, batches, lr_factor):
+        self.batches.append([x for batch in batches for x in batch.feed["x"][:, 0, 0, 0]])
         return {"steps": state["steps"] + 1}, float(state["steps"])
 
 
@@ -61,14 +61,16 @@ def test_phases_that_split_an_epoch_share_out_its_samples(course):
 )
 def test_the_best_state_is_kept_if_it_is_no_worse_than_the_first(course, scores, kept):
     first = Score(1.0, scores[0].top1)
-    watch = Watch(lambda state: int(state["steps"]), lambda steps: scores[steps // 3 - 1], first)
+    watch = Validator(
+        lambda state: int(state["steps"]), lambda steps: scores[steps // 3 - 1], first
+    )
     end = train(Counter(), course, 9, "Training", watch)
     assert (end.best and end.best["steps"]) == kept
 
 
 def test_the_pace_rises_and_then_falls_through_both_phases():
-    whole = [pace_at(step, 100) for step in range(100)]
+    whole = [lr_factor_at(step, 100) for step in range(100)]
     assert whole[0] == 0.2 and np.argmax(whole) == 4 and 0 < whole[-1] < 0.001
     assert whole[50] == pytest.approx(0.5)
-    assert [pace_at(step, 30, later=70) for step in range(30)] == whole[:30]
-    assert [pace_at(step, 70, earlier=30) for step in range(4, 70)] == whole[34:]
+    assert [lr_factor_at(step, 30, later=70) for step in range(30)] == whole[:30]
+    assert [lr_factor_at(step, 70, earlier=30) for step in range(4, 70)] == whole[34:]

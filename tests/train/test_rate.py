@@ -2,7 +2,7 @@ from dataclasses import replace
 
 import pytest
 
-from onnxq.train.fixed import with_rate
+from onnxq.train.qat import with_rate
 from tests.train.tasks import classifier, fixed_trainer, unlabelled
 
 

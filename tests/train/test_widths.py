@@ -6,11 +6,11 @@ from hypothesis import strategies as st
 from onnxq.plan.allocator import Losses
 from onnxq.plan.budget import Budget
 from onnxq.spec.plan import WIDTHS, LayerPlan
-from onnxq.train.widths import Dial, Dials, between
+from onnxq.train.widths import SearchedWidth, SearchSpace, between
 
 PLAN = {"a": LayerPlan(4, 4), "b": LayerPlan(4, 4)}
-DIALS = Dials(
-    tuple(Dial(name, side) for name in PLAN for side in ("weight_bits", "input_bits")),
+DIALS = SearchSpace(
+    tuple(SearchedWidth(name, side) for name in PLAN for side in ("weight_bits", "input_bits")),
     PLAN,
     Budget("bitops", 16 * 400, {"a": 100, "b": 300}, WIDTHS, WIDTHS),
 )
@@ -44,7 +44,9 @@ def test_a_step_keeps_the_budget_and_its_rate(gradient):
 def test_widths_settle_where_the_loss_is_least():
     """With loss Σ c × 4^-width and equal costs, the widths differ by log4 of the c's ratio."""
     budget = Budget("average_bits", 800, {"a": 100, "b": 100}, WIDTHS)
-    dials = Dials((Dial("a", "weight_bits"), Dial("b", "weight_bits")), PLAN, budget)
+    dials = SearchSpace(
+        (SearchedWidth("a", "weight_bits"), SearchedWidth("b", "weight_bits")), PLAN, budget
+    )
     widths = dials.start()
     for _ in range(100):
         slope = -np.array([64, 1]) * 4.0**-widths
@@ -64,7 +66,9 @@ def test_a_width_with_no_gradient_stays():
 def test_rounding_goes_to_the_nearest_and_measurements_decide_close_calls(widths, frailty, rounded):
     """`frailty` is the measured loss of layer a over that of b. At 4, they would tie."""
     budget = Budget("average_bits", 800, {"a": 100, "b": 100}, WIDTHS)
-    dials = Dials((Dial("a", "weight_bits"), Dial("b", "weight_bits")), PLAN, budget)
+    dials = SearchSpace(
+        (SearchedWidth("a", "weight_bits"), SearchedWidth("b", "weight_bits")), PLAN, budget
+    )
     measured = {n: {b: size * 4.0**-b for b in WIDTHS} for n, size in (("a", frailty), ("b", 1))}
     losses = dials.rounding_losses(np.array(widths), Losses(measured, {}, {})).weights
     assert min(range(2, 7), key=lambda b: losses["a"][b] + losses["b"][8 - b]) == rounded

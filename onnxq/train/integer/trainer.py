@@ -12,13 +12,13 @@ from onnxq.job import Job
 from onnxq.runtime.session import Session
 from onnxq.spec.model import QuantizedModel
 from onnxq.train.checkpoint import State
-from onnxq.train.fixed import FixedTrainer, Footing, with_rate
 from onnxq.train.integer.state import RATE_FRACTION, RATES, Frame, model_state, quantization_of
 from onnxq.train.integer.state_file import Recipe
 from onnxq.train.integer.step import build_step, next_name
-from onnxq.train.loop import Course
-from onnxq.train.objective import Lesson, Objective
-from onnxq.train.student import Rates, Scale
+from onnxq.train.loop import TrainingRun
+from onnxq.train.objective import Objective, TrainingBatch
+from onnxq.train.parameters import Rates, Scale
+from onnxq.train.qat import Footing, QatTrainer, with_rate
 
 _BOLDNESS = 2.5  # the default learning rate, as a multiple of float training's
 
@@ -42,11 +42,11 @@ class IntegerFooting(Footing):
 
 
 def first_footing(
-    job: Job, start: QuantizedModel, course: Course, rates: Rates, recipe: Recipe | None = None
+    job: Job, start: QuantizedModel, course: TrainingRun, rates: Rates, recipe: Recipe | None = None
 ) -> IntegerFooting:
     footing = Footing.of(job, start, course.objective)
     if rates.lr is None:
-        usual = with_rate(FixedTrainer.on(job, footing, course.objective, rates), course).lr
+        usual = with_rate(QatTrainer.on(job, footing, course.objective, rates), course).lr
         rates = replace(rates, lr=_BOLDNESS * usual)
     frame = Frame(start.lowered, start.placement, job.scheme)
     state = run_state(rates, course.seed) | model_state(frame, footing.model.encodings)
@@ -79,26 +79,26 @@ class IntegerTrainer:
     def start(self) -> State:
         return self._start
 
-    def step(self, state: State, lessons: Iterable[Lesson], pace: float) -> tuple[State, float]:
+    def step(
+        self, state: State, batches: Iterable[TrainingBatch], lr_factor: float
+    ) -> tuple[State, float]:
         rate = state["state.learning_rate"]
-        paced = {"state.learning_rate": np.array(round(int(rate) * pace), np.int32)}
-        results = self._session.run(self._feed(list(lessons)) | state | paced)
+        paced = {"state.learning_rate": np.array(round(int(rate) * lr_factor), np.int32)}
+        results = self._session.run(self._feed(list(batches)) | state | paced)
         following = {name: results[next_name(name)] for name in state}
         return following | {"state.learning_rate": rate}, float(results["loss"])
 
     def quantization(self, state: State) -> QuantizedModel:
         return quantization_of(self._frame, state)
 
-    def _feed(self, lessons: list[Lesson]) -> Feed:
+    def _feed(self, batches: list[TrainingBatch]) -> Feed:
         """One batch, without the rows that filled a fixed batch size."""
         feed = {
-            spec.name: _joined(spec, [x.batch.feed[spec.name][: x.batch.count] for x in lessons])
+            spec.name: _joined(spec, [x.feed[spec.name][: x.count] for x in batches])
             for spec in self.model.inputs
         }
         for spec, output in zip(self.model.targets, self._objective.outputs, strict=True):
-            parts = [
-                np.asarray(x.expected.get(output, x.batch.labels), spec.dtype) for x in lessons
-            ]
+            parts = [np.asarray(x.expected.get(output, x.labels), spec.dtype) for x in batches]
             feed[spec.name] = np.concatenate(parts).reshape(-1, *_sample_shape(spec))
         return feed
 

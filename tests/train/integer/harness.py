@@ -14,7 +14,7 @@ from onnxq.options.commands import FinetuneOptions
 from onnxq.train.integer.frames import check_layers
 from onnxq.train.integer.tensors import Graph, Tensor
 from onnxq.train.integer.trainer import IntegerTrainer, first_footing
-from onnxq.train.student import Rates
+from onnxq.train.parameters import Rates
 from tests.support import normal, run, text_model
 
 
@@ -76,14 +76,14 @@ class Run:
             conversion, course, start, IntegerTrainer(conversion.job, footing, course.objective)
         )
 
-    def lessons(self):
-        return list(self.course.objective.lessons(self.course.data, len(self.course.data)))
+    def batches(self):
+        return list(self.course.objective.batches(self.course.data, len(self.course.data)))
 
     def step(self, state=None):
-        return self.trainer.step(state or self.trainer.start(), self.lessons(), 1.0)
+        return self.trainer.step(state or self.trainer.start(), self.batches(), 1.0)
 
     def trained(self, steps, state=None):
-        state, lessons = state or self.trainer.start(), self.lessons()
+        state, batches = state or self.trainer.start(), self.batches()
         for done in range(steps):
-            state, _ = self.trainer.step(state, lessons, 1 - done / steps)
+            state, _ = self.trainer.step(state, batches, 1 - done / steps)
         return state

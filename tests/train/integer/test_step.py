@@ -107,12 +107,12 @@ def float_gradients(run):
     inputs, outputs = [value_info(t) for t in graph.inputs], objective.outputs
     backprop = Backprop(Builder.holding(graph), inputs, outputs, list(tensors.values()), threads=1)
     totals = dict.fromkeys(tensors, 0.0)
-    for lesson in run.lessons():
-        logits = objective.teacher._session.run(lesson.batch.feed)[outputs[0]]
-        hot = np.eye(3)[lesson.batch.labels]
+    for batch in run.batches():
+        logits = objective.teacher._session.run(batch.feed)[outputs[0]]
+        hot = np.eye(3)[batch.labels]
         chances = np.exp(logits) / np.exp(logits).sum(1, keepdims=True)
         seed = -hot / logits if objective.classes.probabilities else chances - hot
-        found, _ = backprop.run(lesson.batch.feed, {outputs[0]: seed})
+        found, _ = backprop.run(batch.feed, {outputs[0]: seed})
         totals = {key: totals[key] + found[name] for key, name in tensors.items()}
     return totals
 
@@ -129,7 +129,7 @@ def written_loss(run, state):
 
 @pytest.mark.parametrize("name", MODELS)
 def test_a_step_sees_the_written_models_loss_and_goes_the_float_gradients_way(name, monkeypatch):
-    monkeypatch.setattr("onnxq.train.fixed.measure_scales", lambda *_: {})  # no centring
+    monkeypatch.setattr("onnxq.train.qat.measure_scales", lambda *_: {})  # no centring
     run = Run.of(MODELS[name], samples_for(MODELS[name]))
     onnx.checker.check_model(run.trainer.model.program.embedded(), full_check=True)
     state, loss = run.step()

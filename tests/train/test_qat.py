@@ -13,7 +13,7 @@ from onnxq.numerics.qparams import as_fixed_point
 from onnxq.runtime.session import Session
 from onnxq.spec.plan import LayerPlan, PerWeight
 from onnxq.spec.plan_file import save_plan
-from onnxq.train.fake_quantization import Simulation
+from onnxq.train.fake_quantization import FakeQuantGraph
 from tests.random_graphs import random_models
 from tests.support import normal, run, text_model
 from tests.train.tasks import after_steps, classifier, fixed_trainer, labelled
@@ -30,7 +30,7 @@ SCHEMES = [
 
 def simulated(trainer, state, feed, names):
     setting = trainer.setting(state)
-    model = Simulation(trainer.lowered.graph, trainer.placement, setting)
+    model = FakeQuantGraph(trainer.lowered.graph, trainer.placement, setting)
     numbers = model.feed(setting)
     inputs = [*trainer.job.samples.declared, *(tensor_info(name, np.float32) for name in numbers)]
     return Session(model.builder.finish(inputs, names)).run(feed | numbers)
@@ -138,7 +138,7 @@ def test_a_step_leaves_its_state_alone():
     trainer, course, _ = fixed_trainer(classifier(), labelled(48))
     state = after_steps(trainer, course, 1)
     kept = {name: values.copy() for name, values in state.items()}
-    new, _ = trainer.step(state, course.objective.lessons(course.data, 16), 1.0)
+    new, _ = trainer.step(state, course.objective.batches(course.data, 16), 1.0)
     for name, values in kept.items():
         np.testing.assert_array_equal(state[name], values)
         assert (new[name].dtype, new[name].shape) == (values.dtype, values.shape)
@@ -152,5 +152,5 @@ def test_a_bias_that_rounds_to_zero_and_is_not_stored_still_trains():
     rows = learner.form.layer.rows(trainer.setting(state).weights["only"])
     state["offset only"] = rows @ learner.scale.centre
     assert trainer.quantization(state).encodings.layers["only"].bias is None
-    new, _ = trainer.step(state, course.objective.lessons(course.data, 12), 1.0)
+    new, _ = trainer.step(state, course.objective.batches(course.data, 12), 1.0)
     assert (new["offset only"] != state["offset only"]).all()

@@ -26,7 +26,7 @@ from onnxq.numerics.qparams import SMALLEST_SCALE, QParams, ScaleForm
 from onnxq.numerics.weights import WeightQParams
 from onnxq.spec.model import Lowered, QuantizedWeights, Quantizer
 from onnxq.train.checkpoint import State
-from onnxq.train.fake_quantization import Setting, Slopes
+from onnxq.train.fake_quantization import FakeQuantValues, LossGradients
 
 # Runs are short, and after drift the gradient changes fast. So its size is soon forgotten, and a
 # share of each step follows the newest gradient, where momentum alone would lag and overshoot.
@@ -239,7 +239,7 @@ class Learner:
         biased = self.fitted.bias is not None
         return encode(form, lattice, self.numbers(state), self.scale.centre, biased)
 
-    def centred(self, slopes: Slopes) -> tuple[Array, Array]:
+    def centred(self, slopes: LossGradients) -> tuple[Array, Array]:
         """The gradients of the real weights, as rows, and of the offset."""
         layer = self.form.layer
         rows = layer.rows(slopes.weights[layer.name])
@@ -247,7 +247,7 @@ class Learner:
         offset = bias.reshape(layer.groups, -1, 1)
         return rows - offset * self.scale.centre.mT, offset
 
-    def gradients(self, setting: Setting, slopes: Slopes) -> dict[str, Array]:
+    def gradients(self, setting: FakeQuantValues, slopes: LossGradients) -> dict[str, Array]:
         layer, tied = self.form.layer, self.form.rules.tied
         rows, offset = self.centred(slopes)
         gain = np.einsum("gcw,gcw->gc", rows, layer.rows(setting.weights[layer.name]))
@@ -290,8 +290,8 @@ def learn(
     state: State,
     learners: Sequence[tuple[Learner, WeightQParams]],
     quantizers: Sequence[Quantizer],
-    setting: Setting,
-    slopes: Slopes,
+    setting: FakeQuantValues,
+    slopes: LossGradients,
     rates: Rates,
     lr: float,
     others: Mapping[str, Array],

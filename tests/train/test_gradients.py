@@ -5,7 +5,7 @@ import pytest
 from scipy.special import softmax
 
 from onnxq.spec.model import Placement
-from onnxq.train.fake_quantization import SlopeFinder
+from onnxq.train.fake_quantization import BackwardPass
 from tests.support import normal, text_model
 from tests.train.tasks import classifier, fixed_trainer, labelled, unlabelled
 
@@ -27,16 +27,16 @@ TWO_OUTPUTS = {"head": "y = Identity(z)\n u = Tanh(c)", "result": "float[N,4] y,
 def test_the_gradient_is_that_of_the_reported_loss(model, data, loss):
     trainer, course, _ = fixed_trainer(model, data, weight_bits=2, loss=loss, effort="fast")
     setting = replace(trainer.setting(trainer.start()), quantizers={})
-    smooth = SlopeFinder(
+    smooth = BackwardPass(
         trainer.lowered.graph, Placement({}, {}), setting, course.objective, trainer.job.samples
     )
-    lessons = list(course.objective.lessons(course.data.take(10), 4))
+    batches = list(course.objective.batches(course.data.take(10), 4))
     # The last piece of a fixed batch is two samples, twice each.
-    slopes = smooth.find(setting, lessons)
+    slopes = smooth.find(setting, batches)
     for name, gradient in slopes.weights.items():
         step = 3e-3 * gradient / np.linalg.norm(gradient)
         up, down = (
-            smooth.find(replace(setting, weights=setting.weights | {name: moved}), lessons).loss
+            smooth.find(replace(setting, weights=setting.weights | {name: moved}), batches).loss
             for moved in (setting.weights[name] + step, setting.weights[name] - step)
         )
         assert 10 * (up - down) / 2 == pytest.approx(np.vdot(gradient, step), rel=0.03)
@@ -51,7 +51,7 @@ def test_a_quantizer_passes_gradients_straight_through_and_learns_its_step():
     ((quantizer, blend),) = setting.quantizers.items()
     qparams = replace(blend.lower, scale=0.25, zero_point=3, bits=3)
     setting = replace(setting, quantizers={quantizer: replace(blend, lower=qparams)})
-    slopes = trainer.finder.find(setting, course.objective.lessons(course.data, 12))
+    slopes = trainer.finder.find(setting, course.objective.batches(course.data, 12))
 
     x, w = data["x"], setting.weights["only"]
     read = np.clip(np.rint(x / 0.25), -3, 4) * 0.25

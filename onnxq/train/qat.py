@@ -17,11 +17,16 @@ from onnxq.numerics.weights import WeightQParams
 from onnxq.runtime.session import Session
 from onnxq.spec.model import Encodings, Lowered, Placement, QuantizedModel, Quantizer
 from onnxq.train.checkpoint import State
-from onnxq.train.fake_quantization import Blend, Setting, Simulation, SlopeFinder, Slopes
-from onnxq.train.loop import Course
-from onnxq.train.objective import Lesson, Objective
-from onnxq.train.stored import StoredModel
-from onnxq.train.student import (
+from onnxq.train.fake_quantization import (
+    BackwardPass,
+    Blend,
+    FakeQuantGraph,
+    FakeQuantValues,
+    LossGradients,
+)
+from onnxq.train.loop import TrainingRun
+from onnxq.train.objective import Objective, TrainingBatch
+from onnxq.train.parameters import (
     RANGES,
     Learner,
     Rates,
@@ -33,6 +38,7 @@ from onnxq.train.student import (
     real_bias,
     with_moments,
 )
+from onnxq.train.stored import StoredModel
 
 
 def roomy_grids(
@@ -73,7 +79,7 @@ class Footing:
 
 
 @dataclass(frozen=True)
-class FixedTrainer:
+class QatTrainer:
     job: Job
     objective: Objective
     rates: Rates
@@ -88,12 +94,12 @@ class FixedTrainer:
     @classmethod
     def of(
         cls, job: Job, start: QuantizedModel, objective: Objective, rates: Rates
-    ) -> "FixedTrainer":
+    ) -> "QatTrainer":
         """A trainer whose first state is the model `start`."""
         return cls.on(job, Footing.of(job, start, objective), objective, rates)
 
     @classmethod
-    def on(cls, job: Job, footing: Footing, objective: Objective, rates: Rates) -> "FixedTrainer":
+    def on(cls, job: Job, footing: Footing, objective: Objective, rates: Rates) -> "QatTrainer":
         start, scales = footing.model, footing.scales
         lowered, placement, encodings = start.lowered, start.placement, start.encodings
         layers, activations = find_layers(lowered.graph), encodings.activations
@@ -130,10 +136,10 @@ class FixedTrainer:
         return max(self.job.samples.counts)
 
     @cached_property
-    def finder(self) -> SlopeFinder:
+    def finder(self) -> BackwardPass:
         like = self.setting(self.start())
         graph, samples = self.lowered.graph, self.job.samples
-        return SlopeFinder(graph, self.placement, like, self.objective, samples)
+        return BackwardPass(graph, self.placement, like, self.objective, samples)
 
     @property
     def lr(self) -> float:
@@ -156,11 +162,13 @@ class FixedTrainer:
     def start(self) -> State:
         return with_moments(self.first | {RANGES: np.zeros(len(self.activations), np.float32)})
 
-    def step(self, state: State, lessons: Iterable[Lesson], pace: float) -> tuple[State, float]:
+    def step(
+        self, state: State, batches: Iterable[TrainingBatch], lr_factor: float
+    ) -> tuple[State, float]:
         setting = self.setting(state)
-        slopes = self.finder.find(setting, lessons)
+        slopes = self.finder.find(setting, batches)
         layers = [(learner, self.lattices[name]) for name, learner in self.learners.items()]
-        lr = pace * self.lr
+        lr = lr_factor * self.lr
         return learn(
             state, layers, [*self.activations], setting, slopes, self.rates, lr, {}
         ), slopes.loss
@@ -180,7 +188,7 @@ class FixedTrainer:
     def first_model(self) -> QuantizedModel:
         return self.quantization(self.start())
 
-    def setting(self, state: State) -> Setting:
+    def setting(self, state: State) -> FakeQuantValues:
         """The real values of the very codes that would be written."""
         encodings = self.quantization(state).encodings
         weights, biases = {}, {}
@@ -189,7 +197,7 @@ class FixedTrainer:
             qparams = encodings.input_qparams(self.placement, name)
             if self.learners[name].fitted.bias is not None:
                 biases[name] = real_bias(encoded, qparams.scale if qparams else None)
-        return Setting(
+        return FakeQuantValues(
             weights, biases, {quantizer: Blend(g) for quantizer, g in encodings.activations.items()}
         )
 
@@ -201,20 +209,20 @@ _SHARE_WITH_LABELS, _SHARE_WITHOUT = 0.6, 0.35
 _HIGHEST_RATE = 0.02
 
 
-def with_rate(trainer: FixedTrainer, course: Course) -> FixedTrainer:
+def with_rate(trainer: QatTrainer, course: TrainingRun) -> QatTrainer:
     """The trainer, with a learning rate if the user gave none."""
     if trainer.rates.lr is not None:
         return trainer
     return replace(trainer, rates=replace(trainer.rates, lr=_choose_rate(trainer, course)))
 
 
-def _choose_rate(trainer: FixedTrainer, course: Course) -> float:
+def _choose_rate(trainer: QatTrainer, course: TrainingRun) -> float:
     """A share of the rate at which a step moves the outputs as far as their targets are."""
     state, objective = trainer.start(), course.objective
     data = course.data.take(_SAMPLES)
     setting = trainer.setting(state)
-    slopes = trainer.finder.find(setting, objective.lessons(data, trainer.piece))
-    model = Simulation(
+    slopes = trainer.finder.find(setting, objective.batches(data, trainer.piece))
+    model = FakeQuantGraph(
         trainer.lowered.graph,
         Placement({}, {}),
         replace(setting, quantizers={}),
@@ -230,16 +238,18 @@ def _choose_rate(trainer: FixedTrainer, course: Course) -> float:
     )
     distance = replace(objective, loss="kl") if objective.labelled else objective
     moved = 0.0
-    for lesson in objective.lessons(data, trainer.piece):
-        before, after = (session.run(lesson.batch.feed | feed) for feed in feeds)
-        moved += distance.measure(after, Lesson(lesson.batch, before)) / len(data)
+    for batch in objective.batches(data, trainer.piece):
+        before, after = (session.run(batch.feed | feed) for feed in feeds)
+        moved += distance.measure(after, replace(batch, expected=before)) / len(data)
     reach = _TRIAL_RATE * math.sqrt(max(slopes.loss, 0) / moved) if moved > 0 else 0.0
     share = _SHARE_WITH_LABELS if objective.labelled else _SHARE_WITHOUT
     rate = share * reach * math.sqrt(min(course.batch_size / _SAMPLES, 1))
     return min(rate, _HIGHEST_RATE) if math.isfinite(rate) else 0.0
 
 
-def _nudged(trainer: FixedTrainer, state: State, setting: Setting, slopes: Slopes) -> Setting:
+def _nudged(
+    trainer: QatTrainer, state: State, setting: FakeQuantValues, slopes: LossGradients
+) -> FakeQuantValues:
     """After a first step at the trial rate, unrounded."""
     weights, biases = dict(setting.weights), dict(setting.biases)
     for name in slopes.weights:
@@ -250,4 +260,4 @@ def _nudged(trainer: FixedTrainer, state: State, setting: Setting, slopes: Slope
         weights[name] = weights[name] + layer.from_rows(change)
         if name in biases:
             biases[name] = biases[name] + (move.offset - change @ learner.scale.centre).reshape(-1)
-    return Setting(weights, biases, {})
+    return FakeQuantValues(weights, biases, {})
