@@ -1,5 +1,10 @@
-"""The table of what each op is. Other modules ask it, and keep no lists of op names."""
+"""The table of what each op is. Other modules ask it, and keep no lists of op names.
 
+To add an op, put its name in the row that describes it, or add a row. An op that is not listed
+runs in float, and a large constant that it reads is stored small if it looks like learned weights.
+"""
+
+from collections.abc import Callable
 from dataclasses import dataclass
 from enum import Enum, auto
 
@@ -7,107 +12,139 @@ import onnx_graphsurgeon as gs
 
 
 class Kernel(Enum):
-    """How an op that is not a layer works on integer codes."""
+    """How an op that is not a layer works on quantized values."""
 
     FLOAT = auto()  # it does not
-    MOVES = auto()  # it only moves or picks values of its first input: the grid passes through
-    CLAMPS = auto()  # a grid's own range does its work
-    COMPUTES = auto()  # it has an integer kernel, and its output has a grid of its own
-    GATES = auto()  # piecewise linear, and made of clipped codes
+    MOVES = auto()  # it moves or picks values of its first input, and keeps their qparams
+    CLAMPS = auto()  # the quantizer's own range does its work
+    COMPUTES = auto()  # it has an integer kernel, and its output has qparams of its own
+    GATES = auto()  # it is piecewise linear, and is made by clipping quantized values
+
+
+class Writes(Enum):
+    """What an op's integer kernel can write."""
+
+    QUANTIZED = auto()
+    FLOAT = auto()
+    EITHER = auto()
 
 
 @dataclass(frozen=True)
 class Op:
+    # Layers
     weights: tuple[int, ...] = ()  # the operands that may hold a layer's weights
     product: bool = False  # a convolution or a matrix product
+    convolves: bool = False  # it slides a kernel, and has its channels on axis 1
+    lookup: bool = False  # its weights are a table, of which it picks rows
     weighted: tuple[int, ...] = ()  # operands that are weights, in a form that only the op knows
     exact: bool = False  # its large operands are positions or angles, and never weights
+    # Integer arithmetic
     kernel: Kernel = Kernel.FLOAT
-    elementwise: bool = False
-    # Each channel is handled alone, and f(s * x) = s * f(x) for s > 0.
-    homogeneous: bool = False
-    random: bool = False
-    chooses: bool = False  # a small change of its input can pick other values or sizes
-    reduces: bool = False  # over the axes that it is given
-    discrete: bool = False  # the smallest change in its input can make its result jump
-    shape_only: bool = False  # reads no values
+    writes: Writes = Writes.QUANTIZED
     quantized: bool = False  # found only in models that are already quantized
+    # What it does to values
+    elementwise: bool = False
+    homogeneous: bool = False  # it handles each channel alone, and f(s × x) = s × f(x) for s > 0
+    affine: bool = False  # with constants for its other operands, it scales and shifts
+    gain_axis: int | None = None  # a normalization: its operands 1 and 2 lie along this axis
+    copies: bool = False  # it hands on the same values, perhaps in another type
+    squashes: bool = False  # its results run from 0 to 1
+    softmax: bool = False  # its input holds logits along its `axis`
+    discrete: bool = False  # the smallest change in its input can make its result jump
+    chooses: bool = False  # a small change in its input can pick other values or sizes
+    random: bool = False
+    # What it does to shapes
+    reshapes: bool = False  # it leaves every value where it is in memory
+    reduces: bool = False  # over the axes that it is given
+    shape_only: bool = False  # it reads no values
+    sizing: range = range(0)  # the operands whose values decide the shape of its result
 
 
-def _rows(names: str, op: Op) -> dict[str, Op]:
-    return dict.fromkeys(names.split(), op)
+_ALL, _AFTER_FIRST, _SECOND = range(2**31), range(1, 2**31), range(1, 2)
 
-
-_TABLE: dict[str, Op] = {
-    **_rows("Conv ConvTranspose Gemm", Op(weights=(1,), product=True)),
-    "MatMul": Op(weights=(1, 0), product=True),
+# The ops of a row are parted by spaces. Outside the standard domain, an op is `domain.Op`.
+ROWS = {
+    # Layers
+    "Conv": Op(weights=(1,), product=True, convolves=True),
+    "ConvTranspose": Op(weights=(1,), product=True, convolves=True, writes=Writes.EITHER),
+    "Gemm": Op(weights=(1,), product=True, writes=Writes.EITHER),
+    "MatMul": Op(weights=(1, 0), product=True, writes=Writes.FLOAT),
+    "Gather": Op(weights=(0,), lookup=True),
+    "GRU LSTM RNN": Op(weights=(1, 2)),
+    # Other ops whose large operands are, or are not, weights
     "Einsum": Op(product=True, weighted=(0, 1, 2, 3)),
-    **_rows(
-        "DeformConv com.microsoft.Attention com.microsoft.ConvTransposeWithDynamicPads "
-        "com.microsoft.FusedConv com.microsoft.FusedGemm com.microsoft.FusedMatMul",
-        Op(weighted=(1,)),
-    ),
+    "DeformConv com.microsoft.Attention com.microsoft.ConvTransposeWithDynamicPads "
+    "com.microsoft.FusedConv com.microsoft.FusedGemm com.microsoft.FusedMatMul": Op(weighted=(1,)),
     "com.microsoft.EmbedLayerNormalization": Op(weighted=(2, 3, 4)),
     "com.microsoft.MoE": Op(weighted=(2, 4, 6)),
-    **_rows(
-        "BitCast GridSample RotaryEmbedding com.microsoft.GridSample "
-        "com.microsoft.GroupQueryAttention com.microsoft.MRotaryEmbedding "
-        "com.microsoft.RotaryEmbedding com.microsoft.SparseAttention",
-        Op(exact=True),
-    ),
-    "Gather": Op(weights=(0,)),
-    **_rows("LSTM GRU RNN", Op(weights=(1, 2))),
-    **_rows("MaxPool Resize Pad", Op(kernel=Kernel.MOVES, homogeneous=True)),
-    **_rows(
-        "Reshape Flatten Squeeze Unsqueeze Transpose Slice Split DepthToSpace",
-        Op(kernel=Kernel.MOVES),
-    ),
+    "BitCast GridSample RotaryEmbedding com.microsoft.GridSample com.microsoft.GroupQueryAttention "
+    "com.microsoft.MRotaryEmbedding com.microsoft.RotaryEmbedding "
+    "com.microsoft.SparseAttention": Op(exact=True),
+    # Element-wise ops
     "Relu": Op(kernel=Kernel.CLAMPS, elementwise=True, homogeneous=True),
     "Clip": Op(kernel=Kernel.CLAMPS, elementwise=True),
-    **_rows("AveragePool GlobalAveragePool", Op(kernel=Kernel.COMPUTES, homogeneous=True)),
+    "HardSwish": Op(kernel=Kernel.GATES, elementwise=True),
+    "HardSigmoid": Op(kernel=Kernel.GATES, elementwise=True, squashes=True),
+    "Sigmoid": Op(kernel=Kernel.COMPUTES, elementwise=True, squashes=True),
     "LeakyRelu": Op(kernel=Kernel.COMPUTES, elementwise=True, homogeneous=True),
-    **_rows("Add Mul Sigmoid", Op(kernel=Kernel.COMPUTES, elementwise=True)),
-    "Concat": Op(kernel=Kernel.COMPUTES),
-    **_rows("HardSwish HardSigmoid", Op(kernel=Kernel.GATES, elementwise=True)),
+    "Add Mul": Op(kernel=Kernel.COMPUTES, elementwise=True, affine=True),
+    "Div Sub": Op(elementwise=True, affine=True),
     "PRelu": Op(elementwise=True, homogeneous=True),
-    **_rows("Shape Size", Op(shape_only=True)),
-    **_rows("ArgMax ArgMin Compress NonMaxSuppression NonZero TopK", Op(chooses=True)),
-    **_rows("Ceil Floor Round", Op(chooses=True, discrete=True)),
+    "Identity": Op(elementwise=True, copies=True),
+    "Abs Celu Elu Erf Exp Gelu Log Max Min Mish Neg Pow Reciprocal Selu Softplus Softsign Sqrt Sum "
+    "Swish Tanh": Op(elementwise=True),
+    # Ops that move values
+    "Flatten Squeeze Unsqueeze": Op(kernel=Kernel.MOVES, reshapes=True),
+    "Reshape": Op(kernel=Kernel.MOVES, reshapes=True, sizing=_AFTER_FIRST),
+    "DepthToSpace Transpose": Op(kernel=Kernel.MOVES),
+    "Slice Split": Op(kernel=Kernel.MOVES, sizing=_AFTER_FIRST),
+    "Resize": Op(kernel=Kernel.MOVES, homogeneous=True, sizing=_AFTER_FIRST),
+    "Pad": Op(kernel=Kernel.MOVES, homogeneous=True, sizing=_SECOND),
+    "Concat": Op(kernel=Kernel.COMPUTES),
+    "Expand Tile": Op(sizing=_AFTER_FIRST),
+    # Pools, reductions and normalizations
+    "MaxPool": Op(kernel=Kernel.MOVES, homogeneous=True),
+    "AveragePool GlobalAveragePool": Op(kernel=Kernel.COMPUTES, homogeneous=True),
     "GlobalMaxPool": Op(homogeneous=True),
-    **_rows(
-        "Abs Celu Div Elu Erf Exp Gelu Identity Log Max Min Mish Neg Pow Reciprocal Selu Softplus "
-        "Softsign Sqrt Sub Swish Tanh",
-        Op(elementwise=True),
+    "ReduceMax ReduceMean ReduceMin ReduceSum ReduceSumSquare": Op(reduces=True),
+    "BatchNormalization": Op(affine=True, gain_axis=1),
+    "LayerNormalization": Op(gain_axis=-1),
+    "Softmax": Op(softmax=True, squashes=True),
+    "LogSoftmax": Op(softmax=True),
+    # Ops whose results jump
+    "Cast": Op(discrete=True, copies=True),
+    "Equal Greater GreaterOrEqual Less LessOrEqual Sign": Op(discrete=True),
+    "Range": Op(discrete=True, sizing=_ALL),
+    "Ceil Floor Round": Op(discrete=True, chooses=True),
+    "ArgMax ArgMin": Op(chooses=True),
+    "TopK": Op(chooses=True, sizing=_SECOND),
+    "Compress NonMaxSuppression NonZero": Op(chooses=True, sizing=_ALL),
+    "Bernoulli Multinomial RandomNormal RandomNormalLike RandomUniform RandomUniformLike": Op(
+        random=True
     ),
-    **_rows("ReduceMax ReduceMean ReduceMin ReduceSum ReduceSumSquare", Op(reduces=True)),
-    **_rows(
-        "Cast Equal Greater GreaterOrEqual Less LessOrEqual Range Sign",
-        Op(discrete=True),
-    ),
-    **_rows(
-        "Bernoulli Multinomial RandomNormal RandomNormalLike RandomUniform RandomUniformLike",
-        Op(random=True),
-    ),
-    **_rows(
-        "ConvInteger DequantizeLinear DynamicQuantizeLinear MatMulInteger QLinearConv "
-        "QLinearMatMul QuantizeLinear",
-        Op(quantized=True),
-    ),
-    **_rows(
-        "com.microsoft.DequantizeLinear com.microsoft.DynamicQuantizeLSTM "
-        "com.microsoft.DynamicQuantizeMatMul com.microsoft.MatMulIntegerToFloat "
-        "com.microsoft.MatMulNBits com.microsoft.QAttention com.microsoft.QGemm "
-        "com.microsoft.QLinearConv com.microsoft.QuantizeLinear",
-        Op(quantized=True),
-    ),
+    # Shapes and control flow
+    "Shape Size": Op(shape_only=True),
+    "ConstantOfShape If Loop Unique": Op(sizing=_ALL),
+    "OneHot": Op(sizing=_SECOND),
+    # Ops of quantized models
+    "ConvInteger DequantizeLinear DynamicQuantizeLinear MatMulInteger QLinearConv QLinearMatMul "
+    "QuantizeLinear com.microsoft.DequantizeLinear com.microsoft.DynamicQuantizeLSTM "
+    "com.microsoft.DynamicQuantizeMatMul com.microsoft.MatMulIntegerToFloat "
+    "com.microsoft.MatMulNBits com.microsoft.QAttention com.microsoft.QGemm "
+    "com.microsoft.QLinearConv com.microsoft.QuantizeLinear": Op(quantized=True),
 }
-_UNKNOWN = Op()
+_BY_NAME = {name: op for names, op in ROWS.items() for name in names.split()}
+_UNLISTED = Op()
 
 
 def op_of(node: gs.Node) -> Op:
     return op_named(node.op)
 
 
-def op_named(op_type: str) -> Op:
-    """Ops outside the standard domain are named with their domain in front, as in a graph."""
-    return _TABLE.get(op_type, _UNKNOWN)
+def op_named(name: str) -> Op:
+    return _BY_NAME.get(name, _UNLISTED)
+
+
+def ops_where(test: Callable[[Op], bool]) -> list[str]:
+    """The names of the ops that pass the test, as keys for a table of rules."""
+    return [name for name, op in _BY_NAME.items() if test(op)]

@@ -1,0 +1,13 @@
+import onnx
+
+from onnxq.graph.ops import ROWS
+
+NAMES = [name for names in ROWS for name in names.split()]
+
+
+def test_no_op_is_in_two_rows():
+    assert len(NAMES) == len(set(NAMES))
+
+
+def test_every_op_without_a_domain_is_a_standard_one():
+    assert [name for name in NAMES if "." not in name and not onnx.defs.has(name)] == []
