@@ -1,14 +1,13 @@
 import os
 
 from hypothesis import settings
-from hypothesis.internal.conjecture import providers
 
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"
 
+# Hypothesis also draws constants from the source that has been imported, so the examples depend on
+# which tests run together. A property must hold for every example, and not only for these.
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=50, database=None)
 settings.load_profile("seeded")
-# It also draws the constants of whatever has been imported, which depends on the order of tests.
-providers._get_local_constants = providers.Constants
 
 
 def pytest_addoption(parser):

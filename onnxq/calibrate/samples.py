@@ -1,14 +1,13 @@
 """The calibration samples, read once and cut into batches that suit the model."""
 
 import math
-import tempfile
 import threading
 import weakref
 from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import IO, Any
+from typing import Any
 
 import numpy as np
 import onnx
@@ -17,7 +16,7 @@ import onnx_graphsurgeon as gs
 from onnxq.autodiff import trace
 from onnxq.calibrate.specs import Kinds, output_specs
 from onnxq.data import Dataset
-from onnxq.errors import InputError
+from onnxq.data.stored import Spool, Stored
 from onnxq.graph.builder import Builder, as_program, tensor_info, value_info
 from onnxq.graph.interface import Array, Feed, Shapes
 from onnxq.graph.output_kinds import OutputSpec
@@ -40,20 +39,12 @@ class Budget:
         self.take(-size)
 
 
-@dataclass(frozen=True)
-class _Spilled:
-    offset: int
-    dtype: np.dtype[Any]
-    shape: tuple[int, ...]
-
-
 class Column:
     """One tensor's value in each batch. Threads may use it at the same time."""
 
     def __init__(self, budget: Budget) -> None:
-        self._budget, self._lock = budget, threading.Lock()
+        self._budget, self._spool = budget, Spool()
         self._values: dict[int, Any] = {}
-        self._file: IO[bytes] | None = None
 
     def __setitem__(self, batch: int, value: Any) -> None:
         if not isinstance(value, np.ndarray) or value.dtype.hasobject or not value.size:
@@ -62,31 +53,11 @@ class Column:
             weakref.finalize(self, self._budget.give_back, value.nbytes)
             self._values[batch] = value
         else:
-            self._values[batch] = _Spilled(self._append(value), value.dtype, value.shape)
+            self._values[batch] = self._spool.add([value.tobytes()], value.shape, value.dtype)
 
     def __getitem__(self, batch: int) -> Any:
         value = self._values.get(batch)
-        if not isinstance(value, _Spilled) or self._file is None:
-            return value
-        with self._lock:
-            self._file.seek(value.offset)
-            count = int(np.prod(value.shape))
-            return np.fromfile(self._file, value.dtype, count).reshape(value.shape)
-
-    def _append(self, value: np.ndarray[Any, Any]) -> int:
-        try:
-            with self._lock:
-                if self._file is None:
-                    self._file = tempfile.TemporaryFile(buffering=0)  # noqa: SIM115
-                    weakref.finalize(self, self._file.close)
-                offset = self._file.seek(0, 2)
-                value.tofile(self._file)
-                return offset
-        except OSError as error:
-            raise InputError(
-                f"There is no room for activations in {tempfile.gettempdir()}. "
-                "Set TMPDIR to a folder with more room, or lower --max-samples."
-            ) from error
+        return value.whole() if isinstance(value, Stored) else value
 
 
 _FEED_BYTES = 192 * 2**20

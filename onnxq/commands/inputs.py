@@ -1,6 +1,5 @@
 """From options to the samples and the scheme that they describe."""
 
-import os
 from collections.abc import Sequence
 from fnmatch import fnmatchcase
 from pathlib import Path
@@ -10,8 +9,7 @@ import onnx
 import onnx_graphsurgeon as gs
 
 from onnxq.calibrate.samples import in_runnable_batches
-from onnxq.data import Dataset, DataSource, Preprocess, open_data
-from onnxq.data.folders import IMAGES, find_files
+from onnxq.data import Dataset, DataSource, Preprocess, is_preprocessed, open_data
 from onnxq.errors import InputError, nearest
 from onnxq.graph.edit import all_nodes
 from onnxq.graph.interface import input_specs
@@ -39,7 +37,7 @@ def open_samples(
     preprocess = Preprocess.from_options(
         options.preprocess, **{name: getattr(options, name) for name in IMAGE_OPTIONS}
     )
-    if preprocess and not any(map(_is_images, options.sources)):
+    if preprocess and not any(map(is_preprocessed, options.sources)):
         flags = ", ".join(options.image_flags)
         raise options.refusal(
             "Image options act on image files only, and the data is arrays. Store the arrays as "
@@ -52,12 +50,6 @@ def open_samples(
     specs = [narrowed(spec, models[-1]) for spec in input_specs(models[0])]
     data = open_data(source, specs, preprocess, limit=limit, seed=seed, needs_labels=needs_labels)
     return in_runnable_batches(data, runnable) if runnable else data
-
-
-def _is_images(source: object) -> bool:
-    if not isinstance(source, str | os.PathLike) or not os.fspath(source):
-        return False
-    return find_files(Path(source))[0] == IMAGES
 
 
 def scheme_for(

@@ -2,6 +2,6 @@
 
 from onnxq.data.dataset import Batch, Dataset
 from onnxq.data.preprocess import Preprocess
-from onnxq.data.sources import DataSource, open_data
+from onnxq.data.sources import DataSource, is_preprocessed, open_data
 
-__all__ = ["Batch", "DataSource", "Dataset", "Preprocess", "open_data"]
+__all__ = ["Batch", "DataSource", "Dataset", "Preprocess", "is_preprocessed", "open_data"]

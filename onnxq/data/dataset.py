@@ -2,7 +2,7 @@
 
 import hashlib
 import heapq
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from itertools import chain
@@ -11,14 +11,14 @@ from typing import Any, Self
 import numpy as np
 
 from onnxq.data.labels import IGNORED
-from onnxq.data.parts import Column, Part, check_count
+from onnxq.data.parts import Part, Reader, arrays_in, check_count, read_feed
 from onnxq.data.preprocess import Preprocess
 from onnxq.data.stored import Spool
 from onnxq.errors import InputError, LabelError
 from onnxq.graph.interface import Array, Feed
 
-_HELD_BACK_SHARE = 8
-_FEWEST_TO_HOLD_BACK = 16
+_HELD_OUT_SHARE = 8
+_FEWEST_TO_HOLD_OUT = 16
 
 
 @dataclass(frozen=True)
@@ -31,6 +31,8 @@ class Batch:
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Dataset:
+    """Samples that are read when they are asked for, so that only a batch is in memory."""
+
     origin: str
     parts: list[Part]
     order: Array  # for each sample, its part and its row there
@@ -68,9 +70,9 @@ class Dataset:
 
     def hold_out(self, seed: int = 0) -> tuple[Self, Self | None]:
         """The samples to fit on, and a random one in eight to judge on. Both keep their order."""
-        if len(self) < _FEWEST_TO_HOLD_BACK:
+        if len(self) < _FEWEST_TO_HOLD_OUT:
             return self, None
-        held = generator(seed, "hold back").permutation(len(self)) < len(self) // _HELD_BACK_SHARE
+        held = generator(seed, "hold back").permutation(len(self)) < len(self) // _HELD_OUT_SHARE
         return replace(self, order=self.order[~held]), replace(self, order=self.order[held])
 
     def in_batches_of(self, size: int) -> Self:
@@ -87,7 +89,7 @@ class Dataset:
         for part, row, feed in self._samples():
             labels = part.labels[row].tolist() if self.labelled and part.labels is not None else []
             digest.update(repr(labels).encode())
-            for name, array in _arrays(feed):
+            for name, array in arrays_in(feed):
                 digest.update(repr((name, array.dtype.name, array.shape)).encode())
                 text = array.dtype.hasobject
                 digest.update(repr(array.tolist()).encode() if text else array.tobytes())
@@ -104,7 +106,7 @@ class Dataset:
 
     def check_varies(self) -> None:
         """Refuse data from which no range can be learned."""
-        samples = (_arrays(feed) for _, _, feed in self._samples())
+        samples = (arrays_in(feed) for _, _, feed in self._samples())
         first = next(samples)
         values = {name: array.flat[0] for name, array in first if array.size}
         alike, flat = len(self) > 1, len(self) > 1 or any(array.size > 1 for _, array in first)
@@ -122,7 +124,7 @@ class Dataset:
     def _samples(self) -> Iterator[tuple[Part, int, Feed]]:
         for index, row in self.order:
             part = self.parts[index]
-            yield part, row, {name: read(int(row)) for name, read in part.columns.items()}
+            yield part, row, part.read(int(row))
 
     def _join(self, group: list[tuple[Part, int, Feed]]) -> Batch:
         """Empty the group into a batch, so that its rows are not held twice."""
@@ -160,15 +162,7 @@ def _label_shape(part: Part) -> tuple[int, ...]:
     return () if part.labels is None else part.labels.shape[2:]
 
 
-def _arrays(feed: Feed) -> list[tuple[str, Array]]:
-    return [
-        (name, array)
-        for name, value in feed.items()
-        for array in (value if isinstance(value, list) else [value])
-    ]
-
-
-def _same(first: list[tuple[str, Any]], second: list[tuple[str, Any]]) -> bool:
+def _same(first: list[tuple[str, Array]], second: list[tuple[str, Array]]) -> bool:
     return len(first) == len(second) and all(
         np.array_equal(one, other) for (_, one), (_, other) in zip(first, second, strict=True)
     )
@@ -237,28 +231,20 @@ def _contenders(keys: Array, lowest: list[float], limit: int) -> Array:
 
 
 def _spooled(part: Part, rows: Array, spool: Spool) -> Part:
-    columns = {
-        name: _spooled_column(column, rows.tolist(), spool, part.origin)
-        for name, column in part.columns.items()
-    }
+    """A copy of those rows that no longer depends on the part's memory."""
+    feeds = [part.read(row) for row in rows.tolist()]
+    readers = {name: _kept([feed[name] for feed in feeds], spool, part.origin) for name in feeds[0]}
     labels = None if part.labels is None else part.labels[rows]
-    return replace(part, count=len(rows), columns=columns, labels=labels)
+    return replace(part, count=len(rows), read=partial(read_feed, readers), labels=labels)
 
 
-def _spooled_column(column: Column, rows: list[int], spool: Spool, origin: str) -> Column:
-    first = column(rows[0])
+def _kept(values: Sequence[Any], spool: Spool, origin: str) -> Reader:
+    first = values[0]
     if isinstance(first, list):
-        elements = [
-            _spooled_column(partial(_element, column, position), rows, spool, origin)
-            for position in range(len(first))
-        ]
+        elements = [_kept(element, spool, origin) for element in zip(*values, strict=True)]
         return lambda index: [element(index) for element in elements]
     if first.dtype.hasobject:  # text has no fixed size, and is small
-        return [column(row) for row in rows].__getitem__
-    chunks = (column(row).tobytes() for row in rows)
-    stored = spool.add(chunks, (len(rows), *first.shape), first.dtype, origin)
+        return values.__getitem__
+    spool.check_room(len(values) * first.nbytes, origin)
+    stored = spool.add((v.tobytes() for v in values), (len(values), *first.shape), first.dtype)
     return partial(stored.piece, first.shape)
-
-
-def _element(column: Column, position: int, index: int) -> Array:
-    return column(index)[position]

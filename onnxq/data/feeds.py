@@ -1,20 +1,53 @@
-"""Matching named or unnamed values to a model's inputs, and feeds that come from Python."""
+"""Matching named or unnamed values to a model's inputs, from files and from Python."""
 
-from collections.abc import Collection, Iterable, Iterator, Mapping, Sized
-from contextlib import suppress
-from dataclasses import replace
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sized
+from dataclasses import dataclass, replace
 from numbers import Number
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from onnxq.data import limits
-from onnxq.data.parts import Arrays, Part, arrange
-from onnxq.data.stored import Stored, in_memory
+from onnxq.data.parts import Part, Values, arrange, arrays_in, fixed_batch_size
+from onnxq.data.preprocess import Preprocess
+from onnxq.data.stored import GIB, MAX_UNPACKED_BYTES, Spool, Stored, in_memory
 from onnxq.errors import InputError, brief, nearest
-from onnxq.graph.interface import InputSpec
+from onnxq.graph.interface import Feed, InputSpec
 
 LABEL_KEYS = ("labels", "label")
+MAX_UNSIZED_FEEDS = 200_000  # from an iterable that has no length
+
+
+@dataclass(frozen=True)
+class Files:
+    """What a reader gets: files of its kind, and the inputs that they are to feed."""
+
+    root: Path  # the file or the folder that the user named
+    paths: list[Path]
+    classes: list[int] | None  # of each path, where subfolders give them
+    inputs: list[InputSpec]
+    preprocess: Preprocess
+    spool: Spool
+
+    def one_sample_each(
+        self, to_feed: Callable[[Path], Feed], batched: list[InputSpec]
+    ) -> Iterable[Part]:
+        """Files that are pre-processed only when read. The `batched` inputs get single rows."""
+        joined, size = tuple(spec.name for spec in batched), fixed_batch_size(batched)
+
+        def part(path: str) -> Part:  # as text, a million paths take far less memory
+            return Part(path, 1, lambda _: to_feed(Path(path)), None, joined, size)
+
+        return self.labelled(part(str(path)) for path in self.paths)
+
+    def labelled(self, parts: Iterable[Part]) -> Iterable[Part]:
+        """A part for each path, with its subfolder's class for all of its samples."""
+        if not self.classes:
+            return parts
+        return (
+            replace(part, labels=np.full((part.count, 1), label, np.int64))
+            for part, label in zip(parts, self.classes, strict=True)
+        )
 
 
 def required(inputs: list[InputSpec]) -> list[InputSpec]:
@@ -52,11 +85,38 @@ def match_keys(
     return found, next(iter(label_keys), None)
 
 
-def from_python(item: Any, inputs: list[InputSpec], origin: str, strict: bool = True) -> Arrays:
-    """A mapping, an array, or a tuple of the inputs and then the labels."""
+def python_parts(source: Any, inputs: list[InputSpec], origin: str) -> Iterable[Part]:
+    """From arrays of samples, or from an iterable of feeds."""
+    if isinstance(source, Mapping) or hasattr(source, "__array__") or _is_pair(source, inputs):
+        values, labels = _from_python(source, inputs, origin)
+        stored = None if labels is None else _stored(labels, f"'labels' in {origin}")
+        return [arrange(values, stored, inputs, origin, stacked=True)]
+    if isinstance(source, bytes) or not any(
+        hasattr(source, method) for method in ("__iter__", "__getitem__")
+    ):
+        raise InputError(
+            f"The data is of the type {type(source).__name__}. "
+            "Give a path, an array, a dict of arrays or an iterable of feeds."
+        )
+    return _iterable_parts(source, inputs)
+
+
+def feed_part(item: Any, inputs: list[InputSpec], origin: str) -> Part:
+    """One feed in memory. Targets that are not classes, such as boxes, are left out."""
+    values, labels = _from_python(item, inputs, origin)
+    try:
+        stored = _stored(labels, origin)
+    except InputError:
+        stored = None
+    part = arrange(values, stored, inputs, origin, stacked=False)
+    return replace(part, transient=True, label_fault="")
+
+
+def _from_python(item: Any, inputs: list[InputSpec], origin: str) -> tuple[Values, Any]:
+    """The values and the labels in a mapping, an array, or a tuple of the inputs and the labels."""
     feed, labels = _named(item, inputs, origin)
     keys, label_key = match_keys([str(key) for key in feed], inputs, origin)
-    values: dict[str, Stored | list[Stored]] = {}
+    values: Values = {}
     for spec in inputs:
         value = feed[keys[spec.name]] if spec.name in keys else None
         where = f"{spec.name!r} in {origin}"
@@ -64,30 +124,33 @@ def from_python(item: Any, inputs: list[InputSpec], origin: str, strict: bool = 
             values[spec.name] = [_stored(element, where) for element in value]
         elif value is not None or not spec.optional:
             values[spec.name] = _stored(value, where)
-    labels = labels if label_key is None else feed[label_key]
-    if labels is not None:
-        with suppress(*(() if strict else (InputError,))):
-            return Arrays(origin, values, _stored(labels, f"'labels' in {origin}"))
-    return Arrays(origin, values)
+    return values, labels if label_key is None else feed[label_key]
 
 
-def iterable_parts(source: Iterable[Any], inputs: list[InputSpec]) -> Iterator[Part]:
-    """A part for each item. Targets that are not classes, such as boxes, are left out."""
+def _iterable_parts(source: Iterable[Any], inputs: list[InputSpec]) -> Iterator[Part]:
     size = 0
     for index, item in enumerate(source):
-        arrays = from_python(item, inputs, f"item {index} of the data", strict=False)
-        size += sum(
-            stored.size * stored.dtype.itemsize
-            for value in arrays.values.values()
-            for stored in (value if isinstance(value, list) else [value])
-        )
-        endless = index >= limits.MAX_UNSIZED_FEEDS or size > limits.MAX_UNPACKED_BYTES
+        part = feed_part(item, inputs, f"item {index} of the data")
+        if part.count:
+            size += part.count * sum(array.nbytes for _, array in arrays_in(part.read(0)))
+        endless = index >= MAX_UNSIZED_FEEDS or size > MAX_UNPACKED_BYTES
         if endless and not isinstance(source, Sized):
             raise InputError(
-                f"The data has not ended within the limit of {limits.MAX_UNSIZED_FEEDS:,} feeds or "
-                f"{limits.MAX_UNPACKED_BYTES // limits.GIB} GiB. Cut it with itertools.islice."
+                f"The data has not ended within the limit of {MAX_UNSIZED_FEEDS:,} feeds or "
+                f"{MAX_UNPACKED_BYTES // GIB} GiB. Cut it with itertools.islice."
             )
-        yield arrange(replace(arrays, transient=True), inputs, strict_labels=False)
+        yield part
+
+
+def _is_pair(source: Any, inputs: list[InputSpec]) -> bool:
+    """Whether the source is (samples, labels), and not two feeds."""
+    return (
+        isinstance(source, tuple)
+        and len(source) == 2
+        and len(required(inputs)) == 1
+        and all(hasattr(value, "__array__") for value in source)
+        and len(np.shape(source[1])) < len(np.shape(source[0])) > 1
+    )
 
 
 def _named(item: Any, inputs: list[InputSpec], origin: str) -> tuple[Mapping[str, Any], Any]:

@@ -1,24 +1,27 @@
 """Image files, decoded and prepared for a model's input each time that they are read."""
 
 import re
-import warnings
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
-from functools import partial
 from pathlib import Path
 
 import numpy as np
 from PIL import Image, ImageFile, ImageOps, UnidentifiedImageError
 
-from onnxq.data import limits
-from onnxq.data.parts import Part
+from onnxq.data.feeds import Files, only_input
+from onnxq.data.parts import Part, cast, check_values, is_free, show
 from onnxq.data.preprocess import Preprocess
-from onnxq.data.stored import in_memory, reading
-from onnxq.data.values import cast, check_values, is_free, show
-from onnxq.errors import InputError, brief
-from onnxq.graph.interface import Array, InputSpec
+from onnxq.data.stored import in_memory, parsing
+from onnxq.errors import InputError
+from onnxq.graph.interface import Array, Feed, InputSpec
 
+MAX_IMAGE_PIXELS = 150_000_000
+# Also those that cannot be decoded: a message is better than a class that shrinks unseen.
+IMAGE_SUFFIXES = (
+    ".jpg .jpeg .jpe .jfif .jif .pjpeg .pjp .png .apng .webp .bmp .dib .tif .tiff .gif .ppm .pgm "
+    ".pbm .pnm .avif .heic .heif .jxl .jp2 .tga"
+)
 _FORMATS = ("JPEG", "PNG", "WEBP", "BMP", "TIFF", "GIF", "PPM")
 _MODES = {1: "L", 3: "RGB", 4: "RGBA"}
 _CHANNELS = re.compile(r"c|.*channel.*", re.IGNORECASE)
@@ -30,31 +33,34 @@ _TRIED_AT_ONCE = 2048
 
 
 @dataclass(frozen=True)
-class _Target:
+class _ImageInput:
+    """The input that takes images, and how it wants them. Called with a file, it gives a feed."""
+
     spec: InputSpec
+    preprocess: Preprocess
     batched: bool
     channels: int
     channels_first: bool
     size: tuple[int | None, int | None]  # height and width, where they are set
 
-
-def image_parts(
-    files: list[Path], labels: list[int] | None, spec: InputSpec, preprocess: Preprocess
-) -> Iterator[Part]:
-    target = _target(spec, preprocess)
-    _check_normalization(target, preprocess)
-    joined = (spec.name,) if target.batched else ()
-    first = spec.shape[0] if spec.shape and target.batched else None
-    batch_size = first if isinstance(first, int) and first else None
-    for index, file in enumerate(files):
-        if len(files) <= _TRIED_AT_ONCE:
-            _try(file)
-        label = None if labels is None else np.array([[labels[index]]], np.int64)
-        column = partial(_read, str(file), target, preprocess)
-        yield Part(str(file), 1, {spec.name: column}, label, joined, batch_size)
+    def __call__(self, path: Path) -> Feed:
+        planes = _normalized(_pixels(path, self), self.preprocess)
+        check_values(in_memory(planes), self.spec, f"{path}, once normalized,")
+        values = cast(planes if self.channels_first else planes.transpose(1, 2, 0), self.spec)
+        return {self.spec.name: values[None] if self.batched else values}
 
 
-def _target(spec: InputSpec, preprocess: Preprocess) -> _Target:
+def image_parts(files: Files) -> Iterable[Part]:
+    spec = only_input(files.inputs, str(files.root))
+    target = _image_input(spec, files.preprocess)
+    _check_normalization(target)
+    if len(files.paths) <= _TRIED_AT_ONCE:
+        for path in files.paths:
+            _try(path)
+    return files.one_sample_each(target, [spec] if target.batched else [])
+
+
+def _image_input(spec: InputSpec, preprocess: Preprocess) -> _ImageInput:
     shape = spec.shape or ()
     if not _MODES.keys() & set(shape[-3:]):
         # Some exporters leave the channels free, and only name their axis.
@@ -72,7 +78,8 @@ def _target(spec: InputSpec, preprocess: Preprocess) -> _Target:
         height, width = crop[0], crop[-1]
     elif preprocess.crop_fraction and all(map(is_free, sides)):
         height = width = _PRESET_SIDE
-    return _Target(spec, len(shape) == 4, int(channels or 0), channels_first, (height, width))
+    batched, size = len(shape) == 4, (height, width)
+    return _ImageInput(spec, preprocess, batched, int(channels or 0), channels_first, size)
 
 
 def _check_size(preprocess: Preprocess, height: int | None, width: int | None) -> None:
@@ -90,8 +97,8 @@ def _check_size(preprocess: Preprocess, height: int | None, width: int | None) -
         )
 
 
-def _check_normalization(target: _Target, preprocess: Preprocess) -> None:
-    name, dtype = target.spec.name, np.dtype(target.spec.dtype)
+def _check_normalization(target: _ImageInput) -> None:
+    name, dtype, preprocess = target.spec.name, np.dtype(target.spec.dtype), target.preprocess
     statistics = (*(preprocess.mean or ()), *(preprocess.std or ()))
     if dtype.kind not in "iu" and not statistics and preprocess.pixel_scale is None:
         raise InputError(
@@ -112,34 +119,37 @@ def _check_normalization(target: _Target, preprocess: Preprocess) -> None:
             )
 
 
-def _read(file: str, target: _Target, preprocess: Preprocess, _index: int) -> Array:
-    with _opened(Path(file)) as image:
+def _pixels(path: Path, target: _ImageInput) -> Array:
+    """The image at its final size, as [height, width, channels] in the model's order."""
+    with _opened(path) as image:
         deep = image.mode[0] in "IF" or any(";16" in str(tile.args) for tile in image.tile)
         deep &= image.format != "BMP"  # whose 16 bits are those of a whole pixel
         ImageOps.exif_transpose(image, in_place=True)
-        upright = _deep(image, file, target, preprocess) if deep else image
+        upright = _deep(image, path, target) if deep else image
         if upright.mode != "F":
             upright = upright.convert(_MODES[target.channels])
-        pixels = np.atleast_3d(np.array(_fit(upright, target, preprocess), np.float32))
+        pixels = np.atleast_3d(np.array(_fit(upright, target), np.float32))
     if pixels.shape[-1] < target.channels:
         pixels = np.dstack([pixels, pixels, pixels, np.full_like(pixels, 255)][: target.channels])
-    if preprocess.bgr and target.channels > 1:
-        pixels = pixels[..., [2, 1, 0, 3][: target.channels]]
-    # Whole planes normalize faster than interleaved pixels.
+    if target.preprocess.bgr and target.channels > 1:
+        return pixels[..., [2, 1, 0, 3][: target.channels]]
+    return pixels
+
+
+def _normalized(pixels: Array, preprocess: Preprocess) -> Array:
+    """With the channels first, since whole planes normalize faster than interleaved pixels."""
     planes = np.ascontiguousarray(pixels.transpose(2, 0, 1))
     with np.errstate(all="ignore"):
         planes *= np.float32(preprocess.pixel_scale or 1)
         planes -= np.array(preprocess.mean or [0], np.float32)[:, None, None]
         planes /= np.array(preprocess.std or [1], np.float32)[:, None, None]
-    check_values(in_memory(planes), target.spec, f"{file}, once normalized,")
-    values = cast(planes if target.channels_first else planes.transpose(1, 2, 0), target.spec)
-    return values[None] if target.batched else values
+    return planes
 
 
-def _deep(image: Image.Image, file: str, target: _Target, preprocess: Preprocess) -> Image.Image:
+def _deep(image: Image.Image, path: Path, target: _ImageInput) -> Image.Image:
     """An image of over 8 bits, with all of its levels: as stored, or scaled to 0..255."""
     values, dtype = np.asarray(image, np.float32), np.dtype(target.spec.dtype)
-    as_stored = (preprocess.pixel_scale or 1) < _DEEP_SCALE or image.mode == "F"
+    as_stored = (target.preprocess.pixel_scale or 1) < _DEEP_SCALE or image.mode == "F"
     as_stored |= dtype.kind in "iu" and dtype.itemsize == 2
     if image.mode[0] not in "IF":  # of colours, Pillow has kept only the high bytes
         if not as_stored and values[..., :3].max() >= _DARKEST_WHITE:
@@ -150,15 +160,15 @@ def _deep(image: Image.Image, file: str, target: _Target, preprocess: Preprocess
         scaled = values / 257
         return Image.fromarray(np.rint(scaled).astype(np.uint8) if dtype.kind in "iu" else scaled)
     raise InputError(
-        f"{file} has 16 bits a channel, and would lose levels or be too dark as 0..255. For grey "
+        f"{path} has 16 bits a channel, and would lose levels or be too dark as 0..255. For grey "
         "images, a --pixel-scale such as 1/4095 reads the stored values. Otherwise give arrays."
     )
 
 
-def _fit(image: Image.Image, target: _Target, preprocess: Preprocess) -> Image.Image:
+def _fit(image: Image.Image, target: _ImageInput) -> Image.Image:
     """Resize and crop in one step, so that only the pixels that are kept are computed."""
     source = np.array([image.height, image.width])
-    resized = _resized(source, target, preprocess)
+    resized = _resized(source, target)
     kept = np.array([side or whole for side, whole in zip(target.size, resized, strict=True)])
     _check_pixels(int(kept[0]), int(kept[1]))
     corner = np.round((resized - kept) / 2)
@@ -167,9 +177,9 @@ def _fit(image: Image.Image, target: _Target, preprocess: Preprocess) -> Image.I
     return image.resize(size, Image.Resampling.BILINEAR, (left, top, right, bottom))
 
 
-def _resized(source: Array, target: _Target, preprocess: Preprocess) -> Array:
+def _resized(source: Array, target: _ImageInput) -> Array:
     """The height and width before the crop. They always cover the final size."""
-    wanted = np.array([side or 0 for side in target.size])
+    wanted, preprocess = np.array([side or 0 for side in target.size]), target.preprocess
     cover = max(wanted / source)
     if preprocess.resize and len(preprocess.resize) == 2:
         return np.maximum(preprocess.resize, wanted)
@@ -182,33 +192,23 @@ def _resized(source: Array, target: _Target, preprocess: Preprocess) -> Array:
     return np.maximum(np.floor(source * scale + 1e-6), np.maximum(wanted, 1)).astype(np.int64)
 
 
-def _try(file: Path) -> None:
-    with _opened(file) as image:
+def _try(path: Path) -> None:
+    with _opened(path) as image:
         image.draft(None, (1, 1))  # a JPEG is then decoded at an eighth of its size
         image.load()
 
 
 def _check_pixels(height: int, width: int) -> None:
-    if height * width > limits.MAX_IMAGE_PIXELS:
-        raise ValueError(
-            f"{height}x{width} is past the limit of {limits.MAX_IMAGE_PIXELS:,} pixels"
-        )
+    if height * width > MAX_IMAGE_PIXELS:
+        raise ValueError(f"{height}x{width} is past the limit of {MAX_IMAGE_PIXELS:,} pixels")
 
 
 @contextmanager
-def _opened(file: Path) -> Iterator[ImageFile.ImageFile]:
-    with reading(file), file.open("rb") as handle, warnings.catch_warnings(action="ignore"):
+def _opened(path: Path) -> Iterator[ImageFile.ImageFile]:
+    with parsing(path, "an image") as file:
         try:
-            with Image.open(handle, formats=_FORMATS) as image:
-                _check_pixels(image.height, image.width)
-                yield image
-        except InputError:
-            raise
-        except Exception as error:  # the decoders raise many unrelated types on damaged bytes
-            unknown = isinstance(error, UnidentifiedImageError)
-            cause = (
-                f"it is broken, or none of {', '.join(_FORMATS)}" if unknown else brief(error, 120)
-            )
-            raise InputError(
-                f"Cannot decode the image {file}: {cause}. Replace or remove it."
-            ) from error
+            image = Image.open(file, formats=_FORMATS)
+        except UnidentifiedImageError as error:
+            raise ValueError(f"it is none of {', '.join(_FORMATS)}") from error
+        _check_pixels(image.height, image.width)
+        yield image

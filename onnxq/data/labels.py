@@ -1,4 +1,4 @@
-"""Whether labels belong to a model, from how often the float model gets them right."""
+"""Reading class labels, and telling from the float model's answers whether they are its own."""
 
 import math
 from collections import Counter
@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
+from onnxq.data.stored import Stored, lost_in_cast
 from onnxq.graph.interface import Array
 
 IGNORED = -100  # the label of a position that does not count, as torch and Hugging Face mark it
@@ -18,6 +19,51 @@ _REMEDY = (
     "Check the pre-processing, and that the classes are numbered as the model numbers them: "
     "folders count in sorted order, unless their names are numbers."
 )
+
+
+def class_labels(stored: Stored, count: int) -> Array | None:
+    """One class number for each of `count` samples, from a row, a column or one-hot rows.
+
+    None where the array is none of those.
+    """
+    one_hot = len(stored.shape) > 1 and stored.size == count * stored.shape[-1] > count
+    if not count or stored.dtype.kind not in "biuf" or not (one_hot or stored.size == count):
+        return None
+    found = []
+    for block in stored.blocks(stored.size // count):
+        if one_hot:
+            total = block.sum(axis=1, dtype=np.float64)
+            if block.min() < 0 or not np.allclose(total, 1, atol=0.01):
+                return None
+        elif lost_in_cast(block, np.dtype(np.int64)).any():
+            return None
+        found.append(block.argmax(axis=1) if one_hot else block[:, 0])
+    return np.concatenate(found).astype(np.int64)
+
+
+def _dense_labels(stored: Stored, count: int) -> Array | None:
+    """A class for each token or pixel, as [count, 1, ...]. The stored type keeps masks small."""
+    stacked = len(stored.shape) > 2 and stored.shape[0] * stored.shape[1] == count
+    if stored.dtype.kind not in "biu" or len(stored.shape) < 2 or not stored.size:
+        return None
+    if stored.shape[0] != count and not stacked:
+        return None
+    sample = stored.shape[1 if stored.shape[0] == count else 2 :]
+    return np.array(stored.whole()).reshape(count, 1, *sample)
+
+
+def label_rows(stored: Stored, count: int) -> Array | None:
+    """The labels of samples that are single rows, as [count, 1, ...]."""
+    labels = class_labels(stored, count)
+    return _dense_labels(stored, count) if labels is None else labels[:, None]
+
+
+def bad_labels(stored: Stored, count: int, origin: str) -> str:
+    return (
+        f"The labels in {origin} ({stored.dtype}, shape {list(stored.shape)}) do not give classes "
+        f"for each of its {count} samples. Give whole numbers, one-hot rows or an integer for each "
+        "token or pixel, or leave the labels out."
+    )
 
 
 @dataclass

@@ -1,6 +1,7 @@
 """One file's or one feed's arrays, checked against the model and cut into samples."""
 
 import math
+import re
 from collections.abc import Callable, Collection
 from dataclasses import dataclass, replace
 from functools import partial
@@ -8,80 +9,174 @@ from typing import Any
 
 import numpy as np
 
-from onnxq.data import limits
-from onnxq.data.stored import Stored
-from onnxq.data.values import (
-    bad_labels,
-    batch_first,
-    cast,
-    check_values,
-    class_labels,
-    first_size,
-    fits,
-    is_free,
-    label_rows,
-    share_batch_axis,
-    show,
-)
+from onnxq.data.labels import bad_labels, class_labels, label_rows
+from onnxq.data.stored import GIB, Stored, lost_in_cast
 from onnxq.errors import InputError
-from onnxq.graph.interface import Array, InputSpec, Shape
+from onnxq.graph.interface import Array, Feed, InputSpec, Shape
 
-Column = Callable[[int], Any]  # one input's value for a sample: an array or a list of arrays
+MAX_SAMPLES = 20_000_000
+MAX_SAMPLE_BYTES = 2 * GIB
 
+_BATCH = re.compile(r"n|b|bs|bsz|.*batch.*", re.IGNORECASE)
+_NOT_BATCH = re.compile(
+    r"[thwl]|.*(seq|time|len|frame|step|token|height|width|node|edge|point).*", re.IGNORECASE
+)
+# Names that converters make up, a new one for each axis.
+_MADE_UP = re.compile(r"unk__\d+|.*DynamicDimension.*|.*_dynamic_axes_\d+|None|\?|-1")
 
-@dataclass(frozen=True)
-class Arrays:
-    """What a file or an item of an iterable holds, by input name."""
-
-    origin: str
-    values: dict[str, Stored | list[Stored]]
-    labels: Stored | None = None
-    stacked: bool = False  # said to have samples along the first axis, not to be one feed
-    transient: bool = False  # held in memory that its owner may reuse
+Values = dict[str, Stored | list[Stored]]  # by input name. A list is a sequence
+Reader = Callable[[int], Any]  # one input's value in the sample with that number
 
 
 @dataclass(frozen=True, slots=True)
 class Part:
-    """Samples from one origin."""
+    """The samples of one file, or of one item of an iterable. Every source yields these."""
 
     origin: str
     count: int
-    columns: dict[str, Column]
+    read: Callable[[int], Feed]  # the sample with that number
     labels: Array | None = None  # a row for each sample
     joined: tuple[str, ...] = ()  # inputs whose samples are single rows, which batches join
     batch_size: int | None = None  # how many such rows the model demands
-    transient: bool = False
+    transient: bool = False  # held in memory that its owner may reuse
     label_fault: str = ""  # why the labels that came with it were left out
 
 
-def arrange(arrays: Arrays, inputs: list[InputSpec], strict_labels: bool = True) -> Part:
-    """Cut the arrays into samples. Without `strict_labels`, targets of other kinds are no fault."""
-    origin = arrays.origin
-    specs = [spec for spec in inputs if spec.name in arrays.values]
+def arrange(
+    values: Values, labels: Stored | None, inputs: list[InputSpec], origin: str, stacked: bool
+) -> Part:
+    """Cut arrays into samples. If `stacked`, they are said to have samples along the first axis."""
+    specs = [spec for spec in inputs if spec.name in values]
     tensors = {
         spec: _with_batch_axis(value, spec)
         for spec in specs
-        if isinstance(value := arrays.values[spec.name], Stored)
+        if isinstance(value := values[spec.name], Stored)
     }
-    joined = _joined(tensors, arrays, specs)
+    joined = _joined(tensors, labels, stacked) if len(tensors) == len(specs) else []
     cuts = {spec: _cut(value, spec, spec in joined, origin) for spec, value in tensors.items()}
     counts = {spec.name: count for spec, (count, _) in cuts.items() if count is not None}
     count = _common_count(counts, origin)
-    columns: dict[str, Column] = {}
-    for spec in specs:
-        value = arrays.values[spec.name]
-        if isinstance(value, Stored):
-            columns[spec.name] = _column(value, spec, *cuts[spec], origin)
-        else:
-            columns[spec.name] = _sequence_column(value, spec, origin)
-    sizes = [size for spec in joined if isinstance(size := first_size(spec), int)]
-    labels = _labels(arrays, count, bool(joined))
-    fault = ""
-    if strict_labels and labels is None and arrays.labels is not None:
-        fault = bad_labels(arrays.labels, count, origin)
-    names = tuple(spec.name for spec in joined)
-    size = min(sizes, default=None)
-    return Part(origin, count, columns, labels, names, size, arrays.transient, fault)
+    readers = {
+        spec.name: _tensor_reader(value, spec, *cuts[spec], origin)
+        if isinstance(value := values[spec.name], Stored)
+        else _sequence_reader(value, spec, origin)
+        for spec in specs
+    }
+    rows = _labels(labels, count, bool(joined)) if labels and count else None
+    return Part(
+        origin,
+        count,
+        partial(read_feed, readers),
+        rows,
+        tuple(spec.name for spec in joined),
+        fixed_batch_size(joined),
+        label_fault=bad_labels(labels, count, origin) if labels and rows is None else "",
+    )
+
+
+def fixed_batch_size(specs: Collection[InputSpec]) -> int | None:
+    sizes = [size for size in map(_first_size, specs) if isinstance(size, int) and size]
+    return min(sizes, default=None)
+
+
+def read_feed(readers: dict[str, Reader], index: int) -> Feed:
+    return {name: read(index) for name, read in readers.items()}
+
+
+def arrays_in(feed: Feed) -> list[tuple[str, Array]]:
+    return [
+        (name, array)
+        for name, value in feed.items()
+        for array in (value if isinstance(value, list) else [value])
+    ]
+
+
+def check_values(stored: Stored, spec: InputSpec, origin: str) -> None:
+    """Refuse values that are not finite, or that the input's type cannot hold."""
+    wanted = np.dtype(spec.dtype)
+    where = f"{spec.name!r} in {origin}"
+    if _family(stored.dtype) != _family(wanted):
+        raise InputError(
+            f"{where} has the type {stored.dtype}, but the model takes "
+            f"{'text' if wanted.kind == 'O' else wanted}. Save it in that type."
+        )
+    if _family(wanted) == "text":
+        return
+    for block in stored.blocks():
+        if block.dtype.kind not in "biu" and not np.isfinite(block).all():
+            fault = "NaN" if np.isnan(block).any() else "infinity"
+            raise InputError(f"{where} holds {fault}. Repair or remove those samples.")
+        if block.dtype != wanted and (lost := lost_in_cast(block, wanted)).any():
+            raise InputError(
+                f"{where} holds the {stored.dtype} value {block[lost][0]}, which the model's type "
+                f"{wanted} cannot hold. Prepare the data as the model takes it."
+            )
+
+
+def cast(values: Array, spec: InputSpec) -> Array:
+    if np.dtype(spec.dtype).kind == "O":
+        return values.astype(str).astype(object)
+    return np.asarray(values, spec.dtype, order="C")
+
+
+def _family(dtype: np.dtype) -> str:
+    if dtype.kind in "OU":
+        return "text"
+    if dtype.kind == "c":
+        return "complex"
+    return "real" if dtype.kind != "S" and np.can_cast(dtype, np.float64, "same_kind") else "other"
+
+
+def is_free(size: int | str | None) -> bool:
+    return not isinstance(size, int)
+
+
+def _fits(shape: tuple[int, ...], declared: Shape | None) -> bool:
+    return declared is None or (
+        len(shape) == len(declared)
+        and all(is_free(want) or want == size for size, want in zip(shape, declared, strict=True))
+    )
+
+
+def show(shape: Shape) -> str:
+    return "[" + ", ".join("?" if size is None else str(size) for size in shape) + "]"
+
+
+def _named(size: int | str | None, pattern: re.Pattern[str]) -> bool:
+    return isinstance(size, str) and pattern.fullmatch(size) is not None
+
+
+def _batch_first(spec: InputSpec) -> bool:
+    """Whether the input's first axis, fixed or not, may count samples."""
+    if spec.sequence or spec.shape == ():
+        return False
+    if spec.shape is None:
+        return True
+    first, *rest = spec.shape
+    if isinstance(first, str) and first in rest:
+        return False
+    if _named(first, _BATCH):
+        return not any(_named(size, _BATCH) and len(str(size)) > len(str(first)) for size in rest)
+    bare_image = len(rest) == 2 and rest[1] == 3 and is_free(first) and is_free(rest[0])
+    # A first axis of 1 is a batch even before an axis called N, as in a cloud of N points.
+    later_batch = first != 1 and any(_named(size, _BATCH) for size in rest)
+    return not (_named(first, _NOT_BATCH) or later_batch or bare_image)
+
+
+def _share_batch_axis(specs: list[InputSpec]) -> bool:
+    """Whether all the inputs declare one and the same first axis, which may count samples."""
+    if not all(spec.shape and _batch_first(spec) for spec in specs):
+        return False
+    firsts = {_first_size(spec) for spec in specs}
+    if all(len(spec.shape or ()) == 1 for spec in specs):
+        # A lone axis is as likely to be a waveform or a vector of features.
+        return len(firsts) == 1 and all(size == 1 or _named(size, _BATCH) for size in firsts)
+    return len(firsts) == 1 or (len(firsts - {None}) == 1 and all(map(is_free, firsts)))
+
+
+def _first_size(spec: InputSpec) -> int | str | None:
+    size = spec.shape[0] if spec.shape else None
+    return None if _named(size, _MADE_UP) else size
 
 
 def _declared(spec: InputSpec) -> Shape | None:
@@ -90,7 +185,7 @@ def _declared(spec: InputSpec) -> Shape | None:
 
 
 def _with_batch_axis(stored: Stored, spec: InputSpec) -> Stored:
-    if spec.shape and batch_first(spec) and fits(stored.shape, spec.shape[1:]):
+    if spec.shape and _batch_first(spec) and _fits(stored.shape, spec.shape[1:]):
         return replace(stored, shape=(1, *stored.shape))
     return stored
 
@@ -105,31 +200,32 @@ def _rows(stored: Stored, spec: InputSpec) -> int:
 
 
 def _misses_batch_size(stored: Stored, spec: InputSpec) -> bool:
-    size, axis = first_size(spec), int(_is_stack(stored, spec))
+    size, axis = _first_size(spec), int(_is_stack(stored, spec))
     return not is_free(size) and stored.shape[axis : axis + 1] != (size,)
 
 
 def _joined(
-    tensors: dict[InputSpec, Stored], arrays: Arrays, specs: list[InputSpec]
+    tensors: dict[InputSpec, Stored], labels: Stored | None, stacked: bool
 ) -> Collection[InputSpec]:
     """The inputs whose rows are samples. None of them, where feeds must stay as they are."""
-    if len(tensors) < len(specs) or not specs or 0 in map(first_size, specs):
+    specs = list(tensors)
+    if not specs or 0 in map(_first_size, specs):
         return []
-    if not share_batch_axis(specs):
-        return _joined_among_others(tensors) if arrays.stacked else []
+    if not _share_batch_axis(specs):
+        return _joined_among_others(tensors) if stacked else []
     rows = {_rows(stored, spec) for spec, stored in tensors.items()}
-    sizes = set(map(first_size, specs))
+    sizes = set(map(_first_size, specs))
     if all(map(is_free, sizes)):
         # Unnamed axes that differ in the data were never the same axis.
-        return specs if len(rows) == 1 or None not in sizes or arrays.stacked else []
+        return specs if len(rows) == 1 or None not in sizes or stacked else []
     feeds = max(
         stored.shape[0] if _is_stack(stored, spec) else 1 for spec, stored in tensors.items()
     )
     # A label for each row, and not one for each feed, shows that the rows are samples.
     labelled = (
-        arrays.labels is not None
-        and class_labels(arrays.labels, feeds) is None
-        and class_labels(arrays.labels, max(rows)) is not None
+        labels is not None
+        and class_labels(labels, feeds) is None
+        and class_labels(labels, max(rows)) is not None
     )
     missed = any(_misses_batch_size(stored, spec) for spec, stored in tensors.items())
     return specs if labelled or missed else []
@@ -141,20 +237,20 @@ def _joined_among_others(tensors: dict[InputSpec, Stored]) -> Collection[InputSp
     joined = [
         spec
         for spec, stored in plain.items()
-        if batch_first(spec)
+        if _batch_first(spec)
         and stored.shape
-        and (is_free(first_size(spec)) or _misses_batch_size(stored, spec))
+        and (is_free(_first_size(spec)) or _misses_batch_size(stored, spec))
     ]
     others = [spec for spec in plain if spec not in joined]
     static = all(
         spec.shape is not None and not spec.sequence and not any(map(is_free, spec.shape))
         for spec in others
     )
-    sizes = {size for spec in joined if not is_free(size := first_size(spec))}
+    sizes = {size for spec in joined if not is_free(size := _first_size(spec))}
     counts = {tensors[spec].shape[0] for spec in joined}
     vectors = all(len(tensors[spec].shape) == 1 for spec in joined)
     divisible = static and len(sizes) <= 1 and len(counts) == 1
-    return joined if divisible and (not vectors or share_batch_axis(joined)) else []
+    return joined if divisible and (not vectors or _share_batch_axis(joined)) else []
 
 
 def _cut(
@@ -163,7 +259,7 @@ def _cut(
     """How many samples an array holds, and the shape of each. None for a value that all share."""
     declared, stack = _declared(spec), _is_stack(stored, spec)
     shape = stored.shape[stack:]
-    if not fits(shape, (None, *declared[1:]) if joined and declared else declared):
+    if not _fits(shape, (None, *declared[1:]) if joined and declared else declared):
         raise _wrong_shape(stored.shape, spec, origin)
     if joined:
         return _rows(stored, spec), (1, *shape[1:])
@@ -183,45 +279,40 @@ def _common_count(counts: dict[str, int], origin: str) -> int:
 
 
 def check_count(count: int, origin: str) -> None:
-    if count > limits.MAX_SAMPLES:
+    if count > MAX_SAMPLES:
         raise InputError(
-            f"{origin} takes the data past the limit of {limits.MAX_SAMPLES:,} samples. Give fewer."
+            f"{origin} takes the data past the limit of {MAX_SAMPLES:,} samples. Give fewer."
         )
 
 
-def _column(
+def _tensor_reader(
     stored: Stored, spec: InputSpec, count: int | None, shape: tuple[int, ...], origin: str
-) -> Column:
+) -> Reader:
     itemsize = max(stored.dtype.itemsize, np.dtype(spec.dtype).itemsize)
-    if math.prod(size or 1 for size in shape) * itemsize > limits.MAX_SAMPLE_BYTES:
+    if math.prod(size or 1 for size in shape) * itemsize > MAX_SAMPLE_BYTES:
         raise InputError(
             f"One sample of {spec.name!r} in {origin} has the shape {show(shape)}, past the limit "
-            f"of {limits.MAX_SAMPLE_BYTES // limits.GIB} GiB. Give smaller samples."
+            f"of {MAX_SAMPLE_BYTES // GIB} GiB. Give smaller samples."
         )
     check_values(stored, spec, origin)
-    return partial(_read, stored, spec, shape, count is None)
+
+    def read(index: int) -> Array | list[Array]:
+        values = cast(stored.piece(shape, 0 if count is None else index), spec)
+        return [np.asarray(row) for row in np.atleast_1d(values)] if spec.sequence else values
+
+    return read
 
 
-def _read(stored: Stored, spec: InputSpec, shape: tuple[int, ...], shared: bool, index: int) -> Any:
-    values = cast(stored.piece(shape, 0 if shared else index), spec)
-    if spec.sequence:
-        return [np.asarray(element) for element in np.atleast_1d(values)]
-    return values
-
-
-def _sequence_column(elements: list[Stored], spec: InputSpec, origin: str) -> Column:
+def _sequence_reader(elements: list[Stored], spec: InputSpec, origin: str) -> Reader:
     element = replace(spec, sequence=False)
     for stored in elements:
-        if not fits(stored.shape, spec.shape):
+        if not _fits(stored.shape, spec.shape):
             raise _wrong_shape(stored.shape, element, origin)
-    columns = [_column(stored, element, None, stored.shape, origin) for stored in elements]
-    return lambda index: [column(index) for column in columns]
+    readers = [_tensor_reader(stored, element, None, stored.shape, origin) for stored in elements]
+    return lambda index: [read(index) for read in readers]
 
 
-def _labels(arrays: Arrays, count: int, joined: bool) -> Array | None:
-    stored = arrays.labels
-    if stored is None or not count:
-        return None
+def _labels(stored: Stored, count: int, joined: bool) -> Array | None:
     if joined:
         return label_rows(stored, count)
     labels = class_labels(stored, count)
@@ -236,9 +327,9 @@ def _wrong_shape(shape: tuple[int, ...], spec: InputSpec, origin: str) -> InputE
     remedy = "Give samples of that shape."
     if len(shape) >= 3 and len(declared) >= 3:
         height, width, last = shape[-3:]
-        if fits((last, height, width), declared[-3:]):
+        if _fits((last, height, width), declared[-3:]):
             remedy = "The data has channels last (NHWC), and the model first (NCHW). Transpose it."
-        elif fits((width, last, height), declared[-3:]):
+        elif _fits((width, last, height), declared[-3:]):
             remedy = "The data has channels first (NCHW), and the model last (NHWC). Transpose it."
     return InputError(
         f"{spec.name!r} in {origin} has the shape {show(shape)}, but the model takes "

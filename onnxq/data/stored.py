@@ -5,9 +5,9 @@ Files are read and never mapped, because mapped pages stay in a process's reside
 
 import io
 import math
-import os
 import tempfile
 import threading
+import warnings
 import weakref
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
@@ -18,15 +18,18 @@ from typing import IO, Any
 
 import numpy as np
 
-from onnxq.data import limits
-from onnxq.errors import InputError
+from onnxq.errors import InputError, brief
 from onnxq.graph.interface import Array
 
+GIB = 1 << 30
 BLOCK_BYTES = 1 << 22
+MAX_UNPACKED_BYTES = 64 * GIB
 
 
 @dataclass(frozen=True, slots=True)
 class Stored:
+    """An array's shape and type, and a way to read any run of its values."""
+
     shape: tuple[int, ...]
     dtype: np.dtype[Any]
     read: Callable[[int, int], Array]  # `count` values from `start`, in row-major order
@@ -34,6 +37,9 @@ class Stored:
     @property
     def size(self) -> int:
         return math.prod(self.shape)
+
+    def whole(self) -> Array:
+        return self.piece(self.shape, 0)
 
     def piece(self, shape: tuple[int, ...], index: int) -> Array:
         """The array cut into equal pieces of `shape`, and one of them."""
@@ -48,37 +54,51 @@ class Stored:
 
 
 def in_memory(array: Array) -> Stored:
-    return Stored(array.shape, array.dtype, partial(_read_memory, array))
+    # Flattening a transposed array would copy all of it.
+    flat = array.reshape(-1) if array.flags.c_contiguous else None
+
+    def read(start: int, count: int) -> Array:
+        return (array.flat if flat is None else flat)[start : start + count]
+
+    return Stored(array.shape, array.dtype, read)
 
 
 def in_file(path: Path, offset: int, shape: tuple[int, ...], dtype: np.dtype[Any]) -> Stored:
     return Stored(shape, dtype, partial(_read_file, path, offset, dtype))
 
 
+def lost_in_cast(values: Array, dtype: np.dtype) -> Array:
+    """Where a cast changes a value by more than a float's rounding."""
+    with np.errstate(all="ignore"):
+        converted = values.astype(dtype)
+        return converted != values if dtype.kind in "biu" else ~np.isfinite(converted)
+
+
 class Spool:
-    """One nameless temporary file, which the system removes however the process ends."""
+    """One nameless temporary file, which the system removes however the process ends.
+
+    Threads may use it at the same time.
+    """
 
     def __init__(self) -> None:
         self._size = 0
-        self._lock = threading.Lock()
+        self._lock = threading.RLock()  # the chunks to add may be read from this same file
 
-    def add(
-        self, chunks: Iterable[bytes], shape: tuple[int, ...], dtype: np.dtype[Any], origin: str
-    ) -> Stored:
-        offset = self._size
-        self.check_room(math.prod(shape) * dtype.itemsize, origin)
-        for chunk in chunks:
-            with self._lock, _spooling():
-                self._file.seek(0, os.SEEK_END)
-                self._size += self._file.write(chunk)
-                self._file.flush()
+    def add(self, chunks: Iterable[bytes], shape: tuple[int, ...], dtype: np.dtype[Any]) -> Stored:
+        with self._lock:
+            offset = self._size
+            for chunk in chunks:
+                with _spooling():
+                    self._file.seek(self._size)
+                    self._size += self._file.write(chunk)
+                    self._file.flush()
         return Stored(shape, dtype, partial(self._read, offset, dtype))
 
     def check_room(self, size: int, origin: str) -> None:
-        if self._size + size > limits.MAX_UNPACKED_BYTES:
+        if self._size + size > MAX_UNPACKED_BYTES:
             raise InputError(
                 f"{origin} takes the unpacked data past the limit of "
-                f"{limits.MAX_UNPACKED_BYTES // limits.GIB} GiB. "
+                f"{MAX_UNPACKED_BYTES // GIB} GiB. "
                 "Give fewer samples, or save them with numpy.savez, which is read in place."
             )
 
@@ -103,16 +123,19 @@ def reading(path: Path) -> Iterator[None]:
         raise InputError(f"Cannot read the data {path}: {error.strerror or error}.") from error
 
 
-def _read_memory(array: Array, start: int, count: int) -> Array:
-    if array.flags.c_contiguous or not count:
-        return array.reshape(-1)[start : start + count]
-    # Flattening a transposed array copies it, so flatten only the rows that are asked for.
-    width = array.size // len(array)
-    first, skipped = divmod(start, width)
-    rows = array[first : math.ceil((start + count) / width)]
-    if len(rows) == 1 and array.ndim > 1:
-        return _read_memory(rows[0], skipped, count)
-    return rows.reshape(-1)[skipped : skipped + count]
+@contextmanager
+def parsing(path: Path, kind: str) -> Iterator[IO[bytes]]:
+    """The open file, which should be `kind`. Whatever fails in the block is taken for damage."""
+    with reading(path), path.open("rb") as file, warnings.catch_warnings(action="ignore"):
+        try:
+            yield file
+        except InputError:
+            raise
+        except Exception as error:  # the parsers raise a dozen unrelated types on damaged bytes
+            raise InputError(
+                f"{path} is damaged or is not {kind} ({brief(error, 120)}). "
+                "Save it again, or remove it."
+            ) from error
 
 
 def _read_file(path: Path, offset: int, dtype: np.dtype[Any], start: int, count: int) -> Array:
@@ -134,6 +157,6 @@ def _spooling() -> Iterator[None]:
         yield
     except OSError as error:
         raise InputError(
-            f"Cannot unpack the data into the temporary folder: {error.strerror or error}. "
-            "Set TMPDIR to a folder with room."
+            f"Cannot keep samples in the temporary folder: {error.strerror or error}. "
+            "Set TMPDIR to a folder with room, or use fewer samples."
         ) from error

@@ -3,7 +3,7 @@
 from rich.console import Console
 
 from onnxq.commands.inspect import FloatLayer, Input, Inspected, QuantizedLayer
-from onnxq.data import values as axes
+from onnxq.data import parts as axes
 from onnxq.graph.interface import Shape
 from onnxq.numerics.qparams import as_fixed_point
 from onnxq.report.terminal import say, table

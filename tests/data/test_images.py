@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from onnxq.data import Preprocess, limits, open_data
+from onnxq.data import Preprocess, images, open_data
 from onnxq.errors import InputError
 from tests.data.forms import IMAGE, PIXELS, at, contents, spec
 
@@ -137,7 +137,7 @@ def test_a_broken_or_huge_image_is_named_when_the_folder_is_opened(tmp_path, mon
     path.write_bytes(path.read_bytes()[:-500])
     with pytest.raises(InputError, match=r"odd\.jpg.*truncated"):
         open_data(tmp_path, IMAGE, RAW)
-    monkeypatch.setattr(limits, "MAX_IMAGE_PIXELS", 4000)
+    monkeypatch.setattr(images, "MAX_IMAGE_PIXELS", 4000)
     with pytest.raises(InputError, match=r"odd\.jpg.*64x64 is past the limit"):
         open_data(tmp_path, IMAGE, RAW)
 

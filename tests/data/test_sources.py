@@ -7,7 +7,7 @@ import onnx
 import pytest
 from onnx import numpy_helper
 
-from onnxq.data import Preprocess, limits, open_data
+from onnxq.data import Preprocess, open_data
 from onnxq.errors import InputError
 from tests.data import forms
 from tests.data.forms import IMAGE, LABELS, SAMPLES, at, contents, npz, spec
@@ -187,22 +187,22 @@ def test_pipes_and_loops_of_links_in_a_folder_are_passed_over(tmp_path):
 @pytest.mark.parametrize(
     ("limit", "value"),
     [
-        ("MAX_SAMPLES", 21),
-        ("MAX_SAMPLE_BYTES", 100),
-        ("MAX_UNPACKED_BYTES", 1000),
-        ("FREELY_UNPACKED_BYTES", 1000),
+        ("parts.MAX_SAMPLES", 21),
+        ("parts.MAX_SAMPLE_BYTES", 100),
+        ("stored.MAX_UNPACKED_BYTES", 1000),
+        ("arrays.FREELY_UNPACKED_BYTES", 1000),
     ],
 )
 def test_data_past_a_limit_is_refused(limit, value, tmp_path, monkeypatch):
     path = npz(tmp_path, np.savez_compressed, x=np.zeros((22, 10_000), np.float32))
     assert len(open_data(path, [spec("N", 10_000)])) == 22
-    monkeypatch.setattr(limits, limit, value)
+    monkeypatch.setattr(f"onnxq.data.{limit}", value)
     with pytest.raises(InputError, match="past the limit"):
         open_data(path, [spec("N", 10_000)])
 
 
 def test_an_endless_generator_is_refused(monkeypatch):
-    monkeypatch.setattr(limits, "MAX_UNSIZED_FEEDS", 10)
+    monkeypatch.setattr("onnxq.data.feeds.MAX_UNSIZED_FEEDS", 10)
     assert len(open_data(list(SAMPLES), IMAGE)) == 22
     with pytest.raises(InputError, match="islice"):
         open_data(itertools.cycle(SAMPLES), IMAGE, limit=4)
