@@ -87,7 +87,7 @@ class TorchTwin:
             )
             zero = torch.tensor([float(qparams.zero_point)])
             known[name] = torch._fake_quantize_learnable_per_tensor_affine(
-                source, step, zero, qparams.lowest, qparams.highest
+                source, step, zero, qparams.spec.lowest, qparams.spec.highest
             )
         else:
             node = self.makers[name]

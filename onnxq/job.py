@@ -66,19 +66,22 @@ def faithful_graph(
 
 
 def lower_and_place(job: Job, plan: Plan) -> tuple[Lowered, Placement]:
-    lowered, shapes = Lowered.of(job.graph, plan), job.shapes
+    lowered, shapes = Lowered.of(job.graph, plan, job.scheme.target), job.shapes
     if list(_run_lowerings(job, lowered, frozenset())):
         if job.reference:
-            start, passes = partial(Lowered.of, job.graph, plan), partial(_run_lowerings, job)
+            start, passes = (
+                partial(Lowered.of, job.graph, plan, job.scheme.target),
+                partial(_run_lowerings, job),
+            )
             lowered, _ = job.reference.rewritten(start, passes, lambda low: low.graph, lowered)
         shapes = float_shapes(lowered.graph, job.example)
-    return lowered, place(lowered.graph, lowered.input_bits, shapes, job.scheme)
+    return lowered, place(lowered.graph, lowered.input_specs, shapes, job.scheme)
 
 
 def _run_lowerings(job: Job, lowered: Lowered, without: Set[str]) -> Iterator[str]:
     """Pauses with its name after each pass that changed the graph."""
     target, shapes = job.scheme.target, dict(job.shapes)
-    first = place(lowered.graph, lowered.input_bits, shapes, job.scheme)
+    first = place(lowered.graph, lowered.input_specs, shapes, job.scheme)
     closed = set(first.quantized)
     if job.scheme.integer_io:
         closed |= {tensor.name for tensor in job.graph.inputs}

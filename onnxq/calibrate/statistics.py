@@ -13,7 +13,7 @@ from onnxq.calibrate.samples import Budget, Column, Samples
 from onnxq.calibrate.stream import watch_floats
 from onnxq.graph.interface import Array
 from onnxq.graph.layers import Layer, find_layers
-from onnxq.numerics.ranges import Histogram, batch_quota, sample_spread
+from onnxq.numerics.ranges import Histogram, batch_quota, sample_values
 from onnxq.progress import announce
 from onnxq.spec.statistics import Channels, Statistics
 
@@ -131,7 +131,7 @@ def observe(
 
 
 def _spread(value: Array, gain: Array | None, quota: int, rng: np.random.Generator) -> Histogram:
-    indices, weights = sample_spread(value, quota, rng)
+    indices, weights = sample_values(value, quota, rng)
     if gain is not None and value.ndim:
         floored = gain + _LEAST_GAIN * gain.mean()
         fits = all(g in (1, v) for g, v in zip(gain.shape, value.shape, strict=True))

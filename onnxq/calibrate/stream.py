@@ -98,7 +98,7 @@ class Stream:
 
 def float_stream(graph: gs.Graph, samples: Samples) -> Stream:
     """A stream in which nothing is quantized."""
-    unquantized = Lowered(graph, {}, {}), Placement({}, {}), Encodings({}, {}), Scheme()
+    unquantized = Lowered(graph), Placement({}, {}), Encodings({}, {}), Scheme()
     return Stream(graph, samples, lambda builder: Writer(builder, *unquantized))
 
 

@@ -17,8 +17,9 @@ from onnxq.plan.allocator import Losses, allocate, extreme_plan
 from onnxq.plan.budget import Budget, stored_weights
 from onnxq.plan.defaults import Choices, check_widths
 from onnxq.plan.losses import estimate_losses
+from onnxq.spec import WIDTHS
 from onnxq.spec.model import QuantizedModel
-from onnxq.spec.plan import FLOAT, WIDTHS, Plan, widths_used
+from onnxq.spec.plan import FLOAT, Plan, widths_used
 
 # Files of one plan differ by a few bytes with the numbers in them: equal constants are stored once.
 _SIZE_MARGIN = 0.002

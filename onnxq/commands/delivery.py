@@ -47,7 +47,7 @@ def standing_notes(
     if (target := conversion.job.scheme.target) != Scheme().target:
         notes.append(f"The time and kernels are onnxruntime's. On {target.summary} they differ.")
     notes += shape_notes(conversion.job) + _default_notes(conversion.job.original.proto)
-    if not quantization.lowered.input_bits:
+    if not quantization.lowered.input_specs:
         kept_wide = (
             find_layers(quantization.lowered.graph).keys() - quantization.lowered.weight_bits
         )

@@ -103,7 +103,11 @@ def _inspect_float(program: Program, size: int) -> Inspected:
     if shapes:
         choices = complete_plan(graph, shapes, Scheme())
         reasons = dict(choices.reasons)
-        integer = {name: 8 for name, entry in choices.plan.items() if entry.integer}
+        integer = {
+            name: Scheme().target.activations
+            for name, entry in choices.plan.items()
+            if entry.integer
+        }
         others = float_ops(graph, place(graph, integer, shapes, Scheme()), shapes)
     rows = tuple(
         FloatLayer(
@@ -146,8 +150,8 @@ def _input(spec: InputSpec, assumed: tuple[int, ...] | None = None) -> Input:
 
 
 def _quantized(layer: StoredLayer) -> QuantizedLayer:
-    steps = None if layer.steps is None else (float(layer.steps.min()), float(layer.steps.max()))
-    read = (layer.input.bits, layer.input.scale) if layer.input else (None, None)
+    steps = None if layer.scales is None else (float(layer.scales.min()), float(layer.scales.max()))
+    read = (layer.input.spec.bits, layer.input.scale) if layer.input else (None, None)
     return QuantizedLayer(
         layer.node.name, layer.node.op, layer.values.size, layer.bits, steps, layer.integer, *read
     )

@@ -83,7 +83,7 @@ def _frame_then(job: Job, recipe: FirstRecipe) -> Frame | None:
         return None
     frame = frame_of(replace(job, statistics=NOTHING_SEEN), recipe.plan)
     numbers = {
-        quantizer: (number, quantizer.bits)
+        quantizer: (number, quantizer.spec.bits)
         for number, quantizer in enumerate(frame.placement.quantizers)
     }
     nodes = [

@@ -13,7 +13,16 @@ class Targets:
     targets: tuple[Target, ...]  # the default comes first
 
     def to_json(self) -> dict[str, object]:
-        return {"targets": [asdict(t) | {"activations": t.activations} for t in self.targets]}
+        return {"targets": list(map(_fields, self.targets))}
+
+
+def _fields(target: Target) -> dict[str, object]:
+    return asdict(target) | {
+        "activations": target.activations.dtype.__name__,
+        "symmetric": target.activations.symmetric,
+        "weights": target.weights.dtype.__name__,
+        "per_channel": target.weights.granularity == "channel",
+    }
 
 
 def targets(**options: Any) -> Targets:

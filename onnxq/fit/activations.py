@@ -7,13 +7,12 @@ import onnx_graphsurgeon as gs
 
 from onnxq.graph.edit import clamp_bounds, constant, producer
 from onnxq.numerics.qparams import QParams
-from onnxq.numerics.ranges import Histogram, Response, best_of, grid_errors, search_qparams
+from onnxq.numerics.ranges import Histogram, Response, best_of, rounding_errors, search_qparams
 from onnxq.prepare.regions import Region, elementwise_region, tabulate
 from onnxq.spec.model import Quantizer
 from onnxq.spec.targets import Scheme
 
 _TABLE_POINTS = 4096
-_GATE_LEVELS = 254  # even, so that a gate of one half has a code
 _ENOUGH_SAMPLES = 64
 
 
@@ -39,27 +38,27 @@ def choose_qparams(
     region = activation_after(graph, quantizer)
     response = _response(graph, region, spread) if region else None
     if quantizer.gate is None:
-        qparams = search_qparams(
-            spread, quantizer.bits, scheme.scale_form, scheme.target.symmetric, response
-        )
+        qparams = search_qparams(spread, quantizer.spec, scheme.scale_form, response)
     else:
-        qparams = best_of(gate_grids(quantizer, scheme), spread, response)
-    return qparams, float(grid_errors([qparams], spread, response)[0])
+        qparams = best_of(gate_qparams(quantizer, scheme), spread, response)
+    return qparams, float(rounding_errors([qparams], spread, response)[0])
 
 
-def gate_grids(quantizer: Quantizer, scheme: Scheme) -> list[QParams]:
+def gate_qparams(quantizer: Quantizer, scheme: Scheme) -> list[QParams]:
     """The grids on which the site's gate is exact."""
+    spec = quantizer.spec
 
     def qparams(step: float, zero_point: float) -> QParams:
-        return QParams(float(scheme.scale_form.snap(step, np.rint)), round(zero_point))
+        return QParams(float(scheme.scale_form.snap(step, np.rint)), round(zero_point), spec)
 
     assert quantizer.gate is not None
+    levels = spec.highest & ~1  # even, so that a gate of one half is exact
     if quantizer.gate.op == "HardSwish":
-        return [qparams(3 / k, k) for k in range(1, 128)]
+        return [qparams(3 / k, k) for k in range(1, levels // 2 + 1)]
     if quantizer.opened:
-        return [qparams(1 / _GATE_LEVELS, 0)]
+        return [qparams(1 / levels, 0)]
     slope, offset = quantizer.gate.attrs.get("alpha", 0.2), quantizer.gate.attrs.get("beta", 0.5)
-    return [qparams(1 / slope / _GATE_LEVELS, offset * _GATE_LEVELS)]
+    return [qparams(1 / slope / levels, offset * levels)]
 
 
 def _spread_of(tensor: gs.Tensor, histograms: Mapping[str, Histogram], samples: int) -> Histogram:

@@ -18,7 +18,7 @@ from onnxq.calibrate.statistics import Targets
 from onnxq.calibrate.stream import over_batches
 from onnxq.graph.interface import Array
 from onnxq.graph.layers import Layer, StoredOperand
-from onnxq.numerics.qparams import QParams
+from onnxq.numerics.qparams import QParams, QuantSpec
 from onnxq.numerics.regression import LayerSamples, fit_rows
 from onnxq.numerics.weights import PAIR_LIMIT, WeightQParams, WeightRules, choose_weight_qparams
 from onnxq.spec.model import Lowered, QuantizedWeights
@@ -93,7 +93,7 @@ class LayerForm:
     rules: WeightRules
     input_scale: float | None  # None under float arithmetic
     bias_bits: int | None
-    least_step: float = 0.0
+    least_scale: float = 0.0
 
     @classmethod
     def of(
@@ -102,15 +102,18 @@ class LayerForm:
         """A shared weight keeps the rules of all its users, so that they get the same codes."""
         users = [n for n in layer.sharers if n.name in lowered.weight_bits] if layer.shared else []
         crossed = len({n.layout for n in users if not isinstance(n, StoredOperand)}) > 1
-        integer = [n for n in users or [layer] if n.name in lowered.input_bits]
+        integer = [n for n in users or [layer] if n.name in lowered.input_specs]
         # Narrower input codes cannot saturate a pair, and depthwise kernels do not add in pairs.
-        pairing = [n for n in integer if lowered.input_bits[n.name] == 8 and not n.depthwise]
+        pairing = [n for n in integer if not (lowered.input_specs[n.name].narrow or n.depthwise)]
         on_kernels = integer if users or input_scale is not None else []
-        one_step = crossed or any(_has_one_step(user, scheme.target) for user in on_kernels)
+        spec = lowered.weight_specs[layer.name]
+        one_step = crossed or any(_has_one_step(user, spec, scheme.target) for user in on_kernels)
         tied = layer.channels if one_step else lowered.phases.get(layer.name, 1)
         bits, least = lowered.weight_bits[layer.name], 0.0
-        rules = WeightRules(scheme.scale_form, bool(pairing) and not crossed, tied)
-        if crossed and bits.max() == 8:  # no one order of rounding suits pairs on two axes
+        rules = WeightRules(scheme.scale_form, bool(pairing) and not crossed, tied, spec)
+        if (
+            crossed and bits.max() == spec.storage_bits
+        ):  # no one order of rounding suits pairs on two axes
             least = max((_widest_pair(user) for user in pairing), default=0) / (PAIR_LIMIT - 1)
         return cls(layer, bits, rules, input_scale, scheme.bias_bits, least)
 
@@ -126,15 +129,15 @@ class LayerForm:
     def least_scales(self, bias: Array) -> Array | float:
         """The steps at which the bias fits the accumulator."""
         if self.input_scale is None or not self.has_bias:
-            return self.least_step
+            return self.least_scale
         sizes = np.abs(bias).reshape(self.layer.groups, -1, 1)
-        return np.maximum(sizes / (self.input_scale * _LARGEST_BIAS_CODE), self.least_step)
+        return np.maximum(sizes / (self.input_scale * _LARGEST_BIAS_CODE), self.least_scale)
 
 
-def _has_one_step(layer: Layer, target: Target) -> bool:
+def _has_one_step(layer: Layer, spec: QuantSpec, target: Target) -> bool:
     """In integers. A DQ has steps on one axis, and a grouped ConvTranspose channels on two."""
     scattered = layer.op == "ConvTranspose" and layer.groups > 1 and not target.reshape_layers
-    return layer.batched or scattered or not target.per_channel
+    return layer.batched or scattered or spec.granularity == "tensor"
 
 
 def _widest_pair(layer: Layer) -> float:
@@ -149,15 +152,15 @@ def fit_layer(form: LayerForm, evidence: LayerSamples | None, correcting: bool) 
     least = form.least_scales(bias)
     if evidence is None:
         lattice = choose_weight_qparams(rows, form.row_bits, form.rules, least_scales=least)
-        return layer_codes(form, lattice.nearest(rows), lattice, bias)
+        return quantized_weights(form, lattice.nearest(rows), lattice, bias)
     bias = bias.reshape(layer.groups, -1, 1)
     large = correcting and evidence.inputs.size * layer.columns > _WORK_FOR_THREADS
     with _BLAS.limit(limits=None if large else 1):
         fitted = fit_rows(rows, bias, form.row_bits, form.rules, evidence, least, correcting)
-    return layer_codes(form, fitted.codes, fitted.lattice, fitted.bias)
+    return quantized_weights(form, fitted.codes, fitted.lattice, fitted.bias)
 
 
-def layer_codes(
+def quantized_weights(
     form: LayerForm, codes: Array, lattice: WeightQParams, bias: Array
 ) -> QuantizedWeights:
     """Codes as rows, and a real-valued bias, in the form that the emitter takes."""
@@ -176,7 +179,7 @@ def layer_codes(
     # A Gemm runs in integers only with a bias; a MatMul would need a node for one.
     wanted = form.has_bias and (form.layer.op != "MatMul" or stored.any())
     strides = lattice.strides.max(-1).reshape(-1) if lattice.bits.shape[-1] > 1 else None
-    weight_codes = form.layer.from_rows(codes.astype(np.int8))
+    weight_codes = form.layer.from_rows(codes.astype(form.rules.spec.dtype))
     return QuantizedWeights(
         weight_codes, steps, form.bits, stored if wanted else None, strides, short_step
     )

@@ -59,7 +59,7 @@ def equalize(
             given_a_mul.add(tensor.name)
             found = (editable_layer(node, layers) for node in readers(tensor))
             alike = [u for u in found if u and u.channel_axis == layer.channel_axis]
-            integer = [user for user in alike if user.name in lowered.input_bits]
+            integer = [user for user in alike if user.name in lowered.input_specs]
             small = [user for user in alike if user.name in lowered.weight_bits]
             changes.append(_change(integer or small, None, lowered, statistics))
     # All factors were chosen on the weights that the survey saw.
@@ -159,7 +159,7 @@ def _change(
 
 def _worth_a_mul(balance: Equalization, user: Layer, lowered: Lowered) -> bool:
     """Before a float layer, or on the model's own input, only to avert real damage."""
-    if user.name in lowered.input_bits and user.input.inputs:
+    if user.name in lowered.input_specs and user.input.inputs:
         return balance.gain >= _WORTH_A_MUL
     return balance.gain >= _WORTH_A_RESCUE and balance.noise >= _HARMFUL_NOISE
 
@@ -178,7 +178,7 @@ def _reader(layer: Layer, lowered: Lowered, statistics: Statistics) -> Reader:
         low=seen.low,
         high=seen.high,
         variance=seen.variance,
-        input_levels=2.0 ** lowered.input_bits.get(layer.name, np.inf),
+        input_levels=2.0**spec.bits if (spec := lowered.input_specs.get(layer.name)) else np.inf,
         weight_levels=np.inf if bits is None else 2 ** (float(bits.mean()) - 1),
     )
 

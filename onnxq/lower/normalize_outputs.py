@@ -28,10 +28,10 @@ def normalize_outputs(lowered: Lowered, statistics: Statistics, scheme: Scheme) 
     editor, layers, changed = Editor(lowered.graph), find_layers(lowered.graph), False
     for name in _last_layers(lowered.graph):
         layer, seen = editable_layer(layers[name].node, layers), statistics.outputs.get(name)
-        if layer is None or seen is None or name not in lowered.input_bits:
+        if layer is None or seen is None or name not in lowered.input_specs:
             continue
         # A matrix product writes floats, but a target may have one scale for all of its weights.
-        shared = layer.channel_axis == 1 or not scheme.target.per_channel
+        shared = layer.channel_axis == 1 or scheme.target.weights.granularity == "tensor"
         if shared and (terms := _centre_and_range(seen)):
             _normalize(layer, *terms, editor)
             changed = True

@@ -26,7 +26,7 @@ def pad_depthwise(lowered: Lowered, shapes: Shapes) -> bool:
     """Widen each integer depthwise layer, with the layers that make and read its channels."""
     editor, layers = Editor(lowered.graph), find_layers(lowered.graph)
     changed, seen = False, set[str]()
-    for name in lowered.input_bits:
+    for name in lowered.input_specs:
         layer = layers[name]
         extra = -layer.channels % _DEPTHWISE_MULTIPLE
         if not layer.depthwise or not 0 < extra <= layer.channels or name in seen:
@@ -55,7 +55,7 @@ def pad_inputs(lowered: Lowered, odd_too: bool = False) -> bool:
     """
     editor, layers = Editor(lowered.graph), find_layers(lowered.graph)
     changed = False
-    for name in lowered.input_bits:
+    for name in lowered.input_specs:
         layer = editable_layer(layers[name].node, layers)
         if (
             layer

@@ -20,7 +20,7 @@ _TO_THE_END = np.iinfo(np.int64).max
 
 def transposed_as_conv(lowered: Lowered, shapes: Shapes) -> bool:
     editor, layers = Editor(lowered.graph), find_layers(lowered.graph)
-    found = [layers[name] for name in lowered.input_bits if layers[name].op == "ConvTranspose"]
+    found = [layers[name] for name in lowered.input_specs if layers[name].op == "ConvTranspose"]
     found = [layer for layer in found if has_fixed_padding(layer)]
     for layer in found:
         _rewrite(layer, shapes[layer.input.name][2:], lowered, editor)

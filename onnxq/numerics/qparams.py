@@ -1,11 +1,11 @@
-"""Fixed-point scales, M × 2^-n, and an activation's scale and zero point."""
+"""What a quantizer is (`QuantSpec`), the form of its scale, and its scale and zero point."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal
 
 import numpy as np
-from numpy.typing import ArrayLike
+from numpy.typing import ArrayLike, DTypeLike
 
 from onnxq.numerics import Array
 
@@ -19,7 +19,57 @@ _FINEST_SHARE = 2.0**-32
 
 
 @dataclass(frozen=True)
+class QuantSpec:
+    """Describes a quantizer, whatever its scale. The default is a uint8 activation."""
+
+    bits: int = 8
+    signed: bool = False
+    symmetric: bool = False  # the zero point is 0
+    granularity: Literal["tensor", "channel", "block"] = "tensor"  # what shares one scale
+    block_size: int | None = None  # values in a block
+    dynamic: bool = False  # the runtime works the scale out on every run
+
+    @property
+    def lowest(self) -> int:
+        return -(2 ** (self.bits - 1)) if self.signed else 0
+
+    @property
+    def highest(self) -> int:
+        return self.lowest + 2**self.bits - 1
+
+    @property
+    def storage_bits(self) -> int:
+        return next(size for size in (8, 16, 32) if size >= self.bits)
+
+    @property
+    def dtype(self) -> type[np.integer]:
+        """The smallest integer type that holds the quantized values."""
+        return np.dtype(f"{'int' if self.signed else 'uint'}{self.storage_bits}").type
+
+    @property
+    def narrow(self) -> bool:
+        """Whether it uses only a part of its storage type's range."""
+        return self.bits < self.storage_bits
+
+    def with_bits(self, bits: int) -> "QuantSpec":
+        return replace(self, bits=bits)
+
+    @classmethod
+    def stored_as(cls, dtype: DTypeLike, zero_point: int) -> "QuantSpec":
+        """Of a per-tensor quantizer that was found in a file."""
+        signed = np.dtype(dtype).kind == "i"
+        return cls(8 * np.dtype(dtype).itemsize, signed, symmetric=signed and zero_point == 0)
+
+
+UINT8 = QuantSpec()
+INT8 = QuantSpec(signed=True, symmetric=True)
+INT8_PER_CHANNEL = replace(INT8, granularity="channel")
+
+
+@dataclass(frozen=True)
 class ScaleForm:
+    """The scales that a device can apply: M × 2^-n ("fixed"), powers of two, or any float."""
+
     scales: Scales = "fixed"
     bits: int = 12  # of M, for fixed steps
 
@@ -57,29 +107,16 @@ def as_fixed_point(scale: float) -> tuple[int, int]:
 
 @dataclass(frozen=True)
 class QParams:
-    """The values (code − zero_point) × step, for every code of `bits` bits."""
+    """An activation's qparams: the quantized value q stands for (q − zero_point) × scale."""
 
     scale: float
     zero_point: int = 0
-    bits: int = 8
-    signed: bool = False
-
-    @property
-    def lowest(self) -> int:
-        return -(2 ** (self.bits - 1)) if self.signed else 0
-
-    @property
-    def highest(self) -> int:
-        return self.lowest + 2**self.bits - 1
-
-    @property
-    def dtype(self) -> type[np.int8] | type[np.uint8]:
-        return np.int8 if self.signed else np.uint8
+    spec: QuantSpec = UINT8
 
     def quantize(self, values: Array) -> Array:
         """Round half to even and saturate, as QuantizeLinear does."""
-        codes = np.rint(values / np.float32(self.scale)) + self.zero_point
-        return np.clip(codes, self.lowest, self.highest).astype(self.dtype)
+        rounded = np.rint(values / np.float32(self.scale)) + self.zero_point
+        return np.clip(rounded, self.spec.lowest, self.spec.highest).astype(self.spec.dtype)
 
     def dequantize(self, codes: Array) -> Array:
         values = np.subtract(codes, self.zero_point, dtype=np.float32)

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from onnxq.numerics import Array
-from onnxq.numerics.qparams import QParams, ScaleForm
+from onnxq.numerics.qparams import QParams, QuantSpec, ScaleForm
 
 Response = Callable[[Array], Array]  # the function that a tensor's reader applies to it
 
@@ -53,7 +53,7 @@ def batch_quota(batches: int) -> int:
     return max(_VALUES_PER_TENSOR // batches, 256)
 
 
-def sample_spread(values: Array, count: int, rng: np.random.Generator) -> tuple[Array, Array]:
+def sample_values(values: Array, count: int, rng: np.random.Generator) -> tuple[Array, Array]:
     """About `count` flat indices, and how many values each stands for.
 
     The clip is decided by the rarest values, so the tails are sampled apart and the extremes kept.
@@ -78,7 +78,7 @@ def sample_spread(values: Array, count: int, rng: np.random.Generator) -> tuple[
     return np.concatenate([indices for indices, _ in strata]), np.concatenate(stands_for)
 
 
-def grid_errors(
+def rounding_errors(
     activations: Sequence[QParams], spread: Histogram, response: Response | None = None
 ) -> Array:
     """The weighted squared error that each grid causes, after `response`."""
@@ -86,7 +86,9 @@ def grid_errors(
         ..., None
     ]
     codes = np.clip(
-        np.rint(spread.values / step), activations[0].lowest - zero, activations[0].highest - zero
+        np.rint(spread.values / step),
+        activations[0].spec.lowest - zero,
+        activations[0].spec.highest - zero,
     )
     respond = response or (lambda values: values)
     return np.square(respond(step * codes) - respond(spread.values)) @ spread.weights
@@ -95,37 +97,34 @@ def grid_errors(
 def best_of(
     activations: Sequence[QParams], spread: Histogram, response: Response | None = None
 ) -> QParams:
-    return activations[int(np.argmin(grid_errors(activations, spread, response)))]
+    return activations[int(np.argmin(rounding_errors(activations, spread, response)))]
 
 
-def qparams_between(
-    low: float, high: float, bits: int, form: ScaleForm, symmetric: bool
-) -> QParams:
-    """The finest grid of this form that holds zero and both bounds."""
-    if symmetric:
-        step = form.snap(max(-low, high) / (2 ** (bits - 1) - 1))
-        return QParams(float(step), 0, bits, signed=True)
-    top = 2**bits - 1
-    step = form.snap((high - low) / top)
-    zero_point = min(round(-low / float(step)), top)
+def qparams_between(low: float, high: float, spec: QuantSpec, form: ScaleForm) -> QParams:
+    """The smallest scale of this form whose range holds zero and both bounds."""
+    if spec.symmetric:
+        return QParams(float(form.snap(max(-low, high) / spec.highest)), 0, spec)
+    levels = spec.highest - spec.lowest
+    scale = float(form.snap((high - low) / levels))
+    zero_point = spec.lowest + min(round(-low / scale), levels)
     # With shifts for rescaling, Add and Mul round exactly only about an even zero point.
-    return QParams(float(step), zero_point & ~1 if form.scales == "pow2" else zero_point, bits)
+    return QParams(scale, zero_point & ~1 if form.scales == "pow2" else zero_point, spec)
 
 
 def search_qparams(
-    spread: Histogram, bits: int, form: ScaleForm, symmetric: bool, response: Response | None = None
+    spread: Histogram, spec: QuantSpec, form: ScaleForm, response: Response | None = None
 ) -> QParams:
     """Move one bound at a time to where the error is least."""
     extremes = np.array([spread.values.min(initial=0), spread.values.max(initial=0)], np.float64)
     if not extremes.any():
-        return qparams_between(-_BLIND_BOUND, _BLIND_BOUND, bits, form, symmetric)
+        return qparams_between(-_BLIND_BOUND, _BLIND_BOUND, spec, form)
     # Both bounds first shrink together: one alone may not reach the next allowed step.
     moves = [(True, True), (True, False), (False, True), (True, False)]
     bounds = extremes
-    for moving in moves if extremes.all() and not symmetric else moves[:1]:
+    for moving in moves if extremes.all() and not spec.symmetric else moves[:1]:
         trials = np.where(moving, _SHARES[:, None] * extremes, bounds)
         trials = np.vstack([bounds, trials])
-        activations = [qparams_between(low, high, bits, form, symmetric) for low, high in trials]
-        best = int(np.argmin(grid_errors(activations, spread, response)))
+        activations = [qparams_between(low, high, spec, form) for low, high in trials]
+        best = int(np.argmin(rounding_errors(activations, spread, response)))
         bounds = trials[best]
     return activations[best]

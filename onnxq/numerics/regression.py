@@ -110,7 +110,7 @@ def _round(
         return replace(lattice, scales=steps) if rules.form.fine else lattice
 
     codes = sweep(lattice, None)
-    if lattice.bits.min() == 8:
+    if lattice.bits.min() == rules.spec.storage_bits:
         return codes, lattice
     for _ in range(_SWEEPS):
         values = codes * lattice.scales

@@ -8,10 +8,11 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from onnxq.numerics import Array
-from onnxq.numerics.qparams import SMALLEST_SCALE, ScaleForm
+from onnxq.numerics.qparams import INT8_PER_CHANNEL, SMALLEST_SCALE, QuantSpec, ScaleForm
 
 # x86 without VNNI adds neighbouring uint8 × int8 products in 16 bits: 255 × 128 still fits.
 PAIR_LIMIT = 128
+_NO_STRIDES = np.ones((1, 1, 1), np.float32)
 
 
 @dataclass(frozen=True)
@@ -20,7 +21,13 @@ class WeightRules:
 
     form: ScaleForm
     pairs: bool = False  # columns 2j and 2j + 1 may sum to PAIR_LIMIT at most
-    tied: int = 1  # this many channels in a row share a step
+    tied: int = 1  # this many channels in a row share a scale
+    spec: QuantSpec = INT8_PER_CHANNEL
+
+    def qparams(self, scales: Array, bits: Array, strides: Array = _NO_STRIDES) -> "WeightQParams":
+        """Narrow weights are too small to overflow a pair."""
+        pairs = self.pairs and bool((bits == self.spec.storage_bits).any())
+        return WeightQParams(scales, bits, strides, pairs, self.spec)
 
 
 @dataclass(frozen=True)
@@ -29,11 +36,13 @@ class WeightQParams:
     bits: Array  # [groups, channels, 1], or one per weight
     strides: Array  # a weight with fewer bits than its channel's others takes every n-th code
     pairs: bool
+    spec: QuantSpec = INT8_PER_CHANNEL
 
     def bounds(self) -> tuple[Array, Array]:
-        """The lowest and highest code. 8-bit codes are symmetric, as most runtimes require."""
+        """The lowest and highest value. Most runtimes refuse the storage type's own minimum."""
         half = np.exp2(self.bits - 1, dtype=np.float32)
-        return np.maximum(-half * self.strides, -127), (half - 1) * self.strides
+        least = -np.iinfo(self.spec.dtype).max
+        return np.maximum(-half * self.strides, least), (half - 1) * self.strides
 
     def nearest(self, rows: Array) -> Array:
         low, high = self.bounds()
@@ -75,39 +84,37 @@ def choose_weight_qparams(
     """
     widest = bits.max(-1, keepdims=True)
     uniform = bool((bits == widest).all())
-    one = np.ones((1, 1, 1), np.float32)
-    pairs = rules.pairs and bool((widest == 8).any())
-    lattice = WeightQParams(one, widest, one, pairs)
+    lattice = rules.qparams(np.ones((1, 1, 1), np.float32), widest)
     low, high = lattice.bounds()
     steps = np.maximum(rows.max(-1, keepdims=True) / high, rows.min(-1, keepdims=True) / low)
-    if pairs and rows.shape[-1] > 1:
+    if lattice.pairs and rows.shape[-1] > 1:
         sums = rows[..., :-1:2] + rows[..., 1::2]
         steps = np.maximum(steps, np.abs(sums).max(-1, keepdims=True) / (PAIR_LIMIT - 0.01))
     # An all-zero channel takes the layer's largest step, so that its bias fits as the others' do.
-    steps = np.where(steps > 0, steps, steps.max() or 1 / 127)
+    steps = np.where(steps > 0, steps, steps.max() or 1 / np.iinfo(rules.spec.dtype).max)
 
     def settled(wanted: Array) -> WeightQParams:
         wanted = np.maximum(wanted, np.maximum(least_scales, SMALLEST_SCALE))
         return replace(lattice, scales=rules.form.snap_layer(tie(wanted, rules.tied, np.maximum)))
 
-    if (widest < 8).any() or rules.form.scales == "pow2":
-        shrinks = _shrinks(int(widest.min()), rules.form)
+    free = (widest < rules.spec.storage_bits) | (rules.form.scales == "pow2")
+    if free.any():
+        shrinks = _shrinks(rules.spec.storage_bits - int(widest.min()), rules.form)
         errors = [
             tie(_error(settled(steps * shrink), rows, importance), rules.tied, np.add)
             for shrink in shrinks
         ]
-        free = (widest < 8) | (rules.form.scales == "pow2")
         best = shrinks[np.argmin(errors, axis=0)] * (slack if rules.form.fine else 1)
         steps = steps * np.where(free, np.minimum(best, 1), 1)
     lattice = settled(steps)
     return lattice if uniform else _with_strides(replace(lattice, bits=bits), rows, importance)
 
 
-def _shrinks(bits: int, form: ScaleForm) -> Array:
+def _shrinks(spare_bits: int, form: ScaleForm) -> Array:
     """The shares of the widest step that are worth a try. Fewer bits call for more clipping."""
     if form.scales == "pow2":
         return np.array([1, 0.5, 0.25])
-    return np.geomspace(1, 1 / (9 - bits), 4 * (8 - bits) + 2)
+    return np.geomspace(1, 1 / (spare_bits + 1), 4 * spare_bits + 2)
 
 
 def _with_strides(lattice: WeightQParams, rows: Array, importance: Array | None) -> WeightQParams:
@@ -115,7 +122,8 @@ def _with_strides(lattice: WeightQParams, rows: Array, importance: Array | None)
     widest = lattice.bits.max(-1, keepdims=True)
     coarse = lattice.bits < widest
     longest = np.exp2(widest - lattice.bits.min(-1, keepdims=True), dtype=np.float32)
-    longest = np.where(widest == 8, np.maximum(longest - 1, 1), longest)  # keep clear of -128
+    # Keep clear of the storage type's minimum.
+    longest = np.where(widest == lattice.spec.storage_bits, np.maximum(longest - 1, 1), longest)
 
     def strided(strides: Array) -> WeightQParams:
         return replace(

@@ -9,6 +9,7 @@ from onnxq.graph.edit import producer, variables
 from onnxq.graph.interface import Shapes
 from onnxq.graph.layers import layers_of
 from onnxq.graph.ops import Kernel, op_of
+from onnxq.numerics.qparams import QuantSpec
 from onnxq.place.kernels import data_operands, integer_capable, size, value_readers
 from onnxq.spec.model import Placement, Quantizer
 from onnxq.spec.targets import Scheme
@@ -17,14 +18,14 @@ _SHARING = (Kernel.MOVES, Kernel.CLAMPS)
 
 
 def place(
-    graph: gs.Graph, input_bits: Mapping[str, int], shapes: Shapes, scheme: Scheme
+    graph: gs.Graph, input_specs: Mapping[str, QuantSpec], shapes: Shapes, scheme: Scheme
 ) -> Placement:
     """Integer arithmetic runs from each integer layer to the next, as far as there are kernels.
 
     What leads only to an output stays float: a grid there would cost accuracy and buy little.
     """
     returned = {tensor.name for tensor in graph.outputs}
-    products = _integer_products(graph, input_bits, shapes, scheme)
+    products = _integer_products(graph, input_specs, shapes, scheme)
     sinks = {name for name in returned if name in shapes} if scheme.quantize_outputs else set()
     entries = {t.name: t for t in graph.inputs if t.name in shapes and scheme.integer_io}
     between = _between_products(graph, products, set(entries), sinks, shapes, scheme)
@@ -43,6 +44,7 @@ def place(
         found = [n for n in value_readers(tensor) if held or n.name in nodes]
         return [*found, None] if tensor.name in returned and held else [*found]
 
+    usual = scheme.target.activations
     quantizers: dict[str, Quantizer] = {}
     read = {t.name: t for node in integer for i in operands[node.name] for t in [node.inputs[i]]}
     for group in _sharing_groups(quantized | read | entries, integer):
@@ -53,15 +55,15 @@ def place(
             for node in grid_readers(tensor)
             if node is None or node.name not in nodes or not _passes_on(node, inside)
         ]
-        quantizers |= dict.fromkeys(inside, _site(group, uses, nodes, input_bits))
+        quantizers |= dict.fromkeys(inside, _site(group, uses, nodes, input_specs, usual))
 
-    narrow: dict[tuple[str, int], Quantizer] = {}
+    narrow: dict[tuple[str, QuantSpec], Quantizer] = {}
 
     def site_read(node: gs.Node, tensor: gs.Tensor) -> Quantizer:
-        bits = input_bits.get(node.name, 8)
-        if bits >= quantizers[tensor.name].bits:
+        spec = input_specs.get(node.name, usual)
+        if spec.bits >= quantizers[tensor.name].spec.bits:
             return quantizers[tensor.name]
-        return narrow.setdefault((tensor.name, bits), Quantizer((tensor,), bits))
+        return narrow.setdefault((tensor.name, spec), Quantizer((tensor,), spec))
 
     reads = {n.name: {i: site_read(n, n.inputs[i]) for i in operands[n.name]} for n in integer}
     return Placement(
@@ -83,12 +85,12 @@ def float_ops(graph: gs.Graph, placement: Placement, shapes: Shapes) -> dict[str
 
 
 def _integer_products(
-    graph: gs.Graph, input_bits: Mapping[str, int], shapes: Shapes, scheme: Scheme
+    graph: gs.Graph, input_specs: Mapping[str, QuantSpec], shapes: Shapes, scheme: Scheme
 ) -> dict[str, list[int]]:
     """The convolutions and matrix products in integers, with the operands that are activations."""
     products = {}
     for node in graph.nodes:
-        if node.name in input_bits:
+        if node.name in input_specs:
             products[node.name] = [0]
         elif scheme.all_integer and _multiplies_activations(node, shapes, scheme):
             products[node.name] = [0, 1]
@@ -197,13 +199,14 @@ def _site(
     group: list[gs.Tensor],
     uses: list[tuple[gs.Tensor, gs.Node | None]],
     integer: Mapping[str, gs.Node],
-    input_bits: Mapping[str, int],
+    input_specs: Mapping[str, QuantSpec],
+    usual: QuantSpec,
 ) -> Quantizer:
     tensors = tuple({tensor.name: tensor for tensor, _ in uses}.values()) or tuple(group)
     if (opener := _opener(group)) is not None and opener.name in integer:
-        return Quantizer(tensors, gate=opener, opened=True)
+        return Quantizer(tensors, usual, gate=opener, opened=True)
     users = [node if node is not None and node.name in integer else None for _, node in uses]
     if len(users) == 1 and users[0] is not None and op_of(users[0]).kernel is Kernel.GATES:
-        return Quantizer(tensors, gate=users[0])
-    widths = [8 if node is None else input_bits.get(node.name, 8) for node in users]
-    return Quantizer(tensors, max(widths, default=8))
+        return Quantizer(tensors, usual, gate=users[0])
+    specs = [usual if node is None else input_specs.get(node.name, usual) for node in users]
+    return Quantizer(tensors, max(specs, key=lambda spec: spec.bits, default=usual))

@@ -50,7 +50,7 @@ def grid_damage(job: Job, built: Built) -> list[Damage]:
 
 def _owners(built: Built) -> dict[Quantizer, set[str]]:
     """The layers that read each grid or must write it. Failing those, the ones before it."""
-    graph, placement, integer = built.lowered.graph, built.placement, built.lowered.input_bits
+    graph, placement, integer = built.lowered.graph, built.placement, built.lowered.input_specs
     owners: dict[Quantizer, set[str]] = defaultdict(set)
     for node in graph.nodes:
         if node.name in integer:
@@ -65,7 +65,7 @@ def _owners(built: Built) -> dict[Quantizer, set[str]]:
 
 def _layer_before(tensor: gs.Tensor, built: Built) -> Iterator[str]:
     while (node := producer(tensor)) is not None and variables(node.inputs):
-        if node.name in built.lowered.input_bits:
+        if node.name in built.lowered.input_specs:
             yield node.name
             return
         inputs = variables(node.inputs)

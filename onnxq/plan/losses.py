@@ -18,7 +18,13 @@ from onnxq.graph.edit import Editor, tidy
 from onnxq.graph.interface import Array
 from onnxq.graph.layers import Layer, find_layers
 from onnxq.job import Job, lower_and_place
-from onnxq.numerics.ranges import Histogram, batch_quota, grid_errors, sample_spread, search_qparams
+from onnxq.numerics.ranges import (
+    Histogram,
+    batch_quota,
+    rounding_errors,
+    sample_values,
+    search_qparams,
+)
 from onnxq.plan.allocator import Bands, ByWidth, Losses
 from onnxq.plan.budget import Budget
 from onnxq.plan.defaults import Choices
@@ -48,9 +54,10 @@ def input_losses(
     for layer in layers:
         spread = histograms[layer.input.name]
         activations = [
-            search_qparams(spread, w, scheme.scale_form, scheme.target.symmetric) for w in widths
+            search_qparams(spread, scheme.target.activations.with_bits(w), scheme.scale_form)
+            for w in widths
         ]
-        errors = np.concatenate([grid_errors([qparams], spread) for qparams in activations])
+        errors = np.concatenate([rounding_errors([qparams], spread) for qparams in activations])
         losses[layer.name] = errors * gains.get(layer.input.name, 1.0) / samples.batches
     return losses, {n.name: blocked[n.input.name] for n in layers if n.input.name in blocked}
 
@@ -68,7 +75,7 @@ def _weighted_values(
         probes = {name: watched.probe(batch, rng) for name, watched in outputs.items()}
         gradients, values = backprop.run(samples.feed(batch), probes)
         for name, value in values.items():
-            indices, weights = sample_spread(value, quota, rng)
+            indices, weights = sample_values(value, quota, rng)
             if name not in backprop.blocked:
                 gradient = gradients[name].reshape(-1)[indices] if name in gradients else 0.0
                 weights = weights * np.square(gradient, dtype=np.float64)

@@ -158,7 +158,7 @@ def _fitted(
     # Fixed steps share one exponent in a layer, which these copies would not.
     steps = ScaleForm("float") if rules.form.scales == "fixed" else rules.form
     fitted = fit_rows(
-        copies, bias, bits, WeightRules(steps, rules.pairs), evidence, correcting=correcting
+        copies, bias, bits, replace(rules, form=steps, tied=1), evidence, correcting=correcting
     )
-    whole = fitted.codes.astype(np.int8), fitted.lattice.scales, fitted.bias
+    whole = fitted.codes.astype(rules.spec.dtype), fitted.lattice.scales, fitted.bias
     return list(map(Rounded, *(np.split(array, len(widths), axis=1) for array in whole)))

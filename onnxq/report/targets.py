@@ -16,12 +16,12 @@ def show(out: Console, result: Targets) -> None:
 
 
 def _row(target: Target) -> tuple[str, ...]:
-    zero = ", zero point 0" if target.symmetric else ""
-    split = "per channel" if target.per_channel else "per tensor"
+    zero = ", zero point 0" if target.activations.symmetric else ""
+    split = f"per {target.weights.granularity}"
     return (
         target.name,
         target.summary,
-        f"{target.activations}{zero}, {_widths(target.input_widths)}",
+        f"{target.activations.dtype.__name__}{zero}, {_widths(target.input_widths)}",
         f"{split}, {_widths(target.weight_widths)}{', packed' * target.packing}",
         target.scales,
         "where faster" if target.float_layers else "only on request",

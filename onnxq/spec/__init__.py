@@ -1,3 +1,7 @@
-"""The types that the stages exchange: quantizers, targets, plans, placements and encodings."""
+"""The types that the stages exchange: targets, plans, placements and encodings.
 
+They describe each quantizer by a `QuantSpec`, which is in numerics/qparams.py.
+"""
+
+WIDTHS = (2, 3, 4, 5, 6, 7, 8)  # the bit widths that a plan may ask for
 FLOAT_WIDTH = 32

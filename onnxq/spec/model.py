@@ -8,8 +8,9 @@ import onnx_graphsurgeon as gs
 from onnxq.graph.edit import all_nodes
 from onnxq.graph.interface import Array
 from onnxq.graph.layers import Layer, find_layers
-from onnxq.numerics.qparams import QParams
+from onnxq.numerics.qparams import QParams, QuantSpec
 from onnxq.spec.plan import Plan, bits_per_weight
+from onnxq.spec.targets import Target
 
 
 @dataclass(frozen=True)
@@ -17,22 +18,27 @@ class Lowered:
     """Lowering passes edit the graph and these tables together."""
 
     graph: gs.Graph
-    weight_bits: dict[str, Array]  # per weight, for each layer whose weights are quantized
-    input_bits: dict[str, int]  # for each layer with integer arithmetic
+    # For each layer whose weights are quantized: their spec, and each weight's own bit width.
+    weight_specs: dict[str, QuantSpec] = field(default_factory=dict)
+    weight_bits: dict[str, Array] = field(default_factory=dict)
+    # For each layer with integer arithmetic.
+    input_specs: dict[str, QuantSpec] = field(default_factory=dict)
     # Where one channel of the model became several in a row, how many.
     phases: dict[str, int] = field(default_factory=dict)
     nearest: frozenset[str] = frozenset()  # the layers whose weights are rounded without data
 
     @classmethod
-    def of(cls, graph: gs.Graph, plan: Plan) -> "Lowered":
+    def of(cls, graph: gs.Graph, plan: Plan, target: Target) -> "Lowered":
         """A copy of the graph that shares its weights, under a plan with every choice made."""
         nearest = frozenset(name for name, entry in plan.items() if entry.rounding)
-        lowered = cls(_copied(graph), {}, {}, nearest=nearest)
+        lowered = cls(_copied(graph), nearest=nearest)
         for name, layer in find_layers(lowered.graph).items():
             if (bits := bits_per_weight(layer, plan[name].weight_bits)) is not None:
                 lowered.weight_bits[name] = bits
-            if isinstance(width := plan[name].input_bits, int):
-                lowered.input_bits[name] = width
+            if spec := plan[name].weight_spec(target):
+                lowered.weight_specs[name] = spec
+            if spec := plan[name].input_spec(target):
+                lowered.input_specs[name] = spec
         return lowered
 
 
@@ -54,7 +60,7 @@ class Quantizer:
     """One grid, which several tensors may share."""
 
     tensors: tuple[gs.Tensor, ...]  # the values that are read from it, and so decide its range
-    bits: int = 8
+    spec: QuantSpec
     gate: gs.Node | None = None  # the HardSwish or HardSigmoid whose form dictates the grid
     opened: bool = False  # the grid is the output of that gate, not its input
 

@@ -8,10 +8,12 @@ import numpy as np
 
 from onnxq.graph.interface import Array
 from onnxq.graph.layers import Layer
+from onnxq.numerics.qparams import QuantSpec
+from onnxq.spec import FLOAT_WIDTH
+from onnxq.spec.targets import Target
 
 Float = Literal["float"]
 FLOAT: Float = "float"
-WIDTHS = (2, 3, 4, 5, 6, 7, 8)
 
 
 @dataclass(frozen=True, eq=False)
@@ -39,6 +41,16 @@ class LayerPlan:
     def integer(self) -> bool:
         return isinstance(self.input_bits, int)
 
+    def input_spec(self, target: Target) -> QuantSpec | None:
+        """None under float arithmetic."""
+        bits = self.input_bits
+        return target.activations.with_bits(bits) if isinstance(bits, int) else None
+
+    def weight_spec(self, target: Target) -> QuantSpec | None:
+        """At the largest of the layer's bit widths. None for float weights."""
+        widths = widths_used(self.weight_bits)
+        return target.weights.with_bits(max(widths)) if widths else None
+
 
 Plan = Mapping[str, LayerPlan]
 
@@ -55,13 +67,13 @@ def bits_per_weight(layer: Layer, bits: WeightBits | None) -> Array | None:
 def mean_bits(bits: WeightBits | None) -> float:
     if isinstance(bits, PerWeight):
         return bits.low + (bits.high - bits.low) * float(bits.mask.mean())
-    return float(np.mean(bits)) if isinstance(bits, int | tuple) else 32.0
+    return float(np.mean(bits)) if isinstance(bits, int | tuple) else float(FLOAT_WIDTH)
 
 
 def is_narrow(plan: Plan) -> bool:
-    """Whether any weights or input have fewer than 8 bits."""
+    """Whether any weights or input have fewer bits than the type that holds them."""
     sides = (bits for entry in plan.values() for bits in (entry.weight_bits, entry.input_bits))
-    return any(widths_used(bits) - {8} for bits in sides)
+    return any(QuantSpec(width).narrow for bits in sides for width in widths_used(bits))
 
 
 def widths_used(bits: WeightBits | None) -> set[int]:

@@ -14,13 +14,15 @@ from onnxq.errors import InputError, brief, nearest
 from onnxq.files import check_version, read_json, staged
 from onnxq.graph.interface import Array
 from onnxq.graph.layers import Layer
+from onnxq.spec import WIDTHS
 from onnxq.spec.plan import Float, LayerPlan, PerWeight, Plan, WeightBits
 
 VERSION = 2  # which added `rounding`. A plan without it is written as version 1.
-_Width = Annotated[int, Field(ge=2, le=8, strict=True)]
+_Width = Annotated[int, Field(ge=WIDTHS[0], le=WIDTHS[-1], strict=True)]
+_A_WIDTH = f"a width from {WIDTHS[0]} to {WIDTHS[-1]}"
 _FORMS = {
-    "weight_bits": 'a width from 2 to 8, a list with one per channel, or "float"',
-    "input_bits": 'a width from 2 to 8, or "float"',
+    "weight_bits": f'{_A_WIDTH}, a list with one per channel, or "float"',
+    "input_bits": f'{_A_WIDTH}, or "float"',
     "rounding": '"nearest", or leave it out',
 }
 

@@ -4,16 +4,16 @@ from dataclasses import dataclass, field, replace
 from typing import Literal
 
 from onnxq.errors import InputError, nearest
-from onnxq.numerics.qparams import ScaleForm, Scales
-from onnxq.spec.plan import WIDTHS
+from onnxq.numerics.qparams import INT8, INT8_PER_CHANNEL, UINT8, QuantSpec, ScaleForm, Scales
+from onnxq.spec import WIDTHS
 
 
 @dataclass(frozen=True)
 class Target:
     name: str
     summary: str
-    symmetric: bool = False  # int8 activations with zero point 0, in place of uint8
-    per_channel: bool = True
+    activations: QuantSpec = UINT8  # a plan may give a layer other bits, among the widths below
+    weights: QuantSpec = INT8_PER_CHANNEL
     weight_widths: tuple[int, ...] = WIDTHS
     input_widths: tuple[int, ...] = WIDTHS
     packing: bool = True  # weights below 8 bits are packed, and unpacked at load
@@ -30,16 +30,12 @@ class Target:
     costs: Literal["native", "wasm"] = "native"  # the times by which float layers are chosen
     was_run: bool = True  # on its own runtime. Otherwise it only follows the vendor's rules.
 
-    @property
-    def activations(self) -> str:
-        return "int8" if self.symmetric else "uint8"
-
 
 _ONNXRUNTIME = Target("onnxruntime", "onnxruntime on x86 and ARM CPUs")
 _SYMMETRIC = Target(
     "int8-symmetric",
     "TensorRT and NPU compilers",
-    symmetric=True,
+    activations=INT8,
     weight_widths=(8,),
     input_widths=(8,),
     packing=False,
@@ -71,7 +67,7 @@ TARGETS = {
             name="npu-pow2",
             summary="NPUs that rescale by shifting",
             scales="pow2",
-            per_channel=False,  # they have one shift for a layer
+            weights=INT8,  # they have one shift for a layer
             integer_bias=True,
             dynamic_shapes=False,
         ),
@@ -100,4 +96,5 @@ class Scheme:
     @property
     def integer_gates(self) -> bool:
         """HardSwish and HardSigmoid in integers need steps of 3/k and a zero point to match."""
-        return self.target.integer_ops and not self.target.symmetric and self.scale_form.fine
+        target = self.target
+        return target.integer_ops and not target.activations.symmetric and self.scale_form.fine

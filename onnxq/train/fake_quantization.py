@@ -45,7 +45,7 @@ class GridInputs:
 
     def feed(self, qparams: QParams) -> dict[str, Array]:
         step = np.float32(qparams.scale)
-        low, high = qparams.dequantize(np.array([qparams.lowest, qparams.highest]))
+        low, high = qparams.dequantize(np.array([qparams.spec.lowest, qparams.spec.highest]))
         return {self.step: np.array(step), self.low: np.array(low), self.high: np.array(high)}
 
 

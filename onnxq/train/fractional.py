@@ -102,7 +102,7 @@ class FractionalTrainer:
                 lower, upper = (self._input_at(state, name, bits) for bits in blend[:2])
                 quantizers[quantizer] = Blend(lower, upper, blend.share)
             else:
-                quantizers[quantizer] = Blend(self._input_at(state, name, quantizer.bits))
+                quantizers[quantizer] = Blend(self._input_at(state, name, quantizer.spec.bits))
         return FakeQuantValues(weights, biases, quantizers), gaps
 
     def as_it_stands(self, state: State) -> Builder:
@@ -123,15 +123,19 @@ class FractionalTrainer:
         lowered = replace(
             base.lowered,
             weight_bits={name: form.bits for name, (form, _) in chosen.items()},
-            input_bits={
-                n: whole.get(SearchedWidth(n, "input_bits"), b)
-                for n, b in base.lowered.input_bits.items()
+            weight_specs={
+                name: form.rules.spec.with_bits(int(form.bits.max()))
+                for name, (form, _) in chosen.items()
+            },
+            input_specs={
+                name: spec.with_bits(whole.get(SearchedWidth(name, "input_bits"), spec.bits))
+                for name, spec in base.lowered.input_specs.items()
             },
         )
         shapes = float_shapes(lowered.graph, job.example)
-        placement = place(lowered.graph, lowered.input_bits, shapes, job.scheme)
+        placement = place(lowered.graph, lowered.input_specs, shapes, job.scheme)
         activations = {
-            placement.reads[name][0]: self._input_at(state, name, lowered.input_bits[name])
+            placement.reads[name][0]: self._input_at(state, name, lowered.input_specs[name].bits)
             for name in reversed(list(self.ladders.inputs))
         }
         shared = {
@@ -140,7 +144,7 @@ class FractionalTrainer:
         wide = (
             quantizer
             for quantizer in placement.quantizers
-            if quantizer.bits == 8 and _names(quantizer) in shared
+            if not quantizer.spec.narrow and _names(quantizer) in shared
         )
         activations |= {quantizer: shared[_names(quantizer)] for quantizer in wide}
         learners, lattices = {}, dict[str, WeightQParams]()
@@ -149,9 +153,7 @@ class FractionalTrainer:
                 old.layer, lowered, job.scheme, base.learners[name].form.input_scale
             )
             learners[name] = replace(base.learners[name], form=form)
-            lattices[name] = replace(
-                lattice, pairs=form.rules.pairs and bool((form.bits == 8).any())
-            )
+            lattices[name] = form.rules.qparams(lattice.scales, lattice.bits, lattice.strides)
         return replace(
             base,
             lowered=lowered,

@@ -36,9 +36,9 @@ class Rungs:
         for dial in dials.dials:
             name, widths = dial.layer, dials.allowed(dial)
             if dial.side == "input_bits":
-                spread, symmetric = histograms[layers[name].input.name], scheme.target.symmetric
+                spread, spec = histograms[layers[name].input.name], scheme.target.activations
                 activations[name] = {
-                    b: search_qparams(spread, b, scheme.scale_form, symmetric) for b in widths
+                    b: search_qparams(spread, spec.with_bits(b), scheme.scale_form) for b in widths
                 }
             else:
                 learner = base.learners[name]
@@ -65,9 +65,9 @@ class Ladders:
     def of(cls, base: QatTrainer, rungs: Rungs) -> "Ladders":
         layers = find_layers(base.lowered.graph)
         inputs = {
-            name: Quantizer((layers[name].input,), bits)
-            for name, bits in base.lowered.input_bits.items()
-            if name in rungs.activations or bits < 8
+            name: Quantizer((layers[name].input,), spec)
+            for name, spec in base.lowered.input_specs.items()
+            if name in rungs.activations or spec.narrow
         }
         return cls(base, _with_own_inputs(base.placement, inputs), inputs, rungs)
 
@@ -84,11 +84,11 @@ class Ladders:
             steps = np.where(
                 (widths == width) & (fitted.bits != width), self.rungs.steps[name][width], steps
             )
-        lattice = replace(fitted, scales=steps, bits=widths, pairs=form.rules.pairs and 8 in widths)
+        lattice = form.rules.qparams(steps, widths, fitted.strides)
         return replace(form, bits=by_weight), lattice
 
     def qparams(self, name: str, bits: int) -> QParams:
-        if bits == self.inputs[name].bits:
+        if bits == self.inputs[name].spec.bits:
             return self.base.activations[self.base.placement.reads[name][0]]
         return self.rungs.activations[name][bits]
 
@@ -96,11 +96,15 @@ class Ladders:
 def _with_own_inputs(placement: Placement, inputs: Mapping[str, Quantizer]) -> Placement:
     """Only layers read a narrow grid, so their own ones stand in for all of those."""
     reads = {
-        name: {index: quantizer for index, quantizer in operands.items() if quantizer.bits == 8}
+        name: {
+            index: quantizer for index, quantizer in operands.items() if not quantizer.spec.narrow
+        }
         for name, operands in placement.reads.items()
     }
     quantized = {
-        name: quantizer for name, quantizer in placement.quantized.items() if quantizer.bits == 8
+        name: quantizer
+        for name, quantizer in placement.quantized.items()
+        if not quantizer.spec.narrow
     }
     return Placement(
         reads | {name: {0: quantizer} for name, quantizer in inputs.items()}, quantized

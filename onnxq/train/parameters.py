@@ -19,7 +19,7 @@ from onnxq.calibrate.patches import (
 )
 from onnxq.calibrate.samples import Samples
 from onnxq.calibrate.stream import watch_floats
-from onnxq.fit.layers import LayerForm, layer_codes
+from onnxq.fit.layers import LayerForm, quantized_weights
 from onnxq.graph.interface import Array
 from onnxq.graph.layers import Layer, find_layers
 from onnxq.numerics.qparams import SMALLEST_SCALE, QParams, ScaleForm
@@ -142,8 +142,7 @@ def lattice_of(form: LayerForm, encoded: QuantizedWeights) -> WeightQParams:
     if encoded.strides is not None:
         coarse = bits < bits.max(-1, keepdims=True)
         strides = np.where(coarse, encoded.strides.reshape(groups, -1, 1), strides)
-    pairs = form.rules.pairs and bool((bits == 8).any())
-    return WeightQParams(encoded.scales.reshape(groups, -1, 1), bits, strides, pairs)
+    return form.rules.qparams(encoded.scales.reshape(groups, -1, 1), bits, strides)
 
 
 def real_bias(encoded: QuantizedWeights, input_scale: float | None) -> Array:
@@ -197,7 +196,7 @@ def encode(
     lattice = replace(lattice, scales=rules.form.snap_layer(tied))
     codes = lattice.nearest(rows)
     bias = (numbers.offset - codes @ centre * lattice.scales) * biased
-    return layer_codes(form, codes, lattice, bias)
+    return quantized_weights(form, codes, lattice, bias)
 
 
 RANGES = "ranges"  # in a state: the logarithm of the factor by which each site's range has grown

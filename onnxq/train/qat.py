@@ -52,7 +52,7 @@ def roomy_grids(
     activations, placement = dict(start.encodings.activations), start.placement
     quantizer, finest = placement.quantized.get(objective.outputs[0]), objective.finest_logit_step
     # A layer's bias counts in steps of its input, so that grid must stay.
-    read = {placement.reads[name][0] for name in start.lowered.input_bits}
+    read = {placement.reads[name][0] for name in start.lowered.input_specs}
     if quantizer and quantizer not in read and activations[quantizer].scale < finest:
         activations[quantizer] = replace(activations[quantizer], scale=float(form.snap(finest)))
     return activations

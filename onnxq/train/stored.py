@@ -24,7 +24,7 @@ from onnxq.graph.layers import find_layers
 from onnxq.graph.load import load_graph
 from onnxq.graph.program import Program, is_large, messages, placeholder
 from onnxq.graph.read import is_external
-from onnxq.numerics.qparams import QParams
+from onnxq.numerics.qparams import QParams, QuantSpec
 from onnxq.spec.model import (
     Encodings,
     Lowered,
@@ -109,7 +109,7 @@ class _Graph:
 @dataclass(frozen=True)
 class _Quantizer:
     tensors: tuple[str, ...]
-    bits: int
+    spec: QuantSpec
     gate: str | None
     opened: bool
 
@@ -155,7 +155,7 @@ def plain_model(model: QuantizedModel, left_out: Set[str] = frozenset()) -> Any:
         "weight_bits": {name: _collapsed(bits) for name, bits in lowered.weight_bits.items()},
     }
     quantizers = tuple(
-        _Quantizer(tuple(t.name for t in s.tensors), s.bits, s.gate and s.gate.name, s.opened)
+        _Quantizer(tuple(t.name for t in s.tensors), s.spec, s.gate and s.gate.name, s.opened)
         for s in numbers
     )
     stored = _Model(
@@ -181,7 +181,7 @@ def load_model(record: Any, encoded: bool = True) -> QuantizedModel:
     tensors = {t.name: t for node in nodes.values() for t in [*node.inputs, *node.outputs]}
     tensors |= {tensor.name: tensor for tensor in graph.inputs}
     quantizers = [
-        Quantizer(tuple(tensors[n] for n in s.tensors), s.bits, s.gate and nodes[s.gate], s.opened)
+        Quantizer(tuple(tensors[n] for n in s.tensors), s.spec, s.gate and nodes[s.gate], s.opened)
         for s in stored.quantizers
     ]
 
@@ -190,7 +190,7 @@ def load_model(record: Any, encoded: bool = True) -> QuantizedModel:
 
     reads = {nodes[name].name: placed(operands) for name, operands in stored.reads.items()}
     placement = Placement(reads, placed(stored.quantized), placed(stored.entries))
-    if placement.quantizers != quantizers or not reads.keys() >= lowered.input_bits.keys():
+    if placement.quantizers != quantizers or not reads.keys() >= lowered.input_specs.keys():
         raise ValueError("its placement does not fit its graph")
     encodings = Encodings(
         {quantizers[number]: qparams for number, qparams in stored.activations.items()}, {}

@@ -171,7 +171,7 @@ def _row(
         layer.weight.size,
         True,
         stored.bits,
-        stored.input.bits if stored.input else None,
+        stored.input.spec.bits if stored.input else None,
         stored.integer,
         own.sqnr_db if own else None,
         accumulated.sqnr_db if accumulated else None,

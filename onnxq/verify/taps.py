@@ -98,7 +98,9 @@ def _chain(
         elif node.op in _AFFINE:
             qparams = qparams_of(tensor, constants)  # one that starts at zero does a Relu's work
             clamped |= (
-                qparams is not None and qparams.zero_point == qparams.lowest and _is_clamped(layer)
+                qparams is not None
+                and qparams.zero_point == qparams.spec.lowest
+                and _is_clamped(layer)
             )
             applies_steps = previous.op == "Cast" and node.op == "Mul"
             goes_on = applies_steps or (not clamped and _was_folded(node, layer, seen, constants))

@@ -15,6 +15,7 @@ from onnxq.lower.transposed import transposed_as_conv
 from onnxq.prepare import prepare
 from onnxq.spec.model import Lowered
 from onnxq.spec.plan import LayerPlan
+from onnxq.spec.targets import Scheme
 from tests.convolutions import convolutions
 from tests.random_graphs import random_models
 from tests.support import normal, run, sqnr, text_model
@@ -39,7 +40,7 @@ def lower(model, x, *passes):
     seen = collect_statistics(
         graph, Samples.read(graph, shapes, open_data(x, input_specs(model)), 32, 0)
     )
-    lowered = Lowered.of(graph, plan)
+    lowered = Lowered.of(graph, plan, Scheme().target)
     for name in passes:
         PASSES[name](lowered, shapes, seen)
     other = {"x": 3 * normal(*x.shape, seed=9)}

@@ -5,7 +5,8 @@ import pytest
 from onnxq.graph.save import save_model
 from onnxq.job import build
 from onnxq.plan.budget import Budget
-from onnxq.spec.plan import WIDTHS, LayerPlan
+from onnxq.spec import WIDTHS
+from onnxq.spec.plan import LayerPlan
 from onnxq.train.fractional import AnnealingTrainer, FractionalTrainer
 from onnxq.train.ladders import Ladders, Rungs
 from onnxq.train.parameters import Rates
@@ -89,9 +90,9 @@ def test_whole_widths_go_on_from_the_same_model(widths):
             encodings.input_qparams(fixed.placement, name),
             before.quantizers[trainer.ladders.inputs[name]],
         )
-        assert qparams.bits == entry.input_bits
+        assert qparams.spec.bits == entry.input_bits
         # At 8 bits, a layer reads the grid that its input shares with other readers.
-        assert qparams == blend.lower or qparams.bits == 8
+        assert qparams == blend.lower or qparams.spec.bits == 8
         np.testing.assert_allclose(after.weights[name], before.weights[name], atol=1e-6)
         rounding = qparams.scale * encodings.layers[name].scales / 2
         assert (np.abs(after.biases[name] - before.biases[name]) <= rounding + 1e-6).all()

@@ -49,7 +49,7 @@ def test_a_quantizer_passes_gradients_straight_through_and_learns_its_step():
     trainer, course, _ = fixed_trainer(text_model(text, w=normal(4, 6), b=normal(4)), data)
     setting = trainer.setting(trainer.start())
     ((quantizer, blend),) = setting.quantizers.items()
-    qparams = replace(blend.lower, scale=0.25, zero_point=3, bits=3)
+    qparams = replace(blend.lower, scale=0.25, zero_point=3, spec=blend.lower.spec.with_bits(3))
     setting = replace(setting, quantizers={quantizer: replace(blend, lower=qparams)})
     slopes = trainer.finder.find(setting, course.objective.batches(course.data, 12))
 

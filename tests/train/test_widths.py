@@ -5,7 +5,8 @@ from hypothesis import strategies as st
 
 from onnxq.plan.allocator import Losses
 from onnxq.plan.budget import Budget
-from onnxq.spec.plan import WIDTHS, LayerPlan
+from onnxq.spec import WIDTHS
+from onnxq.spec.plan import LayerPlan
 from onnxq.train.widths import SearchedWidth, SearchSpace, between
 
 PLAN = {"a": LayerPlan(4, 4), "b": LayerPlan(4, 4)}

@@ -53,7 +53,7 @@ class Operation:
 
     @property
     def dtype(self) -> np.dtype[np.integer]:
-        return np.dtype(self.qparams.dtype if self.qparams else np.int32)
+        return np.dtype(self.qparams.spec.dtype if self.qparams else np.int32)
 
 
 Sum = tuple[Operation, Array]  # an operation that writes int32, and the step of what it writes
@@ -87,7 +87,7 @@ class Wanted:
 
     @classmethod
     def all_of(cls, qparams: QParams) -> "Wanted":
-        return cls(qparams, qparams.lowest, qparams.highest)
+        return cls(qparams, qparams.spec.lowest, qparams.spec.highest)
 
     def after_clamping(self, low: float, high: float) -> "Wanted":
         """What is wanted of a tensor that is clamped to these codes first."""

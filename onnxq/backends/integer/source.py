@@ -8,7 +8,7 @@ import onnx_graphsurgeon as gs
 
 from onnxq.autodiff.tracing import Example, trace
 from onnxq.backends.integer.network import NotInteger, Operation, Sum, Wanted
-from onnxq.backends.onnx.reader import Constants, stated_grid
+from onnxq.backends.onnx.reader import Constants, stated_qparams
 from onnxq.backends.onnx.records import ShortBiases
 from onnxq.graph.builder import Builder, value_info
 from onnxq.graph.edit import operand, producer, reads
@@ -47,10 +47,10 @@ class Source:
 
     def qparams(self, node: gs.Node) -> QParams:
         """Of a Q or a DQ."""
-        qparams = stated_grid(node, self.constants)
+        qparams = stated_qparams(node, self.constants)
         if (
             qparams is None
-            or qparams.bits != 8
+            or qparams.spec.bits != 8
             or np.prod(self.shape(node.inputs[1])) != 1
             or not 0 < qparams.scale < np.inf
         ):
@@ -133,4 +133,6 @@ def find_pieces(function: Callable[[Array], Array], wanted: Wanted) -> tuple[Arr
     order = np.argsort(arguments)
     arguments, codes = arguments[order], code(np.concatenate(values)[order])
     changes = np.flatnonzero(np.diff(codes)) + 1
-    return arguments[changes].astype(np.int32), codes[[0, *changes]].astype(wanted.qparams.dtype)
+    return arguments[changes].astype(np.int32), codes[[0, *changes]].astype(
+        wanted.qparams.spec.dtype
+    )

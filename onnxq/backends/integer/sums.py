@@ -10,7 +10,7 @@ import onnx_graphsurgeon as gs
 from onnxq.backends.integer.geometry import pool_counts, resize_taps, window
 from onnxq.backends.integer.network import NotInteger, Operation, Sum, Wanted, as_multipliers
 from onnxq.backends.integer.source import Source
-from onnxq.backends.onnx.reader import channel_codes
+from onnxq.backends.onnx.reader import channel_values
 from onnxq.graph.edit import operand, producer
 from onnxq.graph.interface import Array
 from onnxq.numerics.qparams import QParams
@@ -64,7 +64,7 @@ def _reading(source: Source, node: gs.Node, op: str, tensors: list[gs.Tensor]) -
 def _layer(source: Source, node: gs.Node, bias: gs.Tensor | None = None) -> Sum:
     plain = {"alpha": 1, "beta": 1, "transA": 0}
     by_row = node.op == "Conv" or node.attrs.get("transB", 0)
-    stored = channel_codes(node.inputs[1], 0 if by_row else 1, source.constants)
+    stored = channel_values(node.inputs[1], 0 if by_row else 1, source.constants)
     if stored is None or any(node.attrs.get(key, value) != value for key, value in plain.items()):
         raise NotInteger(node)
     weights, weight_steps = stored
@@ -88,7 +88,7 @@ def _biases(
     if bias is not None and (bias not in source.constants or source.shape(bias) != steps.shape):
         raise NotInteger(node)
     real = np.zeros_like(steps) if bias is None else source.constants[bias]
-    if bias is not None and (stored := channel_codes(bias, 0, source.constants)):
+    if bias is not None and (stored := channel_values(bias, 0, source.constants)):
         real = stored[0] * stored[1]  # float32 would lose the last bits of a large one
     limits = np.iinfo(np.int32)
     sums = np.clip(np.rint(real / steps), limits.min, limits.max).astype(np.int32)

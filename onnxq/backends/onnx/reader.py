@@ -11,7 +11,7 @@ from onnxq.graph.edit import all_nodes, constant, operand, producer, readers, va
 from onnxq.graph.interface import Array
 from onnxq.graph.layers import is_bulky
 from onnxq.graph.ops import Kernel, op_of
-from onnxq.numerics.qparams import QParams
+from onnxq.numerics.qparams import QParams, QuantSpec
 from onnxq.runtime.session import Session
 
 # Ops that hold their own parameters: the operands with the weight's codes and its steps.
@@ -29,7 +29,7 @@ _CARRIERS = ("Identity", "Reshape", "Transpose")
 class StoredLayer:
     node: gs.Node
     values: Array  # the codes, or the weights themselves where they are float
-    steps: Array | None  # flat; None where they are float, or applied elsewhere
+    scales: Array | None  # flat; None where they are float, or applied elsewhere
     input: QParams | None  # None where the layer reads floats, or a grid chosen at run time
     integer: bool  # in its arithmetic
 
@@ -70,10 +70,10 @@ def read_layers(graph: gs.Graph) -> Iterator[StoredLayer]:
     constants = Constants(graph)
     for node in all_nodes(graph):
         if node.op in _FUSED:
-            codes, steps = _FUSED[node.op]
+            codes, slot = _FUSED[node.op]
             if node.inputs[codes] in constants:
-                found = None if steps is None else constants[node.inputs[steps]].reshape(-1)
-                qparams = None if steps is None else _grid(node, constants)
+                found = None if slot is None else constants[node.inputs[slot]].reshape(-1)
+                qparams = None if slot is None else _grid(node, constants)
                 yield StoredLayer(node, constants[node.inputs[codes]], found, qparams, True)
         elif node.op == "Gather":
             yield from _table(node, constants)
@@ -104,7 +104,9 @@ def weight_of(tensor: gs.Tensor, constants: Constants) -> tuple[Array, Array | N
     return constants[tensor], None
 
 
-def channel_codes(tensor: gs.Tensor, axis: int, constants: Constants) -> tuple[Array, Array] | None:
+def channel_values(
+    tensor: gs.Tensor, axis: int, constants: Constants
+) -> tuple[Array, Array] | None:
     """Codes less their zero points, and float64 steps: one, or one for each index along `axis`.
 
     None unless the tensor is a constant that comes straight from such a DQ.
@@ -112,14 +114,17 @@ def channel_codes(tensor: gs.Tensor, axis: int, constants: Constants) -> tuple[A
     node = producer(tensor)
     if node is None or not _is_dequantizer(node) or tensor not in constants:
         return None
-    codes, steps = constants[node.inputs[0]], constants[node.inputs[1]]
-    split = steps.size == 1 or (steps.ndim == 1 and node.attrs.get("axis", 1) % codes.ndim == axis)
-    if not split or codes.dtype.kind not in "iu" or not ((steps > 0) & (steps < np.inf)).all():
+    codes, scales = constants[node.inputs[0]], constants[node.inputs[1]]
+    split = scales.size == 1 or (
+        scales.ndim == 1 and node.attrs.get("axis", 1) % codes.ndim == axis
+    )
+    usable = ((scales > 0) & (scales < np.inf)).all()
+    if not split or codes.dtype.kind not in "iu" or not usable:
         return None
     if (zero := operand(node, 2)) is not None and (zeros := constants[zero]).any():
         wider = np.promote_types(codes.dtype, np.int16)
         codes = codes.astype(wider) - zeros.reshape(-1, *[1] * (codes.ndim - axis - 1))
-    return codes, steps.reshape(-1).astype(np.float64)
+    return codes, scales.reshape(-1).astype(np.float64)
 
 
 def qparams_of(tensor: gs.Tensor, constants: Constants) -> QParams | None:
@@ -130,7 +135,7 @@ def qparams_of(tensor: gs.Tensor, constants: Constants) -> QParams | None:
     return _grid(node, constants) if node is not None and _is_dequantizer(node) else None
 
 
-def stated_grid(node: gs.Node, constants: Constants) -> QParams | None:
+def stated_qparams(node: gs.Node, constants: Constants) -> QParams | None:
     """From a node whose second and third operands are a step and a zero point."""
     if not all(tensor in constants for tensor in node.inputs[1:3] if tensor.name):
         return None
@@ -138,27 +143,28 @@ def stated_grid(node: gs.Node, constants: Constants) -> QParams | None:
     zero = np.zeros((), np.uint8) if (given := operand(node, 2)) is None else constants[given]
     if zero.dtype.kind not in "iu":
         return None
-    return QParams(float(step), int(zero.reshape(-1)[0]), 8 * zero.itemsize, zero.dtype.kind == "i")
+    zero_point = int(zero.reshape(-1)[0])
+    return QParams(float(step), zero_point, QuantSpec.stored_as(zero.dtype, zero_point))
 
 
 def _grid(node: gs.Node, constants: Constants) -> QParams | None:
     """The stated grid, with only the bits that the Clips before the node leave."""
-    if (qparams := stated_grid(node, constants)) is None:
+    if (qparams := stated_qparams(node, constants)) is None:
         return None
-    top = qparams.highest
+    top = qparams.spec.highest
     source = producer(node.inputs[0])
     while source is not None and (source.op == "Clip" or source.op == "Pad"):
         if source.op == "Clip" and (bound := operand(source, 2)) is not None:
             top = min(top, int(constants[bound]))
         source = producer(source.inputs[0])
-    return replace(qparams, bits=top.bit_length() + qparams.signed)
+    return replace(qparams, spec=qparams.spec.with_bits(top.bit_length() + qparams.spec.signed))
 
 
 def _table(node: gs.Node, constants: Constants) -> Iterator[StoredLayer]:
     table, ids = node.inputs
     if table not in constants or ids in constants:
         return
-    values, steps = weight_of(table, constants)
+    values, scales = weight_of(table, constants)
     if (
         values.ndim < 2
         or values.shape[-1] == 1
@@ -173,8 +179,8 @@ def _table(node: gs.Node, constants: Constants) -> Iterator[StoredLayer]:
             and rows.op == "Gather"
             and rows.inputs[0] in constants
         ):
-            steps = constants[rows.inputs[0]].reshape(-1) if values.dtype.kind != "f" else None
-    yield StoredLayer(node, values, steps, None, False)
+            scales = constants[rows.inputs[0]].reshape(-1) if values.dtype.kind != "f" else None
+    yield StoredLayer(node, values, scales, None, False)
 
 
 def _operands(node: gs.Node, constants: Constants) -> Iterator[StoredLayer]:
@@ -187,9 +193,9 @@ def _operands(node: gs.Node, constants: Constants) -> Iterator[StoredLayer]:
             continue
         if _is_dequantizer(maker) and (first := _maker(maker.inputs[0])):
             stored = first.inputs[0] if first.op == "QuantizeLinear" else tensor
-        values, steps = weight_of(stored, constants)
-        if steps is not None and values.itemsize == 1 and is_bulky(values, flat_too=True):
-            yield StoredLayer(node, values, steps, None, False)
+        values, scales = weight_of(stored, constants)
+        if scales is not None and values.itemsize == 1 and is_bulky(values, flat_too=True):
+            yield StoredLayer(node, values, scales, None, False)
 
 
 def _is_dequantizer(node: gs.Node | None) -> bool:

@@ -13,7 +13,7 @@ from onnxq.files import check_version
 from onnxq.graph.builder import Builder, rename
 from onnxq.graph.interface import Array, Feed
 from onnxq.graph.program import Program
-from onnxq.numerics.qparams import QParams
+from onnxq.numerics.qparams import QParams, QuantSpec
 
 _Step = Annotated[float, Field(gt=0, allow_inf_nan=False)]
 _IO_KEY, _BIAS_KEY = "onnxq.io", "onnxq.bias"
@@ -29,7 +29,9 @@ class Port(BaseModel):
 
     @property
     def qparams(self) -> QParams:
-        return QParams(self.scale, self.zero_point, signed=self.dtype == "int8")
+        return QParams(
+            self.scale, self.zero_point, QuantSpec.stored_as(self.dtype, self.zero_point)
+        )
 
 
 class IntegerIO(BaseModel):

@@ -9,7 +9,7 @@ from onnx import TensorProto
 from onnxq.graph.builder import Builder
 from onnxq.graph.interface import Array
 from onnxq.graph.layers import Layer
-from onnxq.spec.model import QuantizedWeights
+from onnxq.spec.model import Lowered, QuantizedWeights
 from onnxq.spec.targets import Target
 
 
@@ -30,7 +30,7 @@ def pack_bits(values: Array, bits: int) -> Array:
 UNPACK_BYTES = 320
 
 
-def write_codes(builder: Builder, layer: Layer, encoded: QuantizedWeights) -> str:
+def write_quantized(builder: Builder, layer: Layer, encoded: QuantizedWeights) -> str:
     """The layer's codes as an int8 tensor of the weight's shape."""
     bits = layer.rows(encoded.bits).reshape(layer.channels, -1)
     widths = np.unique(bits[:, 0] if encoded.strides is None else bits)
@@ -122,7 +122,7 @@ def _unpacked(builder: Builder, values: Array, bits: int, offset: int = 0) -> st
 
 def _stored_codes(builder: Builder, layer: Layer, encoded: QuantizedWeights, target: Target) -> str:
     return (
-        write_codes(builder, layer, encoded)
+        write_quantized(builder, layer, encoded)
         if target.packing
         else builder.constant(encoded.quantized)
     )
@@ -134,11 +134,12 @@ def integer_operands(
     encoded: QuantizedWeights,
     input_scale: float,
     target: Target,
-    phases: int,
+    lowered: Lowered,
 ) -> list[str]:
     """The weight and any bias, as the DQ nodes that fuse into an integer kernel."""
     codes = _stored_codes(builder, layer, encoded, target)
-    per_channel = target.per_channel and not layer.batched and layer.channels > 1
+    spec, phases = lowered.weight_specs[layer.name], lowered.phases.get(layer.name, 1)
+    per_channel = spec.granularity == "channel" and not layer.batched and layer.channels > 1
     axis = layer.view_order[1] - 1
     scattered = layer.op == "ConvTranspose" and layer.groups > 1  # its channels lie on no one axis
     per_channel &= not (scattered and (encoded.scales == encoded.scales[0]).all())
@@ -147,10 +148,10 @@ def integer_operands(
     elif per_channel:
         steps = _repeating(builder, encoded.scales, phases)
         weight = builder.op(
-            "DequantizeLinear", codes, steps, np.zeros(layer.channels, np.int8), axis=axis
+            "DequantizeLinear", codes, steps, np.zeros(layer.channels, spec.dtype), axis=axis
         )
     else:
-        weight = builder.op("DequantizeLinear", codes, encoded.scales[0], np.int8(0))
+        weight = builder.op("DequantizeLinear", codes, encoded.scales[0], spec.dtype(0))
     if encoded.bias is None:
         return [weight]
     # The exact float32 product, or the kernel's own sum would be shifted.
@@ -172,7 +173,9 @@ def folded_weight(builder: Builder, layer: Layer, encoded: QuantizedWeights, tar
     if target.casts:
         values = builder.op("Cast", codes, to=TensorProto.FLOAT)
     else:
-        values = builder.op("DequantizeLinear", codes, np.float32(1), np.int8(0))
+        values = builder.op(
+            "DequantizeLinear", codes, np.float32(1), encoded.quantized.dtype.type(0)
+        )
     if (encoded.scales == encoded.scales[0]).all():
         return builder.op("Mul", values, encoded.scales[0])
     steps, shape = layer.along_channels(encoded.scales), layer.weight.shape

@@ -76,7 +76,7 @@ class Barriers:
         exposed = op_of(node).product or (source is tensor and len(float_readers) > 1)
         # From opset 21 it puts an int8 Q of its own after a move, and then fails to make it uint8.
         moves = op_of(node).kernel is Kernel.MOVES or node.op == "MatMul"
-        clashes = self._target.symmetric and self._builder.opset >= 21 and source is tensor
+        clashes = self._target.activations.signed and self._builder.opset >= 21 and source is tensor
         breaks = _is_misfused(node) or (clashes and moves)
         return held(source.name) is not None and (breaks or (exposed and self._target.float_layers))
 

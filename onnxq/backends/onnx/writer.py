@@ -7,6 +7,7 @@ import onnx_graphsurgeon as gs
 
 from onnxq.backends.onnx.weights import folded_weight, integer_operands, look_up
 from onnxq.backends.onnx.workarounds import Barriers, needs_gemm, write_as_gemm
+from onnxq.errors import InputError
 from onnxq.graph.builder import Builder, Operand
 from onnxq.graph.edit import clamp_bounds, constant, nodes_inside, reads, variables
 from onnxq.graph.layers import Layer, StoredOperand, all_layers_of, layers_of
@@ -37,6 +38,17 @@ def emit(model: QuantizedModel, scheme: Scheme) -> Builder:
     return builder
 
 
+def _check_writable(lowered: Lowered) -> None:
+    """Every other quantizer has its layers' spec, or the target's."""
+    for specs, known in (
+        (lowered.input_specs, {"tensor"}),
+        (lowered.weight_specs, {"tensor", "channel"}),
+    ):
+        for name, spec in specs.items():
+            if spec.dynamic or spec.granularity not in known or spec.storage_bits > 8:
+                raise InputError(f"{name!r} needs {spec}, which onnxq cannot write as ONNX.")
+
+
 class Writer:
     """A tensor's own name holds its float value: for a coded tensor, the output of its DQ."""
 
@@ -48,6 +60,7 @@ class Writer:
         encodings: Encodings,
         scheme: Scheme,
     ) -> None:
+        _check_writable(lowered)
         self.builder, self.lowered, self.placement = builder, lowered, placement
         self.encodings, self.scheme = encodings, scheme
         self._unrounded: dict[str, str] = {}
@@ -61,7 +74,7 @@ class Writer:
         for node in nodes:
             if node.name not in self.placement.reads:
                 self._float_node(node)
-            elif node.name in self.lowered.input_bits:
+            elif node.name in self.lowered.input_specs:
                 self._integer_layer(layers_of(node)[0])
             elif op_of(node).kernel is Kernel.GATES:
                 self._gate(node)
@@ -124,7 +137,7 @@ class Writer:
             self.builder.layer_nodes.add(node.name)
             encoded, quantizer = self.encodings.layers.get(layer.name), quantizers[layer.slot]
             # Otherwise the grid's own codes are as small, and are rounded only once.
-            if encoded and (layer.shared or encoded.bits.min() < 8):
+            if encoded and (layer.shared or encoded.bits.min() < quantizer.spec.bits):
                 codes = self._quantize(
                     self._folded(layer, encoded), self.encodings.activations[quantizer]
                 )
@@ -137,12 +150,9 @@ class Writer:
 
     def _integer_layer(self, layer: Layer) -> None:
         quantizer, target = self.placement.reads[layer.name][0], self.scheme.target
-        step, phases = (
-            self.encodings.activations[quantizer].scale,
-            self.lowered.phases.get(layer.name, 1),
-        )
+        step = self.encodings.activations[quantizer].scale
         encoded = self.encodings.layers[layer.name]
-        operands = integer_operands(self.builder, layer, encoded, step, target, phases)
+        operands = integer_operands(self.builder, layer, encoded, step, target, self.lowered)
         results = self._results(layer.node)
         if needs_gemm(layer, encoded, target):
             write_as_gemm(
@@ -168,8 +178,8 @@ class Writer:
     def _quantize(self, source: str, qparams: QParams) -> str:
         codes = self.builder.op("QuantizeLinear", source, *_parameters(qparams))
         return (
-            self._clip(codes, qparams, qparams.lowest, qparams.highest)
-            if qparams.bits < 8
+            self._clip(codes, qparams, qparams.spec.lowest, qparams.spec.highest)
+            if qparams.spec.narrow
             else codes
         )
 
@@ -180,7 +190,7 @@ class Writer:
             qparams = self.encodings.activations[quantizer]
             low, high = qparams.quantize(np.array(clamp_bounds(node))).tolist()
             codes = self.codes(source, quantizer)
-            idle = (low, high) == (qparams.lowest, qparams.highest)
+            idle = (low, high) == (qparams.spec.lowest, qparams.spec.highest)
             self._codes[result.name, quantizer] = (
                 codes if idle else self._clip(codes, qparams, low, high)
             )
@@ -213,7 +223,9 @@ class Writer:
             qparams = self.encodings.activations[quantizer]
             clipped = self._clip(self.codes(source, quantizer), qparams, 0, 2 * qparams.zero_point)
             gate_grid = QParams(
-                float(self.scheme.scale_form.snap(0.5 / qparams.zero_point, np.rint))
+                float(self.scheme.scale_form.snap(0.5 / qparams.zero_point, np.rint)),
+                0,
+                qparams.spec,
             )
             gate = self.builder.op("DequantizeLinear", clipped, *_parameters(gate_grid))
             self.builder.op(
@@ -221,7 +233,7 @@ class Writer:
             )
 
     def _clip(self, codes: str, qparams: QParams, low: int, high: int) -> str:
-        return self.builder.op("Clip", codes, qparams.dtype(low), qparams.dtype(high))
+        return self.builder.op("Clip", codes, qparams.spec.dtype(low), qparams.spec.dtype(high))
 
     def _float_node(self, node: gs.Node) -> None:
         if op_of(node).shape_only:
@@ -264,4 +276,4 @@ class Writer:
 
 
 def _parameters(qparams: QParams) -> tuple[np.float32, np.integer]:
-    return np.float32(qparams.scale), qparams.dtype(qparams.zero_point)
+    return np.float32(qparams.scale), qparams.spec.dtype(qparams.zero_point)

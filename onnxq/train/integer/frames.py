@@ -38,7 +38,7 @@ def blank_state(frame: Frame) -> State:
         for layer in frame.layers.values()
     }
     activations = {
-        quantizer: QParams(1.0, bits=quantizer.bits) for quantizer in frame.placement.quantizers
+        quantizer: QParams(1.0, spec=quantizer.spec) for quantizer in frame.placement.quantizers
     }
     return model_state(frame, Encodings(activations, layers))
 

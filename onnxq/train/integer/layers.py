@@ -123,7 +123,10 @@ class _Weights:
     def largest_output(self, step: Step) -> int:
         """A bound on a dense layer's sums times their channel's factor, in units of `step`."""
         state, frame = self.tape.state, self.tape.frame
-        code = -frame.code_range(self.layer)[0].min() << frame.lowered.input_bits[self.layer.name]
+        code = (
+            -frame.code_range(self.layer)[0].min()
+            << frame.lowered.input_specs[self.layer.name].bits
+        )
         products = min(int(code) * self.layer.columns, WIDE_BOUND) << (_FACTOR_BITS + 1)
         bias = np.ldexp(np.abs(state[f"{self.key}.bias"]).max(), state[f"{self.key}.bias_exponent"])
         return min(products + round(16 * float(bias) / step.typical), 2**60)

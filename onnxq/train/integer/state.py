@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from onnxq.fit.layers import LayerForm, layer_codes
+from onnxq.fit.layers import LayerForm, quantized_weights
 from onnxq.graph.interface import Array
 from onnxq.graph.layers import Layer, StoredOperand, find_layers
 from onnxq.numerics.qparams import QParams
@@ -76,7 +76,7 @@ def model_state(frame: Frame, encodings: Encodings) -> State:
         "state.grids.step": steps,
         "state.grids.exponent": exponents,
         "state.grids.zero_point": np.array(
-            [qparams.zero_point - qparams.lowest for qparams in activations]
+            [qparams.zero_point - qparams.spec.lowest for qparams in activations]
         ),
     }
     for key, layer in frame.layers.items():
@@ -91,7 +91,9 @@ def _layer_state(layer: Layer, encoded: QuantizedWeights, qparams: QParams) -> S
     sums = np.zeros(layer.channels) if encoded.bias is None else encoded.bias.astype(np.float64)
     bias = sums * encoded.scales * qparams.scale
     row = math.sqrt(np.square(encoded.weight(layer), dtype=np.float64).sum() / layer.channels)
-    typical = max(row * qparams.scale * 2**qparams.bits / 8, np.abs(bias).max() / 2**_BIAS_HEADROOM)
+    typical = max(
+        row * qparams.scale * 2**qparams.spec.bits / 8, np.abs(bias).max() / 2**_BIAS_HEADROOM
+    )
     exponent = round(math.log2(typical or 1.0)) - BIAS_BITS
     steps, exponents = fixed_point(encoded.scales, _FLOAT_BITS)
     # Weights that all began in the middle of their codes would all leave them in the same step.
@@ -111,14 +113,14 @@ def weight_steps(state: State, key: str) -> Array:
 
 
 def quantization_of(frame: Frame, state: State) -> QuantizedModel:
-    encodings, signed = Encodings({}, {}), frame.scheme.target.symmetric
+    encodings = Encodings({}, {})
     columns = (state[f"state.grids.{name}"].tolist() for name in ("step", "exponent", "zero_point"))
     for quantizer, step, exponent, zero in zip(frame.placement.quantizers, *columns, strict=True):
         unit = 2 ** max(step.bit_length() - frame.step_bits, 0)
         qparams = QParams(
-            math.ldexp((step + unit // 2) // unit * unit, exponent), 0, quantizer.bits, signed
+            math.ldexp((step + unit // 2) // unit * unit, exponent), 0, quantizer.spec
         )
-        encodings.activations[quantizer] = replace(qparams, zero_point=zero + qparams.lowest)
+        encodings.activations[quantizer] = replace(qparams, zero_point=zero + qparams.spec.lowest)
     for key, layer in frame.layers.items():
         qparams = encodings.activations[frame.placement.reads[layer.name][0]]
         form = LayerForm.of(layer, frame.lowered, frame.scheme, qparams.scale)
@@ -152,4 +154,4 @@ def _encoded(form: LayerForm, state: State, key: str) -> QuantizedWeights:
         wider = steps * tied(sums) / PAIR_LIMIT
         chosen = np.where(error(wider) < error(steps), wider, steps)
     bias = np.ldexp(state[f"{key}.bias"].astype(np.float64), state[f"{key}.bias_exponent"])
-    return layer_codes(form, *rounded_to(chosen), bias)
+    return quantized_weights(form, *rounded_to(chosen), bias)

@@ -183,7 +183,7 @@ class Tape:
         # The written model keeps the leading bits of a step, and so does the forward pass.
         unit = (learned.bit_length() - self.frame.step_bits).power_of_two()
         step = Step((learned + unit // 2) // unit * unit, int(exponent), LEARNED_STEPS)
-        return Coding(number, step, int(zero), 2**quantizer.bits - 1, quantizer.gate is None)
+        return Coding(number, step, int(zero), 2**quantizer.spec.bits - 1, quantizer.gate is None)
 
     def read(self, node: gs.Node, index: int = 0) -> Value:
         """An operand, on the grid that the node reads it from."""

@@ -1,10 +1,10 @@
 import numpy as np
 import pytest
 
-from onnxq.backends.onnx.reader import Constants, channel_codes, read_layers
+from onnxq.backends.onnx.reader import Constants, channel_values, read_layers
 from onnxq.graph.load import load_graph
 from onnxq.graph.read import read_model
-from onnxq.numerics.qparams import QParams
+from onnxq.numerics.qparams import QParams, QuantSpec
 from tests.backends.integer.forms import quantized_demo
 from tests.support import text_model
 
@@ -29,13 +29,13 @@ def graph_of(body):
 )
 def test_codes_and_steps_are_found_in_each_form(weight, integer):
     (layer,) = read_layers(graph_of(f"{weight} y = MatMul(d, w)"))
-    assert (layer.values.tolist(), layer.steps.tolist()) == (CODES.tolist(), STEPS.tolist())
-    assert (layer.bits, layer.input, layer.integer) == (3, QParams(0.125, 7, 5), integer)
+    assert (layer.values.tolist(), layer.scales.tolist()) == (CODES.tolist(), STEPS.tolist())
+    assert (layer.bits, layer.input, layer.integer) == (3, QParams(0.125, 7, QuantSpec(5)), integer)
 
 
 def test_float_weights_and_float_inputs_are_told_apart():
     (layer,) = read_layers(graph_of("y = MatMul(d, plain)"))
-    assert (layer.bits, layer.steps, layer.integer) == (None, None, False)
+    assert (layer.bits, layer.scales, layer.integer) == (None, None, False)
     (layer,) = read_layers(graph_of("w = DequantizeLinear(codes, steps)  y = MatMul(x, w)"))
     assert (layer.bits, layer.input, layer.integer) == (3, None, False)
 
@@ -43,12 +43,12 @@ def test_float_weights_and_float_inputs_are_told_apart():
 def test_channel_codes_lose_their_zero_points_and_need_the_right_axis():
     graph = graph_of("w = DequantizeLinear <axis = -1> (codes, steps, zeros)  y = MatMul(d, w)")
     weight, constants = graph.nodes[-1].inputs[1], Constants(graph)
-    codes, steps = channel_codes(weight, 1, constants)
+    codes, steps = channel_values(weight, 1, constants)
     assert (codes.tolist(), steps.tolist()) == ([[0, 123], [2, 129], [-1, 128]], [0.5, 0.25])
-    assert channel_codes(weight, 0, constants) is None
+    assert channel_values(weight, 0, constants) is None
 
 
 def test_packed_weights_and_narrow_inputs_are_read_back():
     model = quantized_demo(weight_bits=3, activation_bits=5)
     layers = list(read_layers(load_graph(read_model(model))))
-    assert [(layer.bits, layer.input.bits) for layer in layers] == [(3, 8)] + [(3, 5)] * 6
+    assert [(layer.bits, layer.input.spec.bits) for layer in layers] == [(3, 8)] + [(3, 5)] * 6
