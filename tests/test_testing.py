@@ -31,7 +31,7 @@ def test_a_failure_says_what_fell_where_and_what_to_do():
         assert_accuracy("float.onnx", "bad.onnx", max_drop=0.1, update_baseline=True, **options)
     assert Path("b.json").read_bytes() == written
     message = str(failure.value)
-    assert message.startswith("The metric fell by 0.")
+    assert message.startswith("Your metric fell by 0.")
     for part in (
         "Your metric is 0.",
         "enters at 'project'",

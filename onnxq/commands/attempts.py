@@ -9,7 +9,6 @@ from onnxq.plan.defaults import Choices
 from onnxq.plan.fallback import Attempt, Tryer, blame, grid_damage, rescue
 from onnxq.runtime.session import RuntimeFailure
 from onnxq.spec.plan import Plan, is_narrow, widths_used
-from onnxq.verify.compare import measure_fidelity
 from onnxq.verify.fidelity import Fidelity
 from onnxq.verify.limits import Limits, aim_misses, sqnr_misses
 from onnxq.verify.output_error import AIM_DB, PartError, worst
@@ -31,9 +30,7 @@ def attempt(conversion: Conversion, limits: Limits, choices: Choices) -> Attempt
     unjudged = misses or conversion.pinned or not conversion.has_float_output
     if on_file := replace(limits, min_sqnr=None) if unjudged else limits:
         with conversion.trial(built) as written:
-            found = measure_fidelity(
-                conversion.reference, written, conversion.judging, specs=conversion.specs
-            )
+            found = conversion.evaluation.fidelity(written)
         misses += on_file.missed_by(found)
     return Attempt(choices, built, worst(parts), tuple(misses), parts)
 

@@ -15,8 +15,14 @@ from onnxq.options.config import resolve
 from onnxq.page.command import command_for
 from onnxq.page.comparison import Findings, baseline_section, comparison_page
 from onnxq.page.content import write_page
-from onnxq.verify.baseline import Baseline, Change, Tolerances, load_record, write_baseline
-from onnxq.verify.compare import Comparison, Subject, check_same_interface, compare, reference_specs
+from onnxq.verify.baseline import Baseline, BaselineChange, write_baseline
+from onnxq.verify.compare import (
+    Comparison,
+    Evaluation,
+    Subject,
+    check_same_interface,
+    reference_specs,
+)
 from onnxq.verify.figures import samples_text
 from onnxq.verify.layers import LayerError, noisiest
 from onnxq.verify.limits import Limits, check_labels_judge
@@ -25,7 +31,7 @@ from onnxq.verify.limits import Limits, check_labels_judge
 @dataclass(frozen=True, kw_only=True)
 class Checked(Comparison):
     failures: tuple[str, ...]  # the limits that were missed, and the regressions
-    changes: tuple[Change, ...] = ()  # since the baseline
+    changes: tuple[BaselineChange, ...] = ()  # since the baseline
     baseline_written: Path | None = None
     layers: tuple[LayerError, ...] = ()  # with `layers` only
 
@@ -71,8 +77,7 @@ def run_check(
     inputs = [*model_files(float_model), *model_files(quantized), source, chosen.config, held]
     outputs = baseline_outputs(rewritten) + report_outputs(chosen.report)
     check_outputs(outputs, inputs, chosen.overwrite)
-    earlier = rewritten if rewritten and outputs[0].is_there else None
-    tolerances = load_record(earlier).tolerances if earlier else Tolerances()
+    earlier = Baseline.read(rewritten) if rewritten and outputs[0].is_there else None
     reference, candidate = Subject.of(float_model), Subject.of(quantized)
     if is_quantized(reference.interface) and not is_quantized(candidate.interface):
         raise InputError(
@@ -84,17 +89,19 @@ def run_check(
     samples = open_samples(
         source, chosen, interfaces, needs_labels=needs_labels, runnable=reference.runnable
     )
-    baseline = Baseline.read(held, samples) if held else None
+    baseline = Baseline.read(held) if held else None
     if baseline:
+        baseline.check_data(samples)
         baseline.check_fits(reference, chosen.metric is not None)
     specs = dict(reference_specs(reference, samples, chosen.output_kind))
     name, first = next(iter(specs.items()))
-    if baseline and baseline.record.figures.agreement is not None and len(first.axes) == 1:
+    if baseline and baseline.figures["agreement"] is not None and len(first.axes) == 1:
         specs[name] = replace(first, may_be_classes=True)
     # Labels that were read as classes, and do not fit an output of classes, are a mistake.
     samples = replace(samples, needs_labels=needs_labels or first.may_be_classes)
 
-    result = _judged(compare(reference, candidate, samples, chosen.metric, specs), chosen, baseline)
+    evaluation = Evaluation(reference, samples, specs, chosen.metric, keeps_outputs=False)
+    result = _judged(evaluation.compare(candidate), chosen, baseline)
     shown = chosen.layers or (explain and not result.passed)
     layers, obstacle = tuple[LayerError, ...](), ""
     if shown or chosen.report:
@@ -102,7 +109,7 @@ def run_check(
     if chosen.layers and obstacle:
         raise InputError(f"{obstacle} Leave out --layers.")
     if rewritten and result.passed:
-        write_baseline(rewritten, samples, result, tolerances)
+        write_baseline(rewritten, samples, result, earlier)
         result = replace(result, baseline_written=rewritten)
     if chosen.report:
         findings = _findings(result, chosen, layers, obstacle)

@@ -40,8 +40,9 @@ from onnxq.prepare import prepare
 from onnxq.progress import announce
 from onnxq.spec.model import QuantizedModel
 from onnxq.spec.plan_file import load_plan, masks_path
-from onnxq.verify.compare import Specs, Subject, reference_specs
+from onnxq.verify.compare import Evaluation, Subject, reference_specs
 from onnxq.verify.equivalence import Reference
+from onnxq.verify.metrics import Specs
 
 _FAST_SAMPLES = 32
 # A model that computes few values per sample gets few patches from each, and can afford more.
@@ -79,6 +80,10 @@ class Conversion:
     def judging(self) -> Dataset:
         """The held-back samples, or where there are too few for that, the seen ones."""
         return self.held_out or self.seen
+
+    @cached_property
+    def evaluation(self) -> Evaluation:
+        return Evaluation(self.reference, self.judging, self.specs)
 
     @contextmanager
     def trial(self, quantization: QuantizedModel) -> Iterator[Subject]:

@@ -28,7 +28,7 @@ from onnxq.spec.model import QuantizedModel
 from onnxq.spec.plan import Plan
 from onnxq.spec.plan_file import save_plan
 from onnxq.spec.targets import Scheme
-from onnxq.verify.compare import Comparison, Subject, compare
+from onnxq.verify.compare import Comparison, Subject
 from onnxq.verify.output_error import PartError
 
 _MOST_NAMED = 5
@@ -188,12 +188,10 @@ def deliver(
         announce("Writing the model")
         write(job, quantization, draft)
         check_outputs(weights_outputs(options.output, draft), (), options.overwrite)
-        comparison = compare(
-            conversion.reference, Subject.of(draft), conversion.judging, specs=conversion.specs
-        )
-        if found := budget and budget.evaluated:
+        comparison = conversion.evaluation.compare(Subject.of(draft))
+        if own := budget and budget.evaluated and budget.evaluated.measured("metric"):
             # A metric may hold its own ground truth for the evaluation data, so it sees no other.
-            comparison = replace(comparison, float_metric=found.float_metric, metric=found.metric)
+            comparison = replace(comparison, measurements=(own, *comparison.measurements))
         if comparison.label_fault:
             notes = [*notes, f"Top-1 was not measured. {comparison.label_fault}"]
         if comparison.label_doubt and not comparison.learned_labels:

@@ -8,14 +8,13 @@ from onnxq.commands.budgets import Allocation, budget_for, losses_for, rounded_u
 from onnxq.commands.conversion import Conversion
 from onnxq.commands.inputs import open_samples
 from onnxq.commands.outcome import Outcome, point_of
-from onnxq.data import Dataset
 from onnxq.graph.layers import find_layers
 from onnxq.options.commands import QuantizeOptions
 from onnxq.plan.allocator import allocate, extreme_plan
 from onnxq.plan.defaults import Choices
 from onnxq.plan.fallback import Attempt, Tryer
 from onnxq.spec.plan import FLOAT, Plan
-from onnxq.verify.compare import Subject, measure_fidelity
+from onnxq.verify.compare import Evaluation, Subject
 from onnxq.verify.fidelity import Fidelity
 from onnxq.verify.limits import SLACK, UNKNOWN_GAP_DB, Drop, Miss, check_labels_judge, drop_of
 from onnxq.verify.output_error import worst
@@ -38,16 +37,18 @@ class _Judge:
     def __init__(self, conversion: Conversion, options: QuantizeOptions, try_plan: Tryer) -> None:
         self._conversion, self._try_plan, self._metric = conversion, try_plan, options.metric
         original = conversion.job.original
-        self._data = open_samples(options.eval, options, [original.proto], runnable=original)
+        data = open_samples(options.eval, options, [original.proto], runnable=original)
+        self._evaluation = Evaluation(conversion.reference, data, conversion.specs, options.metric)
         self.limit: float = options.require("max_drop")
         self.record: list[_Measured] = []
         if self._metric is None:  # what cannot be measured is refused before anything is built
-            self._measure(conversion.reference, self._data.shuffled(0).take(_PREVIEW))
+            preview = replace(self._evaluation, data=data.shuffled(0).take(_PREVIEW))
+            self._measure(conversion.reference, preview)
 
     def attempt(self, choices: Choices) -> Attempt:
         tried = self._try_plan(choices)
         with self._conversion.trial(tried.built) as written:
-            fidelity, drop = self._measure(written, self._data)
+            fidelity, drop = self._measure(written, self._evaluation)
         self.record.append(_Measured(choices.plan, written.bytes, fidelity, drop))
         faults = fidelity.faults
         if self._metric is None:  # top-1 sees only the first output
@@ -63,9 +64,8 @@ class _Judge:
         )
         return replace(tried, misses=(*tried.misses, Miss(text, UNKNOWN_GAP_DB)))
 
-    def _measure(self, written: Subject, data: Dataset) -> tuple[Fidelity, Drop]:
-        reference, specs = self._conversion.reference, self._conversion.specs
-        fidelity = measure_fidelity(reference, written, data, self._metric, specs)
+    def _measure(self, written: Subject, evaluation: Evaluation) -> tuple[Fidelity, Drop]:
+        fidelity = evaluation.fidelity(written)
         check_labels_judge(fidelity)
         return fidelity, drop_of(fidelity)
 

@@ -7,7 +7,7 @@ from pathlib import Path
 from onnxq.page.content import Bar, Command, Page, Section, Table, Tile, Verdict
 from onnxq.page.layers import bits_section, error_percent, error_section, layers_section
 from onnxq.verify import figures
-from onnxq.verify.baseline import Change
+from onnxq.verify.baseline import BaselineChange
 from onnxq.verify.compare import Comparison
 from onnxq.verify.layers import LayerError
 
@@ -41,7 +41,7 @@ def comparison_page(findings: Findings, model: Path | None, command: Command) ->
     return Page(model, _verdict(findings), _tiles(found), sections, command)
 
 
-def baseline_section(changes: Sequence[Change]) -> Section:
+def baseline_section(changes: Sequence[BaselineChange]) -> Section:
     worse = [index for index, change in enumerate(changes) if change.regressed]
     table = Table(figures.CHANGE_HEADERS, figures.change_rows(changes), (1, 2, 3), worse)
     return Section("Against the baseline", table=table)
@@ -66,8 +66,8 @@ def _headline(found: Comparison) -> str:
         return f"{size}, {speed}, top-1 {found.top1 - found.float_top1:+.2f} points"
     if found.agreement is not None:
         return f"{size}, {speed}, {found.agreement:.1f}% top-1 agreement"
-    weakest = found.weakest
-    return f"{size}, {speed}, {weakest.sqnr_db:.1f} dB SQNR" if weakest else f"{size}, {speed}"
+    weakest = found.measured("sqnr_db")
+    return f"{size}, {speed}, {weakest.value:.1f} dB SQNR" if weakest else f"{size}, {speed}"
 
 
 def _tiles(found: Comparison) -> list[Tile]:
@@ -103,13 +103,14 @@ def _accuracy_tiles(found: Comparison) -> list[Tile]:
     if found.agreement is not None:
         bars = _pair([(f"{share:.2f}%", share) for share in (100, found.agreement)])
         return [Tile("Top-1 agreement with float", f"{found.agreement:.2f}%", bars, 100)]
-    if found.weakest is None or (sqnr := found.weakest.sqnr_db) is None:
+    if (weakest := found.measured("sqnr_db")) is None:
         return []
+    sqnr = weakest.value
     bars = [
         Bar("Signal", "100%", 100),
         Bar("Error", f"{error_percent(sqnr):.3g}%", error_percent(sqnr)),
     ]
-    return [Tile(f"SQNR of {found.weakest.name}", figures.decibel_text(sqnr), bars)]
+    return [Tile(weakest.title, figures.decibel_text(sqnr), bars)]
 
 
 def _pair(values: Sequence[tuple[str, float]]) -> list[Bar]:

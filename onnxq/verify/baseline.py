@@ -1,100 +1,60 @@
 """Holding a model to the figures of an earlier one, which a JSON file keeps."""
 
 import json
-from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
-from pydantic import BaseModel, ConfigDict, Field, ValidationError
+from pydantic import BaseModel, ConfigDict, Field, ValidationError, create_model
 
 from onnxq.data import Dataset
 from onnxq.errors import InputError, nearest
 from onnxq.files import check_version, read_json, write_text
 from onnxq.verify.compare import Comparison, Subject
+from onnxq.verify.fidelity import CHANNEL_SQNR, EQUAL, RESHAPED
 from onnxq.verify.limits import SLACK
+from onnxq.verify.metrics import METRICS, Agreement, Figure, Measurement
 
-VERSION: Literal[2] = 2  # which added the weakest channels, and the batches of another shape
-_Tolerance = Annotated[float, Field(ge=0)]
-_Count = Annotated[int, Field(gt=0, lt=2**53, strict=False)]  # some tools write 1000.0
-_Percent = Annotated[float, Field(ge=0, le=100)]
+VERSION = 2  # which added the weakest channels, and the batches of another shape
 
-
-class _Strict(BaseModel):
-    model_config = ConfigDict(extra="forbid", strict=True, allow_inf_nan=False, frozen=True)
-
-
-class Data(_Strict):
-    samples: _Count
-    sha256: str
-
-
-class Figures(_Strict):
-    bytes: _Count
-    top1: _Percent | None = None
-    agreement: _Percent | None = None
-    metric: float | None = None
-    sqnr_db: dict[str, float] = {}  # by output
-    channel_sqnr_db: dict[str, float] = {}
-    equal: dict[str, _Percent] = {}
-    reshaped: dict[str, _Percent] = {}
-
-
-class Tolerances(_Strict):
-    size_percent: _Tolerance = 1.0
-    top1_points: _Tolerance = 0.5
-    agreement_points: _Tolerance = 1.0
-    metric_percent: _Tolerance = 0.5
-    sqnr_db: _Tolerance = 1.0
-    channel_sqnr_db: _Tolerance = 3.0
-    reshaped_points: _Tolerance = 5.0
-
-
-class Record(_Strict):
-    version: Literal[1, 2]
-    data: Data
-    figures: Figures
-    tolerances: Tolerances = Tolerances()
-
-
-def load_record(path: Path) -> Record:
-    content = read_json(path, "baseline")
-    if not isinstance(content, dict) or "version" not in content:
-        raise InputError(f"{path} is not a baseline. Give a file that --update-baseline wrote.")
-    check_version(f"The baseline {path}", content["version"], VERSION, oldest=1)
-    try:
-        return Record.model_validate(content)
-    except ValidationError as error:
-        raise InputError(f"The baseline {path} {_fault(error)}") from error
-
-
-def save_record(record: Record, path: Path) -> None:
-    fields = record.model_dump()
-    fields["figures"] = record.figures.model_dump(exclude_defaults=True)
-    write_text(path, json.dumps(fields, indent=2, ensure_ascii=False) + "\n")
-
-
-def _fault(error: ValidationError) -> str:
-    faults = error.errors()
-    fault = next((f for f in faults if f["type"] == "extra_forbidden"), faults[0])
-    *outer, key = map(str, fault["loc"])
-    where, remedy = ".".join([*outer, key]), "Correct it, or delete it and write a new one."
-    if fault["type"] == "extra_forbidden":
-        owner: Any = Record.model_fields[outer[0]].annotation if outer else Record
-        return f"has the unknown key {where!r}.{nearest(key, owner.model_fields)}"
-    if fault["type"] == "missing":
-        return f"lacks {where!r}. {remedy}"
-    cause = fault["msg"].replace("Input should", "it should").partition(" or instance of")[0]
-    return f"has a wrong {where!r}: {cause}. {remedy}"
-
-
+_SIZE = Figure("bytes", "Size", " bytes", higher_is_better=False, tolerance=("size_percent", 1.0))
+_FIGURES = (_SIZE, *(metric.figure for metric in METRICS), CHANNEL_SQNR, EQUAL, RESHAPED)
+_KEPT = {figure: figure.tolerance for figure in _FIGURES if figure.tolerance}
 _DIGITS = 4
-_SIZE, _METRIC = "Size", "Your metric"
 _REWRITE = "or rewrite the baseline with --update-baseline."
+
+_Count = Annotated[int, Field(gt=0, lt=2**53, strict=False)]  # some tools write 1000.0
+
+
+def _section(name: str, fields: dict[str, Any]) -> Any:
+    strict = ConfigDict(extra="forbid", strict=True, allow_inf_nan=False, frozen=True)
+    return create_model(name, __config__=strict, **fields)
+
+
+def _field(figure: Figure) -> tuple[Any, Any]:
+    """The type and the default of a figure in the file."""
+    number: Any = Annotated[float, Field(ge=0, le=100)] if figure.unit == "%" else float
+    return (dict[str, number], {}) if "{}" in figure.title else (number | None, None)
+
+
+# The file's form follows from the figures, so that a new metric needs no change here.
+_Tolerances = _section("Tolerances", {k: (float, Field(v, ge=0)) for k, v in _KEPT.values()})
+_Record: type[BaseModel] = _section(
+    "Record",
+    {
+        "version": (Literal[1, 2], ...),
+        "data": (_section("Data", {"samples": (_Count, ...), "sha256": (str, ...)}), ...),
+        "figures": (
+            _section("Figures", {f.name: _field(f) for f in _KEPT} | {"bytes": (_Count, ...)}),
+            ...,
+        ),
+        "tolerances": (_Tolerances, _Tolerances()),
+    },
+)
 
 
 @dataclass(frozen=True)
-class Change:
+class BaselineChange:
     """One figure, then and now."""
 
     figure: str
@@ -106,7 +66,7 @@ class Change:
 
     def texts(self) -> tuple[str, ...]:
         """The baseline, the present value and the limit."""
-        form = {_SIZE: ",.0f", _METRIC: ".6g"}.get(self.figure, ".2f")
+        form = {_SIZE.unit: ",.0f", "": ".6g"}.get(self.unit, ".2f")
         return tuple(f"{v:{form}}{self.unit}" for v in (self.baseline, self.now, self.limit))
 
     @property
@@ -118,34 +78,44 @@ class Change:
 @dataclass(frozen=True)
 class Baseline:
     path: Path
-    record: Record
+    version: int
+    data: dict[str, Any]  # the number of samples, and their hash
+    figures: dict[str, Any]  # a number or None, or numbers by output
+    tolerances: dict[str, float]
 
     @classmethod
-    def read(cls, path: Path, data: Dataset) -> "Baseline":
-        """Figures from other data say nothing of a regression, so that is an error."""
+    def read(cls, path: Path) -> "Baseline":
         if not path.exists():
             raise InputError(f"There is no baseline {path}. Write it with --update-baseline.")
-        record, now = load_record(path), _identity(data)
-        if now != record.data:
-            how = f"it has {now.samples} samples, not {record.data.samples}"
-            how = (
-                how if now.samples != record.data.samples else "its values, labels or order differ"
-            )
-            raise InputError(
-                f"The evaluation data is not that of the baseline {path}: {how}. "
-                f"Give the same data, {_REWRITE}"
-            )
-        return cls(path, record)
+        content = read_json(path, "baseline")
+        if not isinstance(content, dict) or "version" not in content:
+            raise InputError(f"{path} is not a baseline. Give a file that --update-baseline wrote.")
+        check_version(f"The baseline {path}", content["version"], VERSION, oldest=1)
+        try:
+            return cls(path, **_Record.model_validate(content).model_dump())
+        except ValidationError as error:
+            raise InputError(f"The baseline {path} {_fault(error)}") from error
+
+    def check_data(self, data: Dataset) -> None:
+        """Figures from other data say nothing of a regression, so that is an error."""
+        if _identity(data) == self.data:
+            return
+        how = "its values, labels or order differ"
+        if len(data) != self.data["samples"]:
+            how = f"it has {len(data)} samples, not {self.data['samples']}"
+        raise InputError(
+            f"The evaluation data is not that of the baseline {self.path}: {how}. "
+            f"Give the same data, {_REWRITE}"
+        )
 
     def check_fits(self, model: Subject, has_metric: bool) -> None:
         """What can be told before anything is measured."""
-        figures = self.record.figures
-        if (figures.metric is not None) != has_metric:
+        if (self.figures["metric"] is not None) != has_metric:
             raise InputError(
                 f"The baseline {self.path} was made {'without' if has_metric else 'with'} a "
                 f"metric of your own. Check it in the same way, {_REWRITE}"
             )
-        kept = figures.sqnr_db.keys() | figures.equal.keys() | figures.reshaped.keys()
+        kept = {m.output for m in self._measurements() if m.output}
         outputs = {value.name for value in model.interface.graph.output}
         if kept - outputs or (outputs - kept and not model.ragged):
             raise InputError(
@@ -153,15 +123,12 @@ class Baseline:
                 f"{sorted(outputs)}. Give the baseline's own models, {_REWRITE}"
             )
 
-    def changes(self, found: Comparison) -> tuple[Change, ...]:
+    def changes(self, found: Comparison) -> tuple[BaselineChange, ...]:
         """A figure that only one side has cannot be checked, and that is an error."""
-        allowed, figures = self.record.tolerances, _figures(found)
-        if self.record.version == 1:  # it knew fewer figures, and no classes per token or pixel
-            unknown: dict[str, object] = {"channel_sqnr_db": {}, "reshaped": {}}
-            unknown |= {"agreement": None} if self.record.figures.agreement is None else {}
-            figures = figures.model_copy(update=unknown)
-        now = {change.figure: change.now for change in _unchanged(figures, allowed)}
-        then = {change.figure: change for change in _unchanged(self.record.figures, allowed)}
+        then = {m.title: m for m in self._measurements()}
+        now = {m.title: m.value for m in _kept(found) if m.figure.since <= self.version}
+        if self.version == 1 and Agreement.figure.title not in then:
+            now.pop(Agreement.figure.title, None)  # it knew no classes per token or pixel
         if lost := [name for name in then if name not in now]:
             raise InputError(
                 f"{lost[0]} is in the baseline {self.path}, but cannot be measured on these "
@@ -171,68 +138,75 @@ class Baseline:
             raise InputError(
                 f"{new[0]} is missing from the baseline {self.path}. Put it back, {_REWRITE}"
             )
-        return tuple(_moved(change, now[name]) for name, change in then.items())
+        return tuple(self._change(kept, now[name]) for name, kept in then.items())
+
+    def _measurements(self) -> list[Measurement]:
+        found = []
+        for figure in _KEPT:
+            kept = self.figures[figure.name]
+            by_output = kept if isinstance(kept, dict) else {"": kept}
+            found += [
+                Measurement(figure, v, output=o) for o, v in by_output.items() if v is not None
+            ]
+        return found
+
+    def _change(self, then: Measurement, now: float) -> BaselineChange:
+        key, _ = _KEPT[then.figure]
+        margin = self.tolerances[key]
+        if key.endswith("_percent"):
+            margin = abs(then.value) * margin / 100
+        worse = -1 if then.figure.higher_is_better else 1
+        limit = then.value + worse * (margin // 1 if then.figure == _SIZE else margin)
+        regressed = worse * (now - limit) > min(abs(then.value), 1) * SLACK
+        return BaselineChange(then.title, then.figure.unit, then.value, now, limit, regressed)
 
 
-def write_baseline(path: Path, data: Dataset, found: Comparison, tolerances: Tolerances) -> None:
-    identity, figures = _identity(data), _figures(found)
-    if not (figures.sqnr_db or figures.equal or figures.metric is not None):
+def write_baseline(
+    path: Path, data: Dataset, found: Comparison, earlier: Baseline | None = None
+) -> None:
+    """The tolerances of the `earlier` baseline stay, since users edit them."""
+    figures: dict[str, Any] = {}
+    for kept in _kept(found):
+        if kept.output:
+            figures.setdefault(kept.figure.name, {})[kept.output] = kept.value
+        else:
+            figures[kept.figure.name] = kept.value
+    if figures.keys() <= {_SIZE.name, RESHAPED.name}:
         raise InputError(
             "No output has the same shape in both models, so there is no accuracy to keep in a "
             "baseline. Pass a metric of your own in Python."
         )
-    save_record(
-        Record(version=VERSION, data=identity, figures=figures, tolerances=tolerances), path
-    )
+    record = {
+        "version": VERSION,
+        "data": _identity(data),
+        "figures": figures,
+        "tolerances": earlier.tolerances if earlier else dict(_KEPT.values()),
+    }
+    write_text(path, json.dumps(record, indent=2, ensure_ascii=False) + "\n")
 
 
-def _identity(data: Dataset) -> Data:
-    return Data(samples=len(data), sha256=data.fingerprint())
+def _identity(data: Dataset) -> dict[str, Any]:
+    return {"samples": len(data), "sha256": data.fingerprint()}
 
 
-def _figures(found: Comparison) -> Figures:
-    def short(value: float | None) -> float | None:
-        return None if value is None else round(value, _DIGITS)
-
-    return Figures(
-        bytes=found.bytes,
-        top1=short(found.top1),
-        agreement=short(found.agreement),
-        metric=found.metric,
-        sqnr_db={o.name: round(o.sqnr_db, _DIGITS) for o in found.outputs if o.sqnr_db is not None},
-        channel_sqnr_db={
-            o.name: round(o.channel.sqnr_db, _DIGITS) for o in found.outputs if o.channel
-        },
-        reshaped={o.name: round(o.reshaped, _DIGITS) for o in found.outputs if found.ragged},
-        equal={o.name: round(o.equal, _DIGITS) for o in found.outputs if o.equal is not None},
-    )
-
-
-def _unchanged(figures: Figures, allowed: Tolerances) -> Iterator[Change]:
-    """Each figure, with its limit."""
-    points = allowed.agreement_points
-    margins = [
-        (_SIZE, " bytes", figures.bytes, figures.bytes * allowed.size_percent // 100),
-        ("Top-1", "%", figures.top1, -allowed.top1_points),
-        (_METRIC, "", figures.metric, -abs(figures.metric or 0) * allowed.metric_percent / 100),
-        ("Top-1 agreement", "%", figures.agreement, -points),
-        *((f"SQNR of {o}", " dB", db, -allowed.sqnr_db) for o, db in figures.sqnr_db.items()),
-        *((f"Equal values of {o}", "%", share, -points) for o, share in figures.equal.items()),
-        *(
-            (f"Weakest channel of {o}", " dB", db, -allowed.channel_sqnr_db)
-            for o, db in figures.channel_sqnr_db.items()
-        ),
-        *(
-            (f"Batches with the shape of {o}", "%", 100 - share, -allowed.reshaped_points)
-            for o, share in figures.reshaped.items()
-        ),
+def _kept(found: Comparison) -> list[Measurement]:
+    """As the file has them. A figure with no unit may be of any magnitude, and is not rounded."""
+    return [
+        replace(m, value=round(m.value, _DIGITS)) if m.figure.unit else m
+        for m in [Measurement(_SIZE, found.bytes), *found.figures]
+        if m.figure in _KEPT
     ]
-    for name, unit, value, margin in margins:
-        if value is not None:
-            yield Change(name, unit, value, value, value + margin, False)
 
 
-def _moved(then: Change, now: float) -> Change:
-    excess = now - then.limit if then.figure == _SIZE else then.limit - now
-    regressed = excess > min(abs(then.baseline), 1) * SLACK
-    return Change(then.figure, then.unit, then.baseline, now, then.limit, regressed)
+def _fault(error: ValidationError) -> str:
+    faults = error.errors()
+    fault = next((f for f in faults if f["type"] == "extra_forbidden"), faults[0])
+    *outer, key = map(str, fault["loc"])
+    where, remedy = ".".join([*outer, key]), "Correct it, or delete it and write a new one."
+    if fault["type"] == "extra_forbidden":
+        owner: Any = _Record.model_fields[outer[0]].annotation if outer else _Record
+        return f"has the unknown key {where!r}.{nearest(key, owner.model_fields)}"
+    if fault["type"] == "missing":
+        return f"lacks {where!r}. {remedy}"
+    cause = fault["msg"].replace("Input should", "it should").partition(" or instance of")[0]
+    return f"has a wrong {where!r}: {cause}. {remedy}"

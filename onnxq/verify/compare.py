@@ -1,9 +1,9 @@
 """Running two models side by side."""
 
-import math
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
-from functools import cached_property
+from collections import defaultdict
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field, replace
+from functools import cached_property, partial
 from itertools import chain
 from pathlib import Path
 
@@ -14,57 +14,27 @@ from onnx.helper import tensor_dtype_to_np_dtype
 
 from onnxq.autodiff.tracing import sizing_tensors
 from onnxq.backends.onnx.records import IntegerIO
-from onnxq.calibrate.samples import example_feed, takes_batches, values_in
+from onnxq.calibrate.samples import Budget, Column, example_feed, takes_batches, values_in
 from onnxq.calibrate.specs import Kinds, check_kinds, output_specs
 from onnxq.data import Batch, Dataset
-from onnxq.errors import InputError, LabelError, brief
+from onnxq.errors import InputError, LabelError
 from onnxq.graph.builder import Builder
 from onnxq.graph.edit import bodies
-from onnxq.graph.interface import Array, fed_inputs, input_specs
+from onnxq.graph.interface import fed_inputs, input_specs
 from onnxq.graph.load import load_graph
-from onnxq.graph.output_kinds import OutputSpec
 from onnxq.graph.program import Program
 from onnxq.graph.read import ModelSource, read_model
 from onnxq.graph.save import model_bytes
 from onnxq.progress import announce
 from onnxq.runtime.measure import count_kernels, latencies
 from onnxq.runtime.session import Session, has_random_ops
-from onnxq.verify.fidelity import Fidelity, Tally, as_array, real_rows
-
-# (every output by name, the labels or None) -> a score that is higher for a better model.
-# It is called once per model with all samples, since few metrics are a mean over batches.
-Metric = Callable[[dict[str, Array | list[Array]], Array | list[Array] | None], float]
-
-
-def apply_metric(
-    metric: Metric, outputs: Sequence[dict[str, Array]], labels: Sequence[Array]
-) -> float:
-    """From each batch's outputs and labels. The metric's own exceptions pass through."""
-    joined = {name: _joined([batch[name] for batch in outputs]) for name in outputs[0]}
-    answer = metric(joined, _joined(labels) if labels else None)
-    try:
-        score = float(answer)
-    except (TypeError, ValueError):
-        score = math.nan
-    if not math.isfinite(score):
-        raise InputError(
-            f"The metric returned {brief(repr(answer), 60)}. "
-            "Return one finite number, higher for a better model."
-        )
-    return score
-
-
-def _joined(batches: Sequence[Array]) -> Array | list[Array]:
-    """One array along the first axis, or a list where the batches' other sizes differ."""
-    alike = len({batch.shape[1:] for batch in batches}) == 1
-    return np.concatenate([np.atleast_1d(b) for b in batches]) if alike else list(batches)
-
-
-Outputs = dict[str, Array]
-Specs = Mapping[str, OutputSpec]
+from onnxq.verify.fidelity import Fidelity, fidelity_of, real_rows, with_classes
+from onnxq.verify.metrics import Compared, Outputs, ScoreFunction, Specs
 
 _VALUES_PER_BATCH = 2**20  # of the inputs
 _LARGEST_BATCH = 16
+# The float model's outputs wait in memory, then on disk. Past the second size it runs again.
+_KEPT_IN_MEMORY, _KEPT_IN_ALL = 2**26, 2**31
 
 
 @dataclass(frozen=True)
@@ -84,6 +54,20 @@ class Subject:
         # Random ops get seeds, so that both models draw the same numbers.
         runnable = program if has_random_ops(program.proto) else Path(source)
         return cls(runnable, program.proto, model_bytes(Path(source)), Path(source))
+
+    @cached_property
+    def ports(self) -> IntegerIO:
+        return IntegerIO.of(self.interface)
+
+    def runner(self) -> Callable[[Batch], Outputs]:
+        """Opens a session. Feeds and outputs are in float, also where the model's are integers."""
+        session = Session(self.runnable, arena=True)
+
+        def run(batch: Batch) -> Outputs:
+            outputs = self.ports.decode(session.run(self.ports.encode(batch.feed)))
+            return {name: real_rows(values, batch) for name, values in outputs.items()}
+
+        return run
 
     @cached_property
     def outline(self) -> gs.Graph:
@@ -148,105 +132,87 @@ class Comparison(Fidelity):
         }
 
 
-def compare(
-    reference: Subject,
-    candidate: Subject,
-    data: Dataset,
-    metric: Metric | None = None,
-    specs: Specs | None = None,
-) -> Comparison:
-    fidelity = measure_fidelity(reference, candidate, data, metric, specs)
-    announce("Timing both models")
-    float_seconds, seconds = latencies(
-        *(
-            (s.runnable, IntegerIO.of(s.interface).encode(example_feed(data)))
-            for s in (reference, candidate)
+@dataclass
+class Evaluation:
+    """The float model on some data, which any number of quantized models are measured against."""
+
+    reference: Subject
+    data: Dataset
+    specs: Specs
+    metric: ScoreFunction | None = None  # the user's own, which decides what the labels mean
+    keeps_outputs: bool = True  # of the float model, so that it runs only once
+    _kept: dict[str, Column] = field(default_factory=dict, init=False)
+
+    def fidelity(self, candidate: Subject) -> Fidelity:
+        check_same_interface(self.reference.interface, candidate.interface)
+        batches = with_classes(
+            self._side_by_side(candidate), self.specs, None if self.metric else self.data
         )
-    )
-    kernels = count_kernels(candidate.runnable)
-    return Comparison(
-        **vars(fidelity),
-        bytes=candidate.bytes,
-        float_bytes=reference.bytes,
-        seconds=seconds,
-        float_seconds=float_seconds,
-        integer_kernels=kernels.integer,
-        float_kernels=kernels.floating,
-    )
+        try:
+            found = fidelity_of(batches, self.specs, self.metric)
+        except LabelError as error:
+            if self.data.needs_labels or not self.data.labelled:
+                raise
+            self.data = self.data.without_labels(str(error))
+            return self.fidelity(candidate)
+        return replace(found, label_fault=self.data.label_fault, ragged=self.reference.ragged)
 
+    def compare(self, candidate: Subject) -> Comparison:
+        """The fidelity, with both models' sizes and times."""
+        fidelity, feed = self.fidelity(candidate), example_feed(self.data)
+        announce("Timing both models")
+        float_seconds, seconds = latencies(
+            *((s.runnable, s.ports.encode(feed)) for s in (self.reference, candidate))
+        )
+        kernels = count_kernels(candidate.runnable)
+        return Comparison(
+            **vars(fidelity),
+            bytes=candidate.bytes,
+            float_bytes=self.reference.bytes,
+            seconds=seconds,
+            float_seconds=float_seconds,
+            integer_kernels=kernels.integer,
+            float_kernels=kernels.floating,
+        )
 
-def measure_fidelity(
-    reference: Subject,
-    candidate: Subject,
-    data: Dataset,
-    metric: Metric | None = None,
-    specs: Specs | None = None,
-) -> Fidelity:
-    """Only a metric makes this keep the outputs. It also takes over the meaning of the labels."""
-    specs = reference_specs(reference, data) if specs is None else specs
-    try:
-        found = _fidelity(reference, candidate, data, metric, specs)
-    except LabelError as error:
-        if data.needs_labels:
-            raise
-        data = data.without_labels(str(error))
-        found = _fidelity(reference, candidate, data, metric, specs)
-    return replace(found, label_fault=data.label_fault, ragged=reference.ragged)
+    @cached_property
+    def _batch_size(self) -> int:
+        size = min(_VALUES_PER_BATCH // max(values_in(example_feed(self.data)), 1), _LARGEST_BATCH)
+        return size if size > 1 and takes_batches(self.reference.runnable, self.data) else 1
+
+    def _side_by_side(self, candidate: Subject) -> Iterator[Compared]:
+        run, done = candidate.runner(), 0
+        for batch, expected in self._float_outputs():
+            announce("Comparing with float", done, len(self.data))
+            yield Compared(batch.count, expected, run(batch), batch.labels)
+            done += batch.count
+
+    def _float_outputs(self) -> Iterator[tuple[Batch, Outputs]]:
+        """All batches are kept or none, since a model's random draws follow from earlier runs."""
+        batches = enumerate(self.data.batches(self._batch_size))
+        if self._kept:
+            for index, batch in batches:
+                yield batch, {name: column[index] for name, column in self._kept.items()}
+            return
+        run, room = self.reference.runner(), _KEPT_IN_ALL if self.keeps_outputs else 0
+        kept = defaultdict[str, Column](partial(Column, Budget(_KEPT_IN_MEMORY)))
+        for index, batch in batches:
+            outputs = run(batch)
+            room -= sum(values.nbytes for values in outputs.values())
+            if room > 0:
+                for name, values in outputs.items():
+                    kept[name][index] = values.copy()  # the original holds the session's arena
+            yield batch, outputs
+        self._kept = kept if room > 0 else {}
 
 
 def reference_specs(reference: Subject, data: Dataset, kinds: Kinds = ()) -> Specs:
     """What each output holds, from a random few of the samples."""
-    model, session = reference.interface, Session(reference.runnable)
-    check_kinds(kinds, model)
-    ports = IntegerIO.of(model)
-    runs = (
-        (b, {n: as_array(v) for n, v in ports.decode(session.run(ports.encode(b.feed))).items()})
-        for b in data.shuffled(0).batches(1)
-    )
+    check_kinds(kinds, reference.interface)
+    run = reference.runner()
+    runs = ((batch, run(replace(batch, padding=0))) for batch in data.shuffled(0).batches(1))
     first = next(runs)  # the runtime refuses a malformed model before its graph is read
     return output_specs(reference.outline.outputs, chain([first], runs), kinds)
-
-
-def _fidelity(
-    reference: Subject, candidate: Subject, data: Dataset, metric: Metric | None, specs: Specs
-) -> Fidelity:
-    tally = Tally(specs)
-    kept: tuple[list[Outputs], list[Outputs]] = [], []
-    labels: list[Array] = []
-    for batch, expected, got in side_by_side(reference, candidate, data):
-        started = tally.samples > 0
-        tally.add(expected, got, replace(batch, labels=None) if metric else batch)
-        if metric:
-            kept[0].append(expected)
-            kept[1].append(got)
-            labels += [] if batch.labels is None else [batch.labels]
-        elif not started and tally.classes and tally.classes.axis is not None:
-            data.check_labels(next(iter(expected.values())).shape[tally.classes.axis])
-    if metric is None:
-        return tally.total()
-    before, after = (apply_metric(metric, outputs, labels) for outputs in kept)
-    return replace(tally.total(), float_metric=before, metric=after)
-
-
-def side_by_side(
-    reference: Subject, candidate: Subject, data: Dataset
-) -> Iterator[tuple[Batch, Outputs, Outputs]]:
-    check_same_interface(reference.interface, candidate.interface)
-    size = _batch_size(reference, data)
-    sessions = [Session(subject.runnable, arena=True) for subject in (reference, candidate)]
-    ports = [IntegerIO.of(subject.interface) for subject in (reference, candidate)]
-    names, done = sessions[0].outputs, 0
-    for batch in data.batches(size):
-        announce("Comparing with float", done, len(data))
-        expected, got = (
-            {
-                name: real_rows(value, batch)
-                for name, value in io.decode(session.run(io.encode(batch.feed), names)).items()
-            }
-            for session, io in zip(sessions, ports, strict=True)
-        )
-        yield batch, expected, got
-        done += batch.count
 
 
 def check_same_interface(reference: onnx.ModelProto, candidate: onnx.ModelProto) -> None:
@@ -260,11 +226,6 @@ def check_same_interface(reference: onnx.ModelProto, candidate: onnx.ModelProto)
                 f"The float model has the {side} {wanted}, and the quantized one {found}. "
                 "Give the float model that it was made from."
             )
-
-
-def _batch_size(reference: Subject, data: Dataset) -> int:
-    size = min(_VALUES_PER_BATCH // max(values_in(example_feed(data)), 1), _LARGEST_BATCH)
-    return size if size > 1 and takes_batches(reference.runnable, data) else 1
 
 
 def _rounded(value: float | None, digits: int = 2) -> float | None:

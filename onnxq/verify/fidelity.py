@@ -1,22 +1,214 @@
 """How close a model's outputs are to the float model's, summed as the batches go by."""
 
-from collections import Counter
-from collections.abc import Mapping
-from dataclasses import dataclass, field
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 
-from onnxq.data import Batch
+from onnxq.data import Batch, Dataset
 from onnxq.data.labels import IGNORED, LabelTally
 from onnxq.errors import LabelError
 from onnxq.graph.interface import Array
 from onnxq.graph.output_kinds import OutputKind, OutputSpec, output_kind
-from onnxq.verify.output_error import OutputError, PartError, log_probabilities
+from onnxq.verify.metrics import (
+    METRICS,
+    Compared,
+    Figure,
+    Measurement,
+    Predictions,
+    ScoreFunction,
+    Specs,
+    Sqnr,
+)
+from onnxq.verify.output_error import OutputError, PartError, kl_divergence, log_probabilities
+
+# What each output is measured by, beside its SQNR.
+CHANNEL_SQNR = Figure(
+    "channel_sqnr_db",
+    "Weakest channel of {}",
+    " dB",
+    ".1f",
+    tolerance=("channel_sqnr_db", 3.0),
+    since=2,
+)
+EQUAL = Figure("equal", "Equal values of {}", "%", tolerance=("agreement_points", 1.0))
+RESHAPED = Figure(
+    "reshaped",
+    "Batches with another shape of {}",
+    "%",
+    higher_is_better=False,
+    tolerance=("reshaped_points", 5.0),
+    since=2,
+)
+
+
+@dataclass(frozen=True)
+class OutputScore:
+    name: str
+    sqnr_db: float | None  # for float outputs
+    equal: float | None  # percent of values, for the others
+    reshaped: float = 0.0  # percent of batches with another shape than float's; they are left out
+    parts: tuple[PartError, ...] = ()  # of a float output: the whole, and its weakest channel
+    lost_numbers: bool = False  # it has NaN or infinity where the float model has a number
+    float_nan: bool = False  # the float model has NaN in it, or no finite value at all
+
+    @property
+    def reshaped_text(self) -> str:
+        return (
+            f"The output {self.name!r} has another shape than the float model's in "
+            f"{self.reshaped:.0f}% of the batches."
+        )
+
+    @property
+    def channel(self) -> PartError | None:
+        return self.parts[1] if len(self.parts) > 1 else None
+
+    @property
+    def values(self) -> dict[Figure, float | None]:
+        return {
+            Sqnr.figure: self.sqnr_db,
+            CHANNEL_SQNR: self.channel.sqnr_db if self.channel else None,
+            EQUAL: self.equal,
+            RESHAPED: self.reshaped,
+        }
+
+
+@dataclass(frozen=True)
+class Fidelity:
+    """A quantized model's accuracy, beside the float model's."""
+
+    samples: int
+    outputs: tuple[OutputScore, ...]
+    measurements: tuple[Measurement, ...] = ()  # of the metrics that apply, the main one first
+    label_fault: str = ""  # why the data's labels were left out
+    label_doubt: str = ""  # why they cannot be the float model's
+    learned_labels: bool = False  # they are this model's, though, as after training for a new task
+    sure_of_classes: bool = False  # the model or the user shows that the first output holds them
+    ragged: bool = False  # the model's sizes follow from values, as a detector's count of boxes
+
+    @property
+    def main(self) -> Measurement | None:
+        """The user's metric, else top-1, else what compares with the float model."""
+        return next(iter(self.measurements), None)
+
+    def measured(self, name: str) -> Measurement | None:
+        return next((m for m in self.measurements if m.figure.name == name), None)
+
+    @property
+    def figures(self) -> list[Measurement]:
+        """Each output's own figures, and then those of the whole model."""
+        own = [
+            Measurement(figure, value, output=output.name)
+            for output in self.outputs
+            for figure, value in output.values.items()
+            if value is not None and (figure != RESHAPED or value or self.ragged)
+        ]
+        return own + [m for m in reversed(self.measurements) if not m.output]
+
+    @property
+    def faults(self) -> list[str]:
+        """What is wrong with the outputs, whatever the limits."""
+        found = [
+            f"The output {o.name!r} has NaN or infinity where the float model has numbers."
+            for o in self.outputs
+            if o.lost_numbers
+        ]
+        return found + [o.reshaped_text for o in self.outputs if o.reshaped and not self.ragged]
+
+    @property
+    def sqnr_db(self) -> float | None:
+        """Of the first float output."""
+        return next((output.sqnr_db for output in self.outputs if output.sqnr_db is not None), None)
+
+    @property
+    def kl(self) -> float | None:
+        return found.value if (found := self.measured("kl")) else None
+
+    @property
+    def agreement(self) -> float | None:
+        return found.value if (found := self.measured("agreement")) else None
+
+    @property
+    def top1(self) -> float | None:
+        return found.value if (found := self.measured("top1")) else None
+
+    @property
+    def float_top1(self) -> float | None:
+        return found.float_value if (found := self.measured("top1")) else None
+
+    @property
+    def metric(self) -> float | None:
+        return found.value if (found := self.measured("metric")) else None
+
+    @property
+    def float_metric(self) -> float | None:
+        return found.float_value if (found := self.measured("metric")) else None
+
+
+def fidelity_of(
+    batches: Iterable[Compared], specs: Specs, function: ScoreFunction | None = None
+) -> Fidelity:
+    """Show every batch to every metric, and look for faults in the outputs and in the labels."""
+    metrics = [metric(specs, function) for metric in METRICS]
+    counts: dict[str, Counter[str]] = defaultdict(Counter)
+    samples, float_labels, labels = 0, LabelTally(), LabelTally()
+    for batch in batches:
+        samples += batch.samples
+        for metric in metrics:
+            metric.update(batch)
+        for name, expected in batch.expected.items():
+            counts[name].update(_differences(expected, batch.got[name]))
+        if (rows := batch.classes) and rows.labels is not None:
+            float_labels.add(rows.float_top, rows.labels)
+            labels.add(rows.top, rows.labels)
+    (errors,) = (metric.errors for metric in metrics if isinstance(metric, Sqnr))
+    outputs = tuple(_score(name, found, errors.get(name)) for name, found in counts.items())
+    first = specs.get(outputs[0].name, OutputSpec())
+    return Fidelity(
+        samples,
+        outputs,
+        tuple(result for metric in metrics if (result := metric.result())),
+        label_doubt=float_labels.fault(),
+        learned_labels=not labels.fault(),
+        sure_of_classes=first.is_classes or outputs[0].equal is not None,
+    )
+
+
+def _differences(expected: Array, got: Array) -> dict[str, int]:
+    if expected.shape != got.shape:
+        return {"batches": 1, "reshaped": 1}
+    batches = int(expected.size > 0)  # two empty results show nothing
+    if expected.dtype.kind != "f":
+        return {"batches": batches, "values": expected.size, "equal": int(np.sum(expected == got))}
+    finite = np.isfinite(expected)
+    return {
+        "batches": batches,
+        "finite": int(finite.any()),
+        "float_nan": int(np.isnan(expected).any()),
+        "lost": int(
+            not np.isfinite(got).all(where=finite) or np.isnan(got[np.isinf(expected)]).any()
+        ),
+    }
+
+
+def _score(name: str, sums: Counter[str], error: OutputError | None) -> OutputScore:
+    return OutputScore(
+        name,
+        error.whole.sqnr_db if error else None,
+        100 * sums["equal"] / sums["values"] if sums["values"] else None,
+        100 * sums["reshaped"] / max(sums["batches"], 1),
+        tuple(error.parts()) if error else (),
+        sums["lost"] > 0,
+        sums["float_nan"] > 0 or bool(error and sums["batches"] and not sums["finite"]),
+    )
 
 
 @dataclass(frozen=True)
 class Classes:
+    """Where an output has its classes, and in which form."""
+
     axis: int | None  # None where the output holds the class numbers themselves
     probabilities: bool = False
     rank: int = 0  # of the output, before a Squeeze takes the first axis from a batch of one
@@ -56,11 +248,52 @@ class Classes:
             )
         return top == labels.reshape(-1)
 
+    def log_probabilities(self, output: Array) -> Array:
+        """[rows, classes]."""
+        scores = self.last(output)
+        return log_probabilities(scores, self.probabilities).reshape(-1, scores.shape[-1])
+
     def divergence(self, expected: Array, got: Array) -> Array:
         """KL(expected ‖ got) of each row."""
-        kind = OutputKind.PROBABILITIES if self.probabilities else OutputKind.LOGITS
-        p, q = (log_probabilities(self.last(v).astype(np.float64), kind) for v in (expected, got))
-        return np.sum(np.exp(p) * np.where(np.isfinite(p), p - q, 0), axis=-1).reshape(-1)
+        return kl_divergence(self.log_probabilities(expected), self.log_probabilities(got))
+
+    def predictions(
+        self, samples: int, expected: Array, got: Array, labels: Array | None
+    ) -> Predictions:
+        if labels is not None:
+            self.hits(expected, labels)  # refuses labels that do not fit
+            labels = labels.reshape(-1)
+        scored = self.axis is not None
+        logs = (self.log_probabilities(expected), self.log_probabilities(got)) if scored else None
+        return Predictions(samples, self.top(expected), self.top(got), logs, labels)
+
+
+def with_classes(
+    batches: Iterable[Compared], specs: Specs, data: Dataset | None
+) -> Iterator[Compared]:
+    """Add the first output's predictions, where the first batch shows that it holds classes.
+
+    The labels are read as classes only if their `data` is given. Lone scores come last, as a batch
+    of their own, since only all of them show whether they are probabilities.
+    """
+    classes, columns = None, []
+    for index, batch in enumerate(batches):
+        first, labels = next(iter(batch.expected)), None if data is None else batch.labels
+        expected, got = batch.expected[first], batch.got[first]
+        if index == 0:
+            classes = _classes(expected, specs.get(first), labels)
+            if data and classes and classes.axis is not None:
+                data.check_labels(classes.last(expected).shape[-1])
+        comparable = expected.size and expected.shape == got.shape
+        if comparable and classes:
+            batch = replace(
+                batch, classes=classes.predictions(batch.samples, expected, got, labels)
+            )
+        elif comparable and labels is not None and is_column(expected, labels):
+            columns.append(np.stack([expected.ravel(), got.ravel(), labels.ravel()]))
+        yield batch
+    if columns and (binary := _as_two_classes(*np.concatenate(columns, axis=1))):
+        yield Compared(0, {}, {}, classes=binary)
 
 
 def is_column(output: Array, labels: Array | None) -> bool:
@@ -69,78 +302,25 @@ def is_column(output: Array, labels: Array | None) -> bool:
     return single and labels is not None and output.size == labels.size
 
 
-def as_two_classes(expected: Array, got: Array) -> tuple[Classes, Array, Array]:
-    """Class 1's probabilities, or its logits if the float model leaves 0..1, with class 0's."""
+def _as_two_classes(expected: Array, got: Array, labels: Array) -> Predictions | None:
+    """The scores are class 1's probabilities, or its logits if the float model's leave 0..1."""
+    if not np.isin(labels, (0, 1, IGNORED)).all():
+        return None
     probabilities = bool(expected.min() >= 0 and expected.max() <= 1)
     before, after = (
         np.stack([1 - scores if probabilities else np.zeros_like(scores), scores], axis=1)
         for scores in (expected, got)
     )
-    return Classes(1, probabilities), before, after
+    return Classes(1, probabilities).predictions(len(labels), before, after, labels)
 
 
-@dataclass(frozen=True)
-class OutputScore:
-    name: str
-    sqnr_db: float | None  # for float outputs
-    equal: float | None  # percent of values, for the others
-    reshaped: float = 0.0  # percent of batches with another shape than float's; they are left out
-    parts: tuple[PartError, ...] = ()  # of a float output: the whole, and its weakest channel
-    lost_numbers: bool = False  # it has NaN or infinity where the float model has a number
-    float_nan: bool = False  # the float model has NaN in it, or no finite value at all
-
-    @property
-    def reshaped_text(self) -> str:
-        return (
-            f"The output {self.name!r} has another shape than the float model's in "
-            f"{self.reshaped:.0f}% of the batches."
-        )
-
-    @property
-    def channel(self) -> PartError | None:
-        return self.parts[1] if len(self.parts) > 1 else None
-
-
-@dataclass(frozen=True)
-class Fidelity:
-    """`kl`, `agreement` and the top-1s are of the first output, where it holds classes."""
-
-    samples: int
-    outputs: tuple[OutputScore, ...]
-    kl: float | None = None
-    agreement: float | None = None
-    float_top1: float | None = None
-    top1: float | None = None
-    decisions: int = 0  # how many choices of class were made
-    lost: int = 0  # those that float got right and this model wrong
-    gained: int = 0
-    float_metric: float | None = None  # the user's own, where one was given
-    metric: float | None = None
-    label_fault: str = ""  # why the data's labels were left out
-    label_doubt: str = ""  # why they cannot be the float model's
-    learned_labels: bool = False  # they are this model's, though, as after training for a new task
-    sure_of_classes: bool = False  # the model or the user shows that the first output holds them
-    ragged: bool = False  # the model's sizes follow from values, as a detector's count of boxes
-
-    @property
-    def faults(self) -> list[str]:
-        """What is wrong with the outputs, whatever the limits."""
-        found = [
-            f"The output {o.name!r} has NaN or infinity where the float model has numbers."
-            for o in self.outputs
-            if o.lost_numbers
-        ]
-        return found + [o.reshaped_text for o in self.outputs if o.reshaped and not self.ragged]
-
-    @property
-    def sqnr_db(self) -> float | None:
-        """Of the first float output."""
-        return next((output.sqnr_db for output in self.outputs if output.sqnr_db is not None), None)
-
-    @property
-    def weakest(self) -> OutputScore | None:
-        scored = (output for output in self.outputs if output.sqnr_db is not None)
-        return min(scored, key=lambda output: output.sqnr_db or 0.0, default=None)
+def _classes(output: Array, spec: OutputSpec | None, labels: Array | None) -> Classes | None:
+    if labels is not None or output.dtype.kind != "f":
+        return Classes.of(output, labels)
+    if spec is None or not spec.may_be_classes:
+        return None
+    rank = max(output.ndim, -spec.axes[0])
+    return Classes(rank + spec.axes[0], spec.kind is OutputKind.PROBABILITIES, rank)
 
 
 def as_array(output: Any) -> Array:
@@ -158,125 +338,3 @@ def real_rows(output: Any, batch: Batch) -> Array:
     values = as_array(output)
     padded = batch.padding and values.shape[:1] == (batch.count + batch.padding,)
     return values[: batch.count] if padded else values
-
-
-@dataclass
-class Tally:
-    specs: Mapping[str, OutputSpec] = field(default_factory=dict)
-    samples: int = 0
-    classes: Classes | None = None
-    _errors: dict[str, OutputError] = field(default_factory=dict)
-    _by_output: dict[str, Counter[str]] = field(default_factory=dict)
-    _sums: Counter[str] = field(default_factory=Counter)
-    _labels: tuple[LabelTally, ...] = field(default_factory=lambda: (LabelTally(), LabelTally()))
-    # A lone score per sample is kept, since only all of them show whether it is a probability.
-    _columns: list[Array] = field(default_factory=list)  # each is (expected, got, labels)
-
-    def add(self, expected: dict[str, Array], got: dict[str, Array], batch: Batch) -> None:
-        for name, values in expected.items():
-            self._by_output.setdefault(name, Counter()).update(_differences(values, got[name]))
-            if values.dtype.kind == "f" and values.shape == got[name].shape:
-                error = OutputError(name, self.specs.get(name, OutputSpec()))
-                self._errors.setdefault(name, error).add(values, got[name])
-        first = next(iter(expected))
-        if not self.samples:
-            self.classes = _classes(expected[first], self.specs.get(first), batch.labels)
-        self.samples += batch.count
-        if not expected[first].size or expected[first].shape != got[first].shape:
-            return
-        if self.classes:
-            self._add_choices(self.classes, expected[first], got[first], batch.labels)
-        elif batch.labels is not None and is_column(expected[first], batch.labels):
-            self._columns.append(
-                np.stack([v.ravel() for v in (expected[first], got[first], batch.labels)])
-            )
-
-    def total(self) -> Fidelity:
-        if self._columns:
-            expected, got, labels = np.concatenate(self._columns, axis=1)
-            if np.isin(labels, (0, 1, IGNORED)).all():
-                self._add_choices(*as_two_classes(expected, got), labels)
-        sums, self._columns = self._sums, []
-
-        def mean(key: str, count: str, unit: float = 100) -> float | None:
-            return unit * sums[key] / sums[count] if key in sums and sums[count] else None
-
-        outputs = tuple(
-            _score(n, found, self._errors.get(n)) for n, found in self._by_output.items()
-        )
-        first = self.specs.get(outputs[0].name, OutputSpec())
-        return Fidelity(
-            self.samples,
-            outputs,
-            mean("kl", "choices", 1),
-            mean("agreed", "choices"),
-            mean("float_hits", "labels"),
-            mean("hits", "labels"),
-            sums["labels"] or sums["choices"],
-            sums["lost"],
-            sums["gained"],
-            label_doubt=self._labels[0].fault(),
-            learned_labels=not self._labels[1].fault(),
-            sure_of_classes=first.is_classes or outputs[0].equal is not None,
-        )
-
-    def _add_choices(
-        self, classes: Classes, expected: Array, got: Array, labels: Array | None
-    ) -> None:
-        tops = classes.top(expected), classes.top(got)
-        sums: dict[str, Any] = {"choices": tops[0].size, "agreed": int(np.sum(tops[0] == tops[1]))}
-        if classes.axis is not None:
-            with np.errstate(invalid="ignore"):
-                divergence = classes.divergence(expected, got)
-            sums["kl"] = float(np.nan_to_num(divergence, nan=1e9, posinf=1e9).sum())
-        if labels is not None:
-            before, after = classes.hits(expected, labels), classes.hits(got, labels)
-            counted = {
-                "labels": labels != IGNORED,
-                "float_hits": before,
-                "hits": after,
-                "lost": before & ~after,
-                "gained": after & ~before,
-            }
-            sums |= {key: int(hits.sum()) for key, hits in counted.items()}
-            for tally, top in zip(self._labels, tops, strict=True):
-                tally.add(top, labels)
-        self._sums.update(sums)
-
-
-def _classes(output: Array, spec: OutputSpec | None, labels: Array | None) -> Classes | None:
-    if labels is not None or output.dtype.kind != "f":
-        return Classes.of(output, labels)
-    if spec is None or not spec.may_be_classes:
-        return None
-    rank = max(output.ndim, -spec.axes[0])
-    return Classes(rank + spec.axes[0], spec.kind is OutputKind.PROBABILITIES, rank)
-
-
-def _differences(expected: Array, got: Array) -> dict[str, int]:
-    if expected.shape != got.shape:
-        return {"batches": 1, "reshaped": 1}
-    batches = int(expected.size > 0)  # two empty results show nothing
-    if expected.dtype.kind != "f":
-        return {"batches": batches, "values": expected.size, "equal": int(np.sum(expected == got))}
-    finite = np.isfinite(expected)
-    return {
-        "batches": batches,
-        "finite": int(finite.any()),
-        "float_nan": int(np.isnan(expected).any()),
-        "lost": int(
-            not np.isfinite(got).all(where=finite) or np.isnan(got[np.isinf(expected)]).any()
-        ),
-    }
-
-
-def _score(name: str, sums: Counter[str], error: OutputError | None) -> OutputScore:
-    return OutputScore(
-        name,
-        error.whole.sqnr_db if error else None,
-        100 * sums["equal"] / sums["values"] if sums["values"] else None,
-        100 * sums["reshaped"] / max(sums["batches"], 1),
-        tuple(error.parts()) if error else (),
-        sums["lost"] > 0,
-        sums["float_nan"] > 0 or bool(error and sums["batches"] and not sums["finite"]),
-    )

@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Mapping, Sequence
 from statistics import median
 
-from onnxq.verify.baseline import Change
+from onnxq.verify.baseline import BaselineChange
 from onnxq.verify.compare import Comparison
 from onnxq.verify.fidelity import OutputScore
 from onnxq.verify.layers import LayerError, noisiest, stands_out
@@ -52,7 +52,7 @@ def comparison_rows(found: Comparison) -> list[tuple[str, str, str, str]]:
     return rows
 
 
-def change_rows(changes: Sequence[Change]) -> list[tuple[str, ...]]:
+def change_rows(changes: Sequence[BaselineChange]) -> list[tuple[str, ...]]:
     return [(c.figure, *c.texts(), "REGRESSED" if c.regressed else "ok") for c in changes]
 
 

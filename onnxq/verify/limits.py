@@ -3,18 +3,20 @@
 import math
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
-from typing import Literal
 
 from onnxq.errors import InputError
 from onnxq.verify.fidelity import Fidelity
+from onnxq.verify.metrics import Agreement
 from onnxq.verify.output_error import AIM_DB, PartError
 
-_Z = 1.959964  # a two-sided 95% interval
+SLACK = 1e-9  # percentages are ratios of whole numbers, and a limit that is just met is met
+UNKNOWN_GAP_DB, _FAR_DB = 3.0, 30.0
+_MOST_RESHAPED = 50.0  # percent of batches, where sizes follow from values
 
 
 @dataclass(frozen=True)
 class Drop:
-    measure: Literal["top-1", "agreement", "metric"]
+    measure: str  # "top-1", "agreement" or "metric"
     points: float  # percentage points, or the units of the user's metric
     interval: tuple[float, float] | None  # 95%; the spread of the user's metric is not known
     samples: int
@@ -25,42 +27,18 @@ class Drop:
 
 
 def drop_of(found: Fidelity) -> Drop:
-    """Of the user's metric if there is one, of top-1 if there are labels, and else of agreement."""
-    if found.metric is not None and found.float_metric is not None:
-        return Drop("metric", found.float_metric - found.metric, None, found.samples)
-    if found.agreement is None or (found.top1 is None and not found.sure_of_classes):
-        raise InputError(
-            "--max-drop needs a first output that holds classes, and neither the model nor labels "
-            "show that it does. If it does, give --output-kind classes. Otherwise give `metric` in "
-            "Python, or use --size with --min-sqnr."
-        )
-    # The pixels or tokens of one sample err together, so each sample counts once.
-    count = min(found.samples, found.decisions)
-    if found.top1 is None:
-        flipped = 1 - found.agreement / 100
-        return Drop("agreement", 100 * flipped, share_interval(flipped, count), found.samples)
-    lost, gained = found.lost / found.decisions, found.gained / found.decisions
-    return Drop("top-1", 100 * (lost - gained), paired_interval(lost, gained, count), found.samples)
-
-
-def share_interval(share: float, count: int) -> tuple[float, float]:
-    """Wilson's interval, in percent."""
-    pull = _Z**2 / count
-    centre = (share + pull / 2) / (1 + pull)
-    reach = _Z * math.sqrt((share * (1 - share) + pull / 4) / count) / (1 + pull)
-    return 100 * max(centre - reach, 0), 100 * min(centre + reach, 1)
-
-
-def paired_interval(lost: float, gained: float, count: int) -> tuple[float, float]:
-    """Of lost − gained, both shares of the same samples, in percent (Bonett and Price 2012)."""
-    down, up = ((share * count + 1) / (count + 2) for share in (lost, gained))
-    reach = _Z * math.sqrt((down + up - (down - up) ** 2) / (count + 2))
-    return 100 * max(down - up - reach, -1), 100 * min(down - up + reach, 1)
-
-
-SLACK = 1e-9  # percentages are ratios of whole numbers, and a limit that is just met is met
-UNKNOWN_GAP_DB, _FAR_DB = 3.0, 30.0
-_MOST_RESHAPED = 50.0  # percent of batches, where sizes follow from values
+    """Of the main metric. Agreement stands in for one of the task, where classes are certain."""
+    main = found.main
+    if main and (
+        main.figure.of_task or (main.figure == Agreement.figure and found.sure_of_classes)
+    ):
+        measure = main.figure.name.replace("top1", "top-1")
+        return Drop(measure, main.drop, main.interval, found.samples)
+    raise InputError(
+        "--max-drop needs a first output that holds classes, and neither the model nor labels "
+        "show that it does. If it does, give --output-kind classes. Otherwise give `metric` in "
+        "Python, or use --size with --min-sqnr."
+    )
 
 
 @dataclass(frozen=True)
@@ -71,7 +49,7 @@ class Miss:
 
 @dataclass(frozen=True)
 class Limits:
-    max_drop: float | None = None  # of the user's metric where there is one, else of top-1
+    max_drop: float | None = None  # of the main metric
     min_sqnr: float | None = None
     min_agreement: float | None = None
 
@@ -99,7 +77,7 @@ class Limits:
 
 
 def _sqnr_misses(found: Fidelity, limit: float) -> list[Miss]:
-    if found.weakest is None:
+    if found.sqnr_db is None:
         raise InputError(
             "--min-sqnr needs a float output whose shape is the same in both models. "
             "Use --min-agreement, or leave the limit out."
@@ -129,11 +107,11 @@ def sqnr_misses(parts: Iterable[PartError], limit: float) -> list[Miss]:
     return list(found.values())
 
 
-def aim_misses(health: PartError, aim: float = AIM_DB) -> list[Miss]:
-    if health.error_db >= aim:
+def aim_misses(weakest: PartError, aim: float = AIM_DB) -> list[Miss]:
+    if weakest.error_db >= aim:
         return []
-    text = f"{_sentence(health.text)}, short of the aim of {AIM_DB:g} dB."
-    return [Miss(text, aim - health.error_db)]
+    text = f"{_sentence(weakest.text)}, short of the aim of {AIM_DB:g} dB."
+    return [Miss(text, aim - weakest.error_db)]
 
 
 def check_labels_judge(found: Fidelity) -> None:
@@ -165,18 +143,14 @@ def _agreement_misses(found: Fidelity, limit: float) -> list[Miss]:
 
 
 def _drop_misses(found: Fidelity, limit: float) -> list[Miss]:
-    if found.metric is not None and found.float_metric is not None:
-        drop = found.float_metric - found.metric
-        text = f"The metric fell by {drop:.4g}"
-    elif found.top1 is not None and found.float_top1 is not None:
-        check_labels_judge(found)
-        drop = found.float_top1 - found.top1
-        text = f"Top-1 fell by {drop:.2f} points"
-    else:
+    if not (main := found.main) or not main.figure.of_task:
         raise InputError(
             "--max-drop needs labels, and a first output that holds their classes: a score for "
             "each class, or one score where the labels are 0 and 1. Without both, use "
             "--min-agreement or --min-sqnr."
         )
-    missed = drop > limit + SLACK
-    return [Miss(f"{text}, over the limit of {limit:g}.", UNKNOWN_GAP_DB)] if missed else []
+    check_labels_judge(found)
+    if main.drop <= limit + SLACK:
+        return []
+    text = f"{main.title} fell by {main.figure.difference_text(main.drop)}"
+    return [Miss(f"{text}, over the limit of {limit:g}.", UNKNOWN_GAP_DB)]

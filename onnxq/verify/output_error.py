@@ -104,10 +104,10 @@ class OutputError:
         if not expected.size:
             return
         rows = self.spec.rows(expected), self.spec.rows(got)
-        step = max(_VALUES_AT_ONCE // rows[0].shape[1], 1)
+        count = max(_VALUES_AT_ONCE // rows[0].shape[1], 1)
         with np.errstate(invalid="ignore", over="ignore"):
-            for start in range(0, len(rows[0]), step):
-                piece = rows[0][start : start + step], rows[1][start : start + step]
+            for start in range(0, len(rows[0]), count):
+                piece = rows[0][start : start + count], rows[1][start : start + count]
                 self.whole.add(*piece)
                 (self._add_classes if self.spec.is_classes else self._add_channels)(*piece)
 
@@ -161,22 +161,32 @@ class OutputError:
     def _add_classes(self, expected: Array, got: Array) -> None:
         usable = np.isfinite(expected.max(1))
         expected, got = expected[usable].astype(np.float64), got[usable].astype(np.float64)
-        p, q = (log_probabilities(values, self.spec.kind) for values in (expected, got))
-        weights, open_ = np.exp(p), expected > MASKED_LOGIT
+        probabilities = self.spec.kind is OutputKind.PROBABILITIES
+        p, q = (log_probabilities(values, probabilities) for values in (expected, got))
+        open_ = expected > MASKED_LOGIT
         counts = np.maximum(open_.sum(1, keepdims=True), 1)
         self._rows += len(p)
-        self._divergence += float(np.sum(weights * (p - q), where=weights > 0))
-        self._information += float(np.sum(weights * (p + np.log(counts)), where=weights > 0))
+        self._divergence += float(kl_divergence(p, q).sum())
+        self._information += float(kl_divergence(p, -np.log(counts)).sum())
         # Softmax ignores what a row's scores have in common, however large that is.
         centred = (v - v.sum(1, keepdims=True, where=open_) / counts for v in (expected, got))
         self._centred.add(*(values[open_] for values in centred))
 
 
-def log_probabilities(scores: Array, kind: OutputKind) -> Array:
-    """With the classes along the last axis."""
-    if kind is OutputKind.PROBABILITIES:
-        return np.log(np.maximum(scores, LEAST_PROBABILITY))
-    return log_softmax(scores, axis=-1)
+def log_probabilities(scores: Array, probabilities: bool) -> Array:
+    """From probabilities or from logits, with the classes along the last axis."""
+    scores = scores.astype(np.float64, copy=False)
+    with np.errstate(invalid="ignore", over="ignore"):
+        if probabilities:
+            return np.log(np.maximum(scores, LEAST_PROBABILITY))
+        return log_softmax(scores, axis=-1)
+
+
+def kl_divergence(p: Array, q: Array) -> Array:
+    """KL(p ‖ q) of each row of log-probabilities. A class that `p` rules out adds nothing."""
+    with np.errstate(invalid="ignore", over="ignore"):
+        weights = np.exp(p)
+        return np.sum(weights * np.where(weights == 0, 0, p - q), axis=-1)
 
 
 def worst(parts: list[PartError]) -> PartError:

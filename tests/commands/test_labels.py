@@ -76,7 +76,7 @@ def test_a_squeezed_batch_of_one_keeps_its_classes(labelled):
     model, x = network("y = Squeeze(z)", ""), normal(37, 8, seed=5)
     data = {"x": x, "labels": run(model, {"x": x})[0].argmax(1)} if labelled else {"x": x}
     found = onnxq.check(model, model, {name: values[:33] for name, values in data.items()})
-    assert (found.decisions, found.top1) == (33, 100 if labelled else None)
+    assert (found.samples, found.agreement, found.top1) == (33, 100, 100 if labelled else None)
     trained = onnxq.finetune(model, data, epochs=1, batch_size=8, **FAST)
     assert (trained.training_samples, trained.loss) == (
         33,

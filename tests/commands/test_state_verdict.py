@@ -4,6 +4,7 @@ from onnxq.commands.state_verdict import judge_state
 from onnxq.spec.plan import LayerPlan
 from onnxq.verify.fidelity import Fidelity
 from onnxq.verify.output_error import PartError
+from tests.verify.figures import with_top1
 
 FAR, NEAR = PartError("the output 'y'", 2.0, 2.0), PartError("the output 'y'", 1e-4, 1e-4)
 
@@ -21,8 +22,7 @@ FAR, NEAR = PartError("the output 'y'", 2.0, 2.0), PartError("the output 'y'", 1
     ],
 )
 def test_labels_decide_however_far_the_outputs_moved(bits, samples, top1, verdict):
-    change = round((top1 - 90) * samples / 100)
-    found = Fidelity(samples, (), 1.0, 50.0, 90, top1, samples, max(-change, 0), max(change, 0))
+    found = with_top1(90, top1, samples)
     notes, failures = judge_state({"layer": LayerPlan(bits, 8)}, FAR, found)
     assert (bool(notes), bool(failures)) == (verdict == "noted", verdict == "refused")
 

@@ -18,6 +18,7 @@ from onnxq.page.content import Command, write_page
 from onnxq.verify.compare import Comparison
 from onnxq.verify.fidelity import OutputScore
 from onnxq.verify.layers import LayerError
+from onnxq.verify.metrics import Measurement, Sqnr
 from tests.report.browser import ask
 from tests.train.tasks import classifier, labelled
 from tests.verify.models import LAYERS, network, samples, write_files
@@ -191,8 +192,9 @@ def test_three_hundred_layers_in_a_browser(tmp_path):
         for n, name in enumerate(names)
     ]
     found = Comparison(
-        8, (OutputScore(MARKUP, 9.0, None),), bytes=10, float_bytes=40, seconds=1,
-        float_seconds=2, integer_kernels=300, float_kernels=0,
+        8, (OutputScore(MARKUP, 9.0, None),), (Measurement(Sqnr.figure, 9.0, output=MARKUP),),
+        bytes=10, float_bytes=40, seconds=1, float_seconds=2,
+        integer_kernels=300, float_kernels=0,
     )  # fmt: skip
     findings = Findings(found, [MARKUP], True, [], layers, "", {MARKUP: MARKUP})
     page = comparison_page(findings, Path("m.onnx"), Command("check", [MARKUP]))

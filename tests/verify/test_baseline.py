@@ -1,5 +1,4 @@
 import json
-from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -9,20 +8,23 @@ from hypothesis import strategies as st
 from onnxq.data import open_data
 from onnxq.errors import InputError
 from onnxq.graph.interface import InputSpec
-from onnxq.verify.baseline import Baseline, Tolerances, load_record, write_baseline
+from onnxq.verify.baseline import Baseline, write_baseline
 from onnxq.verify.compare import Comparison
 from onnxq.verify.fidelity import OutputScore
 from tests.support import normal
+from tests.verify.figures import measurements
 
 
 def outputs(sqnr=30.0, equal=90.0):
     return OutputScore("é", sqnr, None), OutputScore("ids", None, equal)
 
 
-FOUND = Comparison(
-    6, outputs(), agreement=99.0, float_top1=70.0, top1=200 / 3, bytes=1000, float_bytes=4000,
-    seconds=1, float_seconds=2, integer_kernels=1, float_kernels=0,
-)  # fmt: skip
+def found(outputs=outputs(), bytes=1000, **values):  # noqa: B008
+    measured = measurements(**{"agreement": 99.0, "top1": 200 / 3} | values)
+    return Comparison(
+        6, outputs, measured, bytes=bytes, float_bytes=4000,
+        seconds=1, float_seconds=2, integer_kernels=1, float_kernels=0,
+    )  # fmt: skip
 
 
 def dataset(x=None, labels=(0, 1, 2, 0, 1, 2)):
@@ -30,15 +32,19 @@ def dataset(x=None, labels=(0, 1, 2, 0, 1, 2)):
     return open_data(data, [InputSpec("x", np.dtype(np.float32), ("N", 4))], None)
 
 
-def write(path, found=FOUND):
-    write_baseline(
-        path, dataset(), found, load_record(path).tolerances if path.exists() else Tolerances()
-    )
+def read(path, data=None):
+    baseline = Baseline.read(path)
+    baseline.check_data(data or dataset())
+    return baseline
+
+
+def write(path, **figures):
+    write_baseline(path, dataset(), found(**figures), read(path) if path.exists() else None)
     return path
 
 
 def regressed(path, **figures):
-    changes = Baseline.read(path, dataset()).changes(replace(FOUND, **figures))
+    changes = read(path).changes(found(**figures))
     return [change.figure for change in changes if change.regressed]
 
 
@@ -72,22 +78,22 @@ def test_each_figure_fails_just_past_its_tolerance(
 
 @pytest.mark.parametrize("metric", [0.8, -0.8, 3e-12, 5000.0])
 def test_a_metric_of_any_size_or_sign_has_a_relative_tolerance(path, metric):
-    write(path, replace(FOUND, metric=metric))
+    write(path, metric=metric)
     assert regressed(path, metric=metric - 0.004 * abs(metric)) == []
     assert regressed(path, metric=metric - 0.006 * abs(metric)) == ["Your metric"]
 
 
 def test_edited_tolerances_hold_and_survive_an_update(path):
     edit(path, lambda content: content.update(tolerances={"top1_points": 0, "size_percent": 50}))
-    write(path, replace(FOUND, top1=50.0))
+    write(path, top1=50.0)
     assert regressed(path, top1=50.0, bytes=1500) == []
     assert regressed(path, top1=49.9) == ["Top-1"]
 
 
 def test_a_file_saved_on_windows_reads_the_same(path):
-    before = Baseline.read(path, dataset())
+    before = read(path)
     path.write_bytes(b"\xef\xbb\xbf" + path.read_bytes().replace(b"\n", b"\r\n"))
-    assert Baseline.read(path, dataset()) == before
+    assert read(path) == before
 
 
 @pytest.mark.parametrize(
@@ -100,7 +106,7 @@ def test_a_file_saved_on_windows_reads_the_same(path):
 )
 def test_other_data_is_an_error(path, other, cause):
     with pytest.raises(InputError, match=f"not that of the baseline.*{cause}"):
-        Baseline.read(path, dataset(**other))
+        read(path, dataset(**other))
 
 
 @pytest.mark.parametrize(
@@ -128,7 +134,7 @@ def test_a_check_that_cannot_be_made_is_an_error(path, change, message):
 def test_a_baseline_with_no_accuracy_in_it_is_refused(tmp_path):
     reshaped = (OutputScore("boxes", None, None, 100.0),)
     with pytest.raises(InputError, match="no accuracy to keep"):
-        write(tmp_path / "b.json", replace(FOUND, outputs=reshaped, top1=None, agreement=None))
+        write(tmp_path / "b.json", outputs=reshaped, top1=None, agreement=None)
 
 
 @settings(suppress_health_check=[HealthCheck.function_scoped_fixture])
@@ -137,6 +143,6 @@ def test_a_corrupted_file_gives_a_result_or_a_message(path, start, junk, length)
     text, copy = path.read_bytes(), path.with_name("copy.json")
     copy.write_bytes(text[:start] + junk + text[start + length :])
     try:
-        assert len(Baseline.read(copy, dataset()).changes(FOUND)) == 5
+        assert len(read(copy).changes(found())) == 5
     except InputError as error:
         assert "copy.json" in str(error)

@@ -4,7 +4,7 @@ import pytest
 from onnxq.data import open_data
 from onnxq.errors import InputError
 from onnxq.graph.interface import input_specs
-from onnxq.verify.compare import Subject, measure_fidelity
+from onnxq.verify.compare import Evaluation, Subject, reference_specs
 from tests.support import normal, run, sqnr, text_model
 
 
@@ -13,15 +13,34 @@ def linear(weight, batch="N", output="y"):
     return text_model(text, w=weight)
 
 
+def evaluation(model, data, metric=None):
+    reference, samples = Subject.of(model), open_data(data, input_specs(model), None)
+    return Evaluation(reference, samples, reference_specs(reference, samples), metric)
+
+
 def measure(reference, candidate, data, metric=None):
-    samples = open_data(data, input_specs(reference), None)
-    return measure_fidelity(Subject.of(reference), Subject.of(candidate), samples, metric)
+    return evaluation(reference, data, metric).fidelity(Subject.of(candidate))
+
+
+@pytest.mark.parametrize(
+    ("memory", "room", "runs"), [(2**20, 2**20, 1), (100, 2**20, 1), (100, 400, 3)]
+)
+def test_the_float_model_runs_once_where_its_outputs_can_be_kept(monkeypatch, memory, room, runs):
+    monkeypatch.setattr("onnxq.verify.compare._KEPT_IN_MEMORY", memory)
+    monkeypatch.setattr("onnxq.verify.compare._KEPT_IN_ALL", room)
+    model, data = linear(normal(4, 3)), {"x": normal(50, 4)}
+    candidates = [linear(normal(4, 3).round(digits)) for digits in (0, 1, 2)]
+    expected = [measure(model, candidate, data) for candidate in candidates]
+    shared, opened, runner = evaluation(model, data), [], Subject.runner
+    monkeypatch.setattr(Subject, "runner", lambda self: opened.append(self) or runner(self))
+    assert [shared.fidelity(Subject.of(candidate)) for candidate in candidates] == expected
+    assert sum(subject is shared.reference for subject in opened) == runs
 
 
 def test_rows_that_only_fill_a_fixed_batch_do_not_count():
     weights, feed = (normal(4, 3), normal(4, 3).round(1)), {"x": normal(10, 4)}
     found = measure(*(linear(weight, batch=4) for weight in weights), feed)
-    assert found.samples == found.decisions == 10
+    assert found.samples == 10
     assert found.sqnr_db == pytest.approx(sqnr(*(run(linear(w), feed)[0] for w in weights)), 1e-4)
 
 

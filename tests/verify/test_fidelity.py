@@ -5,23 +5,31 @@ from hypothesis import strategies as st
 from scipy.special import softmax
 from scipy.stats import entropy
 
-from onnxq.data import Batch
+from onnxq.data import Batch, Dataset
 from onnxq.errors import InputError
 from onnxq.graph.output_kinds import OutputSpec
-from onnxq.verify.compare import apply_metric
-from onnxq.verify.fidelity import Classes, Tally, as_array, real_rows
+from onnxq.verify.fidelity import Classes, as_array, fidelity_of, real_rows, with_classes
+from onnxq.verify.metrics import Compared
 from tests.support import normal, sqnr
 
 
 def tally(expected, got, labels=None, size=1000):
-    sums = Tally(
-        {"y": OutputSpec(axes=(-1,), may_be_classes=expected.ndim == 2 and expected.shape[1] > 1)}
-    )
-    for start in range(0, len(expected), size):
-        rows = slice(start, start + size)
-        batch = Batch({}, None if labels is None else labels[rows], len(expected[rows]))
-        sums.add({"y": expected[rows]}, {"y": got[rows]}, batch)
-    return sums.total()
+    classes = expected.ndim == 2 and expected.shape[1] > 1
+    specs = {"y": OutputSpec(axes=(-1,), may_be_classes=classes)}
+    batches = [
+        Compared(
+            len(expected[rows]),
+            {"y": expected[rows]},
+            {"y": got[rows]},
+            None if labels is None else labels[rows],
+        )
+        for rows in (slice(start, start + size) for start in range(0, len(expected), size))
+    ]
+    return fidelity_of(with_classes(batches, specs, Dataset("", [], np.zeros((1, 2)))), specs)
+
+
+def apply_metric(metric, outputs):
+    return fidelity_of([Compared(1, batch, batch) for batch in outputs], {}, metric).metric
 
 
 @given(st.integers(1, 40), st.booleans())
@@ -37,7 +45,7 @@ def test_figures_are_those_of_the_whole_data_at_any_batch_size(size, probabiliti
     assert found.kl == pytest.approx(kl, rel=1e-4)
     assert found.agreement == pytest.approx(100 * np.mean(before.argmax(1) == after.argmax(1)))
     assert found.top1 == pytest.approx(100 * np.mean(after.argmax(1) == labels))
-    assert found.float_top1 - found.top1 == pytest.approx(100 * (found.lost - found.gained) / 40)
+    assert found.float_top1 == pytest.approx(100 * np.mean(before.argmax(1) == labels))
 
 
 def test_equal_outputs_and_broken_ones_give_finite_figures():
@@ -94,10 +102,10 @@ def test_a_metric_gets_a_list_where_sizes_differ():
         assert outputs["b"].shape == (2, 2)
         return np.float32(sum(part.size for part in outputs["a"]))
 
-    assert apply_metric(metric, batches, []) == 5
+    assert apply_metric(metric, batches) == 5
 
 
 @pytest.mark.parametrize("answer", [None, float("nan"), "good", np.ones(3)])
 def test_a_metric_must_give_one_number(answer):
     with pytest.raises(InputError, match="one finite number"):
-        apply_metric(lambda outputs, labels: answer, [{"y": np.ones(2)}], [])
+        apply_metric(lambda outputs, labels: answer, [{"y": np.ones(2)}])

@@ -1,0 +1,261 @@
+"""The metrics by which a quantized model is held against the float one.
+
+To add one, subclass `Metric` and list the class in `METRICS`. It then shows in JSON, in the
+terminal and in the report. Baselines keep it if its figure has a tolerance.
+"""
+
+import math
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import ClassVar
+
+import numpy as np
+
+from onnxq.data.labels import IGNORED
+from onnxq.errors import InputError, brief
+from onnxq.graph.interface import Array
+from onnxq.graph.output_kinds import OutputSpec
+from onnxq.verify.output_error import OutputError, kl_divergence
+
+Outputs = dict[str, Array]
+Specs = Mapping[str, OutputSpec]
+# The user's `metric=`: (every output by name, the labels or None) -> a score, higher if better.
+ScoreFunction = Callable[[dict[str, Array | list[Array]], Array | list[Array] | None], float]
+
+_Z = 1.959964  # a two-sided 95% interval
+_WORST_KL = 1e9  # of a row that is not numbers, since JSON has no infinity
+
+
+@dataclass(frozen=True)
+class Figure:
+    """What a number is called, how it is printed, and which way is better."""
+
+    name: str  # its key in JSON and in baselines
+    title: str  # with {} for the output's name, where each output has its own
+    unit: str = ""
+    form: str = ".2f"
+    higher_is_better: bool = True
+    of_task: bool = False  # it scores each model on the task, and not one against the other
+    # Its key among a baseline's tolerances, and the default. A key in _percent is relative.
+    tolerance: tuple[str, float] | None = None
+    since: int = 1  # the first version of the baseline file that has it
+
+    def text(self, value: float) -> str:
+        return f"{value:{self.form}}{self.unit}"
+
+    def difference_text(self, difference: float, sign: str = "") -> str:
+        if self.unit == "%":
+            return f"{difference:{sign}.2f} points"
+        return f"{difference:{sign}.4g}{self.unit}"
+
+
+@dataclass(frozen=True)
+class Measurement:
+    figure: Figure
+    value: float
+    float_value: float | None = None  # what the float model scores
+    interval: tuple[float, float] | None = None  # 95%, of the drop
+    output: str = ""
+
+    @property
+    def title(self) -> str:
+        return self.figure.title.format(self.output)
+
+    @property
+    def drop(self) -> float:
+        """How much worse than the float model this one is."""
+        assert self.float_value is not None
+        fall = self.float_value - self.value
+        return fall if self.figure.higher_is_better else -fall
+
+
+@dataclass(frozen=True)
+class Predictions:
+    """The first output, read as classes. Each row is a sample, a token or a pixel."""
+
+    samples: int
+    float_top: Array  # each row's top class
+    top: Array
+    # Both models' log-probabilities, [rows, classes]. None where the output holds class numbers.
+    log_probabilities: tuple[Array, Array] | None
+    labels: Array | None
+
+
+@dataclass(frozen=True)
+class Compared:
+    """What the float model and the quantized one make of one batch."""
+
+    samples: int
+    expected: Outputs
+    got: Outputs
+    labels: Array | None = None
+    classes: Predictions | None = None
+
+
+@dataclass
+class Metric(ABC):
+    """Sees every batch once, and then gives one number."""
+
+    figure: ClassVar[Figure]  # its name and its direction
+    specs: Specs  # what each output holds
+    function: ScoreFunction | None  # the user's own, if there is one
+
+    @abstractmethod
+    def update(self, batch: Compared) -> None: ...
+
+    @abstractmethod
+    def result(self) -> Measurement | None:
+        """None where it does not apply to these outputs or this data."""
+
+
+@dataclass
+class UserMetric(Metric):
+    """The function is called once per model with all samples, since few scores are a mean."""
+
+    figure = Figure(
+        "metric", "Your metric", form=".5g", of_task=True, tolerance=("metric_percent", 0.5)
+    )
+    batches: list[Compared] = field(default_factory=list)
+
+    def update(self, batch: Compared) -> None:
+        if self.function:
+            self.batches.append(Compared(batch.samples, batch.expected, batch.got, batch.labels))
+
+    def result(self) -> Measurement | None:
+        if not self.function:
+            return None
+        before = self._score(self.function, [batch.expected for batch in self.batches])
+        after = self._score(self.function, [batch.got for batch in self.batches])
+        return Measurement(self.figure, after, before)
+
+    def _score(self, function: ScoreFunction, outputs: Sequence[Outputs]) -> float:
+        """The function's own exceptions pass through."""
+        joined = {name: _joined([batch[name] for batch in outputs]) for name in outputs[0]}
+        labels = [batch.labels for batch in self.batches if batch.labels is not None]
+        answer = function(joined, _joined(labels) if labels else None)
+        try:
+            score = float(answer)
+        except (TypeError, ValueError):
+            score = math.nan
+        if not math.isfinite(score):
+            raise InputError(
+                f"The metric returned {brief(repr(answer), 60)}. "
+                "Return one finite number, higher for a better model."
+            )
+        return score
+
+
+@dataclass
+class Top1(Metric):
+    """The percentage of labels that a model gets right."""
+
+    figure = Figure("top1", "Top-1", "%", of_task=True, tolerance=("top1_points", 0.5))
+    samples: int = 0
+    labels: int = 0
+    float_right: int = 0
+    lost: int = 0  # those that the float model gets right, and the quantized one wrong
+    gained: int = 0
+
+    def update(self, batch: Compared) -> None:
+        if (rows := batch.classes) and rows.labels is not None:
+            before, after = rows.float_top == rows.labels, rows.top == rows.labels
+            self.samples += rows.samples
+            self.labels += int(np.sum(rows.labels != IGNORED))
+            self.float_right += int(before.sum())
+            self.lost += int(np.sum(before & ~after))
+            self.gained += int(np.sum(after & ~before))
+
+    def result(self) -> Measurement | None:
+        if not (count := self.labels):
+            return None
+        right = self.float_right - self.lost + self.gained
+        # The pixels or tokens of one sample err together, so each sample counts once.
+        interval = paired_interval(self.lost / count, self.gained / count, min(self.samples, count))
+        return Measurement(
+            self.figure, 100 * right / count, 100 * self.float_right / count, interval
+        )
+
+
+@dataclass
+class Agreement(Metric):
+    """The percentage of top classes that are the float model's."""
+
+    figure = Figure("agreement", "Top-1 agreement", "%", tolerance=("agreement_points", 1.0))
+    samples: int = 0
+    rows: int = 0
+    agreed: int = 0
+
+    def update(self, batch: Compared) -> None:
+        if rows := batch.classes:
+            self.samples += rows.samples
+            self.rows += rows.top.size
+            self.agreed += int(np.sum(rows.top == rows.float_top))
+
+    def result(self) -> Measurement | None:
+        if not self.rows:
+            return None
+        interval = share_interval(1 - self.agreed / self.rows, min(self.samples, self.rows))
+        return Measurement(self.figure, 100 * self.agreed / self.rows, 100.0, interval)
+
+
+@dataclass
+class KLDivergence(Metric):
+    """The mean over the rows, from the float model's class probabilities."""
+
+    figure = Figure("kl", "KL divergence", form=".3g", higher_is_better=False)
+    rows: int = 0
+    total: float = 0.0
+
+    def update(self, batch: Compared) -> None:
+        if batch.classes and batch.classes.log_probabilities:
+            by_row = kl_divergence(*batch.classes.log_probabilities)
+            self.rows += by_row.size
+            self.total += float(np.nan_to_num(by_row, nan=_WORST_KL, posinf=_WORST_KL).sum())
+
+    def result(self) -> Measurement | None:
+        return Measurement(self.figure, self.total / self.rows, 0.0) if self.rows else None
+
+
+@dataclass
+class Sqnr(Metric):
+    """Signal over quantization noise. The result is that of the float output with the lowest."""
+
+    figure = Figure("sqnr_db", "SQNR of {}", " dB", ".1f", tolerance=("sqnr_db", 1.0))
+    errors: dict[str, OutputError] = field(default_factory=dict)
+
+    def update(self, batch: Compared) -> None:
+        for name, expected in batch.expected.items():
+            if expected.dtype.kind == "f" and expected.shape == batch.got[name].shape:
+                error = OutputError(name, self.specs.get(name, OutputSpec()))
+                self.errors.setdefault(name, error).add(expected, batch.got[name])
+
+    def result(self) -> Measurement | None:
+        each = (Measurement(self.figure, e.whole.sqnr_db, output=n) for n, e in self.errors.items())
+        return min(each, key=lambda measurement: measurement.value, default=None)
+
+
+# The first that applies is the main one: `--max-drop` limits it, and a report leads with it.
+METRICS: tuple[type[Metric], ...] = (UserMetric, Top1, Agreement, KLDivergence, Sqnr)
+
+
+def share_interval(share: float, count: int) -> tuple[float, float]:
+    """Wilson's interval, in percent."""
+    pull = _Z**2 / count
+    centre = (share + pull / 2) / (1 + pull)
+    margin = _Z * math.sqrt((share * (1 - share) + pull / 4) / count) / (1 + pull)
+    return 100 * max(centre - margin, 0), 100 * min(centre + margin, 1)
+
+
+def paired_interval(lost: float, gained: float, count: int) -> tuple[float, float]:
+    """Of lost − gained, both shares of the same samples, in percent (Bonett and Price 2012)."""
+    down, up = ((share * count + 1) / (count + 2) for share in (lost, gained))
+    margin = _Z * math.sqrt((down + up - (down - up) ** 2) / (count + 2))
+    return 100 * max(down - up - margin, -1), 100 * min(down - up + margin, 1)
+
+
+def _joined(batches: Sequence[Array]) -> Array | list[Array]:
+    """A copy as one array along the first axis, or as a list where the other sizes differ."""
+    if len({batch.shape[1:] for batch in batches}) > 1:
+        return [batch.copy() for batch in batches]
+    return np.concatenate([np.atleast_1d(batch) for batch in batches])
