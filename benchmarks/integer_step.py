@@ -62,7 +62,7 @@ def export_float_step(model, feed, folder):
     seed = builder.op("Sub", builder.op("Softmax", logits), hot)
     examples = trace(builder, inputs, feed)
     outputs = []
-    for name, gradient in backward(builder, {logits: seed}, list(state), examples).of.items():
+    for name, gradient in backward(builder, {logits: seed}, list(state), examples)[0].items():
         state[f"{name} velocity"] = np.zeros_like(state[name])
         kept = builder.op("Mul", f"{name} velocity", np.float32(0.9))
         velocity = builder.op("Add", kept, gradient)

@@ -1,20 +1,7 @@
-"""Reverse mode from ONNX graph to ONNX graph."""
+"""Reverse mode from ONNX graph to ONNX graph. `rules.py` has the gradient of each op."""
 
-from onnxq.autodiff.backprop import Backprop
-from onnxq.autodiff.reverse import Fused, Gradients, backward, straight_through
-from onnxq.autodiff.tracing import Example, trace
-from onnxq.autodiff.value import Rule, Step, Value, each
+from onnxq.autodiff.reverse import Backprop, CustomGradient, backward
+from onnxq.autodiff.tensor import Call, Tensor
+from onnxq.autodiff.tracing import trace
 
-__all__ = [
-    "Backprop",
-    "Example",
-    "Fused",
-    "Gradients",
-    "Rule",
-    "Step",
-    "Value",
-    "backward",
-    "each",
-    "straight_through",
-    "trace",
-]
+__all__ = ["Backprop", "Call", "CustomGradient", "Tensor", "backward", "trace"]

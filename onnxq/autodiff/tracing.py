@@ -11,17 +11,12 @@ import onnx
 
 from onnxq.graph.builder import Builder, names_read
 from onnxq.graph.interface import Array, Feed
+from onnxq.graph.ops import op_named
+from onnxq.graph.program import op_name
 from onnxq.runtime.session import Session
 
 # Enough for the axes, bounds and sizes that ops take as inputs.
 _KEPT_VALUES = 256
-# Ops whose output's shape follows from the values of these inputs.
-_SIZING_INPUTS = {
-    **dict.fromkeys(["Compress", "ConstantOfShape", "NonZero", "Range", "Unique"], slice(None)),
-    **dict.fromkeys(["If", "Loop", "NonMaxSuppression"], slice(None)),
-    **dict.fromkeys(["Expand", "Reshape", "Resize", "Slice", "Split", "Tile"], slice(1, None)),
-    **dict.fromkeys(["OneHot", "Pad", "TopK"], slice(1, 2)),
-}
 
 
 @dataclass(frozen=True)
@@ -79,9 +74,9 @@ def sizing_tensors(builder: Builder, inputs: Sequence[onnx.ValueInfoProto]) -> l
     """The tensors that are computed from the feed's values and that decide some shape."""
     fed, sizing = {value.name for value in inputs}, []
     for node in builder.nodes:
-        deciding = node.input[_SIZING_INPUTS.get(node.op_type, slice(0))]
-        sizing += [name for name in deciding if name in fed]
-        if node.op_type not in ("Shape", "Size") and not fed.isdisjoint(names_read(node)):
+        op = op_named(op_name(node))
+        sizing += [n for slot, n in enumerate(node.input) if slot in op.sizing and n in fed]
+        if not op.shape_only and not fed.isdisjoint(names_read(node)):
             fed.update(name for name in node.output if name)
     return sizing
 

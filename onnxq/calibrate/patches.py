@@ -6,7 +6,7 @@ import numpy as np
 
 from onnxq.graph.interface import Array
 from onnxq.graph.layers import Layer
-from onnxq.graph.windows import window_of
+from onnxq.graph.windows import layer_windows, output_sizes
 
 _PATCH_VALUES = 48 * 2**20
 
@@ -32,7 +32,7 @@ def draw_positions(count: int, wanted: int, rng: np.random.Generator) -> Array:
 def output_shape(layer: Layer, input_shape: tuple[int, ...]) -> tuple[int, ...]:
     if layer.channel_axis == -1:
         return (*input_shape[:-1], layer.channels)
-    return (input_shape[0], layer.channels, *window_of(layer, input_shape[2:]).output)
+    return (input_shape[0], layer.channels, *output_sizes(layer, input_shape[2:]))
 
 
 def values_at(layer: Layer, tensor: Array, positions: Array) -> Array:
@@ -48,16 +48,18 @@ def patches_at(layer: Layer, tensor: Array, positions: Array, zero: int = 0) -> 
     """[positions, taps, input channels]: what the layer reads for each, with `zero` as padding."""
     if layer.channel_axis == -1:
         return values_at(layer, tensor, positions)[:, None]
-    window = window_of(layer, tensor.shape[2:])
-    sample, *places = np.unravel_index(positions, (len(tensor), *window.output))
-    taps = np.unravel_index(np.arange(layer.taps), window.kernel)
+    windows = layer_windows(layer, tensor.shape[2:])
+    sample, *places = np.unravel_index(
+        positions, (len(tensor), *output_sizes(layer, tensor.shape[2:]))
+    )
+    taps = np.unravel_index(np.arange(layer.taps), [w.taps for w in windows])
     index, inside = np.zeros((len(positions), layer.taps), np.intp), np.True_
-    for axis, size in enumerate(tensor.shape[2:]):
-        reach = taps[axis] * window.dilations[axis] - window.begins[axis]
+    for axis, (size, window) in enumerate(zip(tensor.shape[2:], windows, strict=True)):
+        reach = taps[axis] * window.dilation - window.before
         if layer.op == "Conv":
-            source = places[axis][:, None] * window.strides[axis] + reach
+            source = places[axis][:, None] * window.stride + reach
         else:  # only every stride-th position of a ConvTranspose meets a given tap
-            source, remainder = np.divmod(places[axis][:, None] - reach, window.strides[axis])
+            source, remainder = np.divmod(places[axis][:, None] - reach, window.stride)
             inside = inside & (remainder == 0)
         inside = inside & (source >= 0) & (source < size)
         index = index * size + np.clip(source, 0, size - 1)

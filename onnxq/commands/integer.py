@@ -34,8 +34,7 @@ from onnxq.train.integer.state_file import (
     is_step,
     is_untrained,
 )
-from onnxq.train.integer.step import build_step
-from onnxq.train.integer.tape import LARGEST_BATCH
+from onnxq.train.integer.step import LARGEST_BATCH, build_step
 from onnxq.train.integer.trainer import IntegerFooting, IntegerTrainer, first_footing, run_state
 from onnxq.train.loop import TrainingRun, train
 from onnxq.train.parameters import Rates

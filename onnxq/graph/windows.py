@@ -1,51 +1,138 @@
-"""Where a convolution's kernel lies on its input, with `auto_pad` and `output_shape` worked out."""
+"""Where convolutions, pools, slices and pads take their values from, given the tensors' shapes."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import reduce
 from typing import Any
 
 import numpy as np
 
+from onnxq.graph.interface import Array
 from onnxq.graph.layers import Layer
 
 
 @dataclass(frozen=True)
 class Window:
-    """One entry per spatial axis."""
+    """Along one axis, output o reads inputs o × stride + tap × dilation − before.
 
-    kernel: tuple[int, ...]
-    strides: tuple[int, ...]
-    dilations: tuple[int, ...]
-    begins: tuple[int, ...]  # padding before the input; for a ConvTranspose, cut from the output
-    output: tuple[int, ...]
+    For a ConvTranspose, input and output change places.
+    """
+
+    size: int  # of the input
+    count: int  # of outputs
+    taps: int
+    stride: int
+    dilation: int
+    before: int = 0
+
+    @property
+    def extent(self) -> int:
+        return (self.taps - 1) * self.dilation + 1
+
+    @property
+    def after(self) -> int:
+        """How far the last window overhangs the input. Negative where it stops short."""
+        return (self.count - 1) * self.stride + self.extent - self.size - self.before
+
+    @property
+    def positions(self) -> Array:
+        """[taps, count]: the input position that each tap reads. Padding lies outside the input."""
+        return np.array([self.read_by(tap) for tap in range(self.taps)]) - self.before
+
+    def read_by(self, tap: int) -> range:
+        """The positions in the padded input that one tap reads."""
+        first = tap * self.dilation
+        return range(first, first + (self.count - 1) * self.stride + 1, self.stride)
 
 
-def window_of(layer: Layer, spatial: Sequence[int]) -> Window:
+def windows_of(
+    attrs: Mapping[str, Any],
+    sizes: Sequence[int],
+    counts: Sequence[int],
+    kernel: Sequence[int] = (),
+) -> list[Window]:
+    """One per spatial axis, with `auto_pad` and `output_shape` worked out.
+
+    A pool needs no `kernel`: it has the attribute, or else it is global.
+    """
+    kernel, mode = kernel or attrs.get("kernel_shape", sizes), attrs.get("auto_pad", "NOTSET")
+    spacings = (attrs.get(key, [1] * len(sizes)) for key in ("strides", "dilations"))
+    unpadded = [Window(*axis) for axis in zip(sizes, counts, kernel, *spacings, strict=True)]
+    befores = attrs.get("pads", [0] * len(sizes))[: len(sizes)]
+    if mode.startswith("SAME") or "output_shape" in attrs:
+        total = np.add([w.after for w in unpadded], attrs.get("output_padding", 0)).clip(0)
+        befores = (total // 2 if mode == "SAME_UPPER" else total - total // 2).tolist()
+    return [replace(w, before=before) for w, before in zip(unpadded, befores, strict=True)]
+
+
+def layer_windows(layer: Layer, spatial: Sequence[int]) -> list[Window]:
+    """The windows of a Conv or ConvTranspose whose input has these spatial sizes."""
+    output = output_sizes(layer, spatial)
+    sizes, counts = (spatial, output) if layer.op == "Conv" else (output, spatial)
+    return windows_of(layer.node.attrs, sizes, counts, layer.weight.shape[2:])
+
+
+def output_sizes(layer: Layer, spatial: Sequence[int]) -> list[int]:
     attrs, rank = layer.node.attrs, len(spatial)
     sizes, kernel = np.array(spatial), np.array(layer.weight.shape[2:])
     strides, dilations = (np.array(attrs.get(key, [1] * rank)) for key in ("strides", "dilations"))
-    pads = np.array(attrs.get("pads", [0] * 2 * rank)).reshape(2, rank)
+    pads = np.reshape(attrs.get("pads", [0] * 2 * rank), (2, rank)).sum(0)
     extent, same = (kernel - 1) * dilations + 1, attrs.get("auto_pad", "").startswith("SAME")
     if layer.op == "Conv":
-        output = -(-sizes // strides) if same else (sizes + pads.sum(0) - extent) // strides + 1
-        wide, narrow = sizes, output
-    else:
-        full = (sizes - 1) * strides + extent + np.array(attrs.get("output_padding", 0))
-        output = np.minimum(sizes * strides, full) if same else full - pads.sum(0)
-        output = np.array(attrs.get("output_shape", output)[-rank:])
-        wide, narrow = output, sizes
-    begins = np.array(padding_before(attrs, ((narrow - 1) * strides + extent - wide).tolist()))
-    return Window(*(tuple(v.tolist()) for v in (kernel, strides, dilations, begins, output)))
+        return (-(-sizes // strides) if same else (sizes + pads - extent) // strides + 1).tolist()
+    full = (sizes - 1) * strides + extent + np.array(attrs.get("output_padding", 0))
+    output = np.minimum(sizes * strides, full) if same else full - pads
+    return attrs.get("output_shape", output.tolist())[-rank:]
 
 
-def padding_before(attrs: Mapping[str, Any], overhangs: Sequence[int]) -> list[int]:
-    """A convolution's or pool's padding at the start of each spatial axis.
+def window_attributes(windows: Sequence[Window]) -> dict[str, Any]:
+    """The ONNX attributes that give these windows, with the padding spelled out."""
+    return {
+        "kernel_shape": [w.taps for w in windows],
+        "strides": [w.stride for w in windows],
+        "dilations": [w.dilation for w in windows],
+        "pads": [w.before for w in windows] + [max(w.after, 0) for w in windows],
+    }
 
-    `overhangs` says by how much all windows together are longer than the axis that they lie on:
-    the input's, or for a ConvTranspose the output's.
-    """
-    mode, rank = attrs.get("auto_pad", "NOTSET"), len(overhangs)
-    if not mode.startswith("SAME") and "output_shape" not in attrs:
-        return attrs.get("pads", [0] * rank)[:rank]
-    total = np.maximum(np.add(overhangs, attrs.get("output_padding", 0)), 0)
-    return (total // 2 if mode == "SAME_UPPER" else total - total // 2).tolist()
+
+def pool_divisors(attrs: Mapping[str, Any], windows: Sequence[Window]) -> Array:
+    """What an AveragePool divides by, at each output position."""
+    same = attrs.get("auto_pad", "").startswith("SAME")
+    # With ceil_mode, a window may reach past the stated padding, and that part never counts.
+    stated = (window_attributes(windows) if same else attrs).get("pads", [0] * 2 * len(windows))
+    counted = np.reshape(stated, (2, -1)).T * attrs.get("count_include_pad", 0)
+    counts = [
+        ((w.positions >= -before) & (w.positions < w.size + after)).sum(0)
+        for w, (before, after) in zip(windows, counted, strict=True)
+    ]
+    return np.maximum(reduce(np.multiply.outer, counts), 1)
+
+
+def slice_positions(
+    shape: Sequence[int], made: Sequence[int], starts: Array, axes: Array | None, by: Array | None
+) -> dict[int, range]:
+    """For each axis of a Slice from `shape` to `made`, the input positions that it keeps."""
+    positions = {}
+    for index, start in enumerate(starts.tolist()):
+        axis = index if axes is None else int(axes[index]) % len(shape)
+        stride, size = 1 if by is None else int(by[index]), shape[axis]
+        first = min(max(start + size * (start < 0), 0), size - 1)
+        positions[axis] = range(first, first + stride * made[axis], stride)
+    return positions
+
+
+def pad_amounts(rank: int, pads: Array, axes: Array | None) -> Array:
+    """[2, rank]: what a Pad adds before and after each axis. A negative amount cuts."""
+    amounts = np.zeros((2, rank), np.int64)
+    amounts[:, slice(None) if axes is None else axes] = pads.reshape(2, -1)
+    return amounts
+
+
+def pad_positions(shape: Sequence[int], amounts: Array, mode: Any) -> dict[int, Array]:
+    """For each axis that a Pad cuts or repeats values on, the input positions that it copies."""
+    cuts, copies = np.maximum(-amounts, 0), np.maximum(amounts, 0) * (mode != "constant")
+    return {
+        axis: np.pad(np.arange(cuts[0, axis], size - cuts[1, axis]), copies[:, axis], mode)
+        for axis, size in enumerate(shape)
+        if cuts[:, axis].any() or copies[:, axis].any()
+    }

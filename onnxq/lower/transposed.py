@@ -12,7 +12,7 @@ import onnx_graphsurgeon as gs
 from onnxq.graph.edit import Editor, operand, tidy
 from onnxq.graph.interface import Array, Shapes, fixed_sizes
 from onnxq.graph.layers import Layer, find_layers
-from onnxq.graph.windows import Window, window_of
+from onnxq.graph.windows import Window, layer_windows
 from onnxq.spec.model import Lowered
 
 _TO_THE_END = np.iinfo(np.int64).max
@@ -39,30 +39,30 @@ def _spatial_sizes(tensor: gs.Tensor) -> Array | None:
 
 def weight_growth(layer: Layer) -> float:
     """By how many times the rewrite multiplies the weights, in padding them with zeros."""
-    window = window_of(layer, layer.weight.shape[2:])
-    return math.prod(_taps(window) * window.strides) / layer.taps
+    windows = layer_windows(layer, layer.weight.shape[2:])
+    return math.prod(_taps(windows) * [w.stride for w in windows]) / layer.taps
 
 
-def _taps(window: Window) -> Array:
-    extent = (np.array(window.kernel) - 1) * window.dilations + 1
-    return -(-extent // window.strides)
+def _taps(windows: list[Window]) -> Array:
+    return np.array([-(-w.extent // w.stride) for w in windows])
 
 
 def _rewrite(layer: Layer, spatial: tuple[int, ...], lowered: Lowered, editor: Editor) -> None:
-    window, node, channels = window_of(layer, spatial), layer.node, layer.channels
-    strides, taps, phases = np.array(window.strides), _taps(window), math.prod(window.strides)
+    windows, node, channels = layer_windows(layer, spatial), layer.node, layer.channels
+    strides, taps = np.array([w.stride for w in windows]), _taps(windows)
+    phases = int(strides.prod())
     bits = lowered.weight_bits[layer.name]
     narrowest = layer.rows(bits).min(-1)
-    lowered.weight_bits[layer.name] = _by_phase(layer, bits, window, narrowest)
+    lowered.weight_bits[layer.name] = _by_phase(layer, bits, windows, narrowest)
     lowered.phases[layer.name] = phases
-    weight = _by_phase(layer, layer.weight, window, np.zeros(narrowest.shape, np.float32))
+    weight = _by_phase(layer, layer.weight, windows, np.zeros(narrowest.shape, np.float32))
     if operand(node, 2) is not None:
         editor.set_operand(node, 2, np.repeat(layer.bias, phases))
     editor.set_operand(node, 1, weight)
 
     # Whole strides of the cut at each end come off the Conv's padding, and a Slice takes the rest.
     full = (spatial + taps - 1) * strides
-    cuts = np.array([window.begins, full - window.begins - window.output])
+    cuts = np.array([[w.before for w in windows], full - [w.before + w.size for w in windows]])
     whole = np.minimum(cuts // strides, taps - 1)
     starts, ends = cuts - whole * strides
     node.op = "Conv"
@@ -71,7 +71,7 @@ def _rewrite(layer: Layer, spatial: tuple[int, ...], lowered: Lowered, editor: E
     if (sizes := _spatial_sizes(layer.input)) is not None:
         node.outputs[0].shape = (None, None, *(sizes + taps - 1 - whole.sum(0)).tolist())
     result = (
-        _interleave(node.outputs[0], channels, window.strides, editor)
+        _interleave(node.outputs[0], channels, strides.tolist(), editor)
         if phases > 1
         else node.outputs[0]
     )
@@ -81,24 +81,20 @@ def _rewrite(layer: Layer, spatial: tuple[int, ...], lowered: Lowered, editor: E
     result.inputs[0].outputs[0] = output
 
 
-def _by_phase(layer: Layer, values: Array, window: Window, fill: Array) -> Array:
+def _by_phase(layer: Layer, values: Array, windows: list[Window], fill: Array) -> Array:
     """A ConvTranspose's weight as that of the Conv: [channels × phases, inputs, *taps]."""
-    taps, rank = _taps(window), len(window.kernel)
-    rows = np.moveaxis(layer.rows(values).reshape(layer.channels, *window.kernel, -1), -1, 1)
-    dense = np.empty((*rows.shape[:2], *(taps * window.strides)), values.dtype)
+    taps, rank = _taps(windows), len(windows)
+    kernel, strides = [w.taps for w in windows], [w.stride for w in windows]
+    rows = np.moveaxis(layer.rows(values).reshape(layer.channels, *kernel, -1), -1, 1)
+    dense = np.empty((*rows.shape[:2], *(taps * strides)), values.dtype)
     dense[...] = fill.reshape(-1, *[1] * (rank + 1))
-    filled = (
-        slice(0, (k - 1) * d + 1, d) for k, d in zip(window.kernel, window.dilations, strict=True)
-    )
-    dense[:, :, *filled] = rows
-    split = dense.reshape(*rows.shape[:2], *np.ravel([taps, window.strides], order="F"))
+    dense[:, :, *(slice(0, w.extent, w.dilation) for w in windows)] = rows
+    split = dense.reshape(*rows.shape[:2], *np.ravel([taps, strides], order="F"))
     moved = split.transpose(0, *range(3, 2 + 2 * rank, 2), 1, *range(2, 2 + 2 * rank, 2))
     return np.flip(moved.reshape(-1, rows.shape[1], *taps), tuple(range(2, 2 + rank))).copy()
 
 
-def _interleave(
-    phased: gs.Tensor, channels: int, strides: tuple[int, ...], editor: Editor
-) -> gs.Tensor:
+def _interleave(phased: gs.Tensor, channels: int, strides: list[int], editor: Editor) -> gs.Tensor:
     rank = len(strides)
     if rank == 2 and strides[0] == strides[1]:
         return editor.add("DepthToSpace", phased, blocksize=strides[0], mode="CRD")

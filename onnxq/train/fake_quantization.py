@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 import onnx_graphsurgeon as gs
 
-from onnxq.autodiff import Backprop, Fused, Step, Value
+from onnxq.autodiff import Backprop, Call, CustomGradient, Tensor
 from onnxq.calibrate.samples import Samples
 from onnxq.graph.builder import Builder, Operand, tensor_info
 from onnxq.graph.edit import nodes_inside, variables
@@ -74,7 +74,7 @@ class FakeQuantGraph:
             ]
             for quantizer, blend in like.quantizers.items()
         }
-        self.overrides: dict[str, Fused] = {}
+        self.overrides: dict[str, CustomGradient] = {}
         self._returned = {tensor.name for tensor in graph.outputs}
         self._branches: dict[tuple[str, Quantizer], str] = {}
         for node in graph.nodes:
@@ -153,7 +153,9 @@ class FakeQuantGraph:
         op = self.builder.op
         clipped = op("Clip", source, np.float32(0) if rectified else qparams.low, qparams.high)
         out = op("Mul", op("Round", op("Div", clipped, qparams.step)), qparams.step, out=out)
-        self.overrides[out] = Fused([source, qparams.step], lambda s: _gradient(s, clipped))
+        self.overrides[out] = CustomGradient(
+            [source, qparams.step], lambda c: _gradient(c, clipped)
+        )
         return out
 
     def _define_nested_weights(self, node: gs.Node) -> None:
@@ -164,19 +166,19 @@ class FakeQuantGraph:
                     self.builder.substitutes[inner.name, layer.slot] = self.weights[layer.name]
 
 
-def _gradient(s: Step, clipped_name: str) -> Value:
+def _gradient(c: Call, clipped_name: str) -> Tensor:
     """Straight through where x was not clipped. The step learns as in LSQ (Esser et al. 2020).
 
     dy/d(log step) is y − x inside the bounds, and y outside.
     """
-    clipped = Value(s.y.builder, clipped_name)
-    passed = s.g.only(s.inputs[0].equals(clipped))
-    return passed if s.at == 0 else _dot(s.g, s.y) - _dot(passed, clipped)
+    clipped = Tensor(c.y.builder, clipped_name)
+    passed = c.g * c.inputs[0].equals(clipped)
+    return passed if c.at == 0 else _dot(c.g, c.y) - _dot(passed, clipped)
 
 
-def _dot(first: Value, second: Value) -> Value:
+def _dot(first: Tensor, second: Tensor) -> Tensor:
     """A MatMul with one column is ten times slower."""
-    return first.reshape([1, -1]).op("Gemm", second.reshape([1, -1]), transB=1).reshape([])
+    return first.reshape(1, -1).op("Gemm", second.reshape(1, -1), transB=1).reshape()
 
 
 @dataclass(frozen=True)

@@ -8,7 +8,7 @@ import numpy as np
 import onnx
 from scipy.special import log_softmax, logsumexp, softmax
 
-from onnxq.autodiff import Value
+from onnxq.autodiff import Tensor
 from onnxq.data import Batch, Dataset
 from onnxq.data.labels import IGNORED
 from onnxq.errors import InputError
@@ -228,13 +228,15 @@ class LossNodes:
         shares = {name: builder.names.fresh("share") for name in objective.powers}
         terms = []
         if chances:
-            scores = Value(builder, objective.outputs[0])
-            terms.append(-_log_probabilities(scores, objective) * Value(builder, chances))
+            scores = Tensor(builder, objective.outputs[0])
+            terms.append(-_log_probabilities(scores, objective) * Tensor(builder, chances))
         for name in objective.powers:
-            output, target, share = (Value(builder, n) for n in (name, targets[name], shares[name]))
-            errors = (share > 0).op("Where", output, 0) - target
+            output, target, share = (
+                Tensor(builder, n) for n in (name, targets[name], shares[name])
+            )
+            errors = output.where(share > 0, 0) - target
             terms.append(errors * errors * share)
-        sums = [term.op("ReduceSum", keepdims=0).name for term in terms]
+        sums = [term.sum().name for term in terms]
         return cls(objective, builder.op("Sum", *sums), chances, targets, shares)
 
     @property
@@ -256,15 +258,15 @@ class LossNodes:
         return {name: np.asarray(values, np.float32) for name, values in feed.items()}
 
 
-def _log_probabilities(output: Value, objective: Objective) -> Value:
+def _log_probabilities(output: Tensor, objective: Objective) -> Tensor:
     """[rows, classes]."""
     assert objective.classes is not None and objective.classes.axis is not None
     axis = objective.classes.axis
     if axis < (rank := len(objective.shape)) - 1:
-        output = output.transpose([*(a for a in range(rank) if a != axis), axis])
-    rows = output.reshape([-1, objective.shape[axis]])
+        output = output.transpose(*(a for a in range(rank) if a != axis), axis)
+    rows = output.reshape(-1, objective.shape[axis])
     if objective.classes.probabilities:
-        return rows.op("Max", LEAST_PROBABILITY).op("Log")
+        return rows.op("Max", rows.like(LEAST_PROBABILITY)).op("Log")
     return rows.op("LogSoftmax")
 
 

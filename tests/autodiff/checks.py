@@ -10,7 +10,7 @@ from onnxq.graph.builder import Builder, tensor_info
 from onnxq.runtime.session import Session
 from tests.support import normal
 
-STEP = 2e-3
+DELTA = 2e-3
 
 
 @dataclass(frozen=True)
@@ -29,7 +29,7 @@ def case(op, *inputs, opset=17, outputs=1, **attrs):
 
 
 def spaced(*shape, seed=0):
-    """Distinct values in (-4, 4), further from each other and from round numbers than STEP."""
+    """Distinct values in (-4, 4), further from each other and from round numbers than DELTA."""
     count = int(np.prod(shape))
     gap = max(8 / (count + 1) // 0.05 * 0.05, 0.05)
     ranks = np.random.default_rng([seed, *shape]).permutation(count) - count // 2
@@ -79,17 +79,19 @@ def check_gradients(builder, feed, outputs, entries=24):
     gradients, _ = backprop.run(feed, seeds)
     assert not backprop.blocked
     # float32 rounds each output by about 1e-7 of its size.
-    noise = 4e-7 * max(np.abs(v).max(initial=0) for v in results.values()) / STEP
+    noise = 4e-7 * max(np.abs(v).max(initial=0) for v in results.values()) / DELTA
 
-    def moved(name, index, step):
+    def moved(name, index, delta):
         values = feed[name].copy()
-        values.flat[index] += step
+        values.flat[index] += delta
         found = forward.run(feed | {name: values})
         return sum(np.sum(found[n].astype(np.float64) * seed) for n, seed in seeds.items())
 
     for name, values in feed.items():
         assert gradients[name].shape == values.shape
         picked = np.random.default_rng(0).permutation(values.size)[:entries]
-        slopes = [(moved(name, i, STEP) - moved(name, i, -STEP)) / (2 * STEP) for i in picked]
+        differences = [
+            (moved(name, i, DELTA) - moved(name, i, -DELTA)) / (2 * DELTA) for i in picked
+        ]
         got = gradients[name].ravel()[picked]
-        np.testing.assert_allclose(got, slopes, rtol=5e-3, atol=5 * noise + 1e-4, err_msg=name)
+        np.testing.assert_allclose(got, differences, rtol=5e-3, atol=5 * noise + 1e-4, err_msg=name)

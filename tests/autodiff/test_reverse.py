@@ -1,7 +1,8 @@
 import numpy as np
 import pytest
 
-from onnxq.autodiff import Backprop, Fused, backward, each, straight_through, trace
+from onnxq.autodiff import Backprop, CustomGradient, backward, trace
+from onnxq.autodiff.rules import each
 from onnxq.errors import InputError
 from onnxq.graph.builder import Builder, tensor_info
 from onnxq.graph.load import load_graph
@@ -40,8 +41,8 @@ def test_constants_and_activations_get_gradients():
 
 def test_seed_may_be_computed_in_the_graph():
     builder, feed = holding("y = Sin(x)"), {"x": X}
-    gradients = backward(builder, {"y": "y"}, ["x"], trace(builder, infos(feed), feed))
-    (found,) = Session(builder.finish(infos(feed), [gradients.of["x"]])).run(feed).values()
+    gradients, _ = backward(builder, {"y": "y"}, ["x"], trace(builder, infos(feed), feed))
+    (found,) = Session(builder.finish(infos(feed), [gradients["x"]])).run(feed).values()
     np.testing.assert_allclose(found, np.sin(X) * np.cos(X), atol=1e-6)
 
 
@@ -120,22 +121,26 @@ def test_tied_maxima_count_once(opset):
 
 
 def test_override_replaces_a_rule():
-    found, blocked = differentiate("y = Sinh(x)", ["x"], overrides={"y": lambda s: s.g * s.x})
+    found, blocked = differentiate(
+        "y = Sinh(x)", ["x"], overrides={"y": CustomGradient(["x"], lambda c: c.g * c.x)}
+    )
     assert not blocked
     np.testing.assert_array_equal(found["x"], X)
 
 
-def test_fused_override_skips_the_nodes_inside():
-    body = "a = Div(x, step) b = Sinh(a) y = Mul(b, step)"
-    found, _ = differentiate(body, ["x", "a"], overrides={"y": straight_through("x")}, step=0.5)
+def test_override_skips_the_nodes_inside():
+    body = "a = Div(x, scale) b = Sinh(a) y = Mul(b, scale)"
+    found, _ = differentiate(
+        body, ["x", "a"], overrides={"y": CustomGradient(["x"], lambda c: c.g)}, scale=0.5
+    )
     assert list(found) == ["x"]
     np.testing.assert_array_equal(found["x"], ONES)
-    rule = each(lambda s: s.g.only(s.x > 0), lambda s: (s.g * s.inputs[0]).sum_to((), s.y.shape))
+    rule = each(lambda c: c.g * (c.x > 0), lambda c: (c.g * c.inputs[0]).sum())
     found, _ = differentiate(
-        body, ["x", "step"], overrides={"y": Fused(["x", "step"], rule)}, step=0.5
+        body, ["x", "scale"], overrides={"y": CustomGradient(["x", "scale"], rule)}, scale=0.5
     )
     np.testing.assert_array_equal(found["x"], X > 0)
-    np.testing.assert_allclose(found["step"], X.sum(), rtol=1e-5)
+    np.testing.assert_allclose(found["scale"], X.sum(), rtol=1e-5)
 
 
 def test_backprop_follows_the_feed_shape_and_leaves_the_builder_alone():

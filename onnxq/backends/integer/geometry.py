@@ -11,7 +11,7 @@ from onnxq.backends.integer.network import NotInteger
 from onnxq.backends.integer.source import Source
 from onnxq.graph.builder import Builder, tensor_info
 from onnxq.graph.interface import Array
-from onnxq.graph.windows import padding_before
+from onnxq.graph.windows import window_attributes, windows_of
 from onnxq.runtime.session import Session
 
 _WIDEST_FILTER = 4  # cubic
@@ -19,19 +19,11 @@ _WIDEST_FILTER = 4  # cubic
 
 def window(source: Source, node: gs.Node, kernel: Sequence[int]) -> dict[str, Any]:
     """A convolution's or pool's attributes, with the padding that its output's shape needs."""
-    given, made = (np.array(source.shape(t)[2:]) for t in (node.inputs[0], node.outputs[0]))
-    strides, dilations = (
-        node.attrs.get(key, [1] * len(kernel)) for key in ("strides", "dilations")
-    )
-    strided, dense = (given, made) if node.op == "ConvTranspose" else (made, given)
-    overhangs = (strided - 1) * strides + (np.array(kernel) - 1) * dilations + 1 - dense
-    begins = padding_before(node.attrs, overhangs.tolist())
-    return {
-        "kernel": list(kernel),
-        "strides": list(strides),
-        "dilations": list(dilations),
-        "pads": [*begins, *np.maximum(overhangs - begins, 0).tolist()],
-    }
+    sizes, counts = (source.shape(t)[2:] for t in (node.inputs[0], node.outputs[0]))
+    if node.op == "ConvTranspose":
+        sizes, counts = counts, sizes
+    attributes = window_attributes(windows_of(node.attrs, sizes, counts, kernel))
+    return {"kernel": attributes.pop("kernel_shape"), **attributes}
 
 
 def pool_counts(source: Source, node: gs.Node, attributes: dict[str, Any]) -> Array:

@@ -11,8 +11,8 @@ from onnxq.spec.model import Encodings, QuantizedWeights
 from onnxq.spec.plan import FLOAT, LayerPlan, PerWeight, Plan
 from onnxq.spec.statistics import Statistics
 from onnxq.train.checkpoint import State
+from onnxq.train.integer.builder import refusal
 from onnxq.train.integer.state import Frame, model_state
-from onnxq.train.integer.tape import refusal
 
 NOTHING_SEEN = Statistics({}, {}, 0)
 

@@ -1,221 +1,157 @@
-"""A layer's gradients, as integer products.
-
-Those kernels are exact on every CPU, while uint8 × int8 saturates on x86 without VNNI. A signed
-operand is therefore stored with CENTRE added.
-"""
+"""Gradients as integers with one exponent, and their stochastic rounding to 8 bits."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import reduce
+from operator import add
 
 import numpy as np
 
-from onnxq.autodiff.rules.windows import Window
-from onnxq.graph.interface import Array
-from onnxq.train.integer.tensors import Shape, Tensor, largest_divisor
+from onnxq.autodiff.tensor import Shape, Tensor, Term
+from onnxq.train.integer.fixed_point import (
+    TUNING,
+    FixedScale,
+    absolute_maximum,
+    bit_length,
+    largest_divisor,
+    power_of_two,
+)
 
-CENTRE = 128
-_WIDEST_ROW = 4096
-LONGEST_SUM = (2**31 - 1) // (255 * 255)  # of products in int32, whatever the codes
+Move = Callable[[Tensor, int], Tensor]  # given the integers, and their zero point
 
+# The zero point of gradients and weights. uint8 × uint8 is exact on every CPU, while
+# uint8 × int8 saturates on x86 without VNNI.
+MIDPOINT = 128
 
-def product(left: Tensor, right: Tensor, left_zero: int, right_zero: int) -> Tensor:
-    zeros = np.uint8(left_zero), np.uint8(right_zero)
-    return left.graph.op("MatMulInteger", np.int32, left, right, *zeros)
-
-
-def long_product(
-    left: Tensor,
-    right: Tensor,
-    zeros: tuple[int, int],
-    sizes: Sequence[int | Tensor],
-    length: Tensor,
-) -> Tensor:
-    """[groups, rows, length] × [groups, length, columns] as int64, for any length.
-
-    `sizes` are the groups, rows and columns. The sum is cut into equal parts that int32 holds.
-    """
-    groups, rows, columns = sizes
-    lengths = left.graph.op("Range", np.int64, *np.array([1, LONGEST_SUM + 1, 1]))
-    part = (lengths * (length % lengths).test("Equal", 0)).reduce("Max", [0])
-    left = left.reshape(groups, rows, -1, part).transpose(0, 2, 1, 3)
-    parts = product(left, right.reshape(groups, -1, part, columns), *zeros)
-    # Summing over a single part is slow, so then no axis is named.
-    axes = left.graph.op(
-        "Range", np.int64, np.int64(1), (length // part).clip(1, 2).reshape(), np.int64(1)
-    )
-    return (
-        parts.to(np.int64)
-        .op("ReduceSum", axes, noop_with_empty_axes=1)
-        .reshape(groups, rows, columns)
-    )
-
-
-def run_sums(codes: Tensor, zero: int, length: int) -> Tensor:
-    """The sum of codes − zero over each run of `length`, as a column of int64."""
-    width = largest_divisor(length, _WIDEST_ROW)
-    ones = codes.graph.constant(np.ones((width, 1)), np.uint8)
-    return product(codes.reshape(-1, width), ones, zero, 0).reshape(-1, length // width).sum([1])
+_ROOM = 29  # bits: a gradient leaves space in int32 for its rounding noise
+_SCALAR_BITS = 20
+_SPARE_BITS = 12  # a gradient this narrow that has to shrink is too small to matter in a sum
+_PRIME = 2**31 - 1  # the product of two residues fits int64
+_MULTIPLIER = 1_583_458_089
 
 
 @dataclass(frozen=True)
-class Phases:
-    """Inputs that lie a stride apart meet the same taps, and make up one phase."""
+class Gradient32:
+    """values × 2^exponent, with the values in int32 and at most `bound` in magnitude."""
 
-    sums: Tensor  # int32
-    shape: Shape  # of one sample: channels, a phase along each axis, and the places in a phase
-    cuts: tuple[Sequence[int], Sequence[int]]  # the padding before and after, at most 0
+    values: Tensor
+    exponent: Tensor
+    bound: int
 
-    def side_by_side(self, values: Tensor, zero: int = 0) -> Tensor:
-        """The sums, or what they were rounded to, in the order of the input."""
-        channels, *sizes = self.shape
-        rank = len(sizes) // 2
-        strides, lengths = sizes[:rank], sizes[rank:]
-        # onnxruntime is fast at moving one axis, and slow at moving several at once.
-        for axis in reversed(range(rank) if max(strides) > 1 else ()):
-            done = math.prod(lengths[axis + 1 :]) * math.prod(strides[axis + 1 :])
-            ahead = math.prod(lengths[: axis + 1])
-            values = values.reshape(-1, strides[axis], ahead, done).transpose(0, 2, 1, 3)
-        whole = (n * s for n, s in zip(lengths, strides, strict=True))
-        before, after = ([0, 0, *side] for side in self.cuts)
-        return values.reshape(-1, channels, *whole).pad(before, after, zero)
+    @classmethod
+    def of(cls, values: Tensor, exponent: Tensor, bound: int) -> "Gradient32":
+        """From integers of any width."""
+        shift = max(bound.bit_length() - _ROOM, 0)
+        return cls((values // 2**shift).to(np.int32), exponent + shift, bound >> shift)
 
+    @classmethod
+    def of_scalar(cls, value: Tensor, exponent: Tensor) -> "Gradient32":
+        """From one integer of unknown size. It keeps its leading bits."""
+        shift = (bit_length(abs(value)) - _SCALAR_BITS).clip(0)
+        return cls((value // power_of_two(shift)).to(np.int32), exponent + shift, 2**_SCALAR_BITS)
 
-def input_gradient(
-    gradient: Tensor, codes: Tensor, windows: Sequence[Window], weight: Sequence[int], groups: int
-) -> Phases:
-    """A transposed convolution as one ConvInteger.
+    def wide(self) -> "Gradient32":
+        return self
 
-    Each phase gets channels of its own, which takes far fewer products than putting zeros between
-    the gradient's values.
-    """
-    channels = weight[1] * groups
-    spacings = [w.dilation if w.stride == 1 else 1 for w in windows]
-    taps = [_phase_taps(w, spacing) for w, spacing in zip(windows, spacings, strict=True)]
-    kernel = _phase_kernel(codes, taps, weight, groups)
-    reaches = [(t.shape[1] - 1) * spacing for t, spacing in zip(taps, spacings, strict=True)]
-    margins = map(_margins, windows, reaches)
-    begins, ends, cut_before, cut_after, lengths = zip(*margins, strict=True)
-    zero, form = np.uint8(CENTRE), {"pads": begins + ends, "dilations": spacings, "group": groups}
-    sums = gradient.graph.op("ConvInteger", np.int32, gradient, kernel, zero, zero, **form)
-    shape = (channels, *(w.stride for w in windows), *lengths)
-    return Phases(sums, shape, (cut_before, cut_after))
+    def moved(self, move: Move) -> "Gradient32":
+        return Gradient32(move(self.values, 0), self.exponent, self.bound)
+
+    def times(self, scale: FixedScale | float, factors: Term = 1, bound: int = 1) -> "Gradient32":
+        """Multiplied by `scale` × `factors`, where `bound` limits the factors."""
+        scale = scale if isinstance(scale, FixedScale) else FixedScale.of(scale, self.values)
+        bound *= self.bound * scale.limits[1]
+        product = self.values.to(np.int64) * factors * scale.multiplier
+        return Gradient32.of(product, self.exponent + scale.exponent, bound)
 
 
-def _phase_taps(window: Window, spacing: int) -> Array:
-    """[phases, taps per phase] in reverse. One past the last tap stands for a zero."""
-    count = -(-((window.reach - 1) // spacing + 1) // window.stride)
-    offsets = np.arange(count)[::-1] * spacing * window.stride + np.arange(window.stride)[:, None]
-    real = (offsets % window.dilation == 0) & (offsets < window.reach)
-    return np.where(real, offsets // window.dilation, window.taps)
+@dataclass(frozen=True)
+class Gradient8:
+    """(values − MIDPOINT) × 2^exponent, with the values in uint8: what a product reads."""
+
+    values: Tensor
+    exponent: Tensor
+
+    def wide(self) -> Gradient32:
+        return Gradient32(self.values.to(np.int32) - MIDPOINT, self.exponent, MIDPOINT - 1)
+
+    def moved(self, move: Move) -> "Gradient8":
+        return Gradient8(move(self.values, MIDPOINT), self.exponent)
+
+    def without(self, mask: Tensor) -> "Gradient8":
+        """Zero where the uint8 mask is 1. This is many times faster than the Where op."""
+        return Gradient8(self.values * (1 - mask) + mask * MIDPOINT, self.exponent)
 
 
-def _phase_kernel(codes: Tensor, taps: list[Array], weight: Sequence[int], groups: int) -> Tensor:
-    """[input channels × phases, output channels of a group, *taps per phase]."""
-    outputs, inputs, *kernel = weight
-    rank, size = len(kernel), math.prod(kernel)
-    flat = np.pad(np.arange(size).reshape(kernel), (0, 1), constant_values=size)
-    chosen = flat[np.ix_(*(t.ravel() for t in taps))].reshape([n for t in taps for n in t.shape])
-    chosen = chosen.transpose([*range(0, 2 * rank, 2), *range(1, 2 * rank, 2)])
-    counts, width = chosen.shape[rank:], outputs // groups
-    # With the output channels last, picking taps copies whole rows.
-    rows = codes.reshape(groups, width, -1).transpose(0, 2, 1)
-    if chosen.size == 1:
-        return rows.reshape(-1, width, *counts)
-    zeros = [0, width * int(chosen.max() == size)]
-    rows = rows.reshape(groups * inputs, -1).pad([0, 0], zeros, CENTRE)
-    picked = rows.reshape(groups * inputs, -1, width).take(chosen.ravel(), axis=1)
-    return (
-        picked.reshape(-1, math.prod(counts), width).transpose(0, 2, 1).reshape(-1, width, *counts)
-    )
+Gradient = Gradient32 | Gradient8
 
 
-def _margins(window: Window, reach: int) -> tuple[int, int, int, int, int]:
-    """Along one axis: the gradient's padding, the result's (at most 0), and a phase's length."""
-    first = min(window.before // window.stride, reach)
-    last = max((window.before + window.size - 1) // window.stride, window.count - 1)
-    length, skipped = last - first + 1, window.before - first * window.stride
-    spare = length * window.stride - skipped - window.size
-    return reach - first, last - window.count + 1, -skipped, -spare, length
+def merged(gradients: Sequence[Gradient]) -> Gradient:
+    """The sum, with an exponent that leaves room for the largest."""
+    if len(gradients) == 1:
+        return gradients[0]
+    parts = [gradient.wide() for gradient in gradients]
+    room = _ROOM - (len(parts) - 1).bit_length()
+    tops = [part.exponent + part.bound.bit_length() for part in parts]
+    exponent = tops[0].op("Max", *tops[1:]) - room
+    total = reduce(add, (_shifted(part, exponent) for part in parts))
+    return Gradient32(total, exponent, 2**_ROOM - 1)
 
 
-_KERNEL_WIDTH = 16  # a narrower product takes about as long
+def _shifted(gradient: Gradient32, exponent: Tensor) -> Tensor:
+    values = gradient.values * power_of_two(gradient.exponent - exponent)
+    if gradient.bound.bit_length() <= _SPARE_BITS:
+        return values
+    return values // power_of_two((exponent - gradient.exponent).clip(0, _ROOM))
 
 
-def weight_gradient(
-    source: Tensor,
-    zero: int,
-    gradient: Tensor,
-    windows: Sequence[Window],
-    weight: Sequence[int],
-    groups: int,
-    batch: Tensor,
-) -> Tensor:
-    """Of a Conv whose weight has the given shape, as int64."""
-    (outputs, inputs, *kernel), first = weight, windows[0]
-    on_source, on_gradient = list(windows), [_in_place(w.count) for w in windows]
-    if first.stride == 1 and math.prod(w.size for w in windows) >= outputs // groups:
-        # The gradient moves along the first axis in the input's stead, and the other way. A 3 × 3
-        # kernel then takes three copies of each, where it would take nine of the input.
-        on_source[0] = _in_place(first.size)
-        on_gradient[0] = Window(
-            first.count, first.size, first.taps, 1, -first.dilation, -first.before
-        )
-    own, moved = math.prod(w.taps for w in on_source), on_gradient[0].taps
-    sizes = groups, outputs // groups * moved, inputs * own
-    left = _unfolded(gradient, CENTRE, outputs, on_gradient)
-    right = _unfolded(source, zero, inputs * groups, on_source)
-    sums = _group_products(left, right, zero, sizes, batch * math.prod(w.count for w in on_source))
-    if moved > 1:
-        sums = sums.reshape(outputs, moved, inputs, own).transpose(0, 2, 1, 3)
-    return sums.reshape(outputs, inputs, *kernel)
+def summed_to(gradient: Gradient, shape: Shape, broadcast: Shape) -> Gradient:
+    """The gradient of an operand whose samples were broadcast from `shape` to `broadcast`."""
+    if shape == broadcast:
+        return gradient
+    wide = gradient.wide()
+    bound = wide.bound * math.prod(broadcast) // math.prod(shape)
+    return Gradient32.of(wide.values.sum_to((-1, *shape), (-1, *broadcast)), wide.exponent, bound)
 
 
-def _group_products(
-    left: Tensor, right: Tensor, zero: int, sizes: tuple[int, int, int], length: Tensor
-) -> Tensor:
-    """[groups, rows, length] by the transpose of [groups, columns, length].
+class Noise:
+    """Rounding noise that is a hash of a seed and a counter, so that a step can be repeated."""
 
-    Narrow groups are multiplied several at a time, and only the diagonal blocks are kept.
-    """
-    groups, rows, columns = sizes
-    n = largest_divisor(groups, max(_KERNEL_WIDTH // min(rows, columns), 1))
-    flipped = right.reshape(groups // n, n * columns, -1).transpose(0, 2, 1)
-    sums = long_product(left, flipped, (CENTRE, zero), (groups // n, n * rows, n * columns), length)
-    if n > 1:
-        blocks = sums.reshape(-1, n, rows, n, columns).transpose(0, 1, 3, 2, 4)
-        sums = blocks.reshape(-1, n * n, rows * columns).take(np.arange(n) * (n + 1), axis=1)
-    return sums.reshape(*sizes)
+    def __init__(self, seed: Tensor, counter: Tensor) -> None:
+        self._key = _hashed(_hashed(seed % _PRIME) + counter % _PRIME)
+        self._draws = 0
+        self.scalar = _hashed(self._key)  # enough where a rounding error is far below one unit
+
+    def rounded(self, gradient: Gradient32, shape: Shape, batch: Tensor) -> Gradient8:
+        """`batch` samples of `shape`, at the least exponent that holds them in 8 bits.
+
+        Each value becomes floor(value / unit + u) with u uniform in [0, 1): right on average.
+        """
+        shift = bit_length((absolute_maximum(gradient.values) - 1) // (MIDPOINT - 1))
+        unit = power_of_two(shift)
+        # A map's channels share their noise. A weight's gradient sums within one channel, and an
+        # input's sums over channels with weights of either sign, so neither adds the errors up.
+        shared = len(shape) > 2 and math.prod(shape[1:]) >= TUNING.shortest_run
+        channels = shape[0] if shared else 1
+        size = math.prod(shape) // channels
+        # The xor of a number for the row and one for the column is uniform, and independent between
+        # any three places. It costs one pass, where a hash for each value would cost ten.
+        width = largest_divisor(size, min(8 * math.isqrt(size), TUNING.widest_row))
+        # The midpoint lifts every value above zero, where division rounds down.
+        rows = self._draw(batch * (size // width)) % unit + unit * MIDPOINT
+        noise = rows.to(np.int32).reshape(-1, 1) ^ self._draw(width) % unit
+        values = (gradient.values.reshape(-1, channels, size) + noise.reshape(-1, 1, size)) // unit
+        return Gradient8(values.to(np.uint8).reshape(-1, *shape), gradient.exponent + shift)
+
+    def _draw(self, count: Tensor | int) -> Tensor:
+        """`count` fresh numbers, uniform below 2^31 − 1."""
+        self._draws += 1
+        end = count.reshape() if isinstance(count, Tensor) else np.int64(count)
+        places = self._key.constant(0).op("Range", end, np.int64(1))
+        return _hashed(places + (self._key + _MULTIPLIER * self._draws % _PRIME))
 
 
-def _in_place(size: int) -> Window:
-    return Window(size, size, 1, 1, 1)
-
-
-def _unfolded(codes: Tensor, zero: int, channels: int, windows: Sequence[Window]) -> Tensor:
-    """What the windows read, in the order of channels, taps, positions and samples."""
-    area, moving = math.prod(w.size for w in windows), list(windows)
-    # With the samples last, and the axes that stay in place, an index copies a long run of bytes.
-    planes = codes.reshape(-1, channels * area).transpose(1, 0)
-    while moving and moving[-1] == _in_place(moving[-1].size):
-        area //= moving.pop().size
-    if not moving:
-        return planes
-    read = _positions_read(moving)
-    padding = [0, int(read.max() == area), 0]
-    padded = planes.reshape(channels, area, -1).pad([0, 0, 0], padding, zero)
-    return padded.take(read, axis=1)
-
-
-def _positions_read(windows: Sequence[Window]) -> Array:
-    """The flat input position for each tap and output position. Padding is one past the last."""
-    rank, along = len(windows), []
-    for axis, w in enumerate(windows):
-        shape = [1] * 2 * rank
-        shape[axis], shape[rank + axis] = w.taps, w.count
-        along.append(np.array([w.read_by(tap) for tap in range(w.taps)]).reshape(shape) - w.before)
-    sizes = [w.size for w in windows]
-    inside = reduce(np.logical_and, [(a >= 0) & (a < n) for a, n in zip(along, sizes, strict=True)])
-    flat = np.ravel_multi_index(tuple(along), sizes, mode="clip")
-    return np.where(inside, flat, math.prod(sizes)).reshape(-1)
+def _hashed(values: Tensor) -> Tensor:
+    """A hash of numbers below 2^32. The xor keeps it from being linear."""
+    values = values * _MULTIPLIER % _PRIME
+    return (values ^ values // 2**15) * _MULTIPLIER % _PRIME

@@ -1,18 +1,19 @@
 """The loss and its gradient, from tables of integers."""
 
 import math
-from dataclasses import dataclass
 
 import numpy as np
 import onnx_graphsurgeon as gs
 
+from onnxq.autodiff.tensor import Shape, Tensor
 from onnxq.errors import InputError
 from onnxq.graph.edit import producer
 from onnxq.graph.interface import InputSpec
-from onnxq.train.integer.forward import only_reshapes, run_forward
-from onnxq.train.integer.tape import Flow, Tape, refusal
-from onnxq.train.integer.tensors import Shape, Tensor
-from onnxq.train.integer.values import Step, Value, in_units, widened
+from onnxq.graph.ops import op_of
+from onnxq.train.integer.builder import StepBuilder, refusal
+from onnxq.train.integer.fixed_point import Activation, in_units, power_of_two, widened
+from onnxq.train.integer.gradients import Gradient32
+from onnxq.train.integer.ops import write_forward
 from onnxq.train.objective import Objective
 
 _LOGIT_BITS = 8  # after the point
@@ -27,47 +28,44 @@ _EXP = np.rint(2**_ONE_BITS * np.exp(-np.arange(15 << _LOGIT_BITS) / 2**_LOGIT_B
 _LOG = np.rint(2**_ONE_BITS * np.log1p(np.arange(2**_LOG_BITS + 1) / 2**_LOG_BITS))
 
 
-@dataclass(frozen=True)
-class Loss:
-    mean: Tensor  # over the samples, as float32
-    targets: list[InputSpec]  # one for each of the objective's outputs
+def write_loss(step: StepBuilder, objective: Objective) -> tuple[Tensor, list[InputSpec]]:
+    """Run the model forward, and send the loss's gradient to its outputs.
 
-
-def write_loss(tape: Tape, objective: Objective) -> Loss:
-    """Run the model forward, and send the loss's gradient to its outputs."""
-    tensors = tape.frame.lowered.graph.tensors()
+    Returns the mean loss as float32, and the input that holds each output's targets.
+    """
+    tensors = step.structure.lowered.graph.tensors()
     outputs = [tensors[name] for name in objective.outputs]
-    if strange := [t.name for t in outputs if t.name not in tape.shapes]:
+    if strange := [t.name for t in outputs if t.name not in step.shapes]:
         raise InputError(f"Integer training needs float32 outputs, and {strange[0]!r} is not one.")
-    ends = [_logits(tape, outputs[0], objective) if objective.classes else outputs[0], *outputs[1:]]
-    run_forward(tape, ends)
+    ends = [_logits(step, outputs[0], objective) if objective.classes else outputs[0], *outputs[1:]]
+    write_forward(step, ends)
     terms, targets = [], []
     for number, (output, end) in enumerate(zip(outputs, ends, strict=True)):
-        if end.name not in tape.values:
+        if end.name not in step.activations:
             raise InputError(
                 f"No layer leads to the output {output.name!r}, so it cannot be learned."
             )
-        shape, name = tape.shape(output), f"labels.{number}" if number else "labels"
-        target = Tensor(tape.graph, name, np.dtype(np.int64 if objective.labelled else np.float32))
-        value = tape.values[end.name]
+        shape, name = step.shape(output), f"labels.{number}" if number else "labels"
+        target = Tensor(step, name, np.dtype(np.int64 if objective.labelled else np.float32))
+        value = step.activations[end.name]
         if objective.classes and not number:
-            terms.append(_divergence(tape, value, shape, target, objective))
+            terms.append(_divergence(step, value, shape, target, objective))
         if output.name in objective.powers:
-            terms.append(_squared_error(tape, value, target, objective.powers[output.name]))
+            terms.append(_squared_error(step, value, target, objective.powers[output.name]))
         declared = _label_shape(shape, objective) if objective.labelled else shape
         targets.append(InputSpec(name, target.dtype, ("batch", *declared)))
-    return Loss(sum(terms[1:], terms[0]) // tape.batch.reshape(), targets)
+    return sum(terms[1:], terms[0]) / step.batch.reshape(), targets
 
 
-def _logits(tape: Tape, output: gs.Tensor, objective: Objective) -> gs.Tensor:
+def _logits(step: StepBuilder, output: gs.Tensor, objective: Objective) -> gs.Tensor:
     """The scores before any Softmax at the model's end."""
     assert objective.classes and objective.classes.axis
-    one_row = max(tape.shape(output)) == math.prod(tape.shape(output))
+    one_row = max(step.shape(output)) == math.prod(step.shape(output))
     node = producer(output)
-    while one_row and node is not None and only_reshapes(node):
+    while one_row and node is not None and op_of(node).reshapes:
         node = producer(node.inputs[0])
-    if node is not None and node.op in ("Softmax", "LogSoftmax"):
-        shape, axis = tape.shapes[node.inputs[0].name], node.attrs.get("axis", -1)
+    if node is not None and op_of(node).softmax:
+        shape, axis = step.shapes[node.inputs[0].name], node.attrs.get("axis", -1)
         if axis % len(shape) == objective.classes.axis or (one_row and shape[axis] > 1):
             return node.inputs[0]
     if node is not None and objective.classes.probabilities:
@@ -82,41 +80,40 @@ def _label_shape(shape: Shape, objective: Objective) -> Shape:
 
 
 def _divergence(
-    tape: Tape, scores: Value, shape: Shape, target: Tensor, objective: Objective
+    step: StepBuilder, scores: Activation, shape: Shape, target: Tensor, objective: Objective
 ) -> Tensor:
     """Σ t·(log t − log p) over the samples. For a label's t, that is the cross-entropy."""
     assert objective.classes and objective.classes.axis
     axis, one = objective.classes.axis, 2**_ONE_BITS
     rows = (math.prod(shape[: axis - 1]), shape[axis - 1], math.prod(shape[axis:]))
-    logits = widened([scores], scores.shape, 2.0**-_LOGIT_BITS).centred()
+    logits = widened([scores], scores.shape, -_LOGIT_BITS).centred()
     got, surprise = softmax(logits.reshape(-1, *rows))
     if objective.labelled:
         wanted = _one_hot(target.reshape(-1, rows[0], 1, rows[2]), rows[1]) * one
     elif objective.classes.probabilities:
-        wanted = in_units(target, -_ONE_BITS, shape).centred().clip(0, one).reshape(-1, *rows)
+        wanted = in_units(target, -_ONE_BITS).to(np.int64).clip(0, one).reshape(-1, *rows)
         surprise += logarithm(wanted.clip(1, one))
     else:
-        wanted, own = softmax(in_units(target, -_LOGIT_BITS, shape).centred().reshape(-1, *rows))
+        wanted, own = softmax(in_units(target, -_LOGIT_BITS).to(np.int64).reshape(-1, *rows))
         surprise -= own
     places = rows[0] * rows[2]
-    slopes = (got - wanted).to(np.int32).reshape(-1, *scores.shape)
-    flow = Flow(slopes, tape.graph.constant(-_ONE_BITS), one)
-    tape.send(scores, flow.times(Step.fixed(tape.graph, 1 / places)))
+    errors = (got - wanted).to(np.int32).reshape(-1, *scores.shape)
+    step.send(scores, Gradient32(errors, errors.constant(-_ONE_BITS), one).times(1 / places))
     row_losses = (wanted * surprise.clip(-(2**30), 2**30)).sum([2]) // one
     return row_losses.sum().to(np.float32) * (1 / one / places)
 
 
 def _one_hot(labels: Tensor, classes: int) -> Tensor:
     """A label outside the classes makes the run fail, where it would else be learned as none."""
-    every = labels.graph.constant(np.arange(classes))
-    checked = every.take(abs(labels) + labels.test("Less", 0, np.int64) * classes)
-    return checked.test("Equal", every.reshape(-1, 1), np.int64)
+    every = labels.constant(np.arange(classes))
+    checked = every.take(abs(labels) + (labels < 0).to(np.int64) * classes)
+    return checked.equals(every.reshape(-1, 1)).to(np.int64)
 
 
 def softmax(logits: Tensor) -> tuple[Tensor, Tensor]:
     """p and −log p along axis 2."""
     gaps = logits.reduce("Max", [2]) - logits
-    weights = logits.graph.constant(_EXP).take(gaps.clip(0, len(_EXP) - 1))
+    weights = logits.constant(_EXP).take(gaps.clip(0, len(_EXP) - 1))
     total = weights.sum([2])
     surprise = gaps * 2 ** (_ONE_BITS - _LOGIT_BITS) + logarithm(total)
     return (weights * 2**_ONE_BITS + total // 2) // total, surprise
@@ -126,19 +123,17 @@ def logarithm(values: Tensor) -> Tensor:
     """Of positive numbers below 2^48, which like the result count in 2^-20."""
     exponent = values * 0
     for stride in (32, 16, 8, 4, 2, 1):
-        reached = values.test("GreaterOrEqual", (exponent + stride).power_of_two(), np.int64)
-        exponent += reached * stride
-    leading = (values * 2 ** (_LOG_BITS + 1) // exponent.power_of_two() + 1) // 2 - 2**_LOG_BITS
-    return values.graph.constant(_LOG).take(leading) + (exponent - _ONE_BITS) * int(_LOG[-1])
+        exponent += (values >= power_of_two(exponent + stride)).to(np.int64) * stride
+    leading = (values * 2 ** (_LOG_BITS + 1) // power_of_two(exponent) + 1) // 2 - 2**_LOG_BITS
+    return values.constant(_LOG).take(leading) + (exponent - _ONE_BITS) * int(_LOG[-1])
 
 
-def _squared_error(tape: Tape, output: Value, target: Tensor, power: float) -> Tensor:
+def _squared_error(step: StepBuilder, output: Activation, target: Tensor, power: float) -> Tensor:
     """As a share of the output's power, summed over the samples."""
     exponent, size = round(math.log2(power) / 2) - _ERROR_BITS, math.prod(output.shape)
-    got = widened([output], output.shape, 2.0**exponent)
-    wanted = in_units(target, exponent, output.shape)
-    errors = (got.integers - wanted.integers).clip(-_LARGEST_ERROR, _LARGEST_ERROR)
-    flow = Flow(errors, tape.graph.constant(exponent), _LARGEST_ERROR)
-    tape.send(output, flow.times(Step.fixed(tape.graph, 2 / power / size)))
+    got = widened([output], output.shape, exponent).integers
+    errors = (got - in_units(target, exponent)).clip(-_LARGEST_ERROR, _LARGEST_ERROR)
+    gradient = Gradient32(errors, errors.constant(exponent), _LARGEST_ERROR)
+    step.send(output, gradient.times(2 / power / size))
     means = (errors * errors).reshape(-1, size).sum([1]) // size
     return means.sum().to(np.float32) * (4.0**exponent / power)

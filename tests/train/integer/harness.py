@@ -5,14 +5,14 @@ from dataclasses import dataclass
 import numpy as np
 import onnx
 from onnx import helper
+from onnxq.builder import Builder, tensor_info
 
+from onnxq.autodiff import Tensor
 from onnxq.commands.conversion import start_conversion
 from onnxq.commands.training import plan_course
-from onnxq.graph.builder import Builder, tensor_info
 from onnxq.job import build
 from onnxq.options.commands import FinetuneOptions
 from onnxq.train.integer.frames import check_layers
-from onnxq.train.integer.tensors import Graph, Tensor
 from onnxq.train.integer.trainer import IntegerTrainer, first_footing
 from onnxq.train.parameters import Rates
 from tests.support import normal, run, text_model
@@ -21,11 +21,11 @@ from tests.support import normal, run, text_model
 def computed(function, *arrays):
     """What `function` makes of the arrays, which it gets as tensors."""
     feed = {f"in{number}": np.asarray(array) for number, array in enumerate(arrays)}
-    graph = Graph(Builder([helper.make_opsetid("", 18)]))
-    made = function(*(Tensor(graph, name, array.dtype) for name, array in feed.items()))
+    builder = Builder([helper.make_opsetid("", 18)])
+    made = function(*(Tensor(builder, name, array.dtype) for name, array in feed.items()))
     names = [tensor.name for tensor in (made if isinstance(made, tuple) else [made])]
     inputs = [tensor_info(name, a.dtype, [None] * a.ndim) for name, a in feed.items()]
-    results = run(graph.builder.finish(inputs, names).embedded(), feed)
+    results = run(builder.finish(inputs, names).embedded(), feed)
     return results if isinstance(made, tuple) else results[0]
 
 

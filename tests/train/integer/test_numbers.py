@@ -8,11 +8,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from scipy.special import log_softmax
 
+from onnxq.train.integer.fixed_point import LEARNED_MULTIPLIERS, Activation, FixedScale, rescaled
+from onnxq.train.integer.gradients import Gradient32, Noise, merged
 from onnxq.train.integer.loss import logarithm, softmax
 from onnxq.train.integer.step import normalized
-from onnxq.train.integer.tape import Flow, merged, rounded
-from onnxq.train.integer.tensors import Noise
-from onnxq.train.integer.values import LEARNED_STEPS, Step, Value, rescaled
 from tests.train.integer.harness import computed
 
 quick = settings(max_examples=30, deadline=None, derandomize=True)
@@ -20,13 +19,13 @@ quick = settings(max_examples=30, deadline=None, derandomize=True)
 
 def to_8_bits(values, seed=0, counter=0):
     def function(values, batch, seed, counter):
-        flow = Flow(values, values.graph.constant(0), 2**29)
-        result = rounded(flow, (size,), batch, Noise(seed, counter))
-        return result.codes, result.exponent
+        gradient = Gradient32(values, values.constant(0), 2**29)
+        result = Noise(seed, counter).rounded(gradient, (size,), batch)
+        return result.values, result.exponent
 
     size = values.shape[1]
-    codes, exponent = computed(function, values.astype(np.int32), [len(values)], seed, counter)
-    return codes.astype(np.int64) - 128, int(exponent)
+    narrow, exponent = computed(function, values.astype(np.int32), [len(values)], seed, counter)
+    return narrow.astype(np.int64) - 128, int(exponent)
 
 
 @pytest.mark.parametrize("value", [-700, -1, 13, 200])
@@ -34,10 +33,10 @@ def test_rounding_is_right_on_average(value):
     values = np.full((64, 1024), value)
     values[0, 0] = 127 * 256
     draws = [to_8_bits(values, counter=counter) for counter in range(4)]
-    codes = np.array([codes[1:] for codes, _ in draws])
+    narrow = np.array([narrow[1:] for narrow, _ in draws])
     assert {exponent for _, exponent in draws} == {8}
-    assert set(np.unique(codes)) == {value // 256, value // 256 + 1}
-    assert codes.mean() == pytest.approx(value / 256, abs=0.004)  # 4 standard errors
+    assert set(np.unique(narrow)) == {value // 256, value // 256 + 1}
+    assert narrow.mean() == pytest.approx(value / 256, abs=0.004)  # 4 standard errors
 
 
 def test_noise_is_unrelated_between_neighbours_samples_steps_and_seeds():
@@ -59,19 +58,19 @@ def test_noise_is_unrelated_between_neighbours_samples_steps_and_seeds():
 @pytest.mark.parametrize("peak", [0, 1, 127, 128, 254, 255, 127 * 2**22, 2**29])
 def test_the_largest_gradient_fills_8_bits_and_never_wraps(peak):
     values = np.tile([peak, -peak], (50, 8))
-    codes, exponent = to_8_bits(values)
-    assert np.abs(codes * 2**exponent - values).max() < 2**exponent
-    assert min(peak, 63) <= np.abs(codes).max() <= 127
+    narrow, exponent = to_8_bits(values)
+    assert np.abs(narrow * 2**exponent - values).max() < 2**exponent
+    assert min(peak, 63) <= np.abs(narrow).max() <= 127
 
 
 @quick
 @given(st.lists(st.tuples(st.integers(7, 29), st.integers(-60, 10)), min_size=2, max_size=5))
-def test_gradients_on_any_grids_add_up(forms):
+def test_gradients_with_any_exponents_add_up(forms):
     def function(signs):
-        flows = [
-            Flow(signs * (2**bits - 1), signs.graph.constant(e), 2**bits - 1) for bits, e in forms
+        parts = [
+            Gradient32(signs * (2**bits - 1), signs.constant(e), 2**bits - 1) for bits, e in forms
         ]
-        total = merged(flows)
+        total = merged(parts)
         return total.values, total.exponent
 
     values, exponent = computed(function, np.array([1, -1], np.int32))
@@ -79,28 +78,28 @@ def test_gradients_on_any_grids_add_up(forms):
     np.testing.assert_allclose(values * 2.0 ** int(exponent), [true, -true], rtol=1e-3)
 
 
-multipliers = st.sampled_from(LEARNED_STEPS) | st.integers(*LEARNED_STEPS)
+multipliers = st.sampled_from(LEARNED_MULTIPLIERS) | st.integers(*LEARNED_MULTIPLIERS)
 
 
 @quick
 @given(st.tuples(multipliers, multipliers, multipliers), st.integers(-30, 12), st.integers(0, 255))
-def test_a_sum_of_codes_lands_on_the_nearest_code(steps, exponent, zero):
+def test_a_sum_lands_on_the_nearest_quantized_value(scales, exponent, zero):
     a, b = np.random.default_rng(0).integers(0, 256, (2, 200), np.uint8)
     a[:3], b[:3] = (0, 255, zero), (0, 255, 7)
 
     def function(a, b, first, second, target):
         terms = [
-            Value(a, zero, Step(first, exponent, LEARNED_STEPS), 255, ()),
-            Value(b, 7, Step(second, -1, LEARNED_STEPS), 255, ()),
+            Activation(a, zero, FixedScale(first, exponent, LEARNED_MULTIPLIERS), 255, ()),
+            Activation(b, 7, FixedScale(second, -1, LEARNED_MULTIPLIERS), 255, ()),
         ]
-        return rescaled(terms, Step(target, 0, LEARNED_STEPS), -100, 155)
+        return rescaled(terms, FixedScale(target, 0, LEARNED_MULTIPLIERS), -100, 155)
 
-    ratios = Fraction(2) ** exponent * steps[0] / steps[2], Fraction(steps[1], 2 * steps[2])
+    ratios = Fraction(2) ** exponent * scales[0] / scales[2], Fraction(scales[1], 2 * scales[2])
     exact = [
         float((int(p) - zero) * ratios[0] + (int(q) - 7) * ratios[1])
         for p, q in zip(a, b, strict=True)
     ]
-    assert np.abs(computed(function, a, b, *steps) - 100 - np.clip(exact, -100, 155)).max() < 0.52
+    assert np.abs(computed(function, a, b, *scales) - 100 - np.clip(exact, -100, 155)).max() < 0.52
 
 
 def test_the_tables_follow_softmax_and_the_logarithm():

@@ -5,8 +5,8 @@ import pytest
 from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 
-from onnxq.autodiff.rules.windows import Window
-from onnxq.train.integer.gradients import LONGEST_SUM, input_gradient, long_product, weight_gradient
+from onnxq.graph.windows import Window
+from onnxq.train.integer.products import LONGEST_SUM, input_gradient, long_product, weight_gradient
 from tests.train.integer.harness import computed
 
 
@@ -44,8 +44,8 @@ def test_both_gradients_of_a_convolution_are_exact(geometry, batch, groups, inpu
     w = rng.integers(1, 256, (groups * outputs, inputs, *(w.taps for w in geometry)))
     g = rng.integers(1, 256, (batch, groups * outputs, *(w.count for w in geometry)))
 
-    def both(source, codes, gradient, count):
-        phases = input_gradient(gradient, codes, geometry, w.shape, groups)
+    def both(source, weight, gradient, count):
+        phases = input_gradient(gradient, weight, geometry, w.shape, groups)
         return (
             phases.side_by_side(phases.sums),
             weight_gradient(source, zero, gradient, geometry, w.shape, groups, count),
@@ -60,10 +60,10 @@ def test_both_gradients_of_a_convolution_are_exact(geometry, batch, groups, inpu
 
 
 @pytest.mark.parametrize("length", [LONGEST_SUM, LONGEST_SUM + 1, 100_003, 2**18])
-@pytest.mark.parametrize(("code", "zero"), [(255, 0), (0, 255)])
-def test_the_largest_operands_overflow_no_sum(length, code, zero):
-    left, right = np.full((2, length), 255, np.uint8), np.full((length, 3), code, np.uint8)
+@pytest.mark.parametrize(("value", "zero"), [(255, 0), (0, 255)])
+def test_the_largest_operands_overflow_no_sum(length, value, zero):
+    left, right = np.full((2, length), 255, np.uint8), np.full((length, 3), value, np.uint8)
     got = computed(
         lambda a, b, n: long_product(a, b, (0, zero), (1, 2, 3), n), left, right, [length]
     )
-    np.testing.assert_array_equal(got, np.full((1, 2, 3), length * 255 * (code - zero)))
+    np.testing.assert_array_equal(got, np.full((1, 2, 3), length * 255 * (value - zero)))

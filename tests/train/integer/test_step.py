@@ -10,8 +10,8 @@ from onnxq.autodiff import Backprop
 from onnxq.commands.training import held_back_score
 from onnxq.graph.builder import Builder, value_info
 from onnxq.graph.layers import find_layers
+from onnxq.train.integer.fixed_point import LEARNED_MULTIPLIERS
 from onnxq.train.integer.state import Frame
-from onnxq.train.integer.values import LEARNED_STEPS
 from tests.random_graphs import random_models
 from tests.support import op_types, run
 from tests.train.integer.harness import Run, model_of, samples_for
@@ -244,7 +244,7 @@ def test_a_state_at_its_limits_stays_within_them_and_writes_a_safe_model():
     after, loss = run.step(state)
     assert np.isfinite(loss)
     assert all(np.array_equal(after[name], state[name]) for name in frame.limits())
-    assert (after["state.grids.step"] == LEARNED_STEPS[1]).all()
+    assert (after["state.grids.step"] == LEARNED_MULTIPLIERS[1]).all()
     for name, layer in find_layers(frame.lowered.graph).items():
         encoded = run.trainer.quantization(after).encodings.layers[name]
         assert (layer.rows(encoded.quantized) == 64).all()  # each pair sums to 128
