@@ -12,6 +12,7 @@ from onnxq.spec import WIDTHS
 class Target:
     name: str
     summary: str
+    backend: str = "onnx"  # the file format, as a key of backends.BACKENDS
     activations: QuantSpec = UINT8  # a plan may give a layer other bits, among the widths below
     weights: QuantSpec = INT8_PER_CHANNEL
     weight_widths: tuple[int, ...] = WIDTHS

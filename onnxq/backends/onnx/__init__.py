@@ -1,12 +1,15 @@
-"""Writing encodings as standard ONNX, and reading them back. It makes no decisions."""
+"""The ONNX backend: standard QuantizeLinear and DequantizeLinear nodes. It makes no decisions."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
+from typing import Any
 
-from onnxq.backends.onnx.records import ShortBiases, expose_quantized
+from onnxq.backends.onnx.records import IntegerIO, ShortBiases, expose_quantized
 from onnxq.backends.onnx.writer import emit
+from onnxq.graph.interface import Feed
 from onnxq.graph.program import Program
 from onnxq.graph.save import save_model
+from onnxq.runtime.session import Session
 from onnxq.spec.model import QuantizedModel
 from onnxq.spec.targets import Scheme
 
@@ -27,3 +30,10 @@ def write_onnx(
         original, ports = expose_quantized(builder, original)
         metadata |= ports.to_metadata()
     save_model(builder, original, path, metadata)
+
+
+def load_onnx(model: Program | Path) -> Callable[[Feed], dict[str, Any]]:
+    """The model as a function of float feeds, even if its inputs and outputs are integers."""
+    session = Session(model, arena=True)
+    ports = IntegerIO.read(session.metadata) or IntegerIO()
+    return lambda feed: ports.decode(session.run(ports.encode(feed)))

@@ -2,7 +2,7 @@
 
 import copy
 from collections.abc import Mapping
-from typing import Annotated, Any, Literal, Self, TypeVar
+from typing import Annotated, Any, ClassVar, Literal, Self
 
 import numpy as np
 import onnx
@@ -15,16 +15,38 @@ from onnxq.graph.interface import Array, Feed
 from onnxq.graph.program import Program
 from onnxq.numerics.qparams import QParams, QuantSpec
 
-_Step = Annotated[float, Field(gt=0, allow_inf_nan=False)]
-_IO_KEY, _BIAS_KEY = "onnxq.io", "onnxq.bias"
-Record = TypeVar("Record", bound=BaseModel)
+_Scale = Annotated[float, Field(gt=0, allow_inf_nan=False)]
+
+
+class _Record(BaseModel):
+    """One entry of a model's metadata."""
+
+    KEY: ClassVar[str]
+    version: Literal[1] = 1
+
+    @classmethod
+    def read(cls, metadata: Mapping[str, str]) -> Self | None:
+        try:
+            return cls.model_validate_json(metadata[cls.KEY]) if cls.KEY in metadata else None
+        except ValidationError as error:
+            subject, fault = f"The model's metadata entry {cls.KEY!r}", error.errors()[0]
+            if fault["loc"] == ("version",):
+                check_version(subject, fault["input"], cls.model_fields["version"].default)
+            raise InputError(f"{subject} is damaged. Quantize again.") from error
+
+    @classmethod
+    def of(cls, model: onnx.ModelProto) -> Self | None:
+        return cls.read({entry.key: entry.value for entry in model.metadata_props})
+
+    def to_metadata(self) -> dict[str, str]:
+        return {self.KEY: self.model_dump_json()}
 
 
 class Port(BaseModel):
-    """An integer input or output, whose value is (code − zero_point) × scale."""
+    """An integer input or output, whose value q stands for (q − zero_point) × scale."""
 
     dtype: Literal["uint8", "int8"]
-    scale: _Step
+    scale: _Scale
     zero_point: int = Field(ge=-128, le=255)
 
     @property
@@ -34,59 +56,33 @@ class Port(BaseModel):
         )
 
 
-class IntegerIO(BaseModel):
-    """The grids of the inputs and outputs that stand for floats. Most models have none."""
+class IntegerIO(_Record):
+    """The qparams of the inputs and outputs that stand for floats. Most models have none."""
 
-    version: Literal[1] = 1
+    KEY = "onnxq.io"
     inputs: dict[str, Port] = {}
     outputs: dict[str, Port] = {}
 
     @classmethod
     def of(cls, model: onnx.ModelProto) -> Self:
-        return _read(cls, model, _IO_KEY) or cls()
-
-    def to_metadata(self) -> dict[str, str]:
-        return {_IO_KEY: self.model_dump_json()}
+        return super().of(model) or cls()
 
     def encode(self, feed: Feed) -> Feed:
         """A feed for the float model, as one for this model."""
-        ports = {name: port for name, port in self.inputs.items() if name in feed}
-        return feed | {
-            name: np.asarray(p.qparams.quantize(feed[name])) for name, p in ports.items()
-        }
+        given = {name: port.qparams for name, port in self.inputs.items() if name in feed}
+        return feed | {name: np.asarray(q.quantize(feed[name])) for name, q in given.items()}
 
     def decode(self, outputs: Mapping[str, Array]) -> dict[str, Any]:
-        ports = {name: port for name, port in self.outputs.items() if name in outputs}
-        return {
-            **outputs,
-            **{name: p.qparams.dequantize(outputs[name]) for name, p in ports.items()},
-        }
+        given = {name: port.qparams for name, port in self.outputs.items() if name in outputs}
+        return {**outputs, **{name: q.dequantize(outputs[name]) for name, q in given.items()}}
 
 
-class ShortBiases(BaseModel):
-    """The one grid that each layer's biases were put on."""
+class ShortBiases(_Record):
+    """The one scale that each layer's biases were rounded to, for `--bias-bits`."""
 
-    version: Literal[1] = 1
+    KEY = "onnxq.bias"
     bits: int = Field(ge=2, le=32)
-    steps: dict[str, _Step]
-
-    @classmethod
-    def of(cls, model: onnx.ModelProto) -> Self | None:
-        return _read(cls, model, _BIAS_KEY)
-
-    def to_metadata(self) -> dict[str, str]:
-        return {_BIAS_KEY: self.model_dump_json()}
-
-
-def _read(kind: type[Record], model: onnx.ModelProto, key: str) -> Record | None:
-    text = next((entry.value for entry in model.metadata_props if entry.key == key), None)
-    try:
-        return None if text is None else kind.model_validate_json(text)
-    except ValidationError as error:
-        subject, fault = f"The model's metadata entry {key!r}", error.errors()[0]
-        if fault["loc"] == ("version",):
-            check_version(subject, fault["input"], kind.model_fields["version"].default)
-        raise InputError(f"{subject} is damaged. Quantize again.") from error
+    steps: dict[str, _Scale]  # by layer
 
 
 def expose_quantized(builder: Builder, original: Program) -> tuple[Program, IntegerIO]:
@@ -95,22 +91,17 @@ def expose_quantized(builder: Builder, original: Program) -> tuple[Program, Inte
     Each float input must have one Q, and each computed float output must come from a DQ.
     """
     interface = copy.deepcopy(original.proto)
-    inputs, outputs = (
-        {v.name for v in side} for side in (interface.graph.input, interface.graph.output)
-    )
-    entries = {
-        n.input[0]: n
-        for n in builder.nodes
-        if n.op_type == "QuantizeLinear" and n.input[0] in inputs
-    }
-    exits = {
-        n.output[0]: n
-        for n in builder.nodes
-        if n.op_type == "DequantizeLinear" and n.output[0] in outputs
-    }
+    inputs = {value.name for value in interface.graph.input}
+    outputs = {value.name for value in interface.graph.output}
+    entries, exits = {}, {}
+    for node in builder.nodes:
+        if node.op_type == "QuantizeLinear" and node.input[0] in inputs:
+            entries[node.input[0]] = node
+        elif node.op_type == "DequantizeLinear" and node.output[0] in outputs:
+            exits[node.output[0]] = node
     ports = {name: _port(builder, node) for name, node in (entries | exits).items()}
 
-    # The codes take each port's name. Its float value gets another, and goes if nothing reads it.
+    # The integers take each port's name. Its float value gets another, and goes if unread.
     names = {name: builder.names.fresh("f") for name in ports}
     names |= {node.output[0]: name for name, node in entries.items()}
     twins = {}
@@ -119,11 +110,8 @@ def expose_quantized(builder: Builder, original: Program) -> tuple[Program, Inte
             twins[name] = names[node.input[0]]
     rename(builder.nodes, names)
     for node in entries.values():
-        node.op_type, node.input[0], node.output[0] = (
-            "DequantizeLinear",
-            node.output[0],
-            node.input[0],
-        )
+        node.op_type = "DequantizeLinear"
+        node.input[0], node.output[0] = node.output[0], node.input[0]
     for name, source in twins.items():
         builder.op("Identity", source, out=name)
 
