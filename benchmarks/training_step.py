@@ -3,6 +3,7 @@
 import statistics
 import time
 
+import numpy as np
 import torch
 from torch.nn import functional
 
@@ -12,8 +13,8 @@ from onnxq.graph.builder import attributes
 from onnxq.job import build
 from onnxq.options.commands import FinetuneOptions
 from onnxq.train.fake_quantization import FakeQuantGraph
-from onnxq.train.parameters import Rates
-from onnxq.train.qat import QatTrainer
+from onnxq.train.objective import TrainingBatch
+from onnxq.train.qat import QatTrainer, starting_point
 
 REPEATS = 9
 RATE = 1e-5
@@ -49,25 +50,27 @@ OPS = {
 
 
 class TorchTwin:
-    """The simulation's nodes, with torch's fused learnable quantizers in place of onnxq's."""
+    """onnxq's fake-quantized graph, with torch's fused learnable quantizers in place of its own."""
 
     def __init__(self, trainer):
-        setting = trainer.setting(trainer.start())
-        self.model = model = FakeQuantGraph(trainer.lowered.graph, trainer.placement, setting)
-        self.output, self.parameters = trainer.objective.outputs[0], []
+        values = trainer.values(trainer.start())
+        self.model = model = FakeQuantGraph(
+            trainer.origin.model.lowered.graph, trainer.origin.model.placement, values
+        )
+        self.output, self.parameters = trainer.run.objective.outputs[0], []
         self.known = {name: torch.tensor(v) for name, v in model.builder.constants.items()}
-        self.known |= {model.biases[name]: self.learned(v) for name, v in setting.biases.items()}
+        self.known |= {model.biases[name]: self.learned(v) for name, v in values.biases.items()}
         self.activations = {
-            model.activations[quantizer][0].step: (self.learned([blend.lower.scale]), blend.lower)
-            for quantizer, blend in setting.quantizers.items()
+            model.activations[quantizer][0].scale: (self.learned([blend.lower.scale]), blend.lower)
+            for quantizer, blend in values.quantizers.items()
         }
         self.weights = {}
-        for name, weight in setting.weights.items():
-            lattice, layer = trainer.lattices[name], trainer.learners[name].form.layer
-            low, high = (int(bound.flat[0]) for bound in lattice.bounds())
-            steps, axis = self.learned(lattice.scales.reshape(-1)), layer.view_order[1] - 1
-            zeros = torch.zeros(len(steps))
-            self.weights[model.weights[name]] = self.learned(weight), steps, zeros, axis, low, high
+        for name, weight in values.weights.items():
+            qparams, layer = trainer.layers[name].qparams, trainer.layers[name].layer
+            low, high = (int(bound.flat[0]) for bound in qparams.bounds())
+            scales, axis = self.learned(qparams.scales.reshape(-1)), layer.view_order[1] - 1
+            zeros = torch.zeros(len(scales))
+            self.weights[model.weights[name]] = self.learned(weight), scales, zeros, axis, low, high
         self.makers = {node.output[0]: node for node in model.builder.nodes}
         self.optimizer = torch.optim.Adam(self.parameters, RATE)
 
@@ -81,13 +84,13 @@ class TorchTwin:
         if name in self.weights:
             known[name] = torch._fake_quantize_learnable_per_channel_affine(*self.weights[name])
         elif fused := self.model.overrides.get(name):
-            source, (step, qparams) = (
+            source, (scale, qparams) = (
                 self.value(fused.inputs[0], known),
                 self.activations[fused.inputs[1]],
             )
             zero = torch.tensor([float(qparams.zero_point)])
             known[name] = torch._fake_quantize_learnable_per_tensor_affine(
-                source, step, zero, qparams.spec.lowest, qparams.spec.highest
+                source, scale, zero, qparams.spec.lowest, qparams.spec.highest
             )
         else:
             node = self.makers[name]
@@ -105,22 +108,28 @@ class TorchTwin:
         return logits.detach().numpy()
 
 
+def joined(batches):
+    """One batch of all the samples, which torch takes at once."""
+
+    def rows(tables):
+        return {name: np.concatenate([table[name] for table in tables]) for name in tables[0]}
+
+    feed, expected = rows([b.feed for b in batches]), rows([b.expected for b in batches])
+    labels = None if batches[0].labels is None else np.concatenate([b.labels for b in batches])
+    return TrainingBatch(feed, labels, sum(b.count for b in batches), expected=expected)
+
+
 def step_seconds(folder, data, batch_size):
     """The median CPU times of onnxq and torch, taken in turns, on samples that are already read."""
     torch.set_num_threads(1)  # its idle threads spin, which would count against it
     given = {"weight_bits": 4, "activation_bits": 4, "effort": "fast", "max_samples": 32}
     options = FinetuneOptions.checked({"data": folder / data, **given})
     conversion = start_conversion(folder / "model.onnx", options, training=True)
-    objective, samples = (
-        plan_course(conversion, options).objective,
-        conversion.seen.take(batch_size),
-    )
-    start = build(conversion.job, conversion.choices.plan)
-    trainer = QatTrainer.of(conversion.job, start, objective, Rates(RATE, 0.9, 0.0))
-    batches, (whole,) = (
-        list(objective.batches(samples, trainer.piece)),
-        objective.batches(samples, batch_size),
-    )
+    run, samples = plan_course(conversion, options), conversion.seen.take(batch_size)
+    objective, fitted = run.objective, build(conversion.job, conversion.choices.plan)
+    trainer = QatTrainer(run, starting_point(run, fitted), RATE)
+    batches = list(objective.batches(samples))
+    whole = joined(batches)
     if objective.labelled:
         targets = torch.tensor(whole.labels.reshape(-1)).long()
     else:

@@ -21,7 +21,7 @@ from onnxq.job import build
 from onnxq.options.commands import FinetuneOptions
 from onnxq.options.config import resolve
 from onnxq.train.checkpoint import Score, Validator
-from onnxq.train.loop import train
+from onnxq.train.loop import run_phase
 
 
 def finetune(
@@ -44,14 +44,14 @@ def finetune(
     job, choices = conversion.job, conversion.choices
     course = plan_course(conversion, chosen, checkpoint)
     start = fitted_start(checkpoint, lambda: build(job, choices.plan))
-    trainer = first_trainer(job, start, course, chosen)
+    trainer = first_trainer(course, start)
     score = partial(held_back_score, conversion, course.objective)
     first = checkpoint.kept("first_score", Score, lambda: score(start))
-    watch = Validator(trainer.quantization, score, first)
-    end = train(trainer, course, chosen.epochs * course.steps_per_epoch, "Training", watch)
+    watch = Validator(trainer.model_of, score, first)
+    end = run_phase(trainer, course, chosen.epochs * course.steps_per_epoch, "Training", watch)
 
     def ending() -> Ending:
-        kept = trainer.quantization(end.best) if end.best else start
+        kept = trainer.model_of(end.best) if end.best else start
         return Ending(kept, choices, trainer.notes(), trainer.can_learn)
 
     kind = partial(Trained, lr=trainer.lr)

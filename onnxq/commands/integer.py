@@ -25,7 +25,6 @@ from onnxq.options.commands import FORM_OPTIONS, FinetuneOptions
 from onnxq.progress import announce
 from onnxq.train.checkpoint import Score, Validator
 from onnxq.train.integer.frames import NOTHING_SEEN, blank_state, check_layers, frame_of
-from onnxq.train.integer.state import RATE_FRACTION
 from onnxq.train.integer.state_file import (
     STATE_FILE,
     STEP_FILE,
@@ -35,9 +34,9 @@ from onnxq.train.integer.state_file import (
     is_untrained,
 )
 from onnxq.train.integer.step import LARGEST_BATCH, build_step
-from onnxq.train.integer.trainer import IntegerFooting, IntegerTrainer, first_footing, run_state
-from onnxq.train.loop import TrainingRun, train
-from onnxq.train.parameters import Rates
+from onnxq.train.integer.trainer import IntegerTrainer, integer_start, run_state
+from onnxq.train.loop import TrainingRun, run_phase
+from onnxq.train.qat import StartingPoint
 
 
 def finetune_in_integers(model: ModelSource, options: FinetuneOptions) -> Trained:
@@ -85,27 +84,24 @@ def _train(model: ModelSource, options: FinetuneOptions) -> Trained:
     course = plan_course(conversion, options, checkpoint)
     if course.objective.labelled:
         refuse_ignored(course.data)
-    rates = Rates(options.lr, options.momentum, options.weight_decay)
-    start = fitted_start(
-        checkpoint, lambda: build(_trainable(conversion, course, rates), choices.plan)
-    )
+    start = fitted_start(checkpoint, lambda: build(_trainable(conversion, course), choices.plan))
     score = partial(held_back_score, conversion, course.objective)
     first = checkpoint.kept("first_score", Score, lambda: score(start))
 
     announce("Building the training step")
     footing = checkpoint.kept(
-        "footing",
-        IntegerFooting,
-        lambda: first_footing(job, start, course, rates, _recipe(model, conversion)),
+        "origin",
+        StartingPoint,
+        lambda: integer_start(course, start, _recipe(model, conversion)),
     )
-    trainer = IntegerTrainer(job, footing, course.objective)
-    watch = Validator(trainer.quantization, score, first)
-    end = train(trainer, course, options.epochs * course.steps_per_epoch, "Training", watch)
+    trainer = IntegerTrainer(course, footing)
+    watch = Validator(trainer.model_of, score, first)
+    end = run_phase(trainer, course, options.epochs * course.steps_per_epoch, "Training", watch)
 
     def ending() -> Ending:
-        return Ending(trainer.quantization(end.best) if end.best else start, choices)
+        return Ending(trainer.model_of(end.best) if end.best else start, choices)
 
-    kind = partial(Trained, lr=int(end.state["state.learning_rate"]) / 2**RATE_FRACTION)
+    kind = partial(Trained, lr=trainer.lr)
     result = deliver_trained(kind, conversion, course, start, first, [end], ending)
     if (folder := options.export_step) is None:
         return result
@@ -114,7 +110,7 @@ def _train(model: ModelSource, options: FinetuneOptions) -> Trained:
     return replace(result, notes=(*result.notes, note))
 
 
-def _trainable(conversion: Conversion, course: TrainingRun, rates: Rates) -> Job:
+def _trainable(conversion: Conversion, course: TrainingRun) -> Job:
     """The job, without its survey if lowering by that adds a node that the step cannot train.
 
     A step on blank numbers names an op that has no rule, before any time goes into fitting.
@@ -123,7 +119,11 @@ def _trainable(conversion: Conversion, course: TrainingRun, rates: Rates) -> Job
     def tried(job: Job) -> Job:
         frame = frame_of(job, conversion.choices.plan)
         build_step(
-            frame, blank_state(frame) | run_state(rates, 0), job.example, course.objective, {}
+            frame,
+            blank_state(frame) | run_state(course.options, 0),
+            job.example,
+            course.objective,
+            {},
         )
         return job
 

@@ -40,8 +40,8 @@ from onnxq.train.checkpoint import (
 from onnxq.train.integer.frames import NOTHING_SEEN, frame_of, with_operands
 from onnxq.train.integer.state import Frame, quantization_of
 from onnxq.train.integer.state_file import SEAL, Recipe, checksum
-from onnxq.train.integer.trainer import IntegerFooting
 from onnxq.train.objective import LossSpec
+from onnxq.train.qat import StartingPoint
 from onnxq.train.stored import Kind, typed
 
 STATE_NOTE = (
@@ -198,7 +198,7 @@ class _Migrated(Checkpoint):
             return -np.inf, abs(found.loss - (old.best_score or old.scores[-1]).loss)
         return super().rank(phase, start, score)
 
-    def position(
+    def progress(
         self, phase: str, like: State, steps: int, watch: Validator | None
     ) -> PhaseProgress | None:
         if (old := self._old.phases.get(phase)) is None:
@@ -215,13 +215,13 @@ class _Migrated(Checkpoint):
         if watch and check:
             then = round(check * old.step / len(old.scores))
             at = replace(
-                watch.judged(replace(at, step=then, state=best)), step=old.step, state=state
+                watch.validated(replace(at, step=then, state=best)), step=old.step, state=state
             )
             if _falls_short(self, at.scores[0]):
                 self._begin_again(f"had a loss of {at.scores[0].loss:.4g} on the new fit")
                 return None
         if watch and old.step == steps and steps not in at.checks:
-            at = watch.judged(at)
+            at = watch.validated(at)
         self.put(phase, at)
         return at
 
@@ -245,29 +245,29 @@ class _Migrated(Checkpoint):
 
     def _as_then(self, value: Any) -> Any:
         method = self._old.method
-        if isinstance(value, IntegerFooting):
+        if isinstance(value, StartingPoint) and "state.checksum" in value.state:
             return self._integer_footing(value)
         if not isinstance(value, LossSpec):
             return value
         if value.loss == "kl+mse" and not method.logits_as_values:
             powers = {name: p for name, p in value.powers.items() if name != value.outputs[0]}
             value = replace(value, loss="kl", powers=powers)
-        finest = min(value.finest_logit_step, method.finest_logit_step)
-        return replace(value, finest_logit_step=finest, emphasis={})
+        finest = min(value.logit_scale, method.finest_logit_step)
+        return replace(value, logit_scale=finest, emphasis={})
 
-    def _integer_footing(self, today: IntegerFooting) -> IntegerFooting:
+    def _integer_footing(self, today: StartingPoint) -> StartingPoint:
         """An integer state holds all of its numbers, so the best one can take the fit's place."""
         old, first = self._old.phases.get(_LAST_PHASE), self.stored("first_score", Score)
         worth_it = old and old.best_score and old.best_score.beats(first, first)
-        state = self._named(_LAST_PHASE, today.start, best=True)
-        if not (worth_it and state) or self._state(_LAST_PHASE, today.start, best=True):
+        state = self._named(_LAST_PHASE, today.state, best=True)
+        if not (worth_it and state) or self._state(_LAST_PHASE, today.state, best=True):
             return today
         with reading(self._file):
             recipe = FirstRecipe.model_validate_json(state["state.recipe"].tobytes())
             if (frame := _frame_then(self._job, recipe)) is None:
                 return today
             model = quantization_of(frame, state)
-        return IntegerFooting.at(model, today.scales, recipe.today().sealed(state, frame))
+        return StartingPoint(model, today.stats, recipe.today().sealed(state, frame))
 
     def _state(self, phase: str, like: State, best: bool) -> State | None:
         """None unless it has the shapes of `like`, and the numbers that its integer step holds."""

@@ -37,16 +37,22 @@ from onnxq.plan.allocator import allocate
 from onnxq.plan.budget import Budget
 from onnxq.plan.defaults import Choices
 from onnxq.spec.model import QuantizedModel
+from onnxq.train import TUNING
 from onnxq.train.checkpoint import Checkpoint, Score, State, Validator
-from onnxq.train.fractional import WIDTHS, AnnealingTrainer, FractionalTrainer
-from onnxq.train.ladders import Ladders, Rungs
-from onnxq.train.loop import train
+from onnxq.train.fractional import (
+    WIDTHS,
+    AnnealingTrainer,
+    FractionalTrainer,
+    QParamsByWidth,
+    SearchedWidth,
+    SearchSpace,
+    qparams_by_width,
+)
+from onnxq.train.loop import run_phase
 from onnxq.train.objective import Objective
-from onnxq.train.qat import Footing, QatTrainer
-from onnxq.train.widths import LASTING_SHARE, SearchedWidth, SearchSpace
+from onnxq.train.qat import QatTrainer, StartingPoint, starting_point
 
 Model = TypeVar("Model", bound=QuantizedModel)
-_SEARCHING_SHARE = 3  # one epoch in three
 _FRACTIONAL_KEY, _FRACTIONAL_VERSION = "onnxq.fractional", 1
 
 
@@ -83,7 +89,7 @@ def search(
         raise InputError("A search needs a budget: --average-bits, --size or --bitops.")
     conversion, checkpoint = begin_run(model, chosen, _fractional_outputs(chosen.save_fractional))
     job, course, kept = conversion.job, plan_course(conversion, chosen, checkpoint), checkpoint.kept
-    share = kept("lasting_share", float, lambda: LASTING_SHARE)
+    share = kept("lasting_share", float, lambda: TUNING.lasting_share)
 
     @cache
     def fit() -> tuple[Allocation, Built]:
@@ -93,8 +99,8 @@ def search(
     allocation = kept("allocation", Allocation, lambda: fit()[0])
     start = fitted_start(checkpoint, lambda: fit()[1])
     dials = _dials(conversion, allocation.choices, allocation.budget, share)
-    base = first_trainer(job, start, course, chosen)
-    ladders = Ladders.of(base, kept("rungs", Rungs, lambda: Rungs.of(base, dials, start.fisher)))
+    base = first_trainer(course, start)
+    by_width = kept("by_width", QParamsByWidth, lambda: qparams_by_width(base, dials, start.fisher))
     per_epoch = course.steps_per_epoch
     searching, gliding, settling = kept(
         "steps", tuple[int, int, int], lambda: _phase_steps(chosen.epochs, per_epoch)
@@ -102,27 +108,27 @@ def search(
     score = partial(_score, conversion, course.objective, allocation.budget)
     first = kept("first_score", Score, lambda: score(start))
 
-    searcher = FractionalTrainer(ladders, dials, searching)
-    found = train(searcher, course, searching, "Searching widths", later=gliding + settling)
+    searcher = FractionalTrainer(base, dials, by_width, searching)
+    found = run_phase(searcher, course, searching, "Searching widths", later=gliding + settling)
     if chosen.save_fractional:
         _save_fractional(searcher, found.state, chosen.save_fractional)
 
     rounded = kept(
         "rounded", Choices, lambda: _rounded(conversion, searcher, found.state, allocation)
     )
-    glider = AnnealingTrainer(
-        searcher, found.state, replace(dials, plan=rounded.plan).start(), gliding
+    glider = AnnealingTrainer(searcher, found.state, dials.widths_in(rounded.plan), gliding)
+    glided = run_phase(
+        glider, course, gliding, "Rounding widths", earlier=searching, later=settling
     )
-    glided = train(glider, course, gliding, "Rounding widths", earlier=searching, later=settling)
 
     choices, trainer = _last_trainer(
         searcher, glided.state, rounded, allocation.choices, score, checkpoint
     )
-    watch = Validator(trainer.quantization, score, first)
-    end = train(trainer, course, settling, "Training", watch, earlier=searching + gliding)
+    watch = Validator(trainer.model_of, score, first)
+    end = run_phase(trainer, course, settling, "Training", watch, earlier=searching + gliding)
 
     def ending() -> Ending:
-        final = trainer.quantization(end.best) if end.best else start
+        final = trainer.model_of(end.best) if end.best else start
         own = choices if end.best else allocation.choices
         notes = trainer.notes()
         if own.plan != rounded.plan:
@@ -144,7 +150,7 @@ def search(
 
 def _phase_steps(epochs: int, per_epoch: int) -> tuple[int, int, int]:
     """Of searching, rounding and training. The first and the last get a whole epoch at least."""
-    searching = max(epochs // _SEARCHING_SHARE, 1) * per_epoch
+    searching = max(epochs // TUNING.searching_epochs, 1) * per_epoch
     left = max(epochs * per_epoch - searching, per_epoch)
     gliding = min(searching // 2, left - per_epoch)
     return searching, gliding, left - gliding
@@ -162,25 +168,22 @@ def _dials(conversion: Conversion, choices: Choices, budget: Budget, share: floa
     return SearchSpace(dials, choices.plan, budget, share)
 
 
-def _layers_on(dials: SearchSpace, side: str) -> frozenset[str]:
-    return frozenset(dial.layer for dial in dials.dials if dial.side == side)
-
-
 def _rounded(
     conversion: Conversion, searcher: FractionalTrainer, state: State, first: Allocation
 ) -> Choices:
-    dials, layers = searcher.dials, find_layers(conversion.job.graph)
+    dials, layers = searcher.space, find_layers(conversion.job.graph)
     losses = dials.rounding_losses(state[WIDTHS], first.losses)
     given = replace(
         first.choices,
-        open_weights=_layers_on(dials, "weight_bits"),
-        open_inputs=_layers_on(dials, "input_bits"),
+        open_weights=frozenset(dials.layers("weight_bits")),
+        open_inputs=frozenset(dials.layers("input_bits")),
     )
     choices = allocate(layers, given, dials.budget, losses)
     opened = replace(conversion, choices=given)
 
     def carried(trial: Choices) -> QuantizedModel:
-        return searcher.at_whole_widths(state, trial.plan).first_model()
+        trainer = replace(searcher.base, origin=searcher.at_whole_widths(state, trial.plan))
+        return trainer.model_of(trainer.start())
 
     return _within_budget(opened, Allocation(choices, dials.budget, losses), carried)[0].choices
 
@@ -197,29 +200,22 @@ def _last_trainer(
 
     With few samples, a fit may be better than training, and the allocator better than the search.
     """
-    base = searcher.ladders.base
+    base = searcher.base
 
-    def offers() -> Iterator[tuple[Choices, QatTrainer]]:
+    def offers() -> Iterator[tuple[Choices, StartingPoint]]:
         yield rounded, searcher.at_whole_widths(state, rounded.plan)
-        yield first, base
+        yield first, base.origin
         if rounded.plan != first.plan:
-            fitted = build(base.job, rounded.plan)
-            yield rounded, QatTrainer.of(base.job, fitted, base.objective, base.rates)
+            yield rounded, starting_point(base.run, build(base.run.job, rounded.plan))
 
-    def rank(offer: tuple[Choices, QatTrainer]) -> tuple[float, ...]:
-        trainer = offer[1]
-        return checkpoint.rank(
-            "Training", trainer.start(), lambda s: score(trainer.quantization(s))
-        )
+    def rank(offer: tuple[Choices, StartingPoint]) -> tuple[float, ...]:
+        trainer = replace(base, origin=offer[1])
+        return checkpoint.rank("Training", trainer.start(), lambda s: score(trainer.model_of(s)))
 
-    if checkpoint.holds("last_footing"):  # and so a state that counts from it
-        footing = checkpoint.stored("last_footing", Footing)
-        trainer = QatTrainer.on(base.job, footing, base.objective, base.rates)
-        return checkpoint.stored("last_choices", Choices), trainer
-    choices, trainer = min(offers(), key=rank)
-    checkpoint.keep("last_choices", choices)
-    checkpoint.keep("last_footing", trainer.footing)
-    return choices, trainer
+    choices, origin = checkpoint.kept(
+        "last_origin", tuple[Choices, StartingPoint], lambda: min(offers(), key=rank)
+    )
+    return choices, replace(base, origin=origin)
 
 
 def _within_budget(
@@ -256,8 +252,8 @@ def _fractional_outputs(path: Path | None) -> list[Output]:
 
 
 def _save_fractional(searcher: FractionalTrainer, state: State, path: Path) -> None:
-    job = searcher.ladders.base.job
-    record = {"version": _FRACTIONAL_VERSION, "layers": searcher.dials.by_layer(state[WIDTHS])}
+    job = searcher.base.run.job
+    record = {"version": _FRACTIONAL_VERSION, "layers": searcher.space.by_layer(state[WIDTHS])}
     metadata = {**job.metadata, _FRACTIONAL_KEY: json.dumps(record)}
     with staged(path) as draft:
-        save_model(searcher.as_it_stands(state), job.original, draft, metadata)
+        save_model(searcher.fractional_graph(state), job.original, draft, metadata)

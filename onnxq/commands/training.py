@@ -2,8 +2,10 @@
 
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import partial
+
+import numpy as np
 
 from onnxq.backends.onnx.writer import emit
 from onnxq.calibrate.samples import Samples, example_feed, float_shapes
@@ -28,6 +30,7 @@ from onnxq.plan.guard import OutputCheck
 from onnxq.progress import announce
 from onnxq.runtime.session import RuntimeFailure, Session
 from onnxq.spec.model import QuantizedModel
+from onnxq.train import TUNING
 from onnxq.train.checkpoint import (
     VERSION,
     Checkpoint,
@@ -38,8 +41,7 @@ from onnxq.train.checkpoint import (
 )
 from onnxq.train.loop import TrainingRun
 from onnxq.train.objective import LossSpec, Objective, Teacher
-from onnxq.train.parameters import Rates
-from onnxq.train.qat import Footing, QatTrainer, with_rate
+from onnxq.train.qat import QatTrainer, StartingPoint, measure_lr, starting_point
 from onnxq.train.stored import StoredGraph, StoredModel
 from onnxq.verify.compare import Subject
 from onnxq.verify.equivalence import Reference
@@ -48,7 +50,7 @@ from onnxq.verify.fidelity import real_rows
 _TALLIED = 4096  # samples: a few for each of a thousand classes
 
 
-def check_task(objective: Objective, data: Dataset, piece: int, new_task: bool) -> None:
+def check_task(objective: Objective, data: Dataset, new_task: bool) -> None:
     """Refuse labels that would teach nothing, or undo what the model knows."""
     if all((labels == IGNORED).all() for labels in _labels(data)):
         raise LabelError(
@@ -58,7 +60,7 @@ def check_task(objective: Objective, data: Dataset, piece: int, new_task: bool) 
     if new_task:
         return
     tally, name = LabelTally(), objective.outputs[0]
-    for batch in objective.teacher.batches(data.take(_TALLIED), piece, (name,)):
+    for batch in objective.teacher.batches(data.take(_TALLIED), (name,)):
         assert objective.classes and batch.labels is not None
         scores = real_rows(batch.expected[name], batch)
         if (top := objective.classes.top(scores)).size == batch.labels.size:
@@ -77,10 +79,6 @@ def refuse_ignored(data: Dataset) -> None:
 
 def _labels(data: Dataset) -> Iterator[Array]:
     return (part.labels for part in data.parts if part.labels is not None)
-
-
-_LARGEST_BATCH, _SMALLEST_BATCH = 64, 8
-_FEWEST_STEPS = 32  # in an epoch, where the data allows
 
 
 @dataclass(frozen=True)
@@ -174,14 +172,14 @@ def plan_course(
     conversion: Conversion, options: TrainingOptions, checkpoint: Checkpoint | None = None
 ) -> TrainingRun:
     job, data, checkpoint = conversion.job, conversion.seen, checkpoint or Checkpoint()
-    usual = min(max(len(data) // _FEWEST_STEPS, _SMALLEST_BATCH), _LARGEST_BATCH)
+    usual = int(np.clip(len(data) // TUNING.steps_per_epoch, *TUNING.batch_sizes))
     batch_size = checkpoint.kept("batch_size", int, lambda: options.batch_size or usual)
     teacher = Teacher(job)
     aim = checkpoint.kept("aim", LossSpec, lambda: LossSpec.of(options.loss, job, data, teacher))
     objective = Objective(**vars(aim), teacher=teacher)
     if objective.labelled and not checkpoint.resumed:
-        check_task(objective, data, piece_size(conversion), options.new_task)
-    return TrainingRun(data, objective, batch_size, options.seed, checkpoint)
+        check_task(objective, data, options.new_task)
+    return TrainingRun(job, options, data, objective, batch_size, checkpoint)
 
 
 def fitted_start(checkpoint: Checkpoint, fit: Callable[[], Built]) -> Built:
@@ -201,14 +199,10 @@ def fitted_start(checkpoint: Checkpoint, fit: Callable[[], Built]) -> Built:
     return Built(model.lowered, model.placement, model.encodings, errors, kept.gains)
 
 
-def first_trainer(
-    job: Job, start: QuantizedModel, course: TrainingRun, options: TrainingOptions
-) -> QatTrainer:
-    kept, rates = course.checkpoint.kept, Rates(options.lr, options.momentum, options.weight_decay)
-    footing = kept("footing", Footing, lambda: Footing.of(job, start, course.objective))
-    trainer = QatTrainer.on(job, footing, course.objective, rates)
-    lr = kept("lr", float, lambda: with_rate(trainer, course).lr)
-    return replace(trainer, rates=replace(rates, lr=lr))
+def first_trainer(run: TrainingRun, fitted: QuantizedModel) -> QatTrainer:
+    origin = run.checkpoint.kept("origin", StartingPoint, lambda: starting_point(run, fitted))
+    lr = run.checkpoint.kept("lr", float, lambda: run.options.lr or measure_lr(run, origin))
+    return QatTrainer(run, origin, lr)
 
 
 def piece_size(conversion: Conversion) -> int:
@@ -227,7 +221,7 @@ def held_back_score(
         session = Session(model, arena=True)
     except RuntimeFailure:
         return Score(math.inf)
-    for batch in objective.batches(conversion.judging, piece_size(conversion)):
+    for batch in objective.batches(conversion.judging):
         try:
             got, labels = session.run(batch.feed), batch.labels
         except RuntimeFailure:  # a diverged run's steps can be past a kernel's range

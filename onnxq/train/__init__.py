@@ -1,1 +1,51 @@
-"""Training a quantized model: its weights, its clip bounds and its widths."""
+"""Quantization-aware training, in float or in integers, and the search for bit widths.
+
+`run.train` is the stage's entry point.
+"""
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class TrainTuning:
+    # The default batch size gives an epoch this many steps, within these limits.
+    steps_per_epoch: int = 32
+    batch_sizes: tuple[int, int] = (8, 64)
+    warm_up: float = 0.05  # the share of the steps over which the learning rate rises
+    most_validations: int = 10  # in a phase
+
+    # The default learning rate is a share of the one at which a step moves the outputs as far as
+    # their targets are. Without labels, most of that distance is noise that no step removes.
+    lr_share_with_labels: float = 0.6
+    lr_share_without_labels: float = 0.35
+    highest_lr: float = 0.02
+    lr_samples: int = 64  # of the trial step
+    # Gains and ranges are few and see every sample, so they take longer steps than weights. An
+    # offset moves all of a channel's outputs the same way, and takes shorter ones.
+    gain_lr_factor: float = 2.0
+    range_lr_factor: float = 3.0
+    offset_lr_factor: float = 0.7
+    # Runs are short, and after drift the gradient changes fast. So Adam soon forgets its size, and
+    # a share of each step follows the newest gradient, where momentum alone would overshoot.
+    adam_beta2: float = 0.95
+    newest_gradient_share: float = 0.3
+
+    # Without labels, a weight starts within this share of its rounding interval. The fit rounded
+    # it to imitate the float model, so a few noisy steps must not undo that.
+    distilling_leeway: float = 0.5
+    finest_logit_scale: float = 1 / 16  # with labels, so that small logits have room to grow
+    uneven_channels: float = 100.0  # the ratio of powers past which small channels are weighted up
+    mean_samples: int = 64  # that a layer's mean input is measured on
+    mean_patches: int = 2048  # drawn from those
+
+    searching_epochs: int = 3  # one epoch in this many searches bit widths
+    # Training makes up for much of the weights' rounding, which is the same in every sample, and
+    # for none of an input's. So a search counts only this share of what narrow weights lose.
+    lasting_share: float = 0.5
+    # A blend has finer levels than either of its bit widths. Weights that lean on those must learn
+    # again at whole ones, so a short search moves only as far as it takes to decide close calls.
+    least_bits_per_step: float = 0.003
+    least_bits_per_search: float = 0.4
+
+
+TUNING = TrainTuning()

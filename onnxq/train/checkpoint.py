@@ -21,7 +21,7 @@ _AFRESH = "Delete it, or give --checkpoint another file, to start afresh."
 
 @dataclass(frozen=True)
 class Score:
-    """A written model on the held-back samples."""
+    """A written model on the held-out samples."""
 
     loss: float
     top1: float | None = None  # percent, where labels are learned
@@ -43,14 +43,14 @@ class PhaseProgress:
 
 @dataclass(frozen=True)
 class Validator:
-    """How a state is judged: as the model that it becomes, on the held-back samples."""
+    """Scores a state as the model that it becomes, and keeps the best."""
 
-    quantization: Callable[[State], QuantizedModel]
+    model_of: Callable[[State], QuantizedModel]
     score: Callable[[QuantizedModel], Score]
     first: Score  # of the model that training began with
 
-    def judged(self, at: PhaseProgress) -> PhaseProgress:
-        score = self.score(self.quantization(at.state))
+    def validated(self, at: PhaseProgress) -> PhaseProgress:
+        score = self.score(self.model_of(at.state))
         at = replace(at, scores=(*at.scores, score), checks=(*at.checks, at.step))
         if score.beats(at.best_score or self.first, self.first):
             return replace(at, best=at.state, best_score=score)
@@ -99,8 +99,8 @@ class Checkpoint:
         self.keep(name, value := make())
         return value
 
-    def position(
-        self, phase: str, like: State, steps: int, watch: Validator | None
+    def progress(
+        self, phase: str, like: State, steps: int, validator: Validator | None
     ) -> PhaseProgress | None:
         """Where the phase stood. Its arrays must have the names, types and shapes of `like`."""
         if phase not in self.record.phases:
@@ -117,12 +117,12 @@ class Checkpoint:
         """Of the trainers that a phase may begin with, the one of the lowest rank is taken."""
         return (score(start).loss,)
 
-    def put(self, phase: str, position: PhaseProgress) -> None:
+    def put(self, phase: str, at: PhaseProgress) -> None:
         if self.path:
-            self.record.phases[phase], self._unsaved = plain(position), True
+            self.record.phases[phase], self._unsaved = plain(at), True
 
-    def save(self, phase: str, position: PhaseProgress) -> None:
-        self.put(phase, position)
+    def save(self, phase: str, at: PhaseProgress) -> None:
+        self.put(phase, at)
         self.flush()
 
     def flush(self) -> None:

@@ -1,13 +1,15 @@
-"""The quantized model in float arithmetic, with every number that trains as an input."""
+"""Fake quantization: the quantized model in float arithmetic, and the gradients of its loss."""
 
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
+from typing import NamedTuple
 
 import numpy as np
+import onnx
 import onnx_graphsurgeon as gs
 
 from onnxq.autodiff import Backprop, Call, CustomGradient, Tensor
-from onnxq.calibrate.samples import Samples
 from onnxq.graph.builder import Builder, Operand, tensor_info
 from onnxq.graph.edit import nodes_inside, variables
 from onnxq.graph.interface import Array
@@ -16,78 +18,77 @@ from onnxq.graph.ops import Kernel, op_of
 from onnxq.numerics.qparams import QParams
 from onnxq.place.kernels import value_readers
 from onnxq.spec.model import Placement, Quantizer
-from onnxq.train.objective import LossNodes, Objective, TrainingBatch
+from onnxq.train.loop import TrainingRun
+from onnxq.train.objective import LossNodes, TrainingBatch
 
 
 @dataclass(frozen=True)
 class Blend:
-    """The quantizer (1 − share) × lower + share × upper. Without `upper`, just the one grid."""
+    """The quantizer (1 − share) × lower + share × upper. Without `upper`, just `lower`."""
 
     lower: QParams
     upper: QParams | None = None
     share: float = 0.0
 
+    @property
+    def qparams(self) -> list[QParams]:
+        return [self.lower, self.upper] if self.upper else [self.lower]
+
 
 @dataclass(frozen=True)
 class FakeQuantValues:
-    """Real values, already on their grids."""
+    """The numbers that train. Weights and biases are real values, already rounded."""
 
     weights: Mapping[str, Array]
     biases: Mapping[str, Array]
     quantizers: Mapping[Quantizer, Blend]
 
 
-@dataclass(frozen=True)
-class GridInputs:
-    step: str  # the gradient here is that of the step's logarithm, with both bounds moving along
+class _QParamsInputs(NamedTuple):
+    scale: str  # its gradient is that of the scale's logarithm, with both bounds moving along
     low: str
     high: str
 
-    def feed(self, qparams: QParams) -> dict[str, Array]:
-        step = np.float32(qparams.scale)
-        low, high = qparams.dequantize(np.array([qparams.spec.lowest, qparams.spec.highest]))
-        return {self.step: np.array(step), self.low: np.array(low), self.high: np.array(high)}
-
 
 class FakeQuantGraph:
-    """Written for the layers, biases and blends of `like`, and fed any setting of that form."""
+    """Takes the numbers that train as inputs, for any values of the same form as `like`."""
 
     def __init__(
         self,
         graph: gs.Graph,
         placement: Placement,
         like: FakeQuantValues,
-        given: Collection[str] = (),
+        declared: Sequence[onnx.ValueInfoProto] = (),
     ) -> None:
-        """The tensors in `given` are fed, and not computed."""
+        """The tensors in `declared` are fed, and not computed."""
         self.builder, self._placement = Builder.beside(graph), placement
-        fresh = self.builder.names.fresh
+        fresh, blends = self.builder.names.fresh, like.quantizers.items()
         self.weights = {name: fresh("weight") for name in like.weights}
         self.biases = {name: fresh("bias") for name in like.biases}
-        self.shares = {
-            quantizer: fresh("share") for quantizer, blend in like.quantizers.items() if blend.upper
-        }
+        self.shares = {quantizer: fresh("share") for quantizer, blend in blends if blend.upper}
         self.activations = {
-            quantizer: [
-                GridInputs(fresh("step"), fresh("low"), fresh("high"))
-                for _ in range(2 if blend.upper else 1)
-            ]
-            for quantizer, blend in like.quantizers.items()
+            quantizer: [_QParamsInputs(*map(fresh, ("step", "low", "high"))) for _ in blend.qparams]
+            for quantizer, blend in blends
         }
+        numbers = self.feed(like).items()
+        self.inputs = [*declared, *(tensor_info(n, np.float32, v.shape) for n, v in numbers)]
         self.overrides: dict[str, CustomGradient] = {}
         self._returned = {tensor.name for tensor in graph.outputs}
         self._branches: dict[tuple[str, Quantizer], str] = {}
+        given = {value.name for value in declared}
         for node in graph.nodes:
             if not all(tensor.name in given for tensor in variables(node.outputs)):
                 self._write(node)
 
-    def feed(self, setting: FakeQuantValues) -> dict[str, Array]:
-        feed = {self.weights[name]: values for name, values in setting.weights.items()}
-        feed |= {self.biases[name]: values for name, values in setting.biases.items()}
-        for quantizer, blend in setting.quantizers.items():
-            feed |= self.activations[quantizer][0].feed(blend.lower)
+    def feed(self, values: FakeQuantValues) -> dict[str, Array]:
+        feed = {self.weights[name]: weight for name, weight in values.weights.items()}
+        feed |= {self.biases[name]: bias for name, bias in values.biases.items()}
+        for quantizer, blend in values.quantizers.items():
+            for names, qparams in zip(self.activations[quantizer], blend.qparams, strict=True):
+                ends = qparams.dequantize(np.array([qparams.spec.lowest, qparams.spec.highest]))
+                numbers = (np.array(number, np.float32) for number in (qparams.scale, *ends))
+                feed |= zip(names, numbers, strict=True)
             if blend.upper:
-                feed |= self.activations[quantizer][1].feed(blend.upper)
                 feed[self.shares[quantizer]] = np.array(blend.share, np.float32)
         return feed
 
@@ -100,26 +101,26 @@ class FakeQuantGraph:
             inputs[layer.slot] = self.weights.get(layer.name, inputs[layer.slot])
             if layer.name in self.biases:
                 inputs[2:] = [self.biases[layer.name]]
-        self._define_nested_weights(node)
-        rounded = {
-            tensor.name: self.builder.names.fresh("raw")
-            for tensor in node.outputs
-            if self._rounds(node, tensor)
-        }
+        for inner in nodes_inside(node):  # a body reads its weights from outside
+            for layer in all_layers_of(inner, nested=True):
+                if layer.name in self.weights:
+                    self.builder.substitutes[inner.name, layer.slot] = self.weights[layer.name]
+        fresh = self.builder.names.fresh
+        rounded = {t.name: fresh("raw") for t in node.outputs if self._rounds(node, t)}
         if node.op == "Relu" and rounded:  # the quantizer's own clip does its work
             (name,) = rounded
-            self._quantize(str(inputs[0]), self._placement.quantized[name], name, rectified=True)
+            self._quantize(str(inputs[0]), self._placement.quantized[name], name, relu=True)
             return
         self.builder.copy(node, inputs, [rounded.get(t.name, t.name) for t in node.outputs])
         for name, raw in rounded.items():
             self._quantize(raw, self._placement.quantized[name], name)
 
     def _rounds(self, node: gs.Node, tensor: gs.Tensor) -> bool:
-        """Whether a coded output must be rounded here: not if it is already, or will be next."""
+        """Whether a quantized output is rounded here: not if it is already, or will be next."""
         quantized, reads = self._placement.quantized, self._placement.reads
         if (quantizer := quantized.get(tensor.name)) is None:
             return False
-        moves = op_of(node).kernel is Kernel.MOVES and node.op != "Resize"
+        moves = op_of(node).kernel is Kernel.MOVES and node.op != "Resize"  # which interpolates
         if moves and reads.get(node.name, {}).get(0) is quantizer:
             return False
         return tensor.name in self._returned or not all(
@@ -137,39 +138,26 @@ class FakeQuantGraph:
             self._quantize(name, quantizer, self._branches[name, quantizer])
         return self._branches[name, quantizer]
 
-    def _quantize(
-        self, source: str, quantizer: Quantizer, out: str, rectified: bool = False
-    ) -> None:
+    def _quantize(self, source: str, quantizer: Quantizer, out: str, relu: bool = False) -> None:
         if quantizer not in self.shares:
-            self._round(source, self.activations[quantizer][0], rectified, out)
+            self._round(source, self.activations[quantizer][0], relu, out)
             return
-        lower, upper = (
-            self._round(source, qparams, rectified) for qparams in self.activations[quantizer]
-        )
+        lower, upper = (self._round(source, names, relu) for names in self.activations[quantizer])
         moved = self.builder.op("Mul", self.builder.op("Sub", upper, lower), self.shares[quantizer])
         self.builder.op("Add", lower, moved, out=out)
 
-    def _round(self, source: str, qparams: GridInputs, rectified: bool, out: str = "") -> str:
+    def _round(self, source: str, qparams: _QParamsInputs, relu: bool, out: str = "") -> str:
         op = self.builder.op
-        clipped = op("Clip", source, np.float32(0) if rectified else qparams.low, qparams.high)
-        out = op("Mul", op("Round", op("Div", clipped, qparams.step)), qparams.step, out=out)
-        self.overrides[out] = CustomGradient(
-            [source, qparams.step], lambda c: _gradient(c, clipped)
-        )
+        clipped = op("Clip", source, np.float32(0) if relu else qparams.low, qparams.high)
+        out = op("Mul", op("Round", op("Div", clipped, qparams.scale)), qparams.scale, out=out)
+        self.overrides[out] = CustomGradient([source, qparams.scale], partial(_lsq, clipped))
         return out
 
-    def _define_nested_weights(self, node: gs.Node) -> None:
-        """A body reads its weights from outside."""
-        for inner in nodes_inside(node):
-            for layer in all_layers_of(inner, nested=True):
-                if layer.name in self.weights:
-                    self.builder.substitutes[inner.name, layer.slot] = self.weights[layer.name]
 
+def _lsq(clipped_name: str, c: Call) -> Tensor:
+    """The straight-through estimator for x, and LSQ (Esser et al. 2020) for the scale.
 
-def _gradient(c: Call, clipped_name: str) -> Tensor:
-    """Straight through where x was not clipped. The step learns as in LSQ (Esser et al. 2020).
-
-    dy/d(log step) is y − x inside the bounds, and y outside.
+    dy/d(log scale) is y − x inside the bounds, and y outside.
     """
     clipped = Tensor(c.y.builder, clipped_name)
     passed = c.g * c.inputs[0].equals(clipped)
@@ -183,40 +171,33 @@ def _dot(first: Tensor, second: Tensor) -> Tensor:
 
 @dataclass(frozen=True)
 class LossGradients:
-    """Gradients summed over the samples. What no gradient reaches is left out."""
+    """Summed over the samples. What no gradient reaches is left out."""
 
+    at: FakeQuantValues
     loss: float  # the mean
     weights: dict[str, Array]
     biases: dict[str, Array]
-    log_steps: dict[Quantizer, float]
+    log_scales: dict[Quantizer, float]
     shares: dict[Quantizer, float]
+
+    def of_ranges(self, quantizers: Iterable[Quantizer]) -> Array:
+        return np.array([self.log_scales.get(quantizer, 0.0) for quantizer in quantizers])
 
 
 class BackwardPass:
     def __init__(
-        self,
-        graph: gs.Graph,
-        placement: Placement,
-        like: FakeQuantValues,
-        objective: Objective,
-        samples: Samples,
+        self, run: TrainingRun, graph: gs.Graph, placement: Placement, like: FakeQuantValues
     ) -> None:
-        given = {value.name for value in samples.declared}
-        self._model = model = FakeQuantGraph(graph, placement, like, given)
-        self._loss = LossNodes.write(model.builder, objective)
-        numbers = [tensor_info(name, np.float32, v.shape) for name, v in model.feed(like).items()]
-        steps = [
-            qparams.step
-            for quantizer, activations in model.activations.items()
-            if not quantizer.gate
-            for qparams in activations
-        ]
+        self._model = model = FakeQuantGraph(graph, placement, like, run.job.samples.declared)
+        self._loss = LossNodes(model.builder, run.objective)
+        learned = (each for quantizer, each in model.activations.items() if not quantizer.gate)
+        scales = [names.scale for each in learned for names in each]
         self._backprop = Backprop(
             model.builder,
-            [*samples.declared, *numbers, *self._loss.inputs],
+            [*model.inputs, *self._loss.inputs],
             [self._loss.total],
-            [*model.weights.values(), *model.biases.values(), *steps, *model.shares.values()],
-            objective.outputs,
+            [*model.weights.values(), *model.biases.values(), *scales, *model.shares.values()],
+            run.objective.outputs,
             overrides=model.overrides,
             arena=True,
         )
@@ -227,29 +208,26 @@ class BackwardPass:
         ops = self._backprop.blocked
         return {layer: ops[name] for layer, name in self._model.weights.items() if name in ops}
 
-    def find(self, setting: FakeQuantValues, batches: Iterable[TrainingBatch]) -> LossGradients:
-        model, numbers = self._model, self._model.feed(setting)
-        totals: dict[str, Array] = {}
+    def run(self, values: FakeQuantValues, batches: Iterable[TrainingBatch]) -> LossGradients:
+        model, numbers = self._model, self._model.feed(values)
+        sums: dict[str, Array] = {}
         loss, count = 0.0, 0.0
         for batch in batches:
             feed = batch.feed | numbers | self._loss.feed(batch)
             gradients, outputs = self._backprop.run(feed, {self._loss.total: np.ones(())})
-            totals |= {n: totals[n] + g if n in totals else g for n, g in gradients.items()}
+            sums |= {name: sums[name] + g if name in sums else g for name, g in gradients.items()}
             loss += self._loss.objective.measure(outputs, batch)
             count += self._loss.objective.weight(batch)
-        totals = {name: total for name, total in totals.items() if np.isfinite(total).all()}
+        sums = {name: total for name, total in sums.items() if np.isfinite(total).all()}
         return LossGradients(
+            values,
             loss / (count or 1),
-            {layer: totals[name] for layer, name in model.weights.items() if name in totals},
-            {layer: totals[name] for layer, name in model.biases.items() if name in totals},
+            {layer: sums[name] for layer, name in model.weights.items() if name in sums},
+            {layer: sums[name] for layer, name in model.biases.items() if name in sums},
             {
-                quantizer: sum(float(totals[qparams.step]) for qparams in activations)
-                for quantizer, activations in model.activations.items()
-                if all(qparams.step in totals for qparams in activations)
+                quantizer: sum(float(sums[names.scale]) for names in each)
+                for quantizer, each in model.activations.items()
+                if all(names.scale in sums for names in each)
             },
-            {
-                quantizer: float(totals[name])
-                for quantizer, name in model.shares.items()
-                if name in totals
-            },
+            {key: float(sums[name]) for key, name in model.shares.items() if name in sums},
         )

@@ -1,20 +1,27 @@
-"""Training at real-valued widths (FracBits, Yang and Jin 2021), and going on at whole ones."""
+"""Training at real-valued bit widths under a budget: FracBits (Yang and Jin 2021)."""
 
-from collections.abc import Iterable
+from bisect import bisect_right
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property
+from typing import NamedTuple
 
 import numpy as np
 
 from onnxq.calibrate.samples import float_shapes
-from onnxq.fit.layers import LayerForm
+from onnxq.calibrate.sensitivity import Fisher
+from onnxq.calibrate.statistics import observe
 from onnxq.graph.builder import Builder
 from onnxq.graph.interface import Array
 from onnxq.numerics.qparams import QParams
-from onnxq.numerics.weights import WeightQParams
+from onnxq.numerics.ranges import search_qparams
+from onnxq.numerics.weights import choose_weight_qparams
 from onnxq.place.quantizers import place
-from onnxq.spec.model import Quantizer
-from onnxq.spec.plan import Plan
+from onnxq.plan.allocator import Losses
+from onnxq.plan.budget import Budget
+from onnxq.spec.model import Encodings, Placement, QuantizedModel, Quantizer
+from onnxq.spec.plan import Plan, WeightBits, bits_per_weight, mean_bits
+from onnxq.train import TUNING
 from onnxq.train.checkpoint import State
 from onnxq.train.fake_quantization import (
     BackwardPass,
@@ -23,207 +30,335 @@ from onnxq.train.fake_quantization import (
     FakeQuantValues,
     LossGradients,
 )
-from onnxq.train.ladders import Ladders
 from onnxq.train.objective import TrainingBatch
-from onnxq.train.parameters import RANGES, grown, learn, moments, real_bias, with_moments
-from onnxq.train.qat import QatTrainer
-from onnxq.train.widths import Between, SearchedWidth, SearchSpace, between
+from onnxq.train.parameters import RANGES, TrainableLayer, adam_step, grown, moments, with_moments
+from onnxq.train.qat import QatTrainer, StartingPoint
 
-WIDTHS = "widths"  # in a state
-# A blend has finer levels than either of its widths. Weights that lean on those must learn again at
-# whole widths, so a short run moves its widths only as far as it takes to decide the close calls.
-_SLOWEST_RATE, _LEAST_TRAVEL = 0.003, 0.4  # bits in a step, and in the whole search
+WIDTHS, _ANNEALED = "widths", "glided"  # in a state: the searched ones, and the steps of annealing
+WEIGHTS, INPUT = "weight_bits", "input_bits"  # the sides of a layer, as a plan names them
+_HALVINGS = 40
+_PRICE_REACH = 1e6  # how far the price is sought, to either side of the gradients' own size
+
+
+class SearchedWidth(NamedTuple):
+    layer: str
+    side: str
+
+
+class Between(NamedTuple):
+    """The bit width (1 − share) × lower + share × upper."""
+
+    lower: int
+    upper: int
+    share: float
+
+
+def between(width: float, allowed: tuple[int, ...]) -> Between:
+    """The two neighbouring allowed bit widths. At the widest, they are it and the one below."""
+    above = min(bisect_right(allowed, width), len(allowed) - 1)
+    lower, upper = allowed[above - 1], allowed[above]
+    return Between(lower, upper, (width - lower) / (upper - lower))
+
+
+@dataclass(frozen=True)
+class SearchSpace:
+    """`widths` is always an array with a value for each of `searched`. The rest is as in `plan`."""
+
+    searched: tuple[SearchedWidth, ...]
+    plan: Plan
+    budget: Budget
+    lasting_share: float = 1.0  # of the loss that narrow weights cause, beside narrow inputs
+
+    def layers(self, side: str) -> list[str]:
+        return [each.layer for each in self.searched if each.side == side]
+
+    def allowed(self, side: str) -> tuple[int, ...]:
+        return self.budget.widths if side == WEIGHTS else self.budget.input_widths
+
+    def widths_in(self, plan: Plan) -> Array:
+        return np.array([mean_bits(getattr(plan[n], side)) for n, side in self.searched], float)
+
+    def by_layer(self, widths: Array) -> dict[str, dict[str, float]]:
+        layers: dict[str, dict[str, float]] = {}
+        for (name, side), width in zip(self.searched, widths.tolist(), strict=True):
+            layers.setdefault(name, {})[side] = width
+        return {name: layers[name] for name in self.plan if name in layers}
+
+    def cost(self, widths: Array) -> float:
+        found = self.by_layer(widths)
+        costs = (self.budget.cost(name, *self._both(name, found)) for name in self.budget.counts)
+        return self.budget.overhead + sum(costs)
+
+    def bit_costs(self, widths: Array) -> Array:
+        """What one more bit would cost for each, up to a common factor."""
+        found, costs = self.by_layer(widths), []
+        for name, side in self.searched:
+            weight_bits, input_bits = self._both(name, found)
+            other = input_bits if side == WEIGHTS else weight_bits
+            costs.append(self.budget.counts[name] * (other if self.budget.kind == "bitops" else 1))
+        return np.maximum(np.array(costs, np.float64), 1)
+
+    def moved(self, widths: Array, mean: Array, size: Array, lr: float) -> Array:
+        """One step down loss + price × cost, at the least price that keeps the budget.
+
+        That is the step for the penalty κ × max(cost − budget, 0) with κ large enough, so κ needs
+        no tuning. `mean` and `size` are the moments of the loss's gradient.
+        """
+        shares = np.where([each.side == WEIGHTS for each in self.searched], self.lasting_share, 1)
+        mean, size = shares * mean, shares * size
+        costs, free = self.bit_costs(widths), size > 0
+        narrowest, widest = ([self.allowed(s)[end] for _, s in self.searched] for end in (0, -1))
+
+        def at(price: float) -> Array:
+            uphill = (mean + price * costs) / np.where(free, size + price * costs, 1)
+            return np.clip(widths - lr * uphill * free, narrowest, widest)
+
+        if not free.any() or self.cost(at(0)) <= self.budget.limit:
+            return at(0)
+        low, high = size.sum() / costs.sum() * np.array([1 / _PRICE_REACH, _PRICE_REACH])
+        for _ in range(_HALVINGS):
+            middle = np.sqrt(low * high)
+            fits = self.cost(at(middle)) <= self.budget.limit
+            low, high = (low, middle) if fits else (middle, high)
+        return at(high)
+
+    def rounding_losses(self, widths: Array, measured: Losses) -> Losses:
+        """What the allocator needs to round the bit widths.
+
+        Where the search has settled, one more bit gains just what it costs, and each bit divides a
+        quantizer's noise by four. A blend has less noise than its bit width suggests, so many
+        settle near a half. The losses that were `measured` before training decide those: the result
+        is the geometric mean of the two estimates.
+        """
+        known, costs = {WEIGHTS: measured.weights, INPUT: measured.inputs}, self.bit_costs(widths)
+        sides: dict[str, dict[str, dict[int, float]]] = {WEIGHTS: {}, INPUT: {}}
+        for (name, side), width, cost in zip(self.searched, widths, costs, strict=True):
+            sides[side][name] = {
+                bits: np.sqrt(cost * 4 ** (width - bits) * max(known[side][name][bits], 0))
+                for bits in self.allowed(side)
+            }
+        return replace(measured, weights=sides[WEIGHTS], inputs=sides[INPUT])
+
+    def _both(self, name: str, found: Mapping[str, Mapping[str, float]]) -> list[float]:
+        own, entry = found.get(name, {}), self.plan[name]
+        return [own.get(side) or mean_bits(getattr(entry, side)) for side in (WEIGHTS, INPUT)]
+
+
+@dataclass(frozen=True)
+class QParamsByWidth:
+    """For each searched layer, and then for each bit width that it may get."""
+
+    weight_scales: Mapping[str, Mapping[int, Array]]
+    inputs: Mapping[str, Mapping[int, QParams]]
+
+
+def qparams_by_width(base: QatTrainer, space: SearchSpace, fisher: Fisher) -> QParamsByWidth:
+    job, graph = base.run.job, base.origin.model.lowered.graph
+    tensors = {name: base.layers[name].layer.input for name in space.layers(INPUT)}
+    histograms = observe(graph, job.samples, [*tensors.values()], fisher.of, [], False).histograms
+
+    def scales(name: str, bits: int) -> Array:
+        layer, widths = base.layers[name], np.full((1, 1, 1), bits, np.uint8)
+        latent = base.origin.state[layer.keys[0]]
+        return choose_weight_qparams(latent, widths, layer.form.rules).scales
+
+    def qparams(name: str, bits: int) -> QParams:
+        spec = job.scheme.target.activations.with_bits(bits)
+        return search_qparams(histograms[tensors[name].name], spec, job.scheme.scale_form)
+
+    return QParamsByWidth(
+        {
+            n: {bits: scales(n, bits) for bits in space.allowed(WEIGHTS)}
+            for n in space.layers(WEIGHTS)
+        },
+        {n: {bits: qparams(n, bits) for bits in space.allowed(INPUT)} for n in tensors},
+    )
 
 
 @dataclass(frozen=True)
 class FractionalTrainer:
-    ladders: Ladders
-    dials: SearchSpace
+    """Each searched quantizer is a blend of its two neighbouring bit widths."""
+
+    base: QatTrainer
+    space: SearchSpace
+    by_width: QParamsByWidth
     steps: int  # of the search
 
-    @property
-    def piece(self) -> int:
-        return self.ladders.base.piece
+    @cached_property
+    def inputs(self) -> dict[str, Quantizer]:
+        """A quantizer of its own for each layer whose input is narrow or searched."""
+        return {
+            name: Quantizer((self.base.layers[name].layer.input,), spec)
+            for name, spec in self.base.origin.model.lowered.input_specs.items()
+            if name in self.by_width.inputs or spec.narrow
+        }
 
     @cached_property
-    def quantizers(self) -> list[Quantizer]:
-        return self.ladders.placement.quantizers
+    def placement(self) -> Placement:
+        """Only layers read a narrow quantizer, so `inputs` stands in for all of those."""
+        fitted = self.base.origin.model.placement
+        reads = {
+            name: {slot: each for slot, each in operands.items() if not each.spec.narrow}
+            for name, operands in fitted.reads.items()
+        }
+        quantized = {name: each for name, each in fitted.quantized.items() if not each.spec.narrow}
+        return Placement(reads | {name: {0: own} for name, own in self.inputs.items()}, quantized)
 
     @cached_property
-    def finder(self) -> BackwardPass:
-        base, like = self.ladders.base, self.setting(self.start())[0]
-        graph, samples = base.lowered.graph, base.job.samples
-        return BackwardPass(graph, self.ladders.placement, like, base.objective, samples)
+    def backward(self) -> BackwardPass:
+        graph, like = self.base.origin.model.lowered.graph, self.values(self.start())[0]
+        return BackwardPass(self.base.run, graph, self.placement, like)
 
     def start(self) -> State:
-        own = {RANGES: np.zeros(len(self.quantizers), np.float32), WIDTHS: self.dials.start()}
-        return with_moments(self.ladders.base.first | own)
+        ranges = np.zeros(len(self.placement.quantizers), np.float32)
+        own = {RANGES: ranges, WIDTHS: self.space.widths_in(self.space.plan)}
+        return with_moments(self.base.origin.state | own)
 
     def step(
         self, state: State, batches: Iterable[TrainingBatch], lr_factor: float
     ) -> tuple[State, float]:
-        base, (setting, gaps) = self.ladders.base, self.setting(state)
-        slopes, blends = self.finder.find(setting, batches), self._blends(state)
-        gradient = [
-            self._share_slope(d, slopes, gaps) / (b.upper - b.lower) for d, b in blends.items()
+        (values, gaps), blends = self.values(state), self._blends(state)
+        found, options = self.backward.run(values, batches), self.base.run.options
+        widths = [
+            self._share_gradient(searched, found, gaps) / (blend.upper - blend.lower)
+            for searched, blend in blends.items()
         ]
-        widest = {dial.layer: b.upper for dial, b in blends.items() if dial.side == "weight_bits"}
-        layers = [
-            (each, self.ladders.weights(n, widest.get(n))[1]) for n, each in base.learners.items()
-        ]
-        others = {WIDTHS: np.array(gradient)}
-        state = learn(
-            state, layers, self.quantizers, setting, slopes, base.rates, lr_factor * base.lr, others
-        )
-        mean, size = moments(state, WIDTHS, base.rates.momentum)
-        rate = lr_factor * max(_SLOWEST_RATE, _LEAST_TRAVEL / self.steps)
-        state[WIDTHS] = self.dials.moved(state[WIDTHS], mean, size, rate)
-        return state, slopes.loss
+        others = {RANGES: found.of_ranges(self.placement.quantizers), WIDTHS: np.array(widths)}
+        widest = {name: blend.upper for (name, side), blend in blends.items() if side == WEIGHTS}
+        layers = [self.layer_at(name, widest.get(name)) for name in self.base.layers]
+        state = adam_step(state, layers, found, others, lr_factor * self.base.lr, options)
+        mean, size = moments(state, WIDTHS, options.momentum)
+        lr = lr_factor * max(TUNING.least_bits_per_step, TUNING.least_bits_per_search / self.steps)
+        return state | {WIDTHS: self.space.moved(state[WIDTHS], mean, size, lr)}, found.loss
 
-    def setting(self, state: State) -> tuple[FakeQuantValues, dict[str, Array]]:
-        """And for each searched layer, its weights at the upper width less those at the lower."""
+    def values(self, state: State) -> tuple[FakeQuantValues, dict[str, Array]]:
+        """And for each searched layer, its upper weights less its lower ones."""
         blends, weights, biases, gaps = self._blends(state), {}, {}, {}
-        for name in self.ladders.base.learners:
-            blend = blends.get(SearchedWidth(name, "weight_bits"))
-            weight, bias = self._layer_at(state, name, blend.lower if blend else None)
+        for name, layer in self.base.layers.items():
+            blend = blends.get(SearchedWidth(name, WEIGHTS))
+            weight, bias = self.layer_at(name, blend.lower if blend else None).fake_quantized(state)
             if blend:
-                upper_weight, upper_bias = self._layer_at(state, name, blend.upper)
+                upper_weight, upper_bias = self.layer_at(name, blend.upper).fake_quantized(state)
                 gaps[name] = upper_weight - weight
                 weight = weight + blend.share * gaps[name]
                 bias = bias + blend.share * (upper_bias - bias)
             weights[name] = weight
-            if self.ladders.base.learners[name].fitted.bias is not None:
+            if layer.biased:
                 biases[name] = bias
-        quantizers = {
-            quantizer: Blend(qparams) for quantizer, qparams in self._shared_grids(state).items()
-        }
-        for name, quantizer in self.ladders.inputs.items():
-            if blend := blends.get(SearchedWidth(name, "input_bits")):
-                lower, upper = (self._input_at(state, name, bits) for bits in blend[:2])
+        quantizers = {key: Blend(qparams) for key, qparams in self._shared_qparams(state).items()}
+        for name, quantizer in self.inputs.items():
+            if blend := blends.get(SearchedWidth(name, INPUT)):
+                lower, upper = (self.input_at(state, name, bits) for bits in blend[:2])
                 quantizers[quantizer] = Blend(lower, upper, blend.share)
             else:
-                quantizers[quantizer] = Blend(self._input_at(state, name, quantizer.spec.bits))
+                quantizers[quantizer] = Blend(self.input_at(state, name, quantizer.spec.bits))
         return FakeQuantValues(weights, biases, quantizers), gaps
 
-    def as_it_stands(self, state: State) -> Builder:
-        """The model at fractional widths, in float arithmetic."""
-        setting, _ = self.setting(state)
-        model = FakeQuantGraph(self.ladders.base.lowered.graph, self.ladders.placement, setting)
-        model.builder.constants |= model.feed(setting)
+    def layer_at(self, name: str, bits: WeightBits | None) -> TrainableLayer:
+        """None stands for the fitted bit widths. The bias is real: the input has no one scale."""
+        own = self.base.layers[name].reading(None)
+        if (by_weight := bits_per_weight(own.layer, bits)) is None:
+            return own
+        fitted = own.qparams
+        widths, scales = own.layer.rows(by_weight)[..., :1], fitted.scales
+        for width in np.unique(widths[widths != fitted.bits]).tolist():
+            changed = (widths == width) & (fitted.bits != width)
+            scales = np.where(changed, self.by_width.weight_scales[name][width], scales)
+        qparams = own.form.rules.qparams(scales, widths, fitted.strides)
+        return replace(own, form=replace(own.form, bits=by_weight), qparams=qparams)
+
+    def input_at(self, state: State, name: str, bits: int) -> QParams:
+        model, own = self.base.origin.model, self.inputs[name]
+        fitted = model.encodings.activations[model.placement.reads[name][0]]
+        qparams = fitted if bits == own.spec.bits else self.by_width.inputs[name][bits]
+        return self._grown(state, own, qparams)
+
+    def fractional_graph(self, state: State) -> Builder:
+        """The model as it stands, in float arithmetic."""
+        values, _ = self.values(state)
+        model = FakeQuantGraph(self.base.origin.model.lowered.graph, self.placement, values)
+        model.builder.constants |= model.feed(values)
         return model.builder
 
-    def at_whole_widths(self, state: State, plan: Plan) -> QatTrainer:
-        """A trainer that goes on from `state`. `plan` differs from the first only at the dials."""
-        base, job = self.ladders.base, self.ladders.base.job
-        whole = {dial: getattr(plan[dial.layer], dial.side) for dial in self.dials.dials}
-        chosen = {
-            n: self.ladders.weights(n, whole.get(SearchedWidth(n, "weight_bits")))
-            for n in base.learners
-        }
+    def at_whole_widths(self, state: State, plan: Plan) -> StartingPoint:
+        """To go on from `state`. `plan` differs from the first only where it was searched."""
+        job, fitted = self.base.run.job, self.base.origin.model
+        weights, input_specs = dict(fitted.encodings.layers), dict(fitted.lowered.input_specs)
+        for name in self.space.layers(WEIGHTS):
+            own = self.layer_at(name, plan[name].weight_bits)
+            scales = own.qparams.scales.ravel()
+            weights[name] = replace(weights[name], scales=scales, bits=own.form.bits)
+        for name in self.space.layers(INPUT):
+            input_specs[name] = input_specs[name].with_bits(int(plan[name].input_bits or 0))
+        specs = fitted.lowered.weight_specs.items()
         lowered = replace(
-            base.lowered,
-            weight_bits={name: form.bits for name, (form, _) in chosen.items()},
-            weight_specs={
-                name: form.rules.spec.with_bits(int(form.bits.max()))
-                for name, (form, _) in chosen.items()
-            },
-            input_specs={
-                name: spec.with_bits(whole.get(SearchedWidth(name, "input_bits"), spec.bits))
-                for name, spec in base.lowered.input_specs.items()
-            },
+            fitted.lowered,
+            weight_specs={n: spec.with_bits(int(weights[n].bits.max())) for n, spec in specs},
+            weight_bits={name: own.bits for name, own in weights.items()},
+            input_specs=input_specs,
         )
         shapes = float_shapes(lowered.graph, job.example)
-        placement = place(lowered.graph, lowered.input_specs, shapes, job.scheme)
-        activations = {
-            placement.reads[name][0]: self._input_at(state, name, lowered.input_specs[name].bits)
-            for name in reversed(list(self.ladders.inputs))
+        placement = place(lowered.graph, input_specs, shapes, job.scheme)
+        # Where layers come to share a quantizer, the first one's qparams hold.
+        own_inputs = {
+            placement.reads[name][0]: self.input_at(state, name, input_specs[name].bits)
+            for name in reversed(self.inputs)
         }
-        shared = {
-            _names(quantizer): qparams for quantizer, qparams in self._shared_grids(state).items()
-        }
-        wide = (
-            quantizer
-            for quantizer in placement.quantizers
-            if not quantizer.spec.narrow and _names(quantizer) in shared
-        )
-        activations |= {quantizer: shared[_names(quantizer)] for quantizer in wide}
-        learners, lattices = {}, dict[str, WeightQParams]()
-        for name, (old, lattice) in chosen.items():
-            form = LayerForm.of(
-                old.layer, lowered, job.scheme, base.learners[name].form.input_scale
-            )
-            learners[name] = replace(base.learners[name], form=form)
-            lattices[name] = form.rules.qparams(lattice.scales, lattice.bits, lattice.strides)
-        return replace(
-            base,
-            lowered=lowered,
-            placement=placement,
-            learners=learners,
-            lattices=lattices,
-            activations={quantizer: activations[quantizer] for quantizer in placement.quantizers},
-            first={key: state[key] for key in base.first},
-        )
+        shared = {_identity(key): qparams for key, qparams in self._shared_qparams(state).items()}
+        activations = {q: shared.get(_identity(q)) or own_inputs[q] for q in placement.quantizers}
+        model = QuantizedModel(lowered, placement, Encodings(activations, weights))
+        parameters = {key: state[key] for key in self.base.origin.state}
+        return StartingPoint(model, self.base.origin.stats, parameters)
+
+    @cached_property
+    def _range_index(self) -> dict[Quantizer, int]:
+        return {quantizer: index for index, quantizer in enumerate(self.placement.quantizers)}
+
+    def _grown(self, state: State, quantizer: Quantizer, qparams: QParams) -> QParams:
+        log_factor = float(state[RANGES][self._range_index[quantizer]])
+        return grown(qparams, log_factor, self.base.run.job.scheme.scale_form)
+
+    def _shared_qparams(self, state: State) -> dict[Quantizer, QParams]:
+        """Of the quantizers that are not among `inputs`."""
+        fitted = self.base.origin.model.encodings.activations
+        return {q: self._grown(state, q, fitted[q]) for q in self._range_index if q in fitted}
 
     def _blends(self, state: State) -> dict[SearchedWidth, Between]:
-        named = self.dials.named(state[WIDTHS])
-        return {dial: between(width, self.dials.allowed(dial)) for dial, width in named.items()}
+        widths = zip(self.space.searched, state[WIDTHS].tolist(), strict=True)
+        return {each: between(width, self.space.allowed(each.side)) for each, width in widths}
 
-    def _layer_at(self, state: State, name: str, bits: int | None) -> tuple[Array, Array]:
-        encoded = self.ladders.base.learners[name].codes(state, *self.ladders.weights(name, bits))
-        layer = self.ladders.base.learners[name].form.layer
-        return encoded.weight(layer), real_bias(encoded, None)
-
-    def _input_at(self, state: State, name: str, bits: int) -> QParams:
-        growth = float(state[RANGES][self.quantizers.index(self.ladders.inputs[name])])
-        return grown(
-            self.ladders.qparams(name, bits), growth, self.ladders.base.job.scheme.scale_form
-        )
-
-    def _shared_grids(self, state: State) -> dict[Quantizer, QParams]:
-        base, growths = self.ladders.base, zip(self.quantizers, state[RANGES].tolist(), strict=True)
-        steps = base.job.scheme.scale_form
-        return {
-            s: grown(base.activations[s], by, steps) for s, by in growths if s in base.activations
-        }
-
-    def _share_slope(
-        self, dial: SearchedWidth, slopes: LossGradients, gaps: dict[str, Array]
+    def _share_gradient(
+        self, searched: SearchedWidth, found: LossGradients, gaps: Mapping[str, Array]
     ) -> float:
-        if dial.side == "input_bits":
-            return slopes.shares.get(self.ladders.inputs[dial.layer], 0.0)
-        if dial.layer not in slopes.weights:
+        if searched.side == INPUT:
+            return found.shares.get(self.inputs[searched.layer], 0.0)
+        if searched.layer not in found.weights:
             return 0.0
-        learner = self.ladders.base.learners[dial.layer]
-        return float(np.vdot(learner.centred(slopes)[0], learner.form.layer.rows(gaps[dial.layer])))
+        own = self.base.layers[searched.layer]
+        return float(np.vdot(own.centred(found)[0], own.layer.rows(gaps[searched.layer])))
 
 
-def _names(quantizer: Quantizer) -> tuple[str, ...]:
-    return tuple(tensor.name for tensor in quantizer.tensors)
-
-
-_TAKEN = "glided"  # in a state: the steps so far
+def _identity(quantizer: Quantizer) -> tuple[object, ...]:
+    """What stays the same when it is placed again."""
+    return quantizer.spec, *(tensor.name for tensor in quantizer.tensors)
 
 
 @dataclass(frozen=True)
 class AnnealingTrainer:
-    """A blend has finer levels than either of its widths. Taken away at once, they are missed."""
+    """Moves the bit widths evenly to whole ones, so that the weights can follow."""
 
     searcher: FractionalTrainer
     found: State
     goal: Array
     steps: int
 
-    @property
-    def piece(self) -> int:
-        return self.searcher.piece
-
     def start(self) -> State:
-        return self.found | {_TAKEN: np.zeros((), np.int64)}
+        return self.found | {_ANNEALED: np.zeros((), np.int64)}
 
     def step(
         self, state: State, batches: Iterable[TrainingBatch], lr_factor: float
     ) -> tuple[State, float]:
-        taken = np.array(state[_TAKEN] + 1)
+        taken = np.array(state[_ANNEALED] + 1)
         widths = self.goal + (1 - taken / self.steps) * (self.found[WIDTHS] - self.goal)
         state, loss = self.searcher.step(state | {WIDTHS: widths}, batches, lr_factor)
-        return state | {WIDTHS: widths, _TAKEN: taken}, loss
+        return state | {WIDTHS: widths, _ANNEALED: taken}, loss

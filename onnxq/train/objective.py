@@ -1,11 +1,10 @@
 """What training minimizes: the loss on labels, or the distance to the float model's outputs."""
 
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
-import onnx
 from scipy.special import log_softmax, logsumexp, softmax
 
 from onnxq.autodiff import Tensor
@@ -19,13 +18,12 @@ from onnxq.graph.outputs import pinned_tensors
 from onnxq.job import Job
 from onnxq.numerics.moments import ChannelMoments
 from onnxq.runtime.session import Session
+from onnxq.train import TUNING
 from onnxq.verify.fidelity import Classes, is_column, real_rows
 
-_UNEVEN = 100.0
 _FIRST_LOOK = 32  # samples
 # Half the mean squared error is what KL comes to where all classes are equally likely.
 _LOGIT_POWER = 2.0
-_FINEST_LOGIT_STEP = 1 / 16
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -36,22 +34,21 @@ class TrainingBatch(Batch):
 
 
 class Teacher:
-    """The float model."""
+    """The float model, which gives the targets of distillation."""
 
     def __init__(self, job: Job) -> None:
         if not job.samples.watched:
             raise InputError("No output depends on the model's layers, so nothing can be learned.")
         self._pinned = [tensor.name for tensor in pinned_tensors(job.graph)]
         self._program = as_program(job.graph, [*dict.fromkeys(job.samples.watched + self._pinned)])
-        self._session = Session(self._program, arena=True)
+        self._session, self._size = Session(self._program, arena=True), max(job.samples.counts)
 
-    def batches(
-        self, data: Dataset, piece: int, outputs: tuple[str, ...]
-    ) -> Iterator[TrainingBatch]:
+    def batches(self, data: Dataset, outputs: Sequence[str]) -> Iterator[TrainingBatch]:
+        """The samples in batches that are small enough to run at once."""
         if self._session.random:  # the draws must not depend on how many went before
             self._session = Session(self._program, arena=True)
         wanted = list(dict.fromkeys([*outputs, *self._pinned]))
-        for batch in data.batches(piece):
+        for batch in data.batches(self._size):
             got = self._session.run(batch.feed, wanted) if wanted else {}
             feed = batch.feed | {name: got[name] for name in self._pinned}
             expected = {name: got[name] for name in outputs}
@@ -67,20 +64,18 @@ class LossSpec:
     classes: Classes | None  # of the first of them, unless the loss is "mse"
     shape: tuple[int, ...]  # of the first of them, on some batch
     powers: Mapping[str, float]  # what each squared error counts as a share of
-    finest_logit_step: float  # of a grid on that first one, where labels will make it grow
+    logit_scale: float  # the least for a quantizer on that first one, which labels will make grow
     emphasis: Mapping[str, Array]  # on each channel of an output whose channels differ widely
 
     @classmethod
     def of(cls, loss: str, job: Job, data: Dataset, teacher: Teacher) -> "LossSpec":
         """The one that `--loss` names."""
         outputs = tuple(job.samples.watched)
-        seen = list(teacher.batches(data.take(_FIRST_LOOK), max(job.samples.counts), outputs))
+        seen = list(teacher.batches(data.take(_FIRST_LOOK), outputs))
         firsts = [real_rows(batch.expected[outputs[0]], batch) for batch in seen]
-        (lone,) = teacher.batches(data.take(1), 1, outputs)
-        classes = _steady_classes(
-            firsts, real_rows(lone.expected[outputs[0]], lone), seen[0].labels
-        )
-        if loss != "mse" and is_column(firsts[0], seen[0].labels):
+        (lone,), labels = teacher.batches(data.take(1), outputs), seen[0].labels
+        classes = _steady_classes([*firsts, real_rows(lone.expected[outputs[0]], lone)], labels)
+        if loss != "mse" and is_column(firsts[0], labels):
             raise InputError(
                 "The model gives one score per sample, as a binary classifier does, and training "
                 "on labels needs one for each class. Use --loss mse to learn the float outputs."
@@ -94,7 +89,8 @@ class LossSpec:
         if loss == "cross-entropy":
             assert classes is not None and classes.axis is not None
             data.check_labels(firsts[0].shape[classes.axis])
-            outputs, finest = outputs[:1], 0.0 if classes.probabilities else _FINEST_LOGIT_STEP
+            outputs = outputs[:1]
+            finest = 0.0 if classes.probabilities else TUNING.finest_logit_scale
         squared = outputs if loss == "mse" else outputs[1:]
         powers = {name: _power(batches[name]) for name in squared}
         powers |= {outputs[0]: _LOGIT_POWER} if loss == "kl+mse" else {}
@@ -111,8 +107,8 @@ class LossSpec:
 class Objective(LossSpec):
     teacher: Teacher
 
-    def batches(self, data: Dataset, piece: int) -> Iterator[TrainingBatch]:
-        return self.teacher.batches(data, piece, () if self.labelled else self.outputs)
+    def batches(self, data: Dataset) -> Iterator[TrainingBatch]:
+        return self.teacher.batches(data, () if self.labelled else self.outputs)
 
     def weight(self, batch: TrainingBatch) -> float:
         """The samples that `measure` sums over, less the share of their labels that is ignored."""
@@ -143,15 +139,15 @@ class Objective(LossSpec):
             return np.square(errors) * self.emphasis.get(name, 1) / self.powers[name]
 
 
-def _steady_classes(firsts: list[Array], lone: Array, labels: Array | None) -> Classes | None:
-    """The first batch's classes, if they are still there in the others and in a lone sample."""
+def _steady_classes(firsts: list[Array], labels: Array | None) -> Classes | None:
+    """The first batch's classes, if they are still there in all the others."""
     classes, shape = Classes.of(firsts[0], labels), firsts[0].shape
     if classes is None or classes.axis is None:
         return classes
     axis = classes.axis - len(shape)  # from the end, where a Squeeze of the batch axis leaves it
     steady = all(
         (values.ndim == len(shape) or axis == -1) and values.shape[axis:][:1] == (shape[axis],)
-        for values in [*firsts, lone]
+        for values in firsts
     )
     return classes if steady else None
 
@@ -160,7 +156,7 @@ def _resolved(loss: str, classes: Classes | None, firsts: list[Array], data: Dat
     if loss == "auto" and data.labelled:
         loss = "cross-entropy"
     if loss == "auto":
-        return _imitation([classes.last(values) for values in firsts]) if classes else "mse"
+        return _distillation_loss([classes.last(values) for values in firsts]) if classes else "mse"
     if loss == "cross-entropy" and not data.labelled:
         raise InputError(f"{data.origin} has no labels. Add them, or use --loss kl or mse.")
     if loss != "mse" and classes is None:
@@ -181,7 +177,7 @@ def _cross_entropies(values: Array, labels: Array, classes: Classes) -> Array:
     return np.where(counted, -logs[np.arange(labels.size), labels.reshape(-1) * counted], 0)
 
 
-def _imitation(batches: list[Array]) -> str:
+def _distillation_loss(batches: list[Array]) -> str:
     """Logits cannot be told from a row of measurements, which KL alone would let drift."""
     if (kind := output_kind(*batches)) is OutputKind.OTHER:
         return "mse"
@@ -199,7 +195,7 @@ def _emphasis(spec: OutputSpec, batches: list[Array]) -> Array | None:
     factors = _power(batches) / np.multiply(*moments.signal(spec.scores))
     axes = range(min(spec.axes, default=0), 0)
     shape = [batches[0].shape[axis] if axis in spec.axes else 1 for axis in axes]
-    return (1 + factors).reshape(shape) / 2 if factors.max() > _UNEVEN else None
+    return (1 + factors).reshape(shape) / 2 if factors.max() > TUNING.uneven_channels else None
 
 
 def _power(batches: list[Array]) -> float:
@@ -208,53 +204,41 @@ def _power(batches: list[Array]) -> float:
     return total / sum(values.size for values in finite) if total else 1.0
 
 
-@dataclass(frozen=True)
 class LossNodes:
-    """`total` has the gradient of `Objective.measure`.
+    """The loss as nodes of a graph. `total` has the gradient of `Objective.measure`.
 
     Rows that fill a fixed batch size repeat real samples, and share the weight with them.
     """
 
-    objective: Objective
-    total: str
-    chances: str | None  # the input that holds what the classes' probabilities should be
-    targets: dict[str, str]  # by output: the input that holds what its values should be
-    shares: dict[str, str]  # and the one that holds what each squared error counts for
-
-    @classmethod
-    def write(cls, builder: Builder, objective: Objective) -> "LossNodes":
-        chances = builder.names.fresh("chances") if objective.classes else None
-        targets = {name: builder.names.fresh("target") for name in objective.powers}
-        shares = {name: builder.names.fresh("share") for name in objective.powers}
-        terms = []
-        if chances:
+    def __init__(self, builder: Builder, objective: Objective) -> None:
+        self.objective, fresh, terms = objective, builder.names.fresh, []
+        # The inputs: what the classes' probabilities should be, and for each output what its
+        # values should be, and what each squared error counts for.
+        self._chances = fresh("chances") if objective.classes else None
+        self._targets = {name: fresh("target") for name in objective.powers}
+        self._shares = {name: fresh("share") for name in objective.powers}
+        names = [self._chances, *self._targets.values(), *self._shares.values()]
+        self.inputs = [tensor_info(name, np.float32) for name in names if name]
+        if self._chances:
             scores = Tensor(builder, objective.outputs[0])
-            terms.append(-_log_probabilities(scores, objective) * Tensor(builder, chances))
-        for name in objective.powers:
-            output, target, share = (
-                Tensor(builder, n) for n in (name, targets[name], shares[name])
-            )
-            errors = output.where(share > 0, 0) - target
+            terms.append(-_log_probabilities(scores, objective) * Tensor(builder, self._chances))
+        for name, target in self._targets.items():
+            share = Tensor(builder, self._shares[name])
+            errors = Tensor(builder, name).where(share > 0, 0) - Tensor(builder, target)
             terms.append(errors * errors * share)
-        sums = [term.sum().name for term in terms]
-        return cls(objective, builder.op("Sum", *sums), chances, targets, shares)
-
-    @property
-    def inputs(self) -> list[onnx.ValueInfoProto]:
-        names = [self.chances, *self.targets.values(), *self.shares.values()]
-        return [tensor_info(name, np.float32) for name in names if name]
+        self.total = builder.op("Sum", *(term.sum().name for term in terms))
 
     def feed(self, batch: TrainingBatch) -> dict[str, Array]:
         feed, count = {}, batch.count
-        if self.chances:
+        if self._chances:
             rows = _target_probabilities(self.objective, batch)
-            feed[self.chances] = rows * (count / max(len(rows), 1))
+            feed[self._chances] = rows * (count / max(len(rows), 1))
         for name, power in self.objective.powers.items():
             expected = batch.expected[name]
             finite = np.isfinite(expected)
-            feed[self.targets[name]] = np.where(finite, expected, 0)
+            feed[self._targets[name]] = np.where(finite, expected, 0)
             share = self.objective.emphasis.get(name, 1) * count / max(expected.size, 1) / power
-            feed[self.shares[name]] = finite * share
+            feed[self._shares[name]] = finite * share
         return {name: np.asarray(values, np.float32) for name, values in feed.items()}
 
 
@@ -275,10 +259,8 @@ def _target_probabilities(objective: Objective, batch: TrainingBatch) -> Array:
     axis = objective.classes.axis
     if objective.labelled:
         assert batch.labels is not None
-        labels = np.resize(
-            batch.labels, batch.labels.size * (batch.count + batch.padding) // batch.count
-        )
-        return labels[:, None] == np.arange(objective.shape[axis])
+        padded = batch.labels.size * (batch.count + batch.padding) // batch.count
+        return np.resize(batch.labels, padded)[:, None] == np.arange(objective.shape[axis])
     rows = objective.classes.last(batch.expected[objective.outputs[0]])
     rows = rows.reshape(-1, objective.shape[axis])
     return rows if objective.classes.probabilities else softmax(rows, axis=1)

@@ -1,11 +1,11 @@
-"""What every float trainer does to a model's layers and grids: read them off a state, and learn.
+"""The parameters that float training learns, and Adam's update of them.
 
-The layer computes exp(gain) × round(latent) · (x − centre) + offset. Measuring the input from its
-mean, and giving each channel a gain, restores the easy training that BatchNorm gave before it was
-folded: a weight that moves to another code leaves its channel's mean output where it was.
+A layer computes exp(gain) × round(latent) · (x − mean input) + offset. Centring the input, and
+giving each channel a gain, restores the easy training that BatchNorm gave before it was folded: a
+weight that rounds to another value leaves its channel's mean output where it was.
 """
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -23,100 +23,37 @@ from onnxq.fit.layers import LayerForm, quantized_weights
 from onnxq.graph.interface import Array
 from onnxq.graph.layers import Layer, find_layers
 from onnxq.numerics.qparams import SMALLEST_SCALE, QParams, ScaleForm
-from onnxq.numerics.weights import WeightQParams
-from onnxq.spec.model import Lowered, QuantizedWeights, Quantizer
+from onnxq.numerics.weights import WeightQParams, tie
+from onnxq.options.commands import TrainingOptions
+from onnxq.spec.model import Lowered, QuantizedWeights
+from onnxq.train import TUNING
 from onnxq.train.checkpoint import State
-from onnxq.train.fake_quantization import FakeQuantValues, LossGradients
+from onnxq.train.fake_quantization import LossGradients
 
-# Runs are short, and after drift the gradient changes fast. So its size is soon forgotten, and a
-# share of each step follows the newest gradient, where momentum alone would lag and overshoot.
-_SQUARE_MEMORY, _NEWEST_SHARE = 0.95, 0.3
-# Gradients this far below the others in their array are noise, and get no full step.
-_NEGLIGIBLE = 1e-3
+RANGES = "ranges"  # in a state: the logarithm of the factor by which each quantizer's range grew
+_WIDEST_LOG = 5.0  # of a gain or such a factor
+_HALF_INTERVAL = 0.49  # how far a latent weight may lie from an integer and surely round to it
+_NEGLIGIBLE = 1e-3  # gradients this far below the others in their array are noise
 _TINY = 1e-30
 
 
 @dataclass(frozen=True)
-class Rates:
-    lr: float | None  # None leaves it to the trainer
-    momentum: float
-    weight_decay: float
+class LayerStats:
+    """Of a layer in the float model."""
+
+    input_mean: Array  # [groups, columns, 1]
+    output_std: Array  # [groups, channels, 1]
 
 
-def with_moments(values: State) -> State:
-    """The values, and for each the running means of its gradient and of that squared."""
-    zeros = {
-        f"{kind} {name}": np.zeros(array.shape, np.float32)
-        for kind in ("mean", "square")
-        for name, array in values.items()
-    }
-    return values | zeros | {"count": np.zeros((), np.int64)}
-
-
-def observed(state: State, gradients: Mapping[str, Array], momentum: float) -> State:
-    """The state, with one more step's gradients in its running means."""
-    new = state | {"count": np.array(state["count"] + 1)}
-    for name, gradient in gradients.items():
-        mean, square = f"mean {name}", f"square {name}"
-        gradient = _squarable(gradient)
-        new[mean] = state[mean] + (1 - momentum) * (gradient - state[mean])
-        new[square] = state[square] + (1 - _SQUARE_MEMORY) * (gradient * gradient - state[square])
-    return new
-
-
-def moments(state: State, name: str, momentum: float) -> tuple[Array, Array]:
-    """The gradient's recent mean and root mean square."""
-    count = int(state["count"])
-    mean = state[f"mean {name}"] / (1 - momentum**count)
-    return mean, np.sqrt(state[f"square {name}"] / (1 - _SQUARE_MEMORY**count))
-
-
-def direction(state: State, name: str, gradient: Array, momentum: float) -> Array:
-    """Uphill, with values of about 1 where the gradient is steady. `state` has observed it."""
-    mean, size = moments(state, name, momentum)
-    mean += _NEWEST_SHARE * (_squarable(gradient) - mean)
-    return mean / (size + (_NEGLIGIBLE * size.mean() + _TINY))
-
-
-def _squarable(gradient: Array) -> Array:
-    return np.clip(gradient, -1e18, 1e18).astype(np.float32, copy=False)
-
-
-_CENTRING_SAMPLES = 64
-_CENTRING_PATCHES = 2048
-_CELL = 0.49  # of a code: how far a latent weight may lie from it and still round to it
-
-
-@dataclass(frozen=True)
-class Scale:
-    """What a layer reads and gives in the float model."""
-
-    centre: Array  # [groups, columns, 1]: the mean of its input
-    spread: Array  # [groups, channels, 1]: the standard deviation of its output
-
-
-@dataclass(frozen=True)
-class Numbers:
-    """Rows are [groups, channels, columns], and the others [groups, channels, 1]."""
-
-    latent: Array
-    gain: Array
-    offset: Array
-
-
-def measure_scales(lowered: Lowered, samples: Samples) -> dict[str, Scale]:
+def measure_stats(lowered: Lowered, samples: Samples) -> dict[str, LayerStats]:
     """For the layers that have a bias."""
-    layers = [
-        layer
-        for name, layer in find_layers(lowered.graph).items()
-        if name in lowered.weight_bits and layer.weight_only is None and not layer.batched
-    ]
-    samples = samples.first(_CENTRING_SAMPLES)
-    quota = -(-_CENTRING_PATCHES // samples.batches)
     readers: dict[str, list[Layer]] = {}
-    for layer in layers:
-        readers.setdefault(layer.input.name, []).append(layer)
-    seen: dict[str, dict[int, tuple[Array, Array]]] = {layer.name: {} for layer in layers}
+    for name, layer in find_layers(lowered.graph).items():
+        if name in lowered.weight_bits and layer.weight_only is None and not layer.batched:
+            readers.setdefault(layer.input.name, []).append(layer)
+    samples = samples.first(TUNING.mean_samples)
+    quota = -(-TUNING.mean_patches // samples.batches)
+    seen: dict[str, dict[int, tuple[Array, Array]]] = {}
 
     def watch(batch: int, values: Mapping[str, Array]) -> None:
         for layer, tensor in ((layer, v) for n, v in values.items() for layer in readers[n]):
@@ -124,198 +61,188 @@ def measure_scales(lowered: Lowered, samples: Samples) -> dict[str, Scale]:
             if count and np.isfinite(tensor).all():
                 positions = draw_positions(count, quota, samples.rng(batch))
                 patches = by_group(layer, patches_at(layer, tensor, positions)).mT
-                seen[layer.name][batch] = patches.mean(-1, keepdims=True), layer.rows() @ patches
+                found = patches.mean(-1, keepdims=True), layer.rows() @ patches
+                seen.setdefault(layer.name, {})[batch] = found
+
+    def joined(batches: Mapping[int, tuple[Array, Array]]) -> LayerStats:
+        means, outputs = zip(*(batches[batch] for batch in sorted(batches)), strict=True)
+        return LayerStats(np.mean(means, 0), np.concatenate(outputs, -1).std(-1, keepdims=True))
 
     watch_floats(lowered.graph, samples, [found[0].input for found in readers.values()], watch)
-    return {name: _scale([by[b] for b in sorted(by)]) for name, by in seen.items() if by}
-
-
-def _scale(batches: list[tuple[Array, Array]]) -> Scale:
-    centres, outputs = zip(*batches, strict=True)
-    return Scale(np.mean(centres, axis=0), np.concatenate(outputs, -1).std(-1, keepdims=True))
-
-
-def lattice_of(form: LayerForm, encoded: QuantizedWeights) -> WeightQParams:
-    """The lattice that fitted codes lie on."""
-    bits, groups = form.row_bits, form.layer.groups
-    strides = np.ones((1, 1, 1), np.float32)
-    if encoded.strides is not None:
-        coarse = bits < bits.max(-1, keepdims=True)
-        strides = np.where(coarse, encoded.strides.reshape(groups, -1, 1), strides)
-    return form.rules.qparams(encoded.scales.reshape(groups, -1, 1), bits, strides)
-
-
-def real_bias(encoded: QuantizedWeights, input_scale: float | None) -> Array:
-    if encoded.bias is None:
-        return np.zeros_like(encoded.scales)
-    if input_scale is None:
-        return encoded.bias
-    return (encoded.bias * (encoded.scales * np.float32(input_scale))).astype(np.float32)
-
-
-def first_numbers(
-    form: LayerForm, encoded: QuantizedWeights, centre: Array, leeway: float
-) -> Numbers:
-    """Numbers that give the fitted codes.
-
-    Each weight starts as near the float one as it can within the share `leeway` of its code's cell.
-    """
-    layer, lattice = form.layer, lattice_of(form, encoded)
-    rows, reach = (
-        layer.rows(encoded.weight(layer)),
-        leeway * _CELL * lattice.scales * lattice.strides,
-    )
-    bias = real_bias(encoded, form.input_scale)
-    offset = rows @ centre + bias.reshape(layer.groups, -1, 1)
-    return Numbers(np.clip(layer.rows(), rows - reach, rows + reach), np.zeros_like(offset), offset)
-
-
-def within_reach(latent: Array, lattice: WeightQParams) -> Array:
-    """A weight far past the last code would take many steps to come back."""
-    low, high = lattice.bounds()
-    reach = _CELL * lattice.strides
-    return np.clip(latent, (low - reach) * lattice.scales, (high + reach) * lattice.scales)
-
-
-def nearly(steps: Array | float, form: ScaleForm) -> Array:
-    """What to round up, so that a step of this form does not jump at the least rise."""
-    bits = {"fixed": form.bits, "pow2": 1, "float": np.inf}[form.scales]
-    return np.asarray(steps, np.float64) * (1 - 2.0 ** -(bits + 1))
-
-
-def encode(
-    form: LayerForm, lattice: WeightQParams, numbers: Numbers, centre: Array, biased: bool
-) -> QuantizedWeights:
-    """Valid codes, steps and bias. `lattice` is the one at a gain of zero."""
-    gain, rules = np.exp(numbers.gain), form.rules
-    rows = numbers.latent * gain
-    # The offset bounds the bias closely enough for an accumulator with room to spare.
-    least = form.least_scales((numbers.offset - rows @ centre) * biased) / 16
-    steps = np.maximum(nearly(lattice.scales * gain, rules.form), np.maximum(least, SMALLEST_SCALE))
-    tied = np.repeat(steps.reshape(-1, rules.tied).max(1), rules.tied).reshape(steps.shape)
-    lattice = replace(lattice, scales=rules.form.snap_layer(tied))
-    codes = lattice.nearest(rows)
-    bias = (numbers.offset - codes @ centre * lattice.scales) * biased
-    return quantized_weights(form, codes, lattice, bias)
-
-
-RANGES = "ranges"  # in a state: the logarithm of the factor by which each site's range has grown
-_WIDEST_LOG = 5.0  # of a gain or such a factor
-# Gains and ranges are few and see every sample, so they take longer steps than weights. An offset
-# moves all of a channel's outputs the same way, and takes shorter ones.
-_GAIN_PACE, _OFFSET_PACE, _RANGE_PACE = 2.0, 0.7, 3.0
+    return {name: joined(seen[name]) for name in sorted(seen)}
 
 
 @dataclass(frozen=True)
-class Learner:
-    """One layer."""
+class TrainableLayer:
+    """Its parameters are latent weights as rows, and a gain and an offset for each channel."""
 
     form: LayerForm
-    fitted: QuantizedWeights
-    scale: Scale
+    qparams: WeightQParams  # at a gain of zero
+    stats: LayerStats
+    biased: bool
 
     @classmethod
-    def of(cls, form: LayerForm, fitted: QuantizedWeights, scale: Scale | None) -> "Learner":
-        """Only a layer that has a bias can be centred."""
-        layer = form.layer
-        if scale is None or fitted.bias is None:
-            centre = np.zeros((layer.groups, layer.columns, 1), np.float32)
-            scale = Scale(centre, np.zeros_like(layer.rows()[..., :1]))
-        return cls(form, fitted, scale)
+    def of(
+        cls, form: LayerForm, fitted: QuantizedWeights, stats: LayerStats | None
+    ) -> "TrainableLayer":
+        """With the fitted scales. Only a layer that has a bias can be centred."""
+        layer, bits = form.layer, form.row_bits
+        if stats is None or fitted.bias is None:
+            mean = np.zeros((layer.groups, layer.columns, 1), np.float32)
+            stats = LayerStats(mean, np.zeros_like(layer.rows()[..., :1]))
+        strides = np.ones((1, 1, 1), np.float32)
+        if fitted.strides is not None:
+            coarse = bits < bits.max(-1, keepdims=True)
+            strides = np.where(coarse, fitted.strides.reshape(layer.groups, -1, 1), strides)
+        qparams = form.rules.qparams(fitted.scales.reshape(layer.groups, -1, 1), bits, strides)
+        return cls(form, qparams, stats, fitted.bias is not None)
+
+    @property
+    def layer(self) -> Layer:
+        return self.form.layer
 
     @property
     def keys(self) -> list[str]:
-        return [f"{part} {self.form.layer.name}" for part in ("latent", "gain", "offset")]
+        """Of its parameters in a state."""
+        return [f"{part} {self.layer.name}" for part in ("latent", "gain", "offset")]
 
-    def numbers(self, state: State) -> Numbers:
-        return Numbers(*(state[key] for key in self.keys))
+    def reading(self, input_scale: float | None) -> "TrainableLayer":
+        """With its bias on another input scale, or with None a real one."""
+        return replace(self, form=replace(self.form, input_scale=input_scale))
 
-    def start(self, leeway: float) -> State:
-        numbers = first_numbers(self.form, self.fitted, self.scale.centre, leeway)
-        return dict(zip(self.keys, vars(numbers).values(), strict=True))
+    def start(self, fitted: QuantizedWeights, leeway: float) -> State:
+        """Parameters that give the fitted values.
 
-    def codes(self, state: State, form: LayerForm, lattice: WeightQParams) -> QuantizedWeights:
-        biased = self.fitted.bias is not None
-        return encode(form, lattice, self.numbers(state), self.scale.centre, biased)
+        Each weight is as near the float one as the share `leeway` of its rounding interval allows.
+        """
+        layer, rows = self.layer, self.layer.rows(fitted.weight(self.layer))
+        reach = leeway * _HALF_INTERVAL * self.qparams.scales * self.qparams.strides
+        latent = np.clip(layer.rows(), rows - reach, rows + reach)
+        offset = rows @ self.stats.input_mean + self._real_bias(fitted).reshape(layer.groups, -1, 1)
+        return dict(zip(self.keys, (latent, np.zeros_like(offset), offset), strict=True))
 
-    def centred(self, slopes: LossGradients) -> tuple[Array, Array]:
+    def quantized(self, state: State) -> QuantizedWeights:
+        """Valid quantized values, scales and bias."""
+        latent, gain, offset = (state[key] for key in self.keys)
+        factor, rules, mean = np.exp(gain), self.form.rules, self.stats.input_mean
+        rows = latent * factor
+        # The offset bounds the bias closely enough for an accumulator with room to spare.
+        least = self.form.least_scales((offset - rows @ mean) * self.biased) / 16
+        scales = _just_under(self.qparams.scales * factor, rules.form)
+        scales = tie(np.maximum(scales, np.maximum(least, SMALLEST_SCALE)), rules.tied, np.maximum)
+        qparams = replace(self.qparams, scales=rules.form.snap_layer(scales))
+        values = qparams.nearest(rows)
+        bias = (offset - values @ mean * qparams.scales) * self.biased
+        return quantized_weights(self.form, values, qparams, bias)
+
+    def fake_quantized(self, state: State) -> tuple[Array, Array]:
+        """The real weight and bias that the quantized ones stand for."""
+        quantized = self.quantized(state)
+        return quantized.weight(self.layer), self._real_bias(quantized)
+
+    def centred(self, found: LossGradients) -> tuple[Array, Array]:
         """The gradients of the real weights, as rows, and of the offset."""
-        layer = self.form.layer
-        rows = layer.rows(slopes.weights[layer.name])
-        bias = slopes.biases.get(layer.name, np.zeros(layer.channels, np.float32))
+        layer = self.layer
+        bias = found.biases.get(layer.name, np.zeros(layer.channels, np.float32))
         offset = bias.reshape(layer.groups, -1, 1)
-        return rows - offset * self.scale.centre.mT, offset
+        return layer.rows(found.weights[layer.name]) - offset * self.stats.input_mean.mT, offset
 
-    def gradients(self, setting: FakeQuantValues, slopes: LossGradients) -> dict[str, Array]:
-        layer, tied = self.form.layer, self.form.rules.tied
-        rows, offset = self.centred(slopes)
-        gain = np.einsum("gcw,gcw->gc", rows, layer.rows(setting.weights[layer.name]))
-        gain = np.repeat(gain.reshape(-1, tied).sum(1), tied).reshape(offset.shape)
+    def gradients(self, found: LossGradients) -> State:
+        """Of its parameters. Rounding passes them straight through."""
+        rows, offset = self.centred(found)
+        gain = np.einsum("gcw,gcw->gc", rows, self.layer.rows(found.at.weights[self.layer.name]))
+        gain = tie(gain, self.form.rules.tied, np.add).reshape(offset.shape)
         return dict(zip(self.keys, (rows, gain, offset), strict=True))
 
-    def move(self, state: State, shares: Sequence[Array]) -> Numbers:
-        """A weight's step is a share of its channel's RMS, and an offset's of its output's."""
-        size = np.sqrt(np.square(self.numbers(state).latent).mean(-1, keepdims=True))
-        latent, gain, offset = shares
-        return Numbers(size * latent, _GAIN_PACE * gain, _OFFSET_PACE * self.scale.spread * offset)
+    def changes(self, state: State, updates: Sequence[Array]) -> tuple[Array, Array, Array]:
+        """A weight's update counts in its channel's RMS, and an offset's in its output's."""
+        size = np.sqrt(np.square(state[self.keys[0]]).mean(-1, keepdims=True))
+        latent, gain, offset = updates
+        offset = TUNING.offset_lr_factor * self.stats.output_std * offset
+        return size * latent, TUNING.gain_lr_factor * gain, offset
 
-    def moved(
-        self,
-        state: State,
-        uphill: Callable[[str], Array],
-        lattice: WeightQParams,
-        lr: float,
-        decay: float,
-    ) -> State:
-        old = self.numbers(state)
-        move = self.move(state, [-lr * uphill(key) for key in self.keys])
-        new = (
-            within_reach(old.latent + move.latent, lattice),
-            np.clip(old.gain + move.gain - lr * decay, -_WIDEST_LOG, _WIDEST_LOG),
-            old.offset + move.offset,
-        )
-        return dict(zip(self.keys, new, strict=True))
+    def updated(self, state: State, updates: Sequence[Array], decay: float) -> State:
+        changes = zip(self.keys, self.changes(state, updates), strict=True)
+        latent, gain, offset = (state[key] + change for key, change in changes)
+        # A weight far past the last quantized value would take many steps to come back.
+        (low, high), scales = self.qparams.bounds(), self.qparams.scales
+        reach = _HALF_INTERVAL * self.qparams.strides
+        latent = np.clip(latent, (low - reach) * scales, (high + reach) * scales)
+        gain = np.clip(gain - decay, -_WIDEST_LOG, _WIDEST_LOG)
+        return dict(zip(self.keys, (latent, gain, offset), strict=True))
+
+    def _real_bias(self, quantized: QuantizedWeights) -> Array:
+        if quantized.bias is None:
+            return np.zeros_like(quantized.scales)
+        if self.form.input_scale is None:
+            return quantized.bias
+        unit = quantized.scales * np.float32(self.form.input_scale)
+        return (quantized.bias * unit).astype(np.float32)
 
 
 def grown(qparams: QParams, log_factor: float, form: ScaleForm) -> QParams:
+    """An activation's qparams, with its range larger by a learned factor."""
     if not log_factor:
         return qparams
-    return replace(
-        qparams, scale=float(form.snap(nearly(qparams.scale * np.exp(log_factor), form)))
-    )
+    scale = form.snap(_just_under(qparams.scale * np.exp(log_factor), form))
+    return replace(qparams, scale=float(scale))
 
 
-def learn(
-    state: State,
-    learners: Sequence[tuple[Learner, WeightQParams]],
-    quantizers: Sequence[Quantizer],
-    setting: FakeQuantValues,
-    slopes: LossGradients,
-    rates: Rates,
-    lr: float,
-    others: Mapping[str, Array],
-) -> State:
-    """One step for the layers and the ranges. The `others` gradients are only recorded."""
-    # A weight that several layers share is stored once, and must stay the same in all.
-    moving = [
-        (learner, lattice)
-        for learner, lattice in learners
-        if learner.form.layer.name in slopes.weights and not learner.form.layer.shared
-    ]
-    gradients = {
-        RANGES: np.array([slopes.log_steps.get(quantizer, 0.0) for quantizer in quantizers]),
-        **others,
+def _just_under(scales: Array | float, form: ScaleForm) -> Array:
+    """What to round up, so that a scale of this form does not jump at the least rise."""
+    bits = {"fixed": form.bits, "pow2": 1, "float": np.inf}[form.scales]
+    return np.asarray(scales, np.float64) * (1 - 2.0 ** -(bits + 1))
+
+
+def with_moments(parameters: State) -> State:
+    """A first state: the parameters, and Adam's means of each gradient and of its square."""
+    zeros = {
+        f"{kind} {name}": np.zeros(array.shape, np.float32)
+        for kind in ("mean", "square")
+        for name, array in parameters.items()
     }
-    for learner, _ in moving:
-        gradients |= learner.gradients(setting, slopes)
-    state = observed(state, gradients, rates.momentum)
+    return parameters | zeros | {"count": np.zeros((), np.int64)}
 
-    def uphill(key: str) -> Array:
-        return direction(state, key, gradients[key], rates.momentum)
 
-    for learner, lattice in moving:
-        state |= learner.moved(state, uphill, lattice, lr, rates.weight_decay)
-    if quantizers:
-        ranges = state[RANGES] - _RANGE_PACE * lr * uphill(RANGES)
+def moments(state: State, name: str, momentum: float) -> tuple[Array, Array]:
+    """The gradient's recent mean and root mean square."""
+    count = int(state["count"])
+    mean = state[f"mean {name}"] / (1 - momentum**count)
+    return mean, np.sqrt(state[f"square {name}"] / (1 - TUNING.adam_beta2**count))
+
+
+def adam_step(
+    state: State,
+    layers: Iterable[TrainableLayer],
+    found: LossGradients,
+    others: Mapping[str, Array],
+    lr: float,
+    options: TrainingOptions,
+) -> State:
+    """`others` holds the gradient of the ranges, and any of which only the moments are kept."""
+    # A weight that several layers share is stored once, and must stay the same in all.
+    moving = [each for each in layers if each.layer.name in found.weights and not each.layer.shared]
+    gradients = dict(others)
+    for layer in moving:
+        gradients |= layer.gradients(found)
+    state = state | {"count": np.array(state["count"] + 1)}
+    for name, gradient in gradients.items():
+        # Its square must stay finite in float32.
+        gradients[name] = gradient = np.clip(gradient, -1e18, 1e18).astype(np.float32, copy=False)
+        mean, square = state[f"mean {name}"], state[f"square {name}"]
+        state[f"mean {name}"] = mean + (1 - options.momentum) * (gradient - mean)
+        state[f"square {name}"] = square + (1 - TUNING.adam_beta2) * (gradient * gradient - square)
+
+    def uphill(name: str) -> Array:
+        """About 1 in size where the gradient is steady."""
+        mean, size = moments(state, name, options.momentum)
+        mean += TUNING.newest_gradient_share * (gradients[name] - mean)
+        return mean / (size + (_NEGLIGIBLE * size.mean() + _TINY))
+
+    for layer in moving:
+        updates = [-lr * uphill(key) for key in layer.keys]
+        state |= layer.updated(state, updates, lr * options.weight_decay)
+    if state[RANGES].size:
+        ranges = state[RANGES] - TUNING.range_lr_factor * lr * uphill(RANGES)
         state[RANGES] = np.clip(ranges, -_WIDEST_LOG, _WIDEST_LOG)
     return state

@@ -1,4 +1,4 @@
-"""Training at fixed bit widths, in float arithmetic."""
+"""Quantization-aware training at fixed bit widths, in float arithmetic."""
 
 import math
 from collections.abc import Iterable, Mapping
@@ -8,14 +8,11 @@ from functools import cached_property
 import numpy as np
 
 from onnxq.fit.layers import LayerForm
-from onnxq.graph.builder import tensor_info
-from onnxq.graph.interface import Array
 from onnxq.graph.layers import find_layers
-from onnxq.job import Job
-from onnxq.numerics.qparams import QParams, ScaleForm
-from onnxq.numerics.weights import WeightQParams
 from onnxq.runtime.session import Session
-from onnxq.spec.model import Encodings, Lowered, Placement, QuantizedModel, Quantizer
+from onnxq.spec.model import Encodings, Placement, QuantizedModel
+from onnxq.spec.targets import Scheme
+from onnxq.train import TUNING
 from onnxq.train.checkpoint import State
 from onnxq.train.fake_quantization import (
     BackwardPass,
@@ -25,239 +22,161 @@ from onnxq.train.fake_quantization import (
     LossGradients,
 )
 from onnxq.train.loop import TrainingRun
-from onnxq.train.objective import Objective, TrainingBatch
+from onnxq.train.objective import TrainingBatch
 from onnxq.train.parameters import (
     RANGES,
-    Learner,
-    Rates,
-    Scale,
+    LayerStats,
+    TrainableLayer,
+    adam_step,
     grown,
-    lattice_of,
-    learn,
-    measure_scales,
-    real_bias,
+    measure_stats,
     with_moments,
 )
 from onnxq.train.stored import StoredModel
 
-
-def roomy_grids(
-    start: QuantizedModel, objective: Objective, form: ScaleForm
-) -> dict[Quantizer, QParams]:
-    """The fitted grids, with that of the logits wide enough for a confident answer.
-
-    A head that knows little of the labels has small logits. They outgrow their grid faster than it
-    can learn, and then tie at its ends.
-    """
-    activations, placement = dict(start.encodings.activations), start.placement
-    quantizer, finest = placement.quantized.get(objective.outputs[0]), objective.finest_logit_step
-    # A layer's bias counts in steps of its input, so that grid must stay.
-    read = {placement.reads[name][0] for name in start.lowered.input_specs}
-    if quantizer and quantizer not in read and activations[quantizer].scale < finest:
-        activations[quantizer] = replace(activations[quantizer], scale=float(form.snap(finest)))
-    return activations
-
-
-# The fit chose its codes to imitate the float model, so a few noisy steps must not undo them.
-_IMITATING_LEEWAY = 0.5
+_TRIAL_LR = 1e-4  # small enough that the outputs move in proportion
 
 
 @dataclass(frozen=True)
-class Footing:
-    """What a trainer's states count from."""
+class StartingPoint:
+    """All that a trainer needs to begin, and to read its later states."""
 
-    model: StoredModel
-    scales: Mapping[str, Scale]
+    model: StoredModel  # learned gains and ranges are factors of its scales
+    stats: Mapping[str, LayerStats]
+    state: State
 
-    @classmethod
-    def of(cls, job: Job, start: QuantizedModel, objective: Objective) -> "Footing":
-        encodings = replace(
-            start.encodings, activations=roomy_grids(start, objective, job.scheme.scale_form)
-        )
-        model = QuantizedModel(start.lowered, start.placement, encodings)
-        return cls(model, measure_scales(start.lowered, job.samples))
+    def layers(self, scheme: Scheme) -> dict[str, TrainableLayer]:
+        model, trainable = self.model, {}
+        layers = find_layers(model.lowered.graph)
+        for name, fitted in model.encodings.layers.items():
+            form = LayerForm.of(layers[name], model.lowered, scheme, _input_scale(model, name))
+            trainable[name] = TrainableLayer.of(form, fitted, self.stats.get(name))
+        return trainable
+
+
+def _input_scale(model: QuantizedModel, layer: str) -> float | None:
+    qparams = model.encodings.input_qparams(model.placement, layer)
+    return qparams.scale if qparams else None
+
+
+def starting_point(run: TrainingRun, fitted: QuantizedModel) -> StartingPoint:
+    """Its state gives the fitted model."""
+    model = _with_room_for_logits(run, fitted)
+    start = StartingPoint(model, measure_stats(model.lowered, run.job.samples), {})
+    leeway = 1.0 if run.objective.labelled else TUNING.distilling_leeway
+    for name, layer in start.layers(run.job.scheme).items():
+        start.state.update(layer.start(model.encodings.layers[name], leeway))
+    return start
+
+
+def _with_room_for_logits(run: TrainingRun, model: QuantizedModel) -> QuantizedModel:
+    """Widen the range of the logits, so that it holds a confident answer.
+
+    A head that knows little of the labels has small logits. They outgrow their range faster than
+    it can learn, and then tie at its ends.
+    """
+    activations, placement = dict(model.encodings.activations), model.placement
+    logits, finest = placement.quantized.get(run.objective.outputs[0]), run.objective.logit_scale
+    # A layer's bias counts in the scale of its input, so that scale must stay.
+    read = {placement.reads[name][0] for name in model.lowered.input_specs}
+    if logits and logits not in read and activations[logits].scale < finest:
+        scale = float(run.job.scheme.scale_form.snap(finest))
+        activations[logits] = replace(activations[logits], scale=scale)
+    return QuantizedModel(model.lowered, placement, Encodings(activations, model.encodings.layers))
 
 
 @dataclass(frozen=True)
 class QatTrainer:
-    job: Job
-    objective: Objective
-    rates: Rates
-    lowered: Lowered
-    placement: Placement
-    learners: Mapping[str, Learner]
-    # What the state's gains and ranges are factors of.
-    lattices: Mapping[str, WeightQParams]
-    activations: Mapping[Quantizer, QParams]
-    first: State  # of the layers
-
-    @classmethod
-    def of(
-        cls, job: Job, start: QuantizedModel, objective: Objective, rates: Rates
-    ) -> "QatTrainer":
-        """A trainer whose first state is the model `start`."""
-        return cls.on(job, Footing.of(job, start, objective), objective, rates)
-
-    @classmethod
-    def on(cls, job: Job, footing: Footing, objective: Objective, rates: Rates) -> "QatTrainer":
-        start, scales = footing.model, footing.scales
-        lowered, placement, encodings = start.lowered, start.placement, start.encodings
-        layers, activations = find_layers(lowered.graph), encodings.activations
-        learners, lattices = {}, {}
-        first: dict[str, Array] = {}
-        for name, fitted in encodings.layers.items():
-            qparams = encodings.input_qparams(placement, name)
-            form = LayerForm.of(
-                layers[name], lowered, job.scheme, qparams.scale if qparams else None
-            )
-            learners[name] = Learner.of(form, fitted, scales.get(name))
-            lattices[name] = lattice_of(form, fitted)
-            first |= learners[name].start(1.0 if objective.labelled else _IMITATING_LEEWAY)
-        return cls(
-            job, objective, rates, lowered, placement, learners, lattices, activations, first
-        )
-
-    @property
-    def footing(self) -> Footing:
-        """A trainer on it reads every state as this one does, but may begin with another."""
-        layers = {
-            name: replace(
-                each.fitted, scales=self.lattices[name].scales.ravel(), bits=each.form.bits
-            )
-            for name, each in self.learners.items()
-        }
-        model = QuantizedModel(
-            self.lowered, self.placement, Encodings(dict(self.activations), layers)
-        )
-        return Footing(model, {name: each.scale for name, each in self.learners.items()})
-
-    @property
-    def piece(self) -> int:
-        return max(self.job.samples.counts)
+    run: TrainingRun
+    origin: StartingPoint
+    lr: float
 
     @cached_property
-    def finder(self) -> BackwardPass:
-        like = self.setting(self.start())
-        graph, samples = self.lowered.graph, self.job.samples
-        return BackwardPass(graph, self.placement, like, self.objective, samples)
+    def layers(self) -> dict[str, TrainableLayer]:
+        return self.origin.layers(self.run.job.scheme)
 
-    @property
-    def lr(self) -> float:
-        assert self.rates.lr is not None, "with_rate chooses one"
-        return self.rates.lr
+    @cached_property
+    def backward(self) -> BackwardPass:
+        model, like = self.origin.model, self.values(self.start())
+        return BackwardPass(self.run, model.lowered.graph, model.placement, like)
 
     @property
     def can_learn(self) -> bool:
         """Whether a gradient has reached any quantized weight."""
-        return len(self.learners) > len(self.finder.blocked)
+        return len(self.layers) > len(self.backward.blocked)
 
     def notes(self) -> list[str]:
-        if not (blocked := self.finder.blocked):
+        if not (blocked := self.backward.blocked):
             return []
         return [
-            f"{len(blocked)} of {len(self.learners)} layers keep their fitted weights, since no "
+            f"{len(blocked)} of {len(self.layers)} layers keep their fitted weights, since no "
             f"gradient passes {', '.join(sorted(set(blocked.values())))}."
         ]
 
     def start(self) -> State:
-        return with_moments(self.first | {RANGES: np.zeros(len(self.activations), np.float32)})
+        ranges = np.zeros(len(self.origin.model.encodings.activations), np.float32)
+        return with_moments(self.origin.state | {RANGES: ranges})
 
     def step(
         self, state: State, batches: Iterable[TrainingBatch], lr_factor: float
     ) -> tuple[State, float]:
-        setting = self.setting(state)
-        slopes = self.finder.find(setting, batches)
-        layers = [(learner, self.lattices[name]) for name, learner in self.learners.items()]
-        lr = lr_factor * self.lr
-        return learn(
-            state, layers, [*self.activations], setting, slopes, self.rates, lr, {}
-        ), slopes.loss
+        found = self.backward.run(self.values(state), batches)
+        ranges = {RANGES: found.of_ranges(self.origin.model.encodings.activations)}
+        lr, options = lr_factor * self.lr, self.run.options
+        return adam_step(state, self.layers.values(), found, ranges, lr, options), found.loss
 
-    def quantization(self, state: State) -> QuantizedModel:
-        steps, ranges = self.job.scheme.scale_form, state[RANGES].tolist()
-        activations = zip(self.activations.items(), ranges, strict=True)
-        encodings = Encodings(
-            {quantizer: grown(qparams, by, steps) for (quantizer, qparams), by in activations}, {}
-        )
-        for name, learner in self.learners.items():
-            qparams = encodings.input_qparams(self.placement, name)
-            form = replace(learner.form, input_scale=qparams.scale if qparams else None)
-            encodings.layers[name] = learner.codes(state, form, self.lattices[name])
-        return QuantizedModel(self.lowered, self.placement, encodings)
+    def model_of(self, state: State) -> QuantizedModel:
+        model, layers = self._at_learned_ranges(state)
+        model.encodings.layers.update({name: own.quantized(state) for name, own in layers.items()})
+        return model
 
-    def first_model(self) -> QuantizedModel:
-        return self.quantization(self.start())
-
-    def setting(self, state: State) -> FakeQuantValues:
-        """The real values of the very codes that would be written."""
-        encodings = self.quantization(state).encodings
-        weights, biases = {}, {}
-        for name, encoded in encodings.layers.items():
-            weights[name] = encoded.weight(self.learners[name].form.layer)
-            qparams = encodings.input_qparams(self.placement, name)
-            if self.learners[name].fitted.bias is not None:
-                biases[name] = real_bias(encoded, qparams.scale if qparams else None)
+    def values(self, state: State) -> FakeQuantValues:
+        """Exactly those of the model that would be written."""
+        model, layers = self._at_learned_ranges(state)
+        real = {name: layer.fake_quantized(state) for name, layer in layers.items()}
         return FakeQuantValues(
-            weights, biases, {quantizer: Blend(g) for quantizer, g in encodings.activations.items()}
+            {name: weight for name, (weight, _) in real.items()},
+            {name: bias for name, (_, bias) in real.items() if layers[name].biased},
+            {key: Blend(qparams) for key, qparams in model.encodings.activations.items()},
         )
 
-
-_SAMPLES = 64
-_TRIAL_RATE = 1e-4  # small enough that the outputs move in proportion
-# Most of the distance to the float outputs is rounding noise, which no step removes.
-_SHARE_WITH_LABELS, _SHARE_WITHOUT = 0.6, 0.35
-_HIGHEST_RATE = 0.02
-
-
-def with_rate(trainer: QatTrainer, course: TrainingRun) -> QatTrainer:
-    """The trainer, with a learning rate if the user gave none."""
-    if trainer.rates.lr is not None:
-        return trainer
-    return replace(trainer, rates=replace(trainer.rates, lr=_choose_rate(trainer, course)))
+    def _at_learned_ranges(self, state: State) -> tuple[QuantizedModel, dict[str, TrainableLayer]]:
+        """The model without its weights, and the layers with their biases on its new scales."""
+        fitted, form = self.origin.model, self.run.job.scheme.scale_form
+        ranges = zip(fitted.encodings.activations.items(), state[RANGES].tolist(), strict=True)
+        activations = {quantizer: grown(qparams, by, form) for (quantizer, qparams), by in ranges}
+        model = replace(fitted, encodings=Encodings(activations, {}))
+        return model, {n: own.reading(_input_scale(model, n)) for n, own in self.layers.items()}
 
 
-def _choose_rate(trainer: QatTrainer, course: TrainingRun) -> float:
+def measure_lr(run: TrainingRun, origin: StartingPoint) -> float:
     """A share of the rate at which a step moves the outputs as far as their targets are."""
-    state, objective = trainer.start(), course.objective
-    data = course.data.take(_SAMPLES)
-    setting = trainer.setting(state)
-    slopes = trainer.finder.find(setting, objective.batches(data, trainer.piece))
-    model = FakeQuantGraph(
-        trainer.lowered.graph,
-        Placement({}, {}),
-        replace(setting, quantizers={}),
-        {v.name for v in trainer.job.samples.declared},
-    )
-    feeds = [
-        model.feed(replace(s, quantizers={}))
-        for s in (setting, _nudged(trainer, state, setting, slopes))
-    ]
-    inputs = [tensor_info(name, np.float32, values.shape) for name, values in feeds[0].items()]
-    session = Session(
-        model.builder.finish([*trainer.job.samples.declared, *inputs], objective.outputs)
-    )
+    trainer, objective = QatTrainer(run, origin, _TRIAL_LR), run.objective
+    data, declared = run.data.take(TUNING.lr_samples), run.job.samples.declared
+    found = trainer.backward.run(trainer.values(trainer.start()), objective.batches(data))
+    before, after = replace(found.at, quantizers={}), _after_trial_step(trainer, found)
+    graph = FakeQuantGraph(origin.model.lowered.graph, Placement({}, {}), before, declared)
+    session = Session(graph.builder.finish(graph.inputs, objective.outputs))
     distance = replace(objective, loss="kl") if objective.labelled else objective
     moved = 0.0
-    for batch in objective.batches(data, trainer.piece):
-        before, after = (session.run(batch.feed | feed) for feed in feeds)
-        moved += distance.measure(after, replace(batch, expected=before)) / len(data)
-    reach = _TRIAL_RATE * math.sqrt(max(slopes.loss, 0) / moved) if moved > 0 else 0.0
-    share = _SHARE_WITH_LABELS if objective.labelled else _SHARE_WITHOUT
-    rate = share * reach * math.sqrt(min(course.batch_size / _SAMPLES, 1))
-    return min(rate, _HIGHEST_RATE) if math.isfinite(rate) else 0.0
+    for batch in objective.batches(data):
+        first, second = (session.run(batch.feed | graph.feed(v)) for v in (before, after))
+        moved += distance.measure(second, replace(batch, expected=first)) / len(data)
+    reach = _TRIAL_LR * math.sqrt(max(found.loss, 0) / moved) if moved > 0 else 0.0
+    share = TUNING.lr_share_with_labels if objective.labelled else TUNING.lr_share_without_labels
+    lr = share * reach * math.sqrt(min(run.batch_size / TUNING.lr_samples, 1))
+    return min(lr, TUNING.highest_lr) if math.isfinite(lr) else 0.0
 
 
-def _nudged(
-    trainer: QatTrainer, state: State, setting: FakeQuantValues, slopes: LossGradients
-) -> FakeQuantValues:
-    """After a first step at the trial rate, unrounded."""
-    weights, biases = dict(setting.weights), dict(setting.biases)
-    for name in slopes.weights:
-        learner = trainer.learners[name]
-        layer, gradients = learner.form.layer, learner.gradients(setting, slopes).values()
-        move = learner.move(state, [-_TRIAL_RATE * np.sign(gradient) for gradient in gradients])
-        change = move.latent + move.gain * layer.rows(weights[name])
-        weights[name] = weights[name] + layer.from_rows(change)
+def _after_trial_step(trainer: QatTrainer, found: LossGradients) -> FakeQuantValues:
+    """Adam's first step follows the gradients' signs. Nothing is rounded."""
+    weights, biases = dict(found.at.weights), dict(found.at.biases)
+    for name in found.weights:
+        own = trainer.layers[name]
+        updates = [-trainer.lr * np.sign(gradient) for gradient in own.gradients(found).values()]
+        latent, gain, offset = own.changes(trainer.origin.state, updates)
+        change = latent + gain * own.layer.rows(weights[name])
+        weights[name] = weights[name] + own.layer.from_rows(change)
         if name in biases:
-            biases[name] = biases[name] + (move.offset - change @ learner.scale.centre).reshape(-1)
+            biases[name] = biases[name] + (offset - change @ own.stats.input_mean).reshape(-1)
     return FakeQuantValues(weights, biases, {})

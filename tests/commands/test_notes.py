@@ -10,7 +10,7 @@ from onnxq.commands import training
 from onnxq.commands.trained import progress_notes
 from onnxq.runtime.session import RuntimeFailure, Session
 from onnxq.train.checkpoint import PhaseProgress, Score
-from tests.train.tasks import classifier, fixed_trainer, labelled, started, unlabelled
+from tests.train.tasks import classifier, labelled, qat_trainer, started, unlabelled
 
 QUICK = {"epochs": 1, "effort": "fast"}
 FIRST = Score(1.0, 80.0)
@@ -68,10 +68,10 @@ def failing_session(failures):
 
 @pytest.mark.parametrize("failure", ["load", "run", "nan"])
 def test_a_model_that_cannot_run_has_the_worst_score(failure, monkeypatch):
-    conversion, course, _ = started(classifier(), labelled(32), effort="fast")
-    start = fixed_trainer(classifier(), labelled(32), effort="fast")[2]
+    conversion, run, _ = started(classifier(), labelled(32), effort="fast")
+    start = qat_trainer(classifier(), labelled(32), effort="fast")[2]
     monkeypatch.setattr(training, "Session", failing_session(iter([failure])))
-    assert training.held_back_score(conversion, course.objective, start) == Score(math.inf)
+    assert training.held_back_score(conversion, run.objective, start) == Score(math.inf)
 
 
 def test_a_diverged_run_keeps_its_best_model(monkeypatch, tmp_path):

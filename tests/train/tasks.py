@@ -1,6 +1,7 @@
 """A small classifier, labels that it gets partly wrong, and its trainers."""
 
 import sys
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -12,8 +13,7 @@ from onnxq.graph.layers import find_layers
 from onnxq.job import build
 from onnxq.lower.equalize import equalize
 from onnxq.options.commands import FinetuneOptions
-from onnxq.train.parameters import Rates
-from onnxq.train.qat import QatTrainer
+from onnxq.train.qat import QatTrainer, starting_point
 from tests.support import normal, run, text_model
 
 CLASSES = 4
@@ -59,17 +59,21 @@ def top1(model, data):
 
 
 def started(model, data, kind=FinetuneOptions, **options):
-    """The conversion, its course, and the options."""
+    """The conversion, its training, and the options."""
     chosen = kind.checked({"data": data, "new_task": True, **options})
     conversion = start_conversion(model, chosen, training=True)
     return conversion, plan_course(conversion, chosen), chosen
 
 
-def fixed_trainer(model, data, lr=0.01, weight_decay=0.0, **options):
-    conversion, course, _ = started(model, data, **options)
-    start = build(conversion.job, conversion.choices.plan)
-    rates = Rates(lr, 0.9, weight_decay)
-    return QatTrainer.of(conversion.job, start, course.objective, rates), course, start
+def qat_trainer(model, data, lr=0.01, **options):
+    conversion, training, _ = started(model, data, **options)
+    fitted = build(conversion.job, conversion.choices.plan)
+    return QatTrainer(training, starting_point(training, fitted), lr), training, fitted
+
+
+def in_pieces(training, data, size):
+    parts = (replace(data, order=data.order[at : at + size]) for at in range(0, len(data), size))
+    return [batch for part in parts for batch in training.objective.batches(part)]
 
 
 DECIDERS = {
@@ -83,8 +87,8 @@ DECIDERS = {
     "onnxq.plan.allocator": "allocate",
     "onnxq.plan.defaults": "complete_plan",
     "onnxq.plan.losses": "estimate_losses",
-    "onnxq.train.qat": "roomy_grids with_rate",
-    "onnxq.train.parameters": "measure_scales",
+    "onnxq.train.qat": "starting_point measure_lr",
+    "onnxq.train.fractional": "qparams_by_width",
 }
 
 
@@ -108,9 +112,9 @@ def shrink_channels(lowered, *others):
     return True
 
 
-def after_steps(trainer, course, steps=4):
+def after_steps(trainer, training, steps=4):
     state = trainer.start()
     for step in range(steps):
-        batches = course.objective.batches(course.data.shuffled(step).take(16), trainer.piece)
+        batches = training.objective.batches(training.data.shuffled(step).take(16))
         state, _ = trainer.step(state, batches, 1.0)
     return state

@@ -32,7 +32,7 @@ def opened(path):
 
 
 def assert_reads_back(path):
-    got = opened(path).position("Training", STATE, 10, None)
+    got = opened(path).progress("Training", STATE, 10, None)
     assert (got.step, got.losses, got.scores, got.best_score) == (
         7,
         AT.losses,
@@ -58,7 +58,7 @@ def test_a_position_reads_back(saved):
 
 def test_an_earlier_phase_is_kept_when_a_later_one_is_saved(saved, tmp_path):
     checkpoint = opened(rewritten(saved, tmp_path / "c", lambda _, data: data))
-    assert checkpoint.position("Later", STATE, 10, None) is None
+    assert checkpoint.progress("Later", STATE, 10, None) is None
     checkpoint.save("Later", PhaseProgress(1, BEST, (1.0,)))
     assert_reads_back(tmp_path / "c")
 
@@ -90,12 +90,12 @@ def test_a_later_version_is_refused(saved, tmp_path):
 @pytest.mark.parametrize("like", [normal(4, 3), np.zeros((3, 4), object)])
 def test_arrays_of_another_shape_or_type_are_refused(saved, like):
     with pytest.raises(InputError, match="wrong shape or type"):
-        opened(saved).position("Training", STATE | {"a/b ü": like}, 10, None)
+        opened(saved).progress("Training", STATE | {"a/b ü": like}, 10, None)
 
 
 def test_a_step_past_the_end_is_refused(saved):
     with pytest.raises(InputError, match="step 7 of 6"):
-        opened(saved).position("Training", STATE, 6, None)
+        opened(saved).progress("Training", STATE, 6, None)
 
 
 @settings(max_examples=300)

@@ -7,7 +7,7 @@ from scipy.special import log_softmax
 
 import onnxq
 from tests.support import normal, run, text_model
-from tests.train.tasks import classifier, fixed_trainer, labelled
+from tests.train.tasks import classifier, in_pieces, labelled, qat_trainer
 
 QUICK = {"epochs": 1, "effort": "fast"}
 TAGGER = text_model(
@@ -77,14 +77,14 @@ def test_labels_that_the_loss_does_not_read_are_not_judged():
 
 def test_ignored_positions_count_in_neither_the_loss_nor_its_gradient():
     data = tagged(15)  # so few that all are trained on
-    trainer, course, _ = fixed_trainer(TAGGER, data)
-    setting, counted = trainer.setting(trainer.start()), data["labels"] != -100
-    slopes = trainer.finder.find(setting, course.objective.batches(course.data, 4))
+    trainer, training, _ = qat_trainer(TAGGER, data)
+    values, counted = trainer.values(trainer.start()), data["labels"] != -100
+    found = trainer.backward.run(values, in_pieces(training, training.data, 4))
     x, labels = data["x"][counted], data["labels"][counted]
-    logs = log_softmax(x @ setting.weights["tag"] + setting.biases.get("tag", 0), 1)
-    assert slopes.loss == pytest.approx(-logs[np.arange(len(x)), labels].mean(), rel=0.02)
+    logs = log_softmax(x @ values.weights["tag"] + values.biases.get("tag", 0), 1)
+    assert found.loss == pytest.approx(-logs[np.arange(len(x)), labels].mean(), rel=0.02)
     gradient = x.T @ (np.exp(logs) - np.eye(5)[labels]) / 6
-    assert np.abs(slopes.weights["tag"] - gradient).max() < 0.05 * np.abs(gradient).max()
+    assert np.abs(found.weights["tag"] - gradient).max() < 0.05 * np.abs(gradient).max()
 
 
 def test_ignored_positions_do_not_count_in_the_score():

@@ -4,14 +4,12 @@ import numpy as np
 import pytest
 
 from onnxq.train.checkpoint import Score, Validator
-from onnxq.train.loop import lr_factor_at, train
+from onnxq.train.loop import lr_factor_at, run_phase
 from tests.train.tasks import classifier, labelled, started
 
 
 class Counter:
     """A trainer whose state is how many steps it took, and whose loss is that too."""
-
-    piece = 3
 
     def __init__(self):
         self.batches = []
@@ -25,13 +23,13 @@ class Counter:
 
 
 @pytest.fixture(scope="module")
-def course():
+def training():
     return started(classifier(), labelled(24), batch_size=8)[1]
 
 
-def test_each_epoch_sees_every_sample_once_in_a_new_order(course):
+def test_each_epoch_sees_every_sample_once_in_a_new_order(training):
     trainer = Counter()
-    end = train(trainer, course, 6, "Training")
+    end = run_phase(trainer, training, 6, "Training")
     assert [len(batch) for batch in trainer.batches] == [8, 8, 5] * 2
     first, second = (np.concatenate(trainer.batches[at : at + 3]) for at in (0, 3))
     assert sorted(first) == sorted(second) and len(set(first)) == 21
@@ -39,15 +37,16 @@ def test_each_epoch_sees_every_sample_once_in_a_new_order(course):
     assert end.losses == (1.0, 4.0)
 
     other = Counter()
-    train(other, replace(course, seed=1), 3, "Training")
+    reseeded = replace(training, options=training.options.model_copy(update={"seed": 1}))
+    run_phase(other, reseeded, 3, "Training")
     assert other.batches != trainer.batches[:3]
 
 
-def test_phases_that_split_an_epoch_share_out_its_samples(course):
+def test_phases_that_split_an_epoch_share_out_its_samples(training):
     whole, parts = Counter(), Counter()
-    train(whole, course, 9, "Training")
-    train(parts, course, 4, "Searching", later=5)
-    train(parts, course, 5, "Training", earlier=4)
+    run_phase(whole, training, 9, "Training")
+    run_phase(parts, training, 4, "Searching", later=5)
+    run_phase(parts, training, 5, "Training", earlier=4)
     assert parts.batches == whole.batches
 
 
@@ -59,16 +58,16 @@ def test_phases_that_split_an_epoch_share_out_its_samples(course):
         ([Score(0.9, 50.0), Score(0.5, 49.0), Score(0.95, 60.0)], 3),
     ],
 )
-def test_the_best_state_is_kept_if_it_is_no_worse_than_the_first(course, scores, kept):
+def test_the_best_state_is_kept_if_it_is_no_worse_than_the_first(training, scores, kept):
     first = Score(1.0, scores[0].top1)
-    watch = Validator(
+    validator = Validator(
         lambda state: int(state["steps"]), lambda steps: scores[steps // 3 - 1], first
     )
-    end = train(Counter(), course, 9, "Training", watch)
+    end = run_phase(Counter(), training, 9, "Training", validator)
     assert (end.best and end.best["steps"]) == kept
 
 
-def test_the_pace_rises_and_then_falls_through_both_phases():
+def test_the_learning_rate_rises_and_then_falls_through_both_phases():
     whole = [lr_factor_at(step, 100) for step in range(100)]
     assert whole[0] == 0.2 and np.argmax(whole) == 4 and 0 < whole[-1] < 0.001
     assert whole[50] == pytest.approx(0.5)

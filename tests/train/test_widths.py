@@ -7,10 +7,10 @@ from onnxq.plan.allocator import Losses
 from onnxq.plan.budget import Budget
 from onnxq.spec import WIDTHS
 from onnxq.spec.plan import LayerPlan
-from onnxq.train.widths import SearchedWidth, SearchSpace, between
+from onnxq.train.fractional import SearchedWidth, SearchSpace, between
 
 PLAN = {"a": LayerPlan(4, 4), "b": LayerPlan(4, 4)}
-DIALS = SearchSpace(
+SPACE = SearchSpace(
     tuple(SearchedWidth(name, side) for name in PLAN for side in ("weight_bits", "input_bits")),
     PLAN,
     Budget("bitops", 16 * 400, {"a": 100, "b": 300}, WIDTHS, WIDTHS),
@@ -31,32 +31,34 @@ def test_a_width_lies_between_its_neighbours(width, allowed, expected):
 
 
 def test_the_cost_of_fractional_widths():
-    assert DIALS.cost(np.array([2.5, 4, 3, 7.5])) == 100 * 2.5 * 4 + 300 * 3 * 7.5
+    assert SPACE.cost(np.array([2.5, 4, 3, 7.5])) == 100 * 2.5 * 4 + 300 * 3 * 7.5
 
 
 @given(st.lists(st.floats(-100, 100), min_size=4, max_size=4))
 def test_a_step_keeps_the_budget_and_its_rate(gradient):
     mean = np.array(gradient)
-    moved = DIALS.moved(DIALS.start(), mean, np.abs(mean) + 1e-3, 0.1)
-    assert DIALS.cost(moved) <= DIALS.budget.limit
+    moved = SPACE.moved(SPACE.widths_in(PLAN), mean, np.abs(mean) + 1e-3, 0.1)
+    assert SPACE.cost(moved) <= SPACE.budget.limit
     assert np.abs(moved - 4).max() <= 0.1 + 1e-9
 
 
 def test_widths_settle_where_the_loss_is_least():
     """With loss Σ c × 4^-width and equal costs, the widths differ by log4 of the c's ratio."""
     budget = Budget("average_bits", 800, {"a": 100, "b": 100}, WIDTHS)
-    dials = SearchSpace(
+    space = SearchSpace(
         (SearchedWidth("a", "weight_bits"), SearchedWidth("b", "weight_bits")), PLAN, budget
     )
-    widths = dials.start()
+    widths = space.widths_in(PLAN)
     for _ in range(100):
-        slope = -np.array([64, 1]) * 4.0**-widths
-        widths = dials.moved(widths, slope, -slope, 0.2)
+        gradient = -np.array([64, 1]) * 4.0**-widths
+        widths = space.moved(widths, gradient, -gradient, 0.2)
     np.testing.assert_allclose(widths, [5.5, 2.5], atol=0.01)
 
 
 def test_a_width_with_no_gradient_stays():
-    moved = DIALS.moved(DIALS.start(), np.array([-9.0, 0, -1, -1]), np.array([9.0, 0, 1, 1]), 0.1)
+    moved = SPACE.moved(
+        SPACE.widths_in(PLAN), np.array([-9.0, 0, -1, -1]), np.array([9.0, 0, 1, 1]), 0.1
+    )
     assert moved[0] > 4 == moved[1] > moved[2]
 
 
@@ -67,9 +69,9 @@ def test_a_width_with_no_gradient_stays():
 def test_rounding_goes_to_the_nearest_and_measurements_decide_close_calls(widths, frailty, rounded):
     """`frailty` is the measured loss of layer a over that of b. At 4, they would tie."""
     budget = Budget("average_bits", 800, {"a": 100, "b": 100}, WIDTHS)
-    dials = SearchSpace(
+    space = SearchSpace(
         (SearchedWidth("a", "weight_bits"), SearchedWidth("b", "weight_bits")), PLAN, budget
     )
     measured = {n: {b: size * 4.0**-b for b in WIDTHS} for n, size in (("a", frailty), ("b", 1))}
-    losses = dials.rounding_losses(np.array(widths), Losses(measured, {}, {})).weights
+    losses = space.rounding_losses(np.array(widths), Losses(measured, {}, {})).weights
     assert min(range(2, 7), key=lambda b: losses["a"][b] + losses["b"][8 - b]) == rounded

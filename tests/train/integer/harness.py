@@ -5,16 +5,15 @@ from dataclasses import dataclass
 import numpy as np
 import onnx
 from onnx import helper
-from onnxq.builder import Builder, tensor_info
 
 from onnxq.autodiff import Tensor
 from onnxq.commands.conversion import start_conversion
 from onnxq.commands.training import plan_course
+from onnxq.graph.builder import Builder, tensor_info
 from onnxq.job import build
 from onnxq.options.commands import FinetuneOptions
 from onnxq.train.integer.frames import check_layers
-from onnxq.train.integer.trainer import IntegerTrainer, first_footing
-from onnxq.train.parameters import Rates
+from onnxq.train.integer.trainer import IntegerTrainer, integer_start
 from tests.support import normal, run, text_model
 
 
@@ -70,14 +69,10 @@ class Run:
             plan_course(conversion, options),
             build(conversion.job, conversion.choices.plan),
         )
-        rates = Rates(options.lr, options.momentum, options.weight_decay)
-        footing = first_footing(conversion.job, start, course, rates)
-        return cls(
-            conversion, course, start, IntegerTrainer(conversion.job, footing, course.objective)
-        )
+        return cls(conversion, course, start, IntegerTrainer(course, integer_start(course, start)))
 
     def batches(self):
-        return list(self.course.objective.batches(self.course.data, len(self.course.data)))
+        return list(self.course.objective.batches(self.course.data))
 
     def step(self, state=None):
         return self.trainer.step(state or self.trainer.start(), self.batches(), 1.0)

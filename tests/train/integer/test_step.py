@@ -124,12 +124,12 @@ def cosine(a, b):
 def written_loss(run, state):
     """Of the model that the state becomes, on the samples that the step sees."""
     conversion = type(run.conversion)(**vars(run.conversion) | {"held_out": None})
-    return held_back_score(conversion, run.course.objective, run.trainer.quantization(state)).loss
+    return held_back_score(conversion, run.course.objective, run.trainer.model_of(state)).loss
 
 
 @pytest.mark.parametrize("name", MODELS)
 def test_a_step_sees_the_written_models_loss_and_goes_the_float_gradients_way(name, monkeypatch):
-    monkeypatch.setattr("onnxq.train.qat.measure_scales", lambda *_: {})  # no centring
+    monkeypatch.setattr("onnxq.train.qat.measure_stats", lambda *_: {})  # no centring
     run = Run.of(MODELS[name], samples_for(MODELS[name]))
     onnx.checker.check_model(run.trainer.model.program.embedded(), full_check=True)
     state, loss = run.step()
@@ -194,7 +194,7 @@ def test_centring_takes_the_inputs_mean_out_of_the_gradient_and_of_the_step():
     assert cosine(state["state.layer0.weight_velocity"].astype(float), centred) > 0.99
 
     def mean_output(state):
-        found = run.trainer.quantization(state)
+        found = run.trainer.model_of(state)
         (layer,), (encoded,) = (
             find_layers(found.lowered.graph).values(),
             found.encodings.layers.values(),
@@ -246,7 +246,7 @@ def test_a_state_at_its_limits_stays_within_them_and_writes_a_safe_model():
     assert all(np.array_equal(after[name], state[name]) for name in frame.limits())
     assert (after["state.grids.step"] == LEARNED_MULTIPLIERS[1]).all()
     for name, layer in find_layers(frame.lowered.graph).items():
-        encoded = run.trainer.quantization(after).encodings.layers[name]
+        encoded = run.trainer.model_of(after).encodings.layers[name]
         assert (layer.rows(encoded.quantized) == 64).all()  # each pair sums to 128
         true = 127.5 * layer.spread(run.start.encodings.layers[name].scales)
         np.testing.assert_allclose(encoded.weight(layer), true, rtol=0.01)
@@ -254,7 +254,7 @@ def test_a_state_at_its_limits_stays_within_them_and_writes_a_safe_model():
 
 def test_the_first_state_is_the_fitted_model():
     run = Run.of(RESIDUAL, samples_for(RESIDUAL), effort="normal")
-    got, fitted = run.trainer.quantization(run.trainer.start()).encodings, run.start.encodings
+    got, fitted = run.trainer.model_of(run.trainer.start()).encodings, run.start.encodings
     assert got.activations == fitted.activations
     for name, layer in fitted.layers.items():
         for field in ("codes", "steps", "bias"):
