@@ -21,7 +21,7 @@ def activation_after(graph: gs.Graph, quantizer: Quantizer) -> Region | None:
     returned = {tensor.name for tensor in graph.outputs}
     if len(quantizer.tensors) > 1 or constant(quantizer.tensors[0]) is not None:
         return None
-    return elementwise_region(quantizer.tensors[0], lambda tensor: tensor.name in returned)
+    return elementwise_region(quantizer.tensors[0], returned)
 
 
 def choose_qparams(

@@ -10,7 +10,7 @@ import onnx
 import onnx_graphsurgeon as gs
 from onnx import helper
 
-from onnxq.graph.edit import Names, all_graphs, all_nodes, constant
+from onnxq.graph.edit import Names, all_tensors, constant
 from onnxq.graph.interface import Array, fed_inputs
 from onnxq.graph.program import Program, bodies_of, is_large, model_nodes, placeholder
 
@@ -35,9 +35,7 @@ class Builder:
     @classmethod
     def beside(cls, graph: gs.Graph) -> "Builder":
         """An empty builder whose fresh names do not clash with the graph's."""
-        tensors = [t for node in all_nodes(graph) for t in node.inputs + node.outputs]
-        tensors += [t for scope in all_graphs(graph) for t in scope.inputs + scope.outputs]
-        return cls(graph.import_domains, (tensor.name for tensor in tensors))
+        return cls(graph.import_domains, (tensor.name for tensor in all_tensors(graph)))
 
     @classmethod
     def holding(cls, graph: gs.Graph) -> "Builder":

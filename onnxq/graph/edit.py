@@ -6,7 +6,8 @@ standard one. A MatMul may carry its bias as a third input, which is written as 
 """
 
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
+from functools import wraps
 from typing import Any
 
 import numpy as np
@@ -14,6 +15,10 @@ import onnx_graphsurgeon as gs
 
 from onnxq.graph.interface import Array
 from onnxq.graph.paging import paged
+
+# A constant's values. A Python float is stored as float32, and integers as int64.
+Values = Array | float | list[int]
+Pass = Callable[[gs.Graph], bool]  # edits the graph, and returns whether it changed anything
 
 
 class Names:
@@ -60,6 +65,16 @@ def all_nodes(graph: gs.Graph) -> Iterator[gs.Node]:
         yield from scope.nodes
 
 
+def all_tensors(graph: gs.Graph) -> list[gs.Tensor]:
+    """Every named tensor, once, those inside bodies too."""
+    holders = [*all_nodes(graph), *all_graphs(graph)]
+    return list({t.name: t for h in holders for t in h.inputs + h.outputs if t.name}.values())
+
+
+def all_constants(graph: gs.Graph) -> list[gs.Constant]:
+    return [tensor for tensor in all_tensors(graph) if isinstance(tensor, gs.Constant)]
+
+
 def nodes_inside(node: gs.Node) -> list[gs.Node]:
     """The nodes of the node's bodies, at every depth."""
     return [inner for body in bodies(node) for inner in all_nodes(body)]
@@ -99,6 +114,11 @@ def variables(tensors: Iterable[gs.Tensor]) -> list[gs.Variable]:
     return [tensor for tensor in tensors if tensor.name and not isinstance(tensor, gs.Constant)]
 
 
+def constants(tensors: Iterable[gs.Tensor]) -> list[Array]:
+    """The values of those tensors that are constants."""
+    return [tensor.values for tensor in tensors if isinstance(tensor, gs.Constant)]
+
+
 def rank(tensor: gs.Tensor) -> int | None:
     return None if tensor.shape is None else len(tensor.shape)
 
@@ -127,6 +147,34 @@ def pads_with_zeros(node: gs.Node) -> bool:
     """Whether a Pad brings in no value of its own but zero."""
     fill = operand(node, 2)
     return fill is None or (constant(fill) is not None and not fill.values.any())
+
+
+def pad_widths(pad: gs.Node) -> Array | None:
+    """A Pad's constant widths as [before or after, axis], if it lists every axis."""
+    widths = constant(operand(pad, 1))
+    if widths is None or widths.dtype != np.int64 or operand(pad, 3) is not None:
+        return None
+    axes = rank(pad.inputs[0]) or widths.size // 2
+    return widths.reshape(2, axes) if widths.shape == (2 * axes,) else None
+
+
+def reduced_axes(node: gs.Node) -> list[int] | None:
+    """The axes, sorted, counted from the end wherever the input's rank is known."""
+    count, given = rank(node.inputs[0]), constant(operand(node, 1))
+    if node.op == "GlobalAveragePool":
+        return list(range(2 - (count or 0), 0))
+    axes = node.attrs.get("axes") if given is None else given.tolist()
+    if not isinstance(axes, list) or not axes or not all(type(axis) is int for axis in axes):
+        return None
+    if count is None:
+        return sorted(axes)
+    if not all(-count <= axis < count for axis in axes):
+        return None
+    return sorted({axis % count - count for axis in axes})
+
+
+def keeps_axes(reduction: gs.Node) -> bool:
+    return bool(reduction.attrs.get("keepdims", 1))
 
 
 def tidy(graph: gs.Graph) -> None:
@@ -169,10 +217,7 @@ class Editor:
     def __init__(self, graph: gs.Graph) -> None:
         self.root = self.graph = graph
         nodes = list(all_nodes(graph))
-        ends = [t for scope in all_graphs(graph) for t in scope.inputs + scope.outputs]
-        self.names = Names(
-            item.name for item in [*ends, *nodes, *(t for n in nodes for t in n.inputs + n.outputs)]
-        )
+        self.names = Names(item.name for item in [*nodes, *all_tensors(graph)])
         self._outputs = {t.name for scope in all_graphs(graph) for t in scope.outputs}
         self._captured = {
             tensor.name for node in nodes if bodies(node) for tensor in variables(reads(node))
@@ -193,6 +238,9 @@ class Editor:
         """Whether the graph or a body returns the tensor."""
         return tensor.name in self._outputs
 
+    def is_used(self, tensor: gs.Tensor) -> bool:
+        return bool(tensor.outputs) or self.is_output(tensor)
+
     def escapes(self, tensor: gs.Tensor) -> bool:
         """Whether the tensor leaves its scope: it is returned, or goes into a body."""
         return self.is_output(tensor) or tensor.name in self._captured
@@ -203,19 +251,15 @@ class Editor:
         alone = found and not self.escapes(tensor) and all(node is found[0] for node in found)
         return found[0] if alone else None
 
-    def private_maker(self, tensor: gs.Tensor, *ops: str) -> gs.Node | None:
-        """The node that makes the tensor, if it is one of `ops` and serves a single reader."""
-        maker = producer(tensor)
-        return maker if maker and maker.op in ops and self.sole_reader(tensor) else None
-
-    def constant(self, values: Array) -> gs.Constant:
-        return gs.Constant(self.names.fresh("c"), paged(np.asarray(values)))
+    def constant(self, values: Values) -> gs.Constant:
+        array = np.asarray(values, np.float32 if type(values) is float else None)
+        return gs.Constant(self.names.fresh("c"), paged(array))
 
     def variable(self) -> gs.Variable:
         return gs.Variable(self.names.fresh("t"))
 
     def add(
-        self, op: str, *inputs: gs.Tensor | Array, out: gs.Tensor | None = None, **attrs: Any
+        self, op: str, *inputs: gs.Tensor | Values, out: gs.Tensor | None = None, **attrs: Any
     ) -> gs.Variable:
         """Add a node and return its output. With `out`, it takes over from that tensor's maker."""
         operands = [x if isinstance(x, gs.Tensor) else self.constant(x) for x in inputs]
@@ -225,26 +269,24 @@ class Editor:
         self.graph.nodes.append(Node(op, self.names.fresh(op), attrs, operands, [output]))
         return output
 
-    def follow(self, node: gs.Node, op: str, *inputs: gs.Tensor | Array, **attrs: Any) -> None:
+    def follow(self, node: gs.Node, op: str, *inputs: gs.Tensor | Values, **attrs: Any) -> None:
         """Put a new node between `node` and its output."""
         output, node.outputs[0] = node.outputs[0], self.variable()
         self.add(op, node.outputs[0], *inputs, out=output, **attrs)
 
-    def set_operand(self, node: gs.Node, index: int, values: Array) -> None:
+    def set_operand(self, node: gs.Node, index: int, values: Values) -> None:
         """Give the node a constant of its own, so that other readers keep the old one."""
         while len(node.inputs) <= index:
             node.inputs.append(gs.Variable.empty())
         node.inputs[index] = self.constant(values)
 
-    def detach(self, node: gs.Node) -> None:
-        node.inputs.clear()
-        node.outputs.clear()
-
-    def absorb(self, node: gs.Node, follower: gs.Node) -> None:
-        """Let `node` make the output of `follower`, whose work it has taken on."""
-        output = follower.outputs[0]
-        self.detach(follower)
-        node.outputs[0] = output
+    def detach(self, *nodes: gs.Node) -> gs.Tensor:
+        """Take the nodes out, and return the last one's output for another node to make."""
+        output = nodes[-1].outputs[0]
+        for node in nodes:
+            node.inputs.clear()
+            node.outputs.clear()
+        return output
 
     def redirect(self, old: gs.Tensor, new: gs.Tensor) -> None:
         """Make every reader of `old` read `new`. A returned tensor keeps its name."""
@@ -256,9 +298,19 @@ class Editor:
             self.add("Identity", new, out=old)
 
 
-def rewrite(graph: gs.Graph, rule: Callable[[Editor, gs.Node], bool]) -> bool:
-    """Try a rule on each node, in the order that they run. Returns whether it changed anything."""
+Rule = Callable[[Editor, gs.Node], bool]  # edits the graph at a node, and returns whether it did
+
+
+def rewrite(graph: gs.Graph, rule: Rule, ops: Collection[str] = ()) -> bool:
+    """Try a rule on each node of these ops, or else on every node, in the order that they run."""
+    if ops and not any(node.op in ops for node in all_nodes(graph)):
+        return False
     editor = Editor(graph)
-    if changed := sum(rule(editor, node) for node in editor.nodes()) > 0:
+    if changed := sum(rule(editor, n) for n in editor.nodes() if not ops or n.op in ops) > 0:
         tidy(graph)
     return changed
+
+
+def node_pass(*ops: str) -> Callable[[Rule], Pass]:
+    """Turns a rule into the pass that rewrites a graph with it."""
+    return lambda rule: wraps(rule)(lambda graph: rewrite(graph, rule, ops))

@@ -5,9 +5,8 @@ from dataclasses import dataclass, field
 
 import onnx_graphsurgeon as gs
 
-from onnxq.graph.edit import Editor, constant, operand, producer, readers
+from onnxq.graph.edit import Editor, constant, operand, pad_widths, producer, readers
 from onnxq.graph.layers import Layer, layers_of
-from onnxq.prepare.fold_before import pad_widths
 
 # The tensors that a node ties together, channel by channel. Empty if it ties none.
 Ties = Callable[[gs.Node], list[gs.Tensor]]

@@ -36,7 +36,7 @@ def integer_capable(graph: gs.Graph, shapes: Shapes, scheme: Scheme) -> set[str]
     for node in graph.nodes:
         if node.name in capable and op_of(node).elementwise:
             for tensor in variables(node.inputs):
-                region = elementwise_region(tensor, lambda t: t.name in returned)
+                region = elementwise_region(tensor, returned)
                 if region and len(readers(tensor)) > 1:
                     names = {member.name for member in region.nodes}
                     capable -= set() if names <= capable else names

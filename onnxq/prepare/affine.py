@@ -6,9 +6,8 @@ from itertools import zip_longest
 import numpy as np
 import onnx_graphsurgeon as gs
 
-from onnxq.graph.edit import Editor, constant, rank, rewrite, variables
+from onnxq.graph.edit import Editor, constants, node_pass, rank, variables
 from onnxq.graph.interface import Array
-from onnxq.graph.layers import Layer, layers_of
 from onnxq.graph.ops import op_of
 
 _ONE, _ZERO = np.ones(()), np.zeros(())
@@ -61,10 +60,9 @@ class Affine:
 
 def affine_of(node: gs.Node | None, axes: int | None = None) -> Affine | None:
     """What the node does, if it is affine. `axes` is its input's rank, where inference lost it."""
-    if node is None or node.op not in ("Add", "Sub", "Mul", "Div", "BatchNormalization"):
+    if node is None or not op_of(node).affine:
         return None
-    sources = variables(node.inputs)
-    given = [values for tensor in node.inputs if (values := constant(tensor)) is not None]
+    sources, given = variables(node.inputs), constants(node.inputs)
     if len(sources) != 1 or not given or any(v.dtype != np.float32 or not v.size for v in given):
         return None
     first = sources[0] is node.inputs[0]
@@ -105,9 +103,7 @@ def affine_chain(editor: Editor, node: gs.Node) -> Affine | None:
 
 def write_affine(editor: Editor, chain: Affine, scale: Array | None, shift: Array | None) -> None:
     """Replace the chain's nodes by a Mul and an Add, either of which may be left out."""
-    tensor, output = chain.source, chain.output
-    for node in chain.nodes:
-        editor.detach(node)
+    tensor, output = chain.source, editor.detach(*chain.nodes)
     steps = [(op, v) for op, v in (("Mul", scale), ("Add", shift)) if v is not None]
     for op, values in steps[:-1]:
         tensor = editor.add(op, tensor, values.astype(np.float32))
@@ -137,29 +133,6 @@ def fits_float32(*arrays: Array) -> bool:
     return all(values.min() > -1e30 and values.max() < 1e30 for values in arrays)
 
 
-def affine_layer(node: gs.Node) -> Layer | None:
-    """The node's layer, if its weight and its bias can take on a factor and an offset."""
-    found = layers_of(node)
-    return found[0] if found and not found[0].weight_only and not found[0].batched else None
-
-
-def layer_rank(layer: Layer) -> int | None:
-    """The rank of the layer's input and output."""
-    return rank(layer.input) if layer.op == "MatMul" else layer.weight.ndim
-
-
-def update_layer(editor: Editor, layer: Layer, weight: Array, bias: Array) -> bool:
-    """Give the layer a new weight and bias, unless they overflowed. A zero bias is not added."""
-    changed = weight is not layer.weight
-    if not fits_float32(bias) or (changed and not fits_float32(weight)):
-        return False
-    if changed:
-        editor.set_operand(layer.node, 1, weight)
-    if bias.any() or layer.bias.any():
-        editor.set_operand(layer.node, 2, bias.astype(np.float32))
-    return True
-
-
 def _is_fixed(batch_norm: gs.Node, axes: int | None) -> bool:
     """Whether it is in inference mode, with one number of each kind per channel."""
     shapes = {tuple(tensor.shape) for tensor in batch_norm.inputs[1:]}
@@ -167,11 +140,8 @@ def _is_fixed(batch_norm: gs.Node, axes: int | None) -> bool:
     return per_channel and (axes or 0) >= 2 and not batch_norm.attrs.get("training_mode", 0)
 
 
-def merge_affine_chains(graph: gs.Graph) -> bool:
-    return rewrite(graph, _merge)
-
-
-def _merge(editor: Editor, node: gs.Node) -> bool:
+@node_pass()
+def merge_affine_chains(editor: Editor, node: gs.Node) -> bool:
     chain = affine_chain(editor, node)
     if chain is None or any(op_of(reader).discrete for reader in chain.output.outputs):
         return False
@@ -203,8 +173,6 @@ def _as_batch_norm(editor: Editor, chain: Affine) -> bool:
     if (vectors := chain.along(1, channels, rank(chain.source))) is None:
         return False
     operands = (v.astype(np.float32) for v in (*vectors, np.zeros(channels), np.ones(channels)))
-    output = chain.output
-    for node in chain.nodes:
-        editor.detach(node)
+    output = editor.detach(*chain.nodes)
     editor.add("BatchNormalization", chain.source, *operands, out=output, epsilon=0.0)
     return True

@@ -1,6 +1,9 @@
-"""Computing once whatever does not depend on the model's inputs, the branch of an If too."""
+"""Computing once whatever does not depend on the model's inputs, and storing each constant once."""
 
+import hashlib
 import math
+from collections import defaultdict
+from collections.abc import Callable, Hashable
 
 import numpy as np
 import onnx
@@ -10,32 +13,36 @@ from onnx import helper, numpy_helper
 from onnxq.graph.builder import Builder, value_info
 from onnxq.graph.edit import (
     Editor,
+    all_constants,
     all_nodes,
     bodies,
     constant,
+    constants,
+    node_pass,
     operand,
     permutation,
     producer,
+    readers,
     rewrite,
     variables,
 )
 from onnxq.graph.interface import Array, declared_shape
+from onnxq.graph.layers import all_layers_of
 from onnxq.graph.limits import MAX_GROWN_VALUES, check_tensor_size
 from onnxq.graph.ops import op_of
 from onnxq.graph.program import is_large
 from onnxq.graph.validate import ONNX_ERRORS
-from onnxq.prepare.simplify import RESHAPES
 from onnxq.runtime.session import RuntimeFailure, Session
 
 _SMALL = 1024  # a result of this many values may be larger than its operands
-_RESHAPES = ("Identity", *RESHAPES)
+# The types that onnxruntime hands back as numpy arrays of the same type.
+_PLAIN_TYPES = {helper.np_dtype_to_tensor_dtype(np.dtype(code)) for code in "?bBhHiIqQefd"}
 
 
 def fold_constants(graph: gs.Graph) -> bool:
     """Replace nodes by their results, unless that would make the file larger."""
-    stored = {t.name: t for n in all_nodes(graph) for t in n.inputs if constant(t) is not None}
     # A few steps on every weight fit in this, and endless copies of one do not.
-    allowance = 8 * sum(tensor.values.size for tensor in stored.values()) + 2**22
+    allowance = 8 * sum(tensor.values.size for tensor in all_constants(graph)) + 2**22
 
     def fold(editor: Editor, node: gs.Node) -> bool:
         nonlocal allowance
@@ -44,7 +51,7 @@ def fold_constants(graph: gs.Graph) -> bool:
         results = _known_sizes(node) or _evaluate(graph, node, allowance)
         if results is None:
             return False
-        if node.op not in (*_RESHAPES, "Transpose"):
+        if not _is_view(node):
             allowance -= sum(values.size for values in results)
         outputs = variables(node.outputs)
         editor.detach(node)
@@ -63,7 +70,7 @@ def _known_sizes(node: gs.Node) -> list[Array] | None:
         return None
     shape = maker.inputs[0].shape[maker.attrs.get("start") : maker.attrs.get("end")]
     sizes = np.array([size if isinstance(size, int) else -1 for size in shape], np.int64)
-    picks = [t.values for t in node.inputs[1:] if constant(t) is not None]
+    picks = constants(node.inputs[1:])
     if variables(node.inputs[1:]) or any(values.dtype.kind != "i" for values in picks):
         return None
     if node.op == "Gather":
@@ -92,17 +99,20 @@ def _evaluate(graph: gs.Graph, node: gs.Node, allowance: int) -> list[Array] | N
         check_tensor_size(node.outputs[0].name, [size], MAX_GROWN_VALUES)
     if size > max(_SMALL, min(allowance, given)):
         return None
-    # Views share the weight's memory.
-    first = constant(operand(node, 0))
-    if first is not None and node.op in _RESHAPES:
+    if _is_view(node) and (first := constant(operand(node, 0))) is not None:
+        if node.op == "Transpose":
+            return [first.transpose(perm)] if (perm := permutation(node)) else None
         return [first.reshape(shapes[0])] if first.size == size else None
-    if first is not None and node.op == "Transpose":
-        return [first.transpose(perm)] if (perm := permutation(node)) else None
     program = builder.finish([], [tensor.name for tensor in variables(node.outputs)])
     try:
         return list(Session(program, threads=1, plain=True).run({}).values())
     except RuntimeFailure:  # it may be in a branch that never runs
         return None
+
+
+def _is_view(node: gs.Node) -> bool:
+    """Whether its result can share its operand's memory."""
+    return op_of(node).reshapes or node.op in ("Identity", "Transpose")
 
 
 def _is_pure(node: gs.Node) -> bool:
@@ -143,16 +153,9 @@ def _result_shapes(builder: Builder, node: gs.Node) -> list[tuple[int, ...]] | N
     return shapes
 
 
-# The types that onnxruntime hands back as numpy arrays of the same type.
-_PLAIN_TYPES = {helper.np_dtype_to_tensor_dtype(np.dtype(code)) for code in "?bBhHiIqQefd"}
-
-
-def take_known_branches(graph: gs.Graph) -> bool:
-    return rewrite(graph, _inline)
-
-
-def _inline(editor: Editor, node: gs.Node) -> bool:
-    if node.op != "If" or (condition := constant(node.inputs[0])) is None or condition.size != 1:
+@node_pass("If")
+def take_known_branches(editor: Editor, node: gs.Node) -> bool:
+    if (condition := constant(node.inputs[0])) is None or condition.size != 1:
         return False
     taken, other = node.attrs["then_branch"], node.attrs["else_branch"]
     if not condition.item():
@@ -160,11 +163,80 @@ def _inline(editor: Editor, node: gs.Node) -> bool:
     if taken.inputs or len(taken.outputs) != len(node.outputs):
         return False
     results = list(zip(taken.outputs, node.outputs, strict=True))
-    for dropped in [node, *all_nodes(other)]:
-        editor.detach(dropped)
+    editor.detach(*all_nodes(other), node)
     editor.graph.nodes.extend(taken.nodes)
     taken.nodes = []
     for result, output in results:
         if output.name:
             editor.add("Identity", result, out=output)
     return True
+
+
+def merge_equal_constants(graph: gs.Graph) -> bool:
+    # A glance at a few values spares nearly every weight from being hashed.
+    alike = _repeats(_large_constants(graph), _glance)
+    groups = [group for tensors in alike for group in _repeats(tensors, _digest)]
+    editor = Editor(graph)
+    for first, *copies in groups:
+        for copy in copies:
+            editor.redirect(copy, first)
+    return bool(groups)
+
+
+def tie_transposed_weights(graph: gs.Graph) -> bool:
+    """Let the readers of a matrix's transpose read the matrix, as a tied output layer does."""
+    matrices = [t for t in _large_constants(graph) if t.values.ndim == 2 and _holds_weights(t)]
+    kept: dict[str, gs.Constant] = {}
+    for group in _repeats(matrices, lambda m: frozenset([_glance(m), _glance(m.T)])):
+        # A product can read its weight either way round, so the other readers decide.
+        first, *others = sorted(group, key=lambda t: all(op_of(n).product for n in readers(t)))
+        kept |= {t.name: first for t in others if np.array_equal(t.values.T, first.values)}
+
+    def turn(editor: Editor, node: gs.Node) -> bool:
+        slots = [slot for slot, tensor in enumerate(node.inputs) if tensor.name in kept]
+        for slot in slots:
+            matrix = kept[node.inputs[slot].name]
+            if slot == 1 and node.op in ("Gemm", "MatMul"):
+                _multiply_by_transpose(editor, node, matrix)
+            else:
+                node.inputs[slot] = editor.add("Transpose", matrix, perm=[1, 0])
+        return bool(slots)
+
+    return bool(kept) and rewrite(graph, turn)
+
+
+def _multiply_by_transpose(editor: Editor, node: gs.Node, matrix: gs.Constant) -> None:
+    """Only a Gemm can, so a MatMul's input becomes one matrix."""
+    if node.op == "MatMul":
+        source, (channels, columns) = node.inputs[0], matrix.shape
+        leading = editor.add("Slice", editor.add("Shape", source), [0], [-1])
+        shape = editor.add("Concat", leading, [channels], axis=0)
+        node.inputs[0] = editor.add("Reshape", source, [-1, columns])
+        editor.follow(node, "Reshape", shape, allowzero=1)
+    node.op, node.inputs[1] = "Gemm", matrix
+    node.attrs["transB"] = int(not node.attrs.get("transB", 0))
+
+
+def _holds_weights(tensor: gs.Constant) -> bool:
+    return any(n.weight_tensor is tensor for node in readers(tensor) for n in all_layers_of(node))
+
+
+def _large_constants(graph: gs.Graph) -> list[gs.Constant]:
+    return [tensor for tensor in all_constants(graph) if is_large(tensor.values)]
+
+
+def _repeats(
+    tensors: list[gs.Constant], key: Callable[[Array], Hashable]
+) -> list[list[gs.Constant]]:
+    groups = defaultdict(list)
+    for tensor in tensors:
+        groups[key(tensor.values)].append(tensor)
+    return [group for group in groups.values() if len(group) > 1]
+
+
+def _glance(values: Array) -> Hashable:
+    return values.dtype.name, values.shape, values.flat[:64].tobytes()
+
+
+def _digest(values: Array) -> Hashable:
+    return hashlib.sha256(np.ascontiguousarray(values).data).digest()

@@ -14,18 +14,19 @@ from onnxq.graph.edit import (
     Editor,
     all_graphs,
     constant,
+    keeps_axes,
     operand,
+    pad_widths,
     permutation,
     producer,
     rank,
+    reduced_axes,
     rewrite,
     variables,
 )
 from onnxq.graph.interface import Shape
 from onnxq.graph.layers import layers_of
 from onnxq.graph.ops import op_of
-from onnxq.prepare.fold_before import pad_widths
-from onnxq.prepare.regions import keeps_axes, reduced_axes, set_reduced_axes
 
 
 def merge_transposes(graph: gs.Graph) -> bool:
@@ -48,7 +49,7 @@ def merge_transposes(graph: gs.Graph) -> bool:
         editor.redirect(output, source if perm == sorted(perm) else twin)
         return True
 
-    return rewrite(graph, merge)
+    return rewrite(graph, merge, ("Shape", "Transpose"))
 
 
 def _shape_of_source(editor: Editor, node: gs.Node) -> bool:
@@ -106,7 +107,7 @@ def push_transposes(graph: gs.Graph) -> bool:
                 return True
         return False
 
-    if changed := rewrite(graph, push):
+    if changed := rewrite(graph, push, ("Transpose",)):
         merge_transposes(graph)
     return changed
 
@@ -127,7 +128,7 @@ def _grow(start: gs.Tensor, perm: list[int], in_scope: Callable[[gs.Node], bool]
 
 
 def _is_pointwise(node: gs.Node) -> bool:
-    return op_of(node).elementwise or node.op in ("Cast", "Sum", "Where")
+    return op_of(node).elementwise or op_of(node).copies or node.op == "Where"
 
 
 def _data(node: gs.Node) -> list[gs.Tensor]:
@@ -223,7 +224,11 @@ def _switch_settings(editor: Editor, node: gs.Node, zone: _Zone) -> None:
     """Axis `a` of a tensor is axis `perm[a]` of its switched form."""
     perm = zone.perm
     if op_of(node).reduces:
-        set_reduced_axes(editor, node, sorted(perm[axis] for axis in reduced_axes(node) or ()))
+        axes = sorted(perm[axis] for axis in reduced_axes(node) or ())
+        if "axes" in node.attrs:
+            node.attrs["axes"] = axes
+        else:
+            editor.set_operand(node, 1, axes)
     elif node.op in ("Concat", "Split"):
         node.attrs["axis"] = perm[node.attrs.get("axis", 0) % len(perm)]
     elif node.op == "Slice":

@@ -31,8 +31,9 @@ from onnxq.graph.program import Program, model_nodes, op_name
 from onnxq.graph.validate import ONNX_ERRORS, check_and_sort, malformed
 from onnxq.prepare.shapes import infer_shapes
 
-OLDEST = 7  # the changes below start here
+_OLDEST = 7  # the changes below start here
 LAYER_NORM_OPSET = 17  # and end here
+_NEWEST = 27  # onnxruntime has no QuantizeLinear kernel past this opset
 _FLATTENING = ("Softmax", "LogSoftmax", "Hardmax")
 
 
@@ -51,7 +52,7 @@ def raise_opset(graph: gs.Graph, version: int = 14) -> bool:
     tidy(graph)
     if old < 13 and any(node.op in _FLATTENING for node in all_nodes(graph)):
         infer_shapes(graph)  # it works out more ranks in the newer opset
-        rewrite(graph, _flatten)
+        rewrite(graph, _flatten, _FLATTENING)
     return True
 
 
@@ -68,7 +69,7 @@ def _float_type(node: gs.Node) -> Any:
 
 
 def _top_k(editor: Editor, node: gs.Node) -> None:
-    editor.set_operand(node, 1, np.array([node.attrs.pop("k")], np.int64))
+    editor.set_operand(node, 1, [node.attrs.pop("k")])
 
 
 def _rename(editor: Editor, node: gs.Node, op: str) -> None:
@@ -98,7 +99,7 @@ def _crop(editor: Editor, node: gs.Node) -> None:
         raise malformed(f"the Crop {node.name!r} needs four borders, and two sizes or none")
     starts, cuts = np.array(border, np.int64).reshape(2, 2)[:, ::-1]
     ends = starts + sizes if np.shape(sizes) else np.where(cuts, -cuts, np.iinfo(np.int64).max)
-    editor.add("Slice", node.inputs[0], starts, ends, np.array([2, 3]), out=node.outputs[0])
+    editor.add("Slice", node.inputs[0], starts, ends, [2, 3], out=node.outputs[0])
 
 
 def _mean_variance(editor: Editor, node: gs.Node) -> None:
@@ -159,8 +160,6 @@ def _drop_empty_operands(editor: Editor, node: gs.Node) -> None:
 
 def _flatten(editor: Editor, node: gs.Node) -> bool:
     """Before opset 13, Softmax worked on all the axes from `axis` on."""
-    if node.op not in _FLATTENING:
-        return False
     source, axis = node.inputs[0], node.attrs.get("axis", 1)
     node.attrs["axis"] = -1
     if axis == -1 or axis + 1 == rank(source):
@@ -171,7 +170,7 @@ def _flatten(editor: Editor, node: gs.Node) -> bool:
 
 
 def _batch_norm(editor: Editor, node: gs.Node) -> None:
-    if any(tensor.outputs or editor.is_output(tensor) for tensor in node.outputs[1:]):
+    if any(map(editor.is_used, node.outputs[1:])):
         raise InputError(f"The node {node.name!r} is in training mode. Export for inference.")
     if not node.attrs.pop("spatial", 1):  # one number of each kind per channel and position
         source, gain, bias, mean, variance = node.inputs
@@ -190,6 +189,7 @@ def _roi_align(editor: Editor, node: gs.Node) -> None:
     node.attrs["coordinate_transformation_mode"] = "output_half_pixel"
 
 
+# From which opset on, the ops that changed, and how a node of theirs keeps its meaning.
 _CHANGES: list[tuple[int, tuple[str, ...], Callable[[Editor, gs.Node], None]]] = [
     (9, ("MeanVarianceNormalization",), _mean_variance),
     (9, ("Scan",), _scan),
@@ -214,9 +214,6 @@ _CHANGES: list[tuple[int, tuple[str, ...], Callable[[Editor, gs.Node], None]]] =
 ]
 
 
-NEWEST = 27  # onnxruntime has no QuantizeLinear kernel past this opset
-
-
 def standardize(program: Program) -> Program:
     """The float model with its local functions inlined, at an opset that the passes know."""
     model = program.proto
@@ -229,8 +226,8 @@ def standardize(program: Program) -> Program:
     try:
         if model.functions:
             check_and_sort(model := _inlined(model))
-        if not OLDEST <= opset <= NEWEST:
-            model = version_converter.convert_version(model, min(max(opset, OLDEST), NEWEST))
+        if not _OLDEST <= opset <= _NEWEST:
+            model = version_converter.convert_version(model, min(max(opset, _OLDEST), _NEWEST))
             check_and_sort(model)
     except ONNX_ERRORS as error:
         raise InputError(

@@ -7,19 +7,19 @@ import string
 import numpy as np
 import onnx_graphsurgeon as gs
 
-from onnxq.graph.edit import Editor, constant, operand, rank, rewrite
+from onnxq.graph.edit import Editor, constant, node_pass, operand, rank
 from onnxq.graph.interface import Array
 from onnxq.graph.layers import Layer, layers_of
 
+_MOST_REPEATED = 4096  # values, in a weight that is broadcast
+_TERM = r"([a-zA-Z]*\.?[a-zA-Z]*)"
+_EQUATION = re.compile(rf"{_TERM},{_TERM}(?:->{_TERM})?")
 
-def plain_matmuls(graph: gs.Graph) -> bool:
-    return rewrite(graph, _simplify)
 
-
-def _simplify(editor: Editor, node: gs.Node) -> bool:
-    if node.op != "MatMul" or not (layers := layers_of(node)):
-        return False
-    if constant(layers[0].input) is not None:
+@node_pass("MatMul")
+def canonicalize_matmuls(editor: Editor, node: gs.Node) -> bool:
+    """The weight becomes a matrix on the right, and a product of two matrices becomes a Gemm."""
+    if not (layers := layers_of(node)) or constant(layers[0].input) is not None:
         return False
     axes = rank(layers[0].input)
     on_left = layers[0].slot == 0
@@ -49,7 +49,7 @@ def _make_matrix(editor: Editor, node: gs.Node, axes: int | None) -> bool:
     weight = node.inputs[1].values
     if weight.ndim == 1:
         editor.set_operand(node, 1, weight[:, None])
-        editor.follow(node, "Squeeze", np.array([-1], np.int64))
+        editor.follow(node, "Squeeze", [-1])
         return True
     if 2 < weight.ndim <= (axes or 0) and set(weight.shape[:-2]) == {1}:
         editor.set_operand(node, 1, weight.reshape(weight.shape[-2:]))
@@ -61,13 +61,9 @@ def last_two_swapped(axes: int) -> list[int]:
     return [*range(axes - 2), axes - 1, axes - 2]
 
 
-def plain_gemms(graph: gs.Graph) -> bool:
-    return rewrite(graph, _simplify_gemm)
-
-
-def _simplify_gemm(editor: Editor, node: gs.Node) -> bool:
-    if node.op != "Gemm":
-        return False
+@node_pass("Gemm")
+def canonicalize_gemms(editor: Editor, node: gs.Node) -> bool:
+    """The weight goes to the right, the factors into the constants, and an odd bias into an Add."""
     weight = constant(node.inputs[0])
     on_left = weight is not None and weight.dtype == np.float32 and weight.size > 0
     if swapped := on_left and constant(node.inputs[1]) is None:
@@ -112,17 +108,9 @@ def _take_bias(editor: Editor, node: gs.Node) -> gs.Tensor | Array | None:
     return bias if beta == 1 else editor.add("Mul", bias, beta)
 
 
-_MOST_REPEATED = 4096  # values, in a weight that is broadcast
-_TERM = r"([a-zA-Z]*\.?[a-zA-Z]*)"
-_EQUATION = re.compile(rf"{_TERM},{_TERM}(?:->{_TERM})?")
-
-
-def einsums_as_matmuls(graph: gs.Graph) -> bool:
-    return rewrite(graph, _replace)
-
-
-def _replace(editor: Editor, node: gs.Node) -> bool:
-    if node.op != "Einsum" or len(node.inputs) != 2:
+@node_pass("Einsum")
+def einsums_as_matmuls(editor: Editor, node: gs.Node) -> bool:
+    if len(node.inputs) != 2:
         return False
     slot = int(constant(node.inputs[1]) is not None)
     source, weight = node.inputs[1 - slot], constant(node.inputs[slot])
@@ -151,13 +139,13 @@ def _replace(editor: Editor, node: gs.Node) -> bool:
     if other != kept + summed:
         source = editor.add("Transpose", source, perm=_order(other, kept + summed))
     if len(summed) > 1:
-        source = editor.add("Reshape", source, np.array([*leading, rows], np.int64))
+        source = editor.add("Reshape", source, [*leading, rows])
     node.op, node.attrs = "MatMul", {}
     node.inputs = [source, editor.constant(ordered.reshape(rows, -1))]
     if result != kept + made:
         editor.follow(node, "Transpose", perm=_order(kept + made, result))
     if len(made) > 1:
-        editor.follow(node, "Reshape", np.array([*leading, *columns], np.int64))
+        editor.follow(node, "Reshape", [*leading, *columns])
     return True
 
 

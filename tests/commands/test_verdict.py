@@ -263,7 +263,7 @@ def wrong_rewrite(graph, *_):
 def test_a_rewrite_that_changes_the_result_is_left_out(stage, monkeypatch):
     expected = onnxq.quantize(convolutions(), MAPS, **FAST).model
     if stage == "prepare":
-        monkeypatch.setattr(prepare, "STAGES", [(1, [wrong_rewrite]), *prepare.STAGES])
+        monkeypatch.setattr(prepare, "PASSES", [(1, [wrong_rewrite]), *prepare.PASSES])
     else:
         monkeypatch.setattr(pipeline, "pad_inputs", wrong_rewrite)
     assert onnxq.quantize(convolutions(), MAPS, **FAST).model == expected

@@ -4,8 +4,7 @@ import numpy as np
 import pytest
 
 from onnxq.prepare.affine import merge_affine_chains
-from onnxq.prepare.fold_after import fold_after_layers, fold_through_activations
-from onnxq.prepare.fold_before import fold_before_layers
+from onnxq.prepare.fold import fold_after_layers, fold_before_layers, fold_through_activations
 from tests.prepare.checks import applied, declines, ops
 from tests.support import normal, text_model
 

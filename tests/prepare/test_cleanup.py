@@ -6,8 +6,7 @@ import pytest
 from onnxq.errors import InputError
 from onnxq.graph.read import read_model
 from onnxq.prepare import prepare
-from onnxq.prepare.constants import fold_constants, take_known_branches
-from onnxq.prepare.duplicates import merge_equal_constants
+from onnxq.prepare.constants import fold_constants, merge_equal_constants, take_known_branches
 from onnxq.prepare.simplify import remove_no_ops, simplify_reshapes, transposes_as_reshapes
 from tests.prepare.checks import applied, declines, ops, prepared
 from tests.support import normal, text_model

@@ -3,8 +3,8 @@
 import numpy as np
 import pytest
 
+from onnxq.prepare.fuse import means_as_pools
 from onnxq.prepare.layout import merge_transposes, push_transposes
-from onnxq.prepare.reductions import means_as_pools
 from tests.prepare.checks import applied, declines, ops, prepared
 from tests.support import normal, text_model
 

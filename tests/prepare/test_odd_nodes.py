@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import onnxq
-from onnxq.prepare.plain_forms import plain_forms
+from onnxq.prepare.simplify import list_all_pad_axes, list_all_resize_axes
 from tests.prepare.checks import applied, ops, prepared
 from tests.support import normal, op_types, run, sqnr, text_model
 
@@ -57,7 +57,8 @@ def _converted(model, *shapes, **options):
 @pytest.mark.parametrize("body", WITH_AXES)
 def test_listed_axes_become_all_axes(body):
     model = _between(body, shape="N,8,H,6")
-    node = next(n for n in applied(plain_forms, model).nodes if n.op in ("Pad", "Resize"))
+    rewrite = list_all_pad_axes if "Pad" in body else list_all_resize_axes
+    node = next(n for n in applied(rewrite, model).nodes if n.op in ("Pad", "Resize"))
     assert "axes" not in node.attrs
     assert node.op == "Resize" or len(node.inputs) < 4
 

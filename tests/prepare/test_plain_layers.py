@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 
 from onnxq.graph.layers import find_layers
-from onnxq.prepare.fold_before import fold_pads
-from onnxq.prepare.products import einsums_as_matmuls, plain_gemms, plain_matmuls
+from onnxq.prepare.fold import fold_pads
+from onnxq.prepare.products import canonicalize_gemms, canonicalize_matmuls, einsums_as_matmuls
 from onnxq.prepare.unfuse import unfuse_layers
 from tests.prepare.checks import applied, declines, ops, prepared
 from tests.support import normal, text_model
@@ -28,12 +28,14 @@ def is_plain(graph):
 @pytest.mark.parametrize("bias", [(), (4,), (1, 4), (4, 1), (4, 4)])
 def test_every_gemm_becomes_plain(flags, operands, bias):
     body = f"[it] y = Gemm <alpha = 0.5, beta = -2.0, {flags}> ({operands}, b)"
-    assert is_plain(applied(plain_gemms, model(body, (4, 4), 2, w=normal(4, 4), b=normal(*bias))))
+    assert is_plain(
+        applied(canonicalize_gemms, model(body, (4, 4), 2, w=normal(4, 4), b=normal(*bias)))
+    )
 
 
 def test_a_computed_bias_becomes_an_add():
     graph = applied(
-        plain_gemms, model("[it] y = Gemm <beta = 3.0> (x, w, x)", (2, 4), 2, w=normal(4, 4))
+        canonicalize_gemms, model("[it] y = Gemm <beta = 3.0> (x, w, x)", (2, 4), 2, w=normal(4, 4))
     )
     assert is_plain(graph)
     assert sorted(ops(graph)) == ["Add", "Gemm", "Mul"]
@@ -53,13 +55,15 @@ def test_a_computed_bias_becomes_an_add():
     ],
 )
 def test_every_matmul_becomes_plain(operands, x, w, rank, expected):
-    graph = applied(plain_matmuls, model(f"[it] y = MatMul({operands})", x, rank, w=normal(*w)))
+    graph = applied(
+        canonicalize_matmuls, model(f"[it] y = MatMul({operands})", x, rank, w=normal(*w))
+    )
     assert is_plain(graph)
     assert ops(graph) == expected.split()
 
 
 def test_leading_ones_that_raise_the_rank_stay():
-    assert declines(plain_matmuls, model("y = MatMul(x, w)", (2, 4), 3, w=normal(1, 4, 3)))
+    assert declines(canonicalize_matmuls, model("y = MatMul(x, w)", (2, 4), 3, w=normal(1, 4, 3)))
 
 
 def einsum(equation, w, rank, operands="x, w"):

@@ -139,3 +139,15 @@ def test_an_opset_past_onnxruntimes_kernels_is_lowered():
     model.graph.initializer.append(onnx.numpy_helper.from_array(np.int64([1, 2]), "axes"))
     model.opset_import[0].version = onnx.defs.onnx_opset_version()
     assert prepare(read_model(model)).opset == 27
+
+
+def test_a_pad_after_a_transpose_still_folds_into_its_conv():
+    model = text_model(
+        """g (float[N,5,5,4] x) => (float[N,4,5,5] y) {
+            m = MatMul(x, k) t = Transpose <perm = [0, 3, 1, 2]> (m) p = Pad(t, pads) y = Conv(p, w)
+        }""",
+        k=normal(4, 4),
+        pads=np.int64([0, 0, 1, 1] * 2),
+        w=normal(4, 4, 3, 3),
+    )
+    assert ops(prepared(model)) == ["MatMul", "Transpose", "Conv"]

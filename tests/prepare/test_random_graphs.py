@@ -1,7 +1,7 @@
 from hypothesis import given
 
 from onnxq.graph.layers import find_layers
-from onnxq.prepare import STAGES
+from onnxq.prepare import PASSES
 from onnxq.prepare.opset import raise_opset
 from onnxq.prepare.shapes import infer_shapes
 from tests.prepare.checks import assert_same_function, loaded, ops, prepared
@@ -11,7 +11,7 @@ from tests.random_graphs import random_models
 @given(random_models())
 def test_every_pass_keeps_the_function(case):
     graph = loaded(case.model)
-    for rewrite in [raise_opset, *(rewrite for _, passes in STAGES for rewrite in passes)]:
+    for rewrite in [raise_opset, *(rewrite for _, passes in PASSES for rewrite in passes)]:
         if rewrite(graph):
             assert_same_function(graph, case.model, tolerance=1e-4, **case.feeds()[0])
             infer_shapes(graph)

@@ -5,9 +5,7 @@ import onnx
 import onnxruntime as ort
 import pytest
 
-from onnxq.graph.edit import Editor
-from onnxq.prepare.activations import fuse_activations
-from onnxq.prepare.reductions import fuse_layer_norms, fuse_softmaxes
+from onnxq.prepare.fuse import fuse_activations, fuse_layer_norms, fuse_softmaxes
 from onnxq.prepare.regions import elementwise_region, tabulate
 from tests.prepare.checks import applied, declines, loaded, ops, prepared, written
 from tests.support import normal, op_types, text_model
@@ -41,7 +39,7 @@ def model(body, opset=14):
 
 def region_of(body):
     graph = loaded(model(body))
-    return graph, elementwise_region(graph.inputs[0], Editor(graph).escapes)
+    return graph, elementwise_region(graph.inputs[0], {tensor.name for tensor in graph.outputs})
 
 
 def test_a_region_is_the_largest_group_that_ends_in_one_tensor():
