@@ -7,11 +7,10 @@ import numpy as np
 import torch
 from torch.nn import functional
 
-from onnxq.commands.conversion import start_conversion
 from onnxq.commands.training import plan_course
 from onnxq.graph.builder import attributes
-from onnxq.job import build
 from onnxq.options.commands import FinetuneOptions
+from onnxq.pipeline import build, start_job
 from onnxq.train.fake_quantization import FakeQuantGraph
 from onnxq.train.objective import TrainingBatch
 from onnxq.train.qat import QatTrainer, starting_point
@@ -124,9 +123,9 @@ def step_seconds(folder, data, batch_size):
     torch.set_num_threads(1)  # its idle threads spin, which would count against it
     given = {"weight_bits": 4, "activation_bits": 4, "effort": "fast", "max_samples": 32}
     options = FinetuneOptions.checked({"data": folder / data, **given})
-    conversion = start_conversion(folder / "model.onnx", options, training=True)
-    run, samples = plan_course(conversion, options), conversion.seen.take(batch_size)
-    objective, fitted = run.objective, build(conversion.job, conversion.choices.plan)
+    job = start_job(folder / "model.onnx", options)
+    run, samples = plan_course(job, options), job.seen.take(batch_size)
+    objective, fitted = run.objective, build(job, job.choices.plan)
     trainer = QatTrainer(run, starting_point(run, fitted), RATE)
     batches = list(objective.batches(samples))
     whole = joined(batches)

@@ -4,9 +4,7 @@ from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from onnxq.commands.inputs import open_samples
-from onnxq.commands.outputs import baseline_outputs, check_outputs, report_outputs
-from onnxq.commands.reports import examine_layers
+from onnxq.calibrate import open_samples
 from onnxq.data import DataSource
 from onnxq.errors import InputError
 from onnxq.graph.read import ModelSource, is_quantized, model_files
@@ -15,6 +13,8 @@ from onnxq.options.config import resolve
 from onnxq.page.command import command_for
 from onnxq.page.comparison import Findings, baseline_section, comparison_page
 from onnxq.page.content import write_page
+from onnxq.publish.outputs import baseline_outputs, check_outputs, report_outputs
+from onnxq.publish.reports import examine_layers
 from onnxq.verify.baseline import Baseline, BaselineChange, write_baseline
 from onnxq.verify.compare import (
     Comparison,

@@ -5,10 +5,10 @@ from pathlib import Path
 from typing import Any
 
 from onnxq.commands.check import Checked, check
-from onnxq.commands.delivery import Quantized
 from onnxq.commands.quantize import quantize
 from onnxq.options.commands import DemoOptions
 from onnxq.options.config import resolve
+from onnxq.publish import Quantized
 
 _MAX_DROP = 1.0
 

@@ -11,7 +11,7 @@ from onnxq.backends.c import exported_files, make_vectors, write_folder
 from onnxq.backends.integer.extract import check_layers, extract
 from onnxq.backends.integer.source import Source
 from onnxq.backends.onnx.records import IntegerIO, ShortBiases
-from onnxq.commands.inputs import open_samples
+from onnxq.calibrate import open_samples
 from onnxq.data import DataSource
 from onnxq.errors import InputError
 from onnxq.files import PathLike, check_output_folder, staged_folder

@@ -3,7 +3,6 @@
 from functools import partial
 from typing import Any
 
-from onnxq.commands.delivery import Quantized
 from onnxq.commands.integer import finetune_in_integers
 from onnxq.commands.restore import Restored, restore
 from onnxq.commands.trained import Ending, Trained, deliver_trained
@@ -17,9 +16,10 @@ from onnxq.commands.training import (
 from onnxq.data import DataSource
 from onnxq.files import PathLike
 from onnxq.graph.read import ModelSource
-from onnxq.job import build
 from onnxq.options.commands import FinetuneOptions
 from onnxq.options.config import resolve
+from onnxq.pipeline import build
+from onnxq.publish import Quantized
 from onnxq.train.checkpoint import Score, Validator
 from onnxq.train.loop import run_phase
 
@@ -40,12 +40,12 @@ def finetune(
         return restore(model, chosen)
     if chosen.integer:
         return finetune_in_integers(model, chosen)
-    conversion, checkpoint = begin_run(model, chosen)
-    job, choices = conversion.job, conversion.choices
-    course = plan_course(conversion, chosen, checkpoint)
+    job, checkpoint = begin_run(model, chosen)
+    choices = job.choices
+    course = plan_course(job, chosen, checkpoint)
     start = fitted_start(checkpoint, lambda: build(job, choices.plan))
     trainer = first_trainer(course, start)
-    score = partial(held_back_score, conversion, course.objective)
+    score = partial(held_back_score, job, course.objective)
     first = checkpoint.kept("first_score", Score, lambda: score(start))
     watch = Validator(trainer.model_of, score, first)
     end = run_phase(trainer, course, chosen.epochs * course.steps_per_epoch, "Training", watch)
@@ -55,4 +55,4 @@ def finetune(
         return Ending(kept, choices, trainer.notes(), trainer.can_learn)
 
     kind = partial(Trained, lr=trainer.lr)
-    return deliver_trained(kind, conversion, course, start, first, [end], ending)
+    return deliver_trained(kind, job, course, start, first, [end], ending)

@@ -6,9 +6,9 @@ from collections.abc import Mapping
 import numpy as np
 import onnx_graphsurgeon as gs
 
-from onnxq.commands.conversion import Conversion
 from onnxq.graph.layers import find_layers
 from onnxq.graph.program import Program
+from onnxq.job import Job
 from onnxq.options.base import flag_name
 from onnxq.options.commands import TrainingOptions
 from onnxq.spec.plan import LayerPlan, Plan, bits_per_weight
@@ -18,7 +18,7 @@ _PERMISSIONS = ("force", "overwrite", "new_task")  # they allow a result, and do
 
 
 def identity_of(
-    options: TrainingOptions, shipped: Program, conversion: Conversion | None = None
+    options: TrainingOptions, shipped: Program, job: Job | None = None
 ) -> dict[str, str]:
     """By the names that a user knows. Without a conversion, the data and the plan are left out."""
     identity = {
@@ -26,11 +26,11 @@ def identity_of(
         for name, value in options
         if options.metavar(name) not in ("FILE", "DIR", "DATA") and name not in _PERMISSIONS
     } | {"model": model_digest(shipped)}
-    if conversion:
-        graph = conversion.job.graph
+    if job:
+        graph = job.graph
         given = options.plan and load_plan(options.plan, find_layers(graph))
         identity["plan"] = plan_digest(graph, given) if given else "none"
-        identity["data"] = conversion.seen.fingerprint() + conversion.judging.fingerprint()
+        identity["data"] = job.seen.fingerprint() + job.judging.fingerprint()
     return identity
 
 

@@ -7,9 +7,7 @@ from functools import partial
 from os.path import realpath
 from pathlib import Path
 
-from onnxq.commands.conversion import Conversion
 from onnxq.commands.identity import model_digest
-from onnxq.commands.outputs import Output
 from onnxq.commands.trained import Ending, Trained, deliver_trained
 from onnxq.commands.training import (
     begin_run,
@@ -20,9 +18,11 @@ from onnxq.commands.training import (
 )
 from onnxq.errors import InputError
 from onnxq.graph.read import ModelSource, read_model
-from onnxq.job import Job, build
+from onnxq.job import Job
 from onnxq.options.commands import FORM_OPTIONS, FinetuneOptions
+from onnxq.pipeline import build
 from onnxq.progress import announce
+from onnxq.publish.outputs import Output
 from onnxq.train.checkpoint import Score, Validator
 from onnxq.train.integer.frames import NOTHING_SEEN, blank_state, check_layers, frame_of
 from onnxq.train.integer.state_file import (
@@ -78,21 +78,21 @@ def _step_outputs(folder: Path | None) -> list[Output]:
 
 
 def _train(model: ModelSource, options: FinetuneOptions) -> Trained:
-    conversion, checkpoint = begin_run(model, options, _step_outputs(options.export_step))
-    job, choices = conversion.job, conversion.choices
+    job, checkpoint = begin_run(model, options, _step_outputs(options.export_step))
+    choices = job.choices
     check_layers(job, choices)
-    course = plan_course(conversion, options, checkpoint)
+    course = plan_course(job, options, checkpoint)
     if course.objective.labelled:
         refuse_ignored(course.data)
-    start = fitted_start(checkpoint, lambda: build(_trainable(conversion, course), choices.plan))
-    score = partial(held_back_score, conversion, course.objective)
+    start = fitted_start(checkpoint, lambda: build(_trainable(job, course), choices.plan))
+    score = partial(held_back_score, job, course.objective)
     first = checkpoint.kept("first_score", Score, lambda: score(start))
 
     announce("Building the training step")
     footing = checkpoint.kept(
         "origin",
         StartingPoint,
-        lambda: integer_start(course, start, _recipe(model, conversion)),
+        lambda: integer_start(course, start, _recipe(model, job)),
     )
     trainer = IntegerTrainer(course, footing)
     watch = Validator(trainer.model_of, score, first)
@@ -102,7 +102,7 @@ def _train(model: ModelSource, options: FinetuneOptions) -> Trained:
         return Ending(trainer.model_of(end.best) if end.best else start, choices)
 
     kind = partial(Trained, lr=trainer.lr)
-    result = deliver_trained(kind, conversion, course, start, first, [end], ending)
+    result = deliver_trained(kind, job, course, start, first, [end], ending)
     if (folder := options.export_step) is None:
         return result
     export_step(trainer.model.program, end.best or trainer.start(), folder)
@@ -110,14 +110,14 @@ def _train(model: ModelSource, options: FinetuneOptions) -> Trained:
     return replace(result, notes=(*result.notes, note))
 
 
-def _trainable(conversion: Conversion, course: TrainingRun) -> Job:
+def _trainable(job: Job, course: TrainingRun) -> Job:
     """The job, without its survey if lowering by that adds a node that the step cannot train.
 
     A step on blank numbers names an op that has no rule, before any time goes into fitting.
     """
 
     def tried(job: Job) -> Job:
-        frame = frame_of(job, conversion.choices.plan)
+        frame = frame_of(job, job.choices.plan)
         build_step(
             frame,
             blank_state(frame) | run_state(course.options, 0),
@@ -128,12 +128,12 @@ def _trainable(conversion: Conversion, course: TrainingRun) -> Job:
         return job
 
     with suppress(InputError):
-        return tried(conversion.job)
-    return tried(replace(conversion.job, statistics=NOTHING_SEEN))
+        return tried(job)
+    return tried(replace(job, statistics=NOTHING_SEEN))
 
 
-def _recipe(model: ModelSource, conversion: Conversion) -> Recipe:
-    job, plan, options = conversion.job, conversion.choices.plan, conversion.options
+def _recipe(model: ModelSource, job: Job) -> Recipe:
+    plan, options = job.choices.plan, job.options
     form = options.model_dump(include=FORM_OPTIONS, exclude_defaults=True)
     return Recipe.model_validate(
         {

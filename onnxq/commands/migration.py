@@ -10,21 +10,22 @@ import shutil
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
+import onnx_graphsurgeon as gs
 
 from onnxq.calibrate.samples import Samples, float_shapes
-from onnxq.commands.conversion import Conversion, prepare_model
 from onnxq.commands.identity import changed_between, identity_of, model_digest, plan_digest
-from onnxq.commands.inputs import scheme_for
 from onnxq.errors import InputError
 from onnxq.files import staged
-from onnxq.graph.interface import Array, input_specs
+from onnxq.graph.interface import Array, Feed, Shapes, input_specs
 from onnxq.graph.layers import find_layers
 from onnxq.graph.program import Program
 from onnxq.job import Job
 from onnxq.options.commands import FinetuneOptions, TrainingOptions
+from onnxq.plan.scheme import scheme_for
+from onnxq.prepare import prepare_model
 from onnxq.progress import announce
 from onnxq.train.checkpoint import (
     VERSION,
@@ -60,15 +61,28 @@ class FirstRecipe(Recipe):
         return Recipe(**self.model_dump(exclude={"structure"}))
 
 
+def bare_job(
+    options: FinetuneOptions,
+    original: Program,
+    graph: gs.Graph,
+    example: Feed,
+    shapes: Shapes,
+    metadata: Mapping[str, str],
+) -> Job:
+    """Enough to lower and to write, with no data."""
+    none, samples = cast(Any, None), Samples({}, [], (), [], options.seed)
+    calibration = (graph, example, shapes, none, None, samples, samples, NOTHING_SEEN, metadata)
+    scheme = scheme_for(options, original, graph)
+    return Job(*calibration, options, scheme, none, none, original, none, none)
+
+
 def sealed_anew(path: Path, state: State, recipe: FirstRecipe, shipped: Program) -> State:
     """A state of version 1, as one of today."""
     options = FinetuneOptions.checked(recipe.options)
-    original, graph = prepare_model(shipped, options)
+    original, graph = prepare_model(shipped, dict(options.input_shape))
     specs = input_specs(original.proto)
     example = {spec.name: np.zeros(recipe.shapes.get(spec.name, ()), spec.dtype) for spec in specs}
-    shapes, samples = float_shapes(graph, example), Samples({}, [], (), [], 0)
-    scheme = scheme_for(options, original, graph, all_integer=True)
-    job = Job(original, graph, example, shapes, samples, NOTHING_SEEN, scheme, False, {})
+    job = bare_job(options, original, graph, example, float_shapes(graph, example), {})
     if (frame := _frame_then(job, recipe)) is None:
         raise InputError(
             f"The state {path} has version 1, which holds no graph, and this onnxq lays the model "
@@ -124,12 +138,12 @@ class _Record:
 def migrate(
     stored: Any,
     arrays: Mapping[str, Array],
-    conversion: Conversion,
+    job: Job,
     options: TrainingOptions,
     shipped: Program,
-) -> tuple[Conversion, Checkpoint]:
+) -> tuple[Job, Checkpoint]:
     """The conversion at the widths that the run had, and its checkpoint."""
-    path, job, choices = options.require("checkpoint"), conversion.job, conversion.choices
+    path, job, choices = options.require("checkpoint"), job, job.choices
     with reading(path):
         old = typed(_Record, stored)
     plan = {  # what the user left open had 8 bits
@@ -140,12 +154,12 @@ def migrate(
         )
         for name, entry in choices.plan.items()
     }
-    identity = identity_of(options, shipped, conversion)
+    identity = identity_of(options, shipped, job)
     as_then = {"model": model_digest(job.original), "plan": plan_digest(job.graph, plan)}
     if changed := changed_between(old.identity, identity | as_then, options):
         raise another_run(path, changed)
-    conversion = replace(conversion, choices=replace(choices, plan=plan))
-    return conversion, _Migrated(path, identity, old, arrays, job)
+    job = replace(job, choices=replace(choices, plan=plan))
+    return job, _Migrated(path, identity, old, arrays, job)
 
 
 def migration_notes(checkpoint: Checkpoint, score: Score) -> list[str]:

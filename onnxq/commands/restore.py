@@ -7,33 +7,32 @@ from pathlib import Path
 import onnx
 import onnx_graphsurgeon as gs
 
+from onnxq.calibrate import open_samples
 from onnxq.calibrate.samples import Samples, choose_batch_size, example_feed, float_shapes
 from onnxq.calibrate.specs import check_kinds
-from onnxq.commands.conversion import Conversion, check_paths
-from onnxq.commands.delivery import Quantized, deliver, shape_notes
 from onnxq.commands.identity import model_digest
-from onnxq.commands.inputs import open_samples, scheme_for
-from onnxq.commands.migration import STATE_NOTE, FirstRecipe, sealed_anew
-from onnxq.commands.outputs import drafted
+from onnxq.commands.migration import STATE_NOTE, FirstRecipe, bare_job, sealed_anew
 from onnxq.commands.state_verdict import judge_state
 from onnxq.errors import InputError
 from onnxq.graph.layers import find_layers
 from onnxq.graph.pinning import pin_inputs, pin_outputs
 from onnxq.graph.program import Program
 from onnxq.graph.read import ModelSource, read_model
-from onnxq.job import Job, faithful_graph, write
+from onnxq.job import Job
 from onnxq.options.base import flag_name
 from onnxq.options.commands import FORM_OPTIONS, FinetuneOptions, TrainingOptions
 from onnxq.options.groups import SAMPLES, ConversionOptions
-from onnxq.plan.defaults import Choices
-from onnxq.plan.guard import OutputCheck
+from onnxq.pipeline import deliver
+from onnxq.plan.judge import Selection
 from onnxq.prepare import prepare
 from onnxq.progress import announce
+from onnxq.publish import Quantized, shape_notes
+from onnxq.publish.outputs import check_paths, drafted
 from onnxq.runtime.session import RuntimeFailure
-from onnxq.spec.plan import Plan
+from onnxq.spec.plan import Choices, Plan
 from onnxq.spec.plan_file import load_plan, save_plan
 from onnxq.train.checkpoint import State
-from onnxq.train.integer.frames import NOTHING_SEEN, with_operands
+from onnxq.train.integer.frames import with_operands
 from onnxq.train.integer.state import Frame, quantization_of
 from onnxq.train.integer.state_file import (
     VERSION,
@@ -45,6 +44,7 @@ from onnxq.train.integer.state_file import (
 )
 from onnxq.verify.compare import Subject
 from onnxq.verify.equivalence import Reference
+from onnxq.verify.output_check import OutputCheck
 
 _TRAINING_OPTIONS = TrainingOptions.model_fields.keys() - ConversionOptions.model_fields.keys()
 _FITTING_OPTIONS = {"effort", "max_samples"}
@@ -94,29 +94,24 @@ def restore(model: ModelSource, options: FinetuneOptions) -> Quantized | Restore
     notes += _unused_notes(options)
     if options.data is None:
         with drafted(options.output) as draft:
-            write(job, quantization, draft)
+            job.write(quantization, draft)
             if options.save_plan:
                 save_plan(recipe.plan, options.save_plan)
             in_memory = None if options.output else onnx.load(draft)
             return Restored(options.output, in_memory, (*shape_notes(job), *notes))
-    conversion = _measuring(job, options, recipe, Subject.of(model, shipped))
+    job = _measuring(job, options, recipe, Subject.of(model, shipped))
     try:
-        health = conversion.guard.examine(quantization)
+        health = job.output_check.examine(quantization)
     except RuntimeFailure as error:  # the float model has just run on these samples
         raise InputError(
             f"The state {path} holds a model that cannot run, as after training that diverged. "
             f"Train again with a lower state.learning_rate. {error}"
         ) from error
     judge = partial(judge_state, recipe.plan, health, trained=bool(state["state.step"].any()))
-    return deliver(
-        RestoredAndMeasured,
-        conversion,
-        quantization,
-        conversion.choices,
-        health,
-        notes,
-        judge=judge,
+    selection = Selection(
+        job.choices, quantization, health, notes, [], judge, None, RestoredAndMeasured
     )
+    return deliver(job, selection)
 
 
 def _read(path: Path, shipped: Program) -> tuple[State, Recipe, list[str]]:
@@ -138,16 +133,15 @@ def _unused_notes(options: FinetuneOptions) -> list[str]:
     return [f"--from-state neither fits nor trains, so nothing used {flags}."] if unused else []
 
 
-def _measuring(
-    job: Job, options: FinetuneOptions, recipe: Recipe, reference: Subject
-) -> Conversion:
+def _measuring(job: Job, options: FinetuneOptions, recipe: Recipe, reference: Subject) -> Job:
     """A conversion that judges on all of the data. Images are read as they were for the export."""
     announce("Reading the data")
     recorded = onnx.ModelProto()
     onnx.helper.set_model_props(recorded, dict(recipe.metadata))
     data = open_samples(options.data, options, [job.original.proto, recorded])
     check_kinds(options.output_kind, job.original.proto)
-    graph, _ = faithful_graph(job.original, prepare(job.original), Reference(job.original, data))
+    equivalence = Reference(job.original, data)
+    graph = equivalence.faithful_graph(prepare(job.original))
     plan = with_operands(graph, recipe.plan)
     if find_layers(graph).keys() != plan.keys():
         raise InputError(
@@ -159,7 +153,16 @@ def _measuring(
     batch_size = choose_batch_size(job.graph, job.shapes, drawn)
     samples = Samples.read(graph, job.shapes, drawn, batch_size, options.seed, options.output_kind)
     choices = Choices(plan, {}, frozenset(), frozenset())
-    return Conversion(job, options, choices, reference, data, data, OutputCheck(job, samples))
+    return replace(
+        job,
+        options=options,
+        choices=choices,
+        source=reference,
+        seen=data,
+        held_out=data,
+        judging_samples=samples,
+        output_check=OutputCheck(graph, samples, job.scheme),
+    )
 
 
 def _as_exported(options: FinetuneOptions, recipe: Recipe) -> FinetuneOptions:
@@ -177,9 +180,7 @@ def _job_without_data(
     """Enough to write the model, given the state's own graph."""
     original = pin_inputs(shipped, dict(options.input_shape))
     original = pin_outputs(original, graph) if options.input_shape else original
-    scheme = scheme_for(options, original, graph, all_integer=True)
-    samples = Samples({}, [], (), [], options.seed)
-    return Job(original, graph, {}, {}, samples, NOTHING_SEEN, scheme, False, recipe.metadata)
+    return bare_job(options, original, graph, {}, {}, recipe.metadata)
 
 
 def _agrees(given: Plan, exported: Plan) -> bool:

@@ -6,14 +6,10 @@ from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from functools import cache, partial
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 import onnx
 
-from onnxq.commands.budgets import Allocation, allocate_bits, corrected, out_of_reach, written_size
-from onnxq.commands.conversion import Conversion
-from onnxq.commands.outcome import outcome_of
-from onnxq.commands.outputs import Output
 from onnxq.commands.trained import Ending, Trained, deliver_trained
 from onnxq.commands.training import (
     begin_run,
@@ -26,17 +22,22 @@ from onnxq.commands.training_page import widths_section
 from onnxq.data import DataSource
 from onnxq.errors import InputError
 from onnxq.files import PathLike, staged
+from onnxq.fit import FittedModel
 from onnxq.graph.layers import find_layers
 from onnxq.graph.read import ModelSource
 from onnxq.graph.save import save_model
-from onnxq.job import Built, build
+from onnxq.job import Job
 from onnxq.options.commands import SearchOptions
 from onnxq.options.config import resolve
 from onnxq.page.content import Section
-from onnxq.plan.allocator import allocate
+from onnxq.pipeline import build
+from onnxq.plan.allocator import Allocation, allocate
 from onnxq.plan.budget import Budget
-from onnxq.plan.defaults import Choices
+from onnxq.plan.outcome import outcome_of
+from onnxq.plan.within_budget import allocate_bits, shrink_to_fit, written_size
+from onnxq.publish.outputs import Output
 from onnxq.spec.model import QuantizedModel
+from onnxq.spec.plan import Choices
 from onnxq.train import TUNING
 from onnxq.train.checkpoint import Checkpoint, Score, State, Validator
 from onnxq.train.fractional import (
@@ -52,7 +53,6 @@ from onnxq.train.loop import run_phase
 from onnxq.train.objective import Objective
 from onnxq.train.qat import QatTrainer, StartingPoint, starting_point
 
-Model = TypeVar("Model", bound=QuantizedModel)
 _FRACTIONAL_KEY, _FRACTIONAL_VERSION = "onnxq.fractional", 1
 
 
@@ -87,25 +87,25 @@ def search(
     chosen = resolve(SearchOptions, {"data": data, "output": output, **options})
     if chosen.budget is None:
         raise InputError("A search needs a budget: --average-bits, --size or --bitops.")
-    conversion, checkpoint = begin_run(model, chosen, _fractional_outputs(chosen.save_fractional))
-    job, course, kept = conversion.job, plan_course(conversion, chosen, checkpoint), checkpoint.kept
+    job, checkpoint = begin_run(model, chosen, _fractional_outputs(chosen.save_fractional))
+    course, kept = plan_course(job, chosen, checkpoint), checkpoint.kept
     share = kept("lasting_share", float, lambda: TUNING.lasting_share)
 
     @cache
-    def fit() -> tuple[Allocation, Built]:
-        first = allocate_bits(conversion, chosen, chosen.bit_choices is None, share)
-        return _within_budget(conversion, first, lambda choices: build(job, choices.plan))
+    def fit() -> tuple[Allocation, FittedModel]:
+        first = allocate_bits(job, chosen, chosen.bit_choices is None, share)
+        return shrink_to_fit(job, first, lambda choices: build(job, choices.plan))
 
     allocation = kept("allocation", Allocation, lambda: fit()[0])
     start = fitted_start(checkpoint, lambda: fit()[1])
-    dials = _dials(conversion, allocation.choices, allocation.budget, share)
+    dials = _dials(job, allocation.choices, allocation.budget, share)
     base = first_trainer(course, start)
     by_width = kept("by_width", QParamsByWidth, lambda: qparams_by_width(base, dials, start.fisher))
     per_epoch = course.steps_per_epoch
     searching, gliding, settling = kept(
         "steps", tuple[int, int, int], lambda: _phase_steps(chosen.epochs, per_epoch)
     )
-    score = partial(_score, conversion, course.objective, allocation.budget)
+    score = partial(_score, job, course.objective, allocation.budget)
     first = kept("first_score", Score, lambda: score(start))
 
     searcher = FractionalTrainer(base, dials, by_width, searching)
@@ -113,9 +113,7 @@ def search(
     if chosen.save_fractional:
         _save_fractional(searcher, found.state, chosen.save_fractional)
 
-    rounded = kept(
-        "rounded", Choices, lambda: _rounded(conversion, searcher, found.state, allocation)
-    )
+    rounded = kept("rounded", Choices, lambda: _rounded(job, searcher, found.state, allocation))
     glider = AnnealingTrainer(searcher, found.state, dials.widths_in(rounded.plan), gliding)
     glided = run_phase(
         glider, course, gliding, "Rounding widths", earlier=searching, later=settling
@@ -135,8 +133,8 @@ def search(
             notes.append(
                 "The allocator's widths scored better than the searched ones, and were kept."
             )
-        settled, size = replace(allocation, choices=own), written_size(conversion, final)
-        outcome = outcome_of(conversion, settled, final, size)
+        settled, size = replace(allocation, choices=own), written_size(job, final)
+        outcome = outcome_of(job, settled, final, size)
         return Ending(final, own, notes, trainer.can_learn, outcome)
 
     kind = partial(
@@ -145,7 +143,7 @@ def search(
         fractional_widths=dials.by_layer(found.state[WIDTHS]),
         fractional_output=chosen.save_fractional,
     )
-    return deliver_trained(kind, conversion, course, start, first, [found, glided, end], ending)
+    return deliver_trained(kind, job, course, start, first, [found, glided, end], ending)
 
 
 def _phase_steps(epochs: int, per_epoch: int) -> tuple[int, int, int]:
@@ -156,9 +154,9 @@ def _phase_steps(epochs: int, per_epoch: int) -> tuple[int, int, int]:
     return searching, gliding, left - gliding
 
 
-def _dials(conversion: Conversion, choices: Choices, budget: Budget, share: float) -> SearchSpace:
+def _dials(job: Job, choices: Choices, budget: Budget, share: float) -> SearchSpace:
     """The widths that the user left open. Shared weights do not train, and keep the allocator's."""
-    layers, given = find_layers(conversion.job.graph), conversion.choices
+    layers, given = find_layers(job.graph), job.choices
     weights = {n for n in given.open_weights if len(budget.widths) > 1 and not layers[n].shared}
     inputs = given.open_inputs if len(budget.input_widths) > 1 else frozenset()
     sides = {"weight_bits": weights, "input_bits": inputs}
@@ -168,10 +166,8 @@ def _dials(conversion: Conversion, choices: Choices, budget: Budget, share: floa
     return SearchSpace(dials, choices.plan, budget, share)
 
 
-def _rounded(
-    conversion: Conversion, searcher: FractionalTrainer, state: State, first: Allocation
-) -> Choices:
-    dials, layers = searcher.space, find_layers(conversion.job.graph)
+def _rounded(job: Job, searcher: FractionalTrainer, state: State, first: Allocation) -> Choices:
+    dials, layers = searcher.space, find_layers(job.graph)
     losses = dials.rounding_losses(state[WIDTHS], first.losses)
     given = replace(
         first.choices,
@@ -179,13 +175,13 @@ def _rounded(
         open_inputs=frozenset(dials.layers("input_bits")),
     )
     choices = allocate(layers, given, dials.budget, losses)
-    opened = replace(conversion, choices=given)
+    opened = replace(job, choices=given)
 
     def carried(trial: Choices) -> QuantizedModel:
         trainer = replace(searcher.base, origin=searcher.at_whole_widths(state, trial.plan))
         return trainer.model_of(trainer.start())
 
-    return _within_budget(opened, Allocation(choices, dials.budget, losses), carried)[0].choices
+    return shrink_to_fit(opened, Allocation(choices, dials.budget, losses), carried)[0].choices
 
 
 def _last_trainer(
@@ -218,29 +214,11 @@ def _last_trainer(
     return choices, replace(base, origin=origin)
 
 
-def _within_budget(
-    conversion: Conversion, allocation: Allocation, make: Callable[[Choices], Model]
-) -> tuple[Allocation, Model]:
-    """The model for the allocation's choices, or for narrower ones if its file is too large."""
-    choices, budget, losses = allocation.choices, allocation.budget, allocation.losses
-    while True:
-        model = make(choices)
-        if budget.kind != "size" or (size := written_size(conversion, model)) <= budget.limit:
-            return Allocation(choices, budget, losses), model
-        budget = corrected(budget, choices.plan, size)
-        narrower = allocate(find_layers(conversion.job.graph), conversion.choices, budget, losses)
-        if narrower.plan == choices.plan:
-            raise out_of_reach(conversion, budget, size)
-        choices = narrower
-
-
-def _score(
-    conversion: Conversion, objective: Objective, budget: Budget, model: QuantizedModel
-) -> Score:
+def _score(job: Job, objective: Objective, budget: Budget, model: QuantizedModel) -> Score:
     """Equal numbers are stored once, so training can add a few bytes. Past the limit, it loses."""
-    if budget.kind == "size" and written_size(conversion, model) > budget.limit:
+    if budget.kind == "size" and written_size(job, model) > budget.limit:
         return Score(math.inf)
-    return held_back_score(conversion, objective, model)
+    return held_back_score(job, objective, model)
 
 
 def _fractional_outputs(path: Path | None) -> list[Output]:

@@ -8,18 +8,15 @@ from typing import Any
 
 import numpy as np
 
+from onnxq.calibrate import open_samples
 from onnxq.calibrate.samples import Samples, example_feed, float_shapes
 from onnxq.calibrate.specs import check_kinds
-from onnxq.commands.conversion import layers_to_quantize
-from onnxq.commands.inputs import open_samples
-from onnxq.commands.outputs import check_outputs, plan_outputs, report_outputs, sensitivity_outputs
 from onnxq.commands.sensitivity_page import sensitivity_page
 from onnxq.data import DataSource
 from onnxq.files import PathLike, staged
 from onnxq.graph.interface import Array
 from onnxq.graph.layers import Layer, find_layers
 from onnxq.graph.read import ModelSource, model_files, read_model
-from onnxq.job import faithful_graph
 from onnxq.options.commands import SensitivityOptions
 from onnxq.options.config import resolve
 from onnxq.options.groups import SAMPLES
@@ -27,8 +24,8 @@ from onnxq.page.command import command_for
 from onnxq.page.content import write_page
 from onnxq.plan.sensitivity import Granularity, Loss, Reduction, pooled, weight_derivatives
 from onnxq.plan.threshold import DEFAULT_BITS, Change, Rule, apply_rule, percentile
-from onnxq.prepare import prepare
-from onnxq.progress import announce
+from onnxq.prepare import prepare_model
+from onnxq.publish.outputs import check_outputs, plan_outputs, report_outputs, sensitivity_outputs
 from onnxq.spec.plan import Plan, WeightBits, mean_bits, widths_used
 from onnxq.spec.plan_file import load_plan, masks_path, save_plan
 from onnxq.verify.equivalence import Reference
@@ -101,11 +98,9 @@ def sensitivity(
     files = model_files(model)
     inputs = [*files, source, chosen.config, *read]
     check_outputs(written + plan_outputs(chosen.output), inputs, chosen.overwrite)
-    announce("Preparing the model")
-    original = read_model(model)
+    original, graph = prepare_model(read_model(model), {})
     check_kinds(chosen.output_kind, original.proto)
-    graph = prepare(original)
-    layers = layers_to_quantize(graph)
+    layers = find_layers(graph)
     start = load_plan(chosen.from_, layers) if chosen.from_ else None
     drawn = open_samples(
         source,
@@ -115,7 +110,7 @@ def sensitivity(
         chosen.seed,
         runnable=original,
     )
-    graph = faithful_graph(original, graph, Reference(original, drawn))[0]
+    graph = Reference(original, drawn).faithful_graph(graph)
     layers, shapes = find_layers(graph), float_shapes(graph, example_feed(drawn))
     samples = Samples.read(graph, shapes, drawn, 1, chosen.seed, chosen.output_kind)
 

@@ -3,11 +3,11 @@
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from onnxq.commands.budget_text import blocked_lines
 from onnxq.page.charts import Point, decade_chart
 from onnxq.page.content import Command, Page, Section, Table, Verdict
 from onnxq.page.layers import bits_section
 from onnxq.plan.threshold import DEFAULT_BITS
+from onnxq.publish.budget_text import blocked_lines
 from onnxq.spec.plan import Plan, mean_bits
 
 if TYPE_CHECKING:

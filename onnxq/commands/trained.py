@@ -2,21 +2,21 @@
 
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from functools import partial
-from typing import TypeVar
+from typing import TypeVar, cast
 
-from onnxq.commands.attempts import failures_of, written_failures
-from onnxq.commands.conversion import Conversion
-from onnxq.commands.delivery import Quantized, deliver
 from onnxq.commands.migration import migration_notes
-from onnxq.commands.outcome import Outcome
 from onnxq.commands.state_verdict import ruin_of
 from onnxq.commands.training_page import training_section
-from onnxq.job import Built
+from onnxq.fit import FittedModel
+from onnxq.job import Job
 from onnxq.page.content import Section
-from onnxq.plan.defaults import Choices
-from onnxq.plan.fallback import Attempt
+from onnxq.pipeline import deliver
+from onnxq.plan.judge import Attempt, select
+from onnxq.plan.outcome import Outcome
+from onnxq.publish import Quantized
+from onnxq.spec.plan import Choices
 from onnxq.train.checkpoint import PhaseProgress, Score
 from onnxq.train.loop import TrainingRun
 from onnxq.train.stored import StoredModel
@@ -138,9 +138,9 @@ class Ending:
 
 def deliver_trained(
     kind: Callable[..., Result],
-    conversion: Conversion,
+    job: Job,
     course: TrainingRun,
-    start: Built,
+    start: FittedModel,
     first: Score,
     phases: Sequence[PhaseProgress],
     end: Callable[[], Ending],
@@ -157,17 +157,15 @@ def deliver_trained(
         *ending.notes,
         *progress_notes(first, last, ending.can_learn, size_limited),
     ]
-    health = conversion.guard.examine(quantization)
-    failures = []
-    if not course.objective.labelled:  # with labels, moving away from the float model is the aim
-        failures = failures_of(conversion, Attempt(choices, start, health, ()))
+    parts = job.output_check.parts(quantization)
+    selection = select(job, Attempt(choices, start, parts), budget)
 
     def judge(found: Fidelity) -> tuple[list[str], list[str]]:
-        if not course.objective.labelled:
-            return [], [] if failures else written_failures(conversion, choices.plan, found)
         ruin = ruin_of(choices.plan, found)
         return [], [ruin, "Give more bits, more --epochs or more samples."] if ruin else []
 
+    if course.objective.labelled:  # then moving away from the float model is the aim
+        selection = replace(selection, failures=[], judge_file=judge)
     loss_epochs, score_epochs = _timeline(phases, course.steps_per_epoch)
     trained = partial(
         kind,
@@ -181,9 +179,8 @@ def deliver_trained(
         loss_epochs=loss_epochs,
         score_epochs=score_epochs,
     )
-    return deliver(
-        trained, conversion, quantization, choices, health, notes, failures, budget, judge
-    )
+    selection = replace(selection, model=quantization, notes=notes, result_type=trained)
+    return cast(Result, deliver(job, selection))
 
 
 def _timeline(

@@ -2,34 +2,31 @@
 
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
-from functools import partial
+from dataclasses import dataclass, replace
 
 import numpy as np
 
 from onnxq.backends.onnx.writer import emit
-from onnxq.calibrate.samples import Samples, example_feed, float_shapes
+from onnxq.calibrate import calibrate, read_data
 from onnxq.calibrate.sensitivity import Fisher
-from onnxq.calibrate.statistics import collect_statistics
-from onnxq.commands.conversion import Conversion, check_paths, start_conversion
 from onnxq.commands.identity import changed_between, identity_of
-from onnxq.commands.inputs import open_samples, scheme_for
 from onnxq.commands.migration import migrate
-from onnxq.commands.outputs import Output
 from onnxq.data import Dataset
 from onnxq.data.labels import IGNORED, LabelTally
 from onnxq.errors import InputError, LabelError
+from onnxq.fit import FittedModel
 from onnxq.graph.interface import Array
 from onnxq.graph.pinning import pin_inputs, pin_outputs
 from onnxq.graph.read import ModelSource, read_model
-from onnxq.job import Built, Job
+from onnxq.job import Job
 from onnxq.options.commands import TrainingOptions
-from onnxq.options.groups import SAMPLES
-from onnxq.plan.defaults import Choices
-from onnxq.plan.guard import OutputCheck
+from onnxq.pipeline import start_job
+from onnxq.plan.scheme import scheme_for
 from onnxq.progress import announce
+from onnxq.publish.outputs import Output, check_paths
 from onnxq.runtime.session import RuntimeFailure, Session
 from onnxq.spec.model import QuantizedModel
+from onnxq.spec.plan import Choices
 from onnxq.train import TUNING
 from onnxq.train.checkpoint import (
     VERSION,
@@ -101,37 +98,36 @@ class _Fitted:
 
 def begin_run(
     model: ModelSource, options: TrainingOptions, outputs: Sequence[Output] = ()
-) -> tuple[Conversion, Checkpoint]:
+) -> tuple[Job, Checkpoint]:
     """A new conversion, or the one that the checkpoint holds. Refuses another run's."""
-    if (path := options.checkpoint) is None:
-        return start_conversion(model, options, (*outputs,), training=True), Checkpoint()
-    outputs = (Output(path, "a whole checkpoint", is_checkpoint), *outputs)
-    check_paths(model, options, outputs)
+    options.require("data")
+    path = options.checkpoint
+    kept = [Output(path, "a whole checkpoint", is_checkpoint)] if path else []
+    check_paths(model, options, [*kept, *outputs])
+    if path is None:
+        return start_job(model, options), Checkpoint()
     stored, arrays = read_checkpoint(path) if is_checkpoint(path) else (None, {})
     if stored:
         announce(f"Resuming from {path}")
     if stored and stored["version"] == VERSION:
         checkpoint = Checkpoint.holding(path, stored)
         return _resumed(model, options, checkpoint), checkpoint
-    conversion, shipped = (
-        start_conversion(model, options, outputs, training=True),
-        read_model(model),
-    )
+    job, shipped = start_job(model, options), read_model(model)
     if stored:
-        conversion, checkpoint = migrate(stored, arrays, conversion, options, shipped)
+        job, checkpoint = migrate(stored, arrays, job, options, shipped)
     else:
-        checkpoint = Checkpoint(path, identity_of(options, shipped, conversion))
-    job, choices = conversion.job, conversion.choices
-    setup = _Setup(job.graph, choices, job.metadata, job.samples.count, piece_size(conversion))
+        checkpoint = Checkpoint(path, identity_of(options, shipped, job))
+    choices = job.choices
+    setup = _Setup(job.graph, choices, job.metadata, job.samples.count, piece_size(job))
     checkpoint.keep("setup", setup)
-    return conversion, checkpoint
+    return job, checkpoint
 
 
-def _resumed(model: ModelSource, options: TrainingOptions, checkpoint: Checkpoint) -> Conversion:
-    source, shipped, seed = options.require("data"), read_model(model), options.seed
+def _resumed(model: ModelSource, options: TrainingOptions, checkpoint: Checkpoint) -> Job:
+    shipped = read_model(model)
 
-    def check_identity(conversion: Conversion | None = None) -> None:
-        identity = identity_of(options, shipped, conversion)
+    def check_identity(job: Job | None = None) -> None:
+        identity = identity_of(options, shipped, job)
         if changed := changed_between(checkpoint.record.identity, identity, options):
             raise another_run(checkpoint.path, changed)
 
@@ -139,39 +135,24 @@ def _resumed(model: ModelSource, options: TrainingOptions, checkpoint: Checkpoin
     setup = checkpoint.stored("setup", _Setup)
     graph, original = setup.graph, pin_inputs(shipped, dict(options.input_shape))
     original = pin_outputs(original, graph) if options.input_shape else original
-    announce("Reading the data")
-    data = open_samples(source, options, [original.proto], seed=seed, runnable=original).shuffled(
-        seed
-    )
-    example, (seen, held_back) = example_feed(data), data.hold_out(seed)
-    shapes = float_shapes(graph, example)
-    read = partial(Samples.read, graph, shapes, batch_size=setup.piece, seed=seed)
-    samples = read(seen.take(setup.calibration_samples), kinds=options.output_kind)
-    job = Job(
-        original,
-        graph,
-        example,
-        shapes,
-        samples,
-        collect_statistics(graph, samples),
-        scheme_for(options, original, graph, all_integer=True),
-        options.effort != "fast",
-        setup.metadata,
+    data = read_data(original, options)
+    calibration = calibrate(graph, data, options, setup.calibration_samples, setup.piece)
+    job = Job.of(
+        replace(calibration, metadata=setup.metadata),
+        options,
+        scheme_for(options, original, graph),
+        setup.choices,
+        Subject.of(model, shipped),
         Reference(original, data),
     )
-    if held_back:
-        samples = read(held_back.take(options.max_samples or SAMPLES), specs=samples.specs)
-    guard = OutputCheck(job, samples)
-    reference = Subject.of(model, shipped)
-    conversion = Conversion(job, options, setup.choices, reference, seen, held_back, guard)
-    check_identity(conversion)
-    return conversion
+    check_identity(job)
+    return job
 
 
 def plan_course(
-    conversion: Conversion, options: TrainingOptions, checkpoint: Checkpoint | None = None
+    job: Job, options: TrainingOptions, checkpoint: Checkpoint | None = None
 ) -> TrainingRun:
-    job, data, checkpoint = conversion.job, conversion.seen, checkpoint or Checkpoint()
+    data, checkpoint = job.seen, checkpoint or Checkpoint()
     usual = int(np.clip(len(data) // TUNING.steps_per_epoch, *TUNING.batch_sizes))
     batch_size = checkpoint.kept("batch_size", int, lambda: options.batch_size or usual)
     teacher = Teacher(job)
@@ -182,7 +163,7 @@ def plan_course(
     return TrainingRun(job, options, data, objective, batch_size, checkpoint)
 
 
-def fitted_start(checkpoint: Checkpoint, fit: Callable[[], Built]) -> Built:
+def fitted_start(checkpoint: Checkpoint, fit: Callable[[], FittedModel]) -> FittedModel:
     """The model that the run began with."""
 
     def fitted() -> _Fitted:
@@ -196,7 +177,7 @@ def fitted_start(checkpoint: Checkpoint, fit: Callable[[], Built]) -> Built:
         kept.model,
         dict(zip(kept.model.placement.quantizers, kept.errors, strict=False)),
     )
-    return Built(model.lowered, model.placement, model.encodings, errors, kept.gains)
+    return FittedModel(model.lowered, model.placement, model.encodings, errors, kept.gains)
 
 
 def first_trainer(run: TrainingRun, fitted: QuantizedModel) -> QatTrainer:
@@ -205,23 +186,20 @@ def first_trainer(run: TrainingRun, fitted: QuantizedModel) -> QatTrainer:
     return QatTrainer(run, origin, lr)
 
 
-def piece_size(conversion: Conversion) -> int:
+def piece_size(job: Job) -> int:
     """How many samples run together."""
-    return max(conversion.job.samples.counts)
+    return max(job.samples.counts)
 
 
-def held_back_score(
-    conversion: Conversion, objective: Objective, quantization: QuantizedModel
-) -> Score:
+def held_back_score(job: Job, objective: Objective, quantization: QuantizedModel) -> Score:
     """Of the model as it would be written, on onnxruntime. One that cannot run is the worst."""
     total, weight, hits, decisions = 0.0, 0.0, 0, 0
-    job = conversion.job
     model = emit(quantization, job.scheme).finish(job.samples.declared, objective.outputs)
     try:
         session = Session(model, arena=True)
     except RuntimeFailure:
         return Score(math.inf)
-    for batch in objective.batches(conversion.judging):
+    for batch in objective.batches(job.judging):
         try:
             got, labels = session.run(batch.feed), batch.labels
         except RuntimeFailure:  # a diverged run's steps can be past a kernel's range

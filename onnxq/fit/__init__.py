@@ -1,5 +1,6 @@
 """The fit: activations first, then each layer in turn, on the quantized model's own activations."""
 
+from dataclasses import dataclass
 from functools import partial
 
 import onnx_graphsurgeon as gs
@@ -15,14 +16,19 @@ from onnxq.graph.edit import variables
 from onnxq.graph.layers import Layer, find_layers
 from onnxq.numerics.regression import LayerSamples
 from onnxq.progress import track
-from onnxq.spec.model import Encodings, Lowered, Placement, Quantizer
+from onnxq.spec.model import Encodings, Lowered, Placement, QuantizedModel, Quantizer
 from onnxq.spec.targets import Scheme
+
+
+@dataclass(frozen=True)
+class FittedModel(QuantizedModel):
+    errors: dict[Quantizer, float]  # squared error per batch, weighted by `fisher` where it has one
+    fisher: Fisher
 
 
 def fit(
     lowered: Lowered, placement: Placement, samples: Samples, scheme: Scheme, thorough: bool = True
-) -> tuple[Encodings, dict[Quantizer, float], Fisher]:
-    """The encodings, the error of each grid, and the gains that it was weighted by."""
+) -> FittedModel:
     graph = lowered.graph
     layers = [layer for name, layer in find_layers(graph).items() if name in lowered.weight_bits]
     judged = judged_tensors(graph, placement)
@@ -68,7 +74,7 @@ def fit(
             encodings.input_qparams(placement, layer.name),
         )
         encode(layer, evidence)
-    return encodings, errors, fisher
+    return FittedModel(lowered, placement, encodings, errors, fisher)
 
 
 def judged_tensors(graph: gs.Graph, placement: Placement) -> dict[str, gs.Tensor]:

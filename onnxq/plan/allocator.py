@@ -14,8 +14,7 @@ import numpy as np
 from onnxq.graph.interface import Array
 from onnxq.graph.layers import Layer
 from onnxq.plan.budget import Budget, keepers
-from onnxq.plan.defaults import Choices
-from onnxq.spec.plan import LayerPlan, Plan
+from onnxq.spec.plan import Choices, LayerPlan, Plan
 
 _HALVINGS = 64
 
@@ -140,6 +139,13 @@ class Losses:
 
     def total(self, plan: Plan) -> float:
         return sum(self.of(name, entry) for name, entry in plan.items())
+
+
+@dataclass(frozen=True)
+class Allocation:
+    choices: Choices
+    budget: Budget
+    losses: Losses
 
 
 def allocate(

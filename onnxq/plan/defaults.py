@@ -1,56 +1,38 @@
 """Completing a plan: the user's entries first, then the options, then rules on the graph."""
 
-from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, replace
-
 import numpy as np
 import onnx_graphsurgeon as gs
 
+from onnxq.calibrate import Calibration
 from onnxq.errors import InputError
 from onnxq.graph.edit import all_nodes, reads
 from onnxq.graph.interface import Shapes
 from onnxq.graph.layers import Layer, find_layers, layers_of
 from onnxq.graph.ops import op_of
 from onnxq.lower.transposed import has_fixed_padding, weight_growth
+from onnxq.options.base import flag_name
+from onnxq.options.groups import ConversionOptions, SchemeOptions
 from onnxq.place.arithmetic import ArithmeticChoice
-from onnxq.spec.plan import FLOAT, LayerPlan, Plan, widths_used
+from onnxq.plan.scheme import check_widths
+from onnxq.spec.plan import FLOAT, Choices, LayerPlan, Plan, widths_used
+from onnxq.spec.plan_file import load_plan
 from onnxq.spec.statistics import Statistics
 from onnxq.spec.targets import Scheme
 
 
-@dataclass(frozen=True)
-class Choices:
-    plan: Plan  # complete
-    reasons: Mapping[str, str]  # why each layer with float arithmetic has it
-    open_arithmetic: frozenset[str]  # the layers whose arithmetic the user left to onnxq
-    open_weights: frozenset[str]  # and those whose weight bits
-    open_inputs: frozenset[str] = frozenset()  # and the integer ones whose input bits
-
-    @property
-    def all_open(self) -> bool:
-        """Whether every layer may go all the way to float."""
-        return all(
-            (name in self.open_weights or entry.weight_bits == FLOAT)
-            and (name in self.open_arithmetic or not entry.integer)
-            for name, entry in self.plan.items()
-        )
-
-    @property
-    def movable(self) -> set[str]:
-        """The integer layers that may get float arithmetic."""
-        return {name for name in self.open_arithmetic if self.plan[name].integer}
-
-    def with_nearest(self, names: Iterable[str]) -> "Choices":
-        changed = {name: replace(self.plan[name], rounding="nearest") for name in names}
-        return replace(self, plan={**self.plan, **changed})
-
-    def with_float(self, reasons: Mapping[str, str], weights: bool = False) -> "Choices":
-        """These layers get float arithmetic, and with `weights` float weights too."""
-        changed = {
-            n: LayerPlan(FLOAT, FLOAT) if weights else replace(self.plan[n], input_bits=FLOAT)
-            for n in reasons
-        }
-        return replace(self, plan={**self.plan, **changed}, reasons={**self.reasons, **reasons})
+def default_choices(
+    calibration: Calibration, scheme: Scheme, options: ConversionOptions
+) -> Choices:
+    graph, widths = calibration.graph, (options.weight_bits, options.activation_bits)
+    given = load_plan(options.plan, find_layers(graph)) if options.plan else None
+    choices = complete_plan(
+        graph, calibration.shapes, scheme, calibration.statistics, given, *widths
+    )
+    if given:
+        _check_room_for_widths(options, graph, given, choices.plan)
+    if options.all_integer:
+        _check_all_integer(graph, scheme)
+    return choices
 
 
 def complete_plan(
@@ -151,7 +133,7 @@ def _check(layer: Layer, entry: LayerPlan, scheme: Scheme) -> None:
     )
 
 
-def check_all_integer(graph: gs.Graph, scheme: Scheme) -> None:
+def _check_all_integer(graph: gs.Graph, scheme: Scheme) -> None:
     """Refuse a model with a product that cannot run in integers."""
     layers, outermost = find_layers(graph), {node.name for node in graph.nodes}
     for node in all_nodes(graph):
@@ -167,9 +149,21 @@ def check_all_integer(graph: gs.Graph, scheme: Scheme) -> None:
             )
 
 
-def check_widths(subject: str, used: set[int], allowed: tuple[int, ...], scheme: Scheme) -> None:
-    if extra := sorted(used - set(allowed)):
-        raise InputError(
-            f"{subject} {extra[0]} bits, which the target {scheme.target.name} does not have. "
-            f"Use {' or '.join(map(str, allowed))}, or another target."
-        )
+def _check_room_for_widths(
+    options: SchemeOptions, graph: gs.Graph, given: Plan, complete: Plan
+) -> None:
+    """Refuse a width that the plan overrules in every layer. A plan that agrees is a replay."""
+    sides = (
+        ("weight_bits", "weight_bits", set[str](), ""),
+        ("activation_bits", "input_bits", first_layers(graph), " or give --all-integer instead,"),
+    )
+    for field, side, exempt, other_remedy in sides:
+        if (wanted := getattr(options, field)) is None or options.overrules("plan", field):
+            continue
+        names = [n for n in complete if n not in exempt and getattr(complete[n], side) != FLOAT]
+        fixed = [getattr(given.get(name, LayerPlan()), side) for name in names]
+        if None not in fixed and any(bits != wanted for bits in fixed):
+            raise options.refusal(
+                f"--plan fixes every layer's {side}, so {flag_name(field)} has nothing to act on. "
+                f"Leave it out,{other_remedy} or remove {side} from the entries that it should set."
+            )

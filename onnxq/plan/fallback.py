@@ -1,76 +1,23 @@
 """The float fallback: float arithmetic where it buys most accuracy, and then float weights."""
 
-from collections import defaultdict
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from itertools import count
 
 import numpy as np
-import onnx_graphsurgeon as gs
 
 from onnxq.calibrate.samples import Samples
-from onnxq.calibrate.sensitivity import gradient_fisher, measured_fisher
-from onnxq.fit import judged_tensors
-from onnxq.graph.edit import producer, variables
+from onnxq.errors import InputError
 from onnxq.graph.interface import Array
 from onnxq.graph.layers import find_layers
-from onnxq.job import Built, Job
-from onnxq.plan.defaults import Choices, arithmetic_choice
+from onnxq.job import Job
+from onnxq.plan.defaults import arithmetic_choice
+from onnxq.plan.judge import Attempt, Build, Damage, Selection, attempt, blame, grid_damage, select
 from onnxq.plan.losses import rounding_losses
-from onnxq.spec.model import Quantizer
-from onnxq.spec.plan import widths_used
-from onnxq.verify.limits import Miss
-from onnxq.verify.output_error import AIM_DB, PartError
-
-
-@dataclass(frozen=True)
-class Damage:
-    """The noise of one grid, which stays for as long as any of its layers is integer."""
-
-    quantizer: Quantizer
-    layers: frozenset[str]
-    noise: float
-
-
-def grid_damage(job: Job, built: Built) -> list[Damage]:
-    graph, gains = built.lowered.graph, built.fisher
-    judged = judged_tensors(graph, built.placement)
-    if not job.thorough:  # its errors are not weighted yet
-        gains = gradient_fisher(graph, list(judged.values()), job.samples)
-    blocked = {at.name: at for at in judged.values() if at.name in gains.blocked}
-    missing = measured_fisher(graph, list(blocked.values()), job.samples)
-    found = []
-    for quantizer, owners in _owners(built).items():
-        names = [judged[tensor.name].name for tensor in variables(quantizer.tensors)]
-        known = [1.0 if job.thorough else gains.of[n].mean() for n in names if n in gains.of]
-        gain = max([*known, *(missing.get(name, 0.0) for name in names)], default=0.0)
-        found.append(Damage(quantizer, frozenset(owners), float(gain * built.errors[quantizer])))
-    return found
-
-
-def _owners(built: Built) -> dict[Quantizer, set[str]]:
-    """The layers that read each grid or must write it. Failing those, the ones before it."""
-    graph, placement, integer = built.lowered.graph, built.placement, built.lowered.input_specs
-    owners: dict[Quantizer, set[str]] = defaultdict(set)
-    for node in graph.nodes:
-        if node.name in integer:
-            owners[placement.reads[node.name][0]].add(node.name)
-            if node.op == "Conv":
-                owners[placement.quantized[node.outputs[0].name]].add(node.name)
-    for quantizer in placement.quantizers:
-        if quantizer not in owners:
-            owners[quantizer] = set(_layer_before(quantizer.tensors[0], built))
-    return owners
-
-
-def _layer_before(tensor: gs.Tensor, built: Built) -> Iterator[str]:
-    while (node := producer(tensor)) is not None and variables(node.inputs):
-        if node.name in built.lowered.input_specs:
-            yield node.name
-            return
-        inputs = variables(node.inputs)
-        tensor = next((t for t in inputs if t.name in built.placement.quantized), inputs[0])
-
+from onnxq.runtime.session import RuntimeFailure
+from onnxq.spec.plan import Choices, widths_used
+from onnxq.verify.output_error import AIM_DB
 
 _PLENTY_DB = 28.0
 _MARGIN_DB = 1.0
@@ -87,20 +34,11 @@ _NOTABLE_SHARE = 0.1  # of the noise, for a remedy to be worth a build
 _PRICES = np.geomspace(1e-3, 1e4, 43)  # of all the noise, in units of the float model's time
 
 
-@dataclass(frozen=True)
-class Attempt:
-    choices: Choices
-    built: Built
-    health: PartError  # of the part that is worst off
-    misses: tuple[Miss, ...]  # of the aim, or of the user's own limits
-    parts: Sequence[PartError] = ()
-
-    @property
-    def shortfall_db(self) -> float:
-        return max((miss.gap_db for miss in self.misses), default=0.0)
+Attempter = Callable[[Choices], Attempt]
 
 
-Tryer = Callable[[Choices], Attempt]
+def default_strategy(job: Job, build: Build) -> Selection:
+    return select(job, with_fallback(job, job.choices, partial(attempt, job, build)))
 
 
 @dataclass(frozen=True)
@@ -110,30 +48,41 @@ class _Option:
     speedup: float
 
 
-def rescue(job: Job, first: Attempt, attempt: Tryer, samples: Samples) -> Attempt:
-    """Go on for as long as something is missed, and then take what accuracy comes cheap.
-
-    `samples` are those that the attempts are judged on.
-    """
+def with_fallback(job: Job, choices: Choices, try_plan: Attempter) -> Attempt:
+    """Go on for as long as something is missed, and then take what accuracy comes cheap."""
+    first, samples = _first_attempt(choices, try_plan), job.judging_samples
     best = first
     for done in count():
         # The margin grows, so that estimates that fall short cost few builds.
         gap = min(
             best.shortfall_db + _MARGIN_DB * 2 ** min(max(done - 1, 0), 8), _LONGEST_STRIDE_DB
         )
-        if not best.misses or (choices := _remedied(job, best, gap, samples)) is None:
+        if not best.misses or (better := _remedied(job, best, gap, samples)) is None:
             break
-        best = attempt(choices)
+        best = try_plan(better)
     # With narrow weights the noise is what the user asked for, and arithmetic does little about it.
     narrow = any(widths_used(entry.weight_bits) - {8} for entry in first.choices.plan.values())
     # A few samples can flatter a model, by about this much.
     aim = AIM_DB + max(_LUCK_DB / np.sqrt(samples.count) - 1, 0)
     # Without gradients at hand, looking for a bargain would cost more than the fit did.
-    costly = not job.thorough or bool(best.built.fisher.blocked) or best is not first
-    content = best.health.error_db >= (aim if costly else _PLENTY_DB)
+    costly = not job.thorough or bool(best.model.fisher.blocked) or best is not first
+    content = best.weakest.error_db >= (aim if costly else _PLENTY_DB)
     if best.misses or narrow or content or not best.choices.movable:
         return best
-    return _bargains(job, best, attempt, aim)
+    return _bargains(job, best, try_plan, aim)
+
+
+def _first_attempt(choices: Choices, try_plan: Attempter) -> Attempt:
+    try:
+        return try_plan(choices)
+    except RuntimeFailure as error:  # the float model has run, so its optimizer is at fault
+        if not choices.movable:
+            raise InputError(
+                "The float model runs, but its integer form does not. Leave the node in float "
+                f"with --keep-float, or leave the arithmetic to onnxq. {error}"
+            ) from error
+        reason = "onnxruntime fails on a node near an integer layer of this model"
+        return try_plan(choices.with_float(dict.fromkeys(sorted(choices.movable), reason)))
 
 
 def _remedied(job: Job, last: Attempt, gap_db: float, samples: Samples) -> Choices | None:
@@ -142,8 +91,8 @@ def _remedied(job: Job, last: Attempt, gap_db: float, samples: Samples) -> Choic
     Plain rounding costs nothing, float arithmetic costs time, and float weights cost bytes too.
     """
     choices, movable = last.choices, last.choices.movable
-    damage = grid_damage(job, last.built) if movable else []
-    losses = rounding_losses(job, last.built, samples)
+    damage = grid_damage(job, last.model) if movable else []
+    losses = rounding_losses(job, last.model, samples)
     of_grids = sum(qparams.noise for qparams in damage)
     # A fit also makes up for earlier layers. That is no error, and plain rounding bounds the rest.
     noise = {name: float(pair.min()) for name, pair in losses.items()}
@@ -201,24 +150,24 @@ def _fewest(job: Job, noise: Mapping[str, float], allowed: float) -> list[str]:
     return min(picks, key=lambda names: (len(names), sum(sizes[name] for name in names)))
 
 
-def _bargains(job: Job, first: Attempt, attempt: Tryer, aim: float) -> Attempt:
-    damage = grid_damage(job, first.built)
+def _bargains(job: Job, first: Attempt, try_plan: Attempter, aim: float) -> Attempt:
+    damage = grid_damage(job, first.model)
     options = _options(job, first.choices, first.choices.movable, damage)
     current, best = options[0], first
-    grid_share = 1 - min(_WEIGHT_SHARE, _WEIGHT_NOISE / max(first.health.noise, 1e-30))
+    grid_share = 1 - min(_WEIGHT_SHARE, _WEIGHT_NOISE / max(first.weakest.noise, 1e-30))
     for _ in range(_ROUNDS):
         later = [option for option in options if option.floated > current.floated]
         left = 1 - grid_share + grid_share * np.array([current.share, *(o.share for o in later)])
         gains = 10 * np.log10(left[0] / left[1:])
-        if (chosen := _pick(later, gains, current, aim - best.health.error_db)) is None:
+        if (chosen := _pick(later, gains, current, aim - best.weakest.error_db)) is None:
             break
-        tried = attempt(first.choices.with_float(_reasons(chosen.floated, damage)))
-        if tried.misses or tried.health.error >= best.health.error:
+        tried = try_plan(first.choices.with_float(_reasons(chosen.floated, damage)))
+        if tried.misses or tried.weakest.error >= best.weakest.error:
             break
-        removed = 1 - tried.health.error / max(first.health.error, 1e-30)
+        removed = 1 - tried.weakest.error / max(first.weakest.error, 1e-30)
         grid_share = float(np.clip(removed / max(1 - chosen.share, 1e-3), 0.2, 0.9999))
         current, best = chosen, tried
-        if best.health.error_db >= aim:
+        if best.weakest.error_db >= aim:
             break
     return best
 
@@ -261,15 +210,6 @@ def _options(
     last = options.pop(frozenset(movable), _Option(frozenset(movable), 0.0, 1.0))
     options[last.floated] = replace(last, share=0.0)
     return list(options.values())
-
-
-def blame(damage: Sequence[Damage]) -> dict[str, float]:
-    """Each layer's share of the grids' noise, largest first."""
-    total, shares = sum(qparams.noise for qparams in damage) or 1.0, dict[str, float]()
-    for qparams in damage:
-        for name in sorted(qparams.layers):
-            shares[name] = shares.get(name, 0.0) + qparams.noise / total / len(qparams.layers)
-    return dict(sorted(shares.items(), key=lambda item: -item[1]))
 
 
 def _reasons(floated: frozenset[str], damage: Sequence[Damage]) -> dict[str, str]:

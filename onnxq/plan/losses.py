@@ -17,7 +17,8 @@ from onnxq.graph.builder import Builder
 from onnxq.graph.edit import Editor, tidy
 from onnxq.graph.interface import Array
 from onnxq.graph.layers import Layer, find_layers
-from onnxq.job import Job, lower_and_place
+from onnxq.job import Job
+from onnxq.lower import lower_and_place
 from onnxq.numerics.ranges import (
     Histogram,
     batch_quota,
@@ -27,10 +28,10 @@ from onnxq.numerics.ranges import (
 )
 from onnxq.plan.allocator import Bands, ByWidth, Losses
 from onnxq.plan.budget import Budget
-from onnxq.plan.defaults import Choices
 from onnxq.plan.trials import Nudged, Trials, blocked_layers, fitted_and_nearest, try_widths
 from onnxq.progress import track
 from onnxq.spec.model import QuantizedModel
+from onnxq.spec.plan import Choices
 from onnxq.spec.targets import Scheme
 from onnxq.verify.output_error import OutputError, worst
 

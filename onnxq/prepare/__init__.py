@@ -1,14 +1,16 @@
 """The prepare stage: any float model in, a clean float graph with the same function out."""
 
-from collections.abc import Iterator, Set
+from collections.abc import Iterator, Mapping, Set
 
 import numpy as np
 import onnx_graphsurgeon as gs
 
+from onnxq.errors import InputError
 from onnxq.graph.edit import Pass, all_nodes, constant, operand
-from onnxq.graph.layers import Layer, layers_of
+from onnxq.graph.layers import Layer, find_layers, layers_of
 from onnxq.graph.load import load_graph
 from onnxq.graph.ops import op_of
+from onnxq.graph.pinning import pin_inputs, pin_outputs
 from onnxq.graph.program import Program
 from onnxq.graph.validate import malformed
 from onnxq.prepare import (
@@ -24,6 +26,7 @@ from onnxq.prepare import (
 )
 from onnxq.prepare.opset import LAYER_NORM_OPSET, raise_opset, standardize
 from onnxq.prepare.shapes import infer_shapes
+from onnxq.progress import announce
 
 # Groups of passes, in order. A group is repeated until it changes nothing, or for its number of
 # rounds. Every pass keeps the model's function.
@@ -70,6 +73,21 @@ PASSES: list[tuple[int, list[Pass]]] = [
     ]),
     (1, [constants.merge_equal_constants]),
 ]  # fmt: skip
+
+
+def prepare_model(
+    shipped: Program, input_shapes: Mapping[str, tuple[int, ...]]
+) -> tuple[Program, gs.Graph]:
+    """The model with those shapes pinned, and its prepared graph, which has layers to quantize."""
+    announce("Preparing the model")
+    original = pin_inputs(shipped, input_shapes)
+    graph = prepare(original)
+    if not find_layers(graph):
+        raise InputError(
+            "The model has nothing to quantize: no Conv, ConvTranspose, Gemm, MatMul, embedding "
+            "or recurrent layer with constant float weights."
+        )
+    return pin_outputs(original, graph) if input_shapes else original, graph
 
 
 def prepare(program: Program) -> gs.Graph:

@@ -2,10 +2,10 @@
 
 from rich.console import Console
 
-from onnxq.commands.delivery import Quantized
 from onnxq.commands.restore import Restored
 from onnxq.commands.trained import Trained
 from onnxq.commands.training_page import run_text, score_name, score_text
+from onnxq.publish import Quantized
 from onnxq.report import quantize
 from onnxq.report.terminal import say
 

@@ -2,8 +2,8 @@
 
 from rich.console import Console
 
-from onnxq.commands.budget_text import outcome_lines
-from onnxq.commands.delivery import Quantized
+from onnxq.publish import Quantized
+from onnxq.publish.budget_text import outcome_lines
 from onnxq.report.terminal import say, table
 from onnxq.verify.figures import HEADERS, comparison_rows, counts_text
 

@@ -1,7 +1,7 @@
 """The plan: bits for each layer's weights and input, in the model's own layer names."""
 
-from collections.abc import Mapping
-from dataclasses import dataclass
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, replace
 from typing import Literal
 
 import numpy as np
@@ -80,3 +80,40 @@ def widths_used(bits: WeightBits | None) -> set[int]:
     if isinstance(bits, PerWeight):
         return {bits.high, bits.low}
     return set(bits) if isinstance(bits, tuple) else {bits} if isinstance(bits, int) else set()
+
+
+@dataclass(frozen=True)
+class Choices:
+    """A complete plan, and the parts of it that the user left to onnxq."""
+
+    plan: Plan
+    reasons: Mapping[str, str]  # why each layer with float arithmetic has it
+    open_arithmetic: frozenset[str]  # the layers whose arithmetic the user left to onnxq
+    open_weights: frozenset[str]  # and those whose weight bits
+    open_inputs: frozenset[str] = frozenset()  # and the integer ones whose input bits
+
+    @property
+    def all_open(self) -> bool:
+        """Whether every layer may go all the way to float."""
+        return all(
+            (name in self.open_weights or entry.weight_bits == FLOAT)
+            and (name in self.open_arithmetic or not entry.integer)
+            for name, entry in self.plan.items()
+        )
+
+    @property
+    def movable(self) -> set[str]:
+        """The integer layers that may get float arithmetic."""
+        return {name for name in self.open_arithmetic if self.plan[name].integer}
+
+    def with_nearest(self, names: Iterable[str]) -> "Choices":
+        changed = {name: replace(self.plan[name], rounding="nearest") for name in names}
+        return replace(self, plan={**self.plan, **changed})
+
+    def with_float(self, reasons: Mapping[str, str], weights: bool = False) -> "Choices":
+        """These layers get float arithmetic, and with `weights` float weights too."""
+        changed = {
+            n: LayerPlan(FLOAT, FLOAT) if weights else replace(self.plan[n], input_bits=FLOAT)
+            for n in reasons
+        }
+        return replace(self, plan={**self.plan, **changed}, reasons={**self.reasons, **reasons})

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator, Set
 from contextlib import suppress
+from functools import partial
 from typing import TypeVar
 
 import numpy as np
@@ -13,6 +14,7 @@ from onnxq.graph.builder import as_program
 from onnxq.graph.interface import Array, Feed
 from onnxq.graph.output_kinds import OutputSpec
 from onnxq.graph.program import Program
+from onnxq.prepare import load_standard, run_passes
 from onnxq.runtime.session import RuntimeFailure, Session
 from onnxq.verify.fidelity import as_array
 from onnxq.verify.output_error import AIM_DB, OutputError, decibels
@@ -39,7 +41,7 @@ class Reference:
         with suppress(RuntimeFailure):  # a batch of 1 may be built into a Reshape
             feed = [batch.feed for batch in data.take(_BATCH).batches(_BATCH)][-1]
             self._runs.append((feed, session.run(feed)))
-        self._original = original
+        self.original = original
 
     def likeness_db(self, model: gs.Graph | Program) -> float:
         """The SQNR of the output that differs most. A model that fails to run has none."""
@@ -52,6 +54,11 @@ class Reference:
             _likeness_db([(as_array(one[name]), as_array(other[name])) for one, other in results])
             for name in results[0][0]
         )
+
+    def faithful_graph(self, prepared: gs.Graph) -> gs.Graph:
+        """The prepared graph, made again without any pass that changed its results."""
+        start = partial(load_standard, self.original)
+        return self.rewritten(start, run_passes, lambda graph: graph, prepared)[0]
 
     def rewritten(
         self,
@@ -80,7 +87,7 @@ class Reference:
         if (reached := self.likeness_db(graph)) >= AIM_DB:
             return reached
         half = any(getattr(t.dtype, "itemsize", 0) == 2 for t in [*graph.inputs, *graph.outputs])
-        if half or self.likeness_db(self._original) < _SAME_DB:  # the model's own noise
+        if half or self.likeness_db(self.original) < _SAME_DB:  # the model's own noise
             return reached
         raise InputError(
             "The model gives other results once it is in float32 and at an opset that can be "

@@ -12,8 +12,8 @@ import onnx
 import pytest
 from PIL import Image
 
+from onnxq.calibrate import open_samples
 from onnxq.cli import main
-from onnxq.commands.inputs import open_samples
 from onnxq.options.commands import QuantizeOptions
 from tests.written import DIGITS, digits
 

@@ -7,6 +7,7 @@ from scipy.special import log_softmax
 
 import onnxq
 from onnxq.cli import main
+from onnxq.plan import judge
 from onnxq.progress import listening
 from onnxq.train import loop
 from tests.support import normal, run, sqnr, text_model
@@ -200,7 +201,8 @@ def test_the_command_shows_its_loss(tmp_path, capsys, monkeypatch):
 
 
 def test_a_ruined_model_is_refused_unless_labels_are_the_aim(tmp_path, monkeypatch):
-    monkeypatch.setattr("onnxq.commands.attempts.RUINED_DB", 150)  # which no 8-bit model reaches
+    # No 8-bit model reaches this.
+    monkeypatch.setattr(judge, "TUNING", judge.VerdictTuning(collapsed_db=150))
     path, options = tmp_path / "out.onnx", {"epochs": 1, "effort": "fast"}
     with pytest.raises(onnxq.AccuracyError, match="ruined"):
         onnxq.finetune(classifier(), unlabelled(32), path, **options)

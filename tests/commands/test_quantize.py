@@ -3,6 +3,7 @@ import onnx
 import pytest
 
 import onnxq
+from onnxq import calibrate
 from onnxq.numerics.qparams import as_fixed_point
 from tests.support import op_types, run, sqnr
 from tests.written import (
@@ -146,7 +147,7 @@ def test_the_draw_is_limited_and_seeded():
 def test_a_small_model_draws_more_samples_by_default(monkeypatch):
     data = digits(DIGITS_EVAL, 400)
     assert onnxq.quantize(DIGITS, data, effort="fast").held_back == 400 // 8
-    monkeypatch.setattr("onnxq.commands.conversion._SMALL_MODEL_VALUES", 100)
+    monkeypatch.setattr(calibrate, "TUNING", calibrate.SamplingTuning(small_model_values=100))
     assert onnxq.quantize(DIGITS, data, effort="fast").held_back == 256 // 8
 
 

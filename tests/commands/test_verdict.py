@@ -7,8 +7,7 @@ import onnx
 import pytest
 
 import onnxq
-from onnxq import job as pipeline
-from onnxq import prepare
+from onnxq import lower, prepare
 from onnxq.graph.edit import Editor, tidy
 from tests.support import normal, run, sqnr, text_model
 
@@ -265,7 +264,7 @@ def test_a_rewrite_that_changes_the_result_is_left_out(stage, monkeypatch):
     if stage == "prepare":
         monkeypatch.setattr(prepare, "PASSES", [(1, [wrong_rewrite]), *prepare.PASSES])
     else:
-        monkeypatch.setattr(pipeline, "pad_inputs", wrong_rewrite)
+        monkeypatch.setattr(lower, "pad_inputs", wrong_rewrite)
     assert onnxq.quantize(convolutions(), MAPS, **FAST).model == expected
 
 

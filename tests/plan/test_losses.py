@@ -3,12 +3,11 @@ import itertools
 import numpy as np
 import pytest
 
-from onnxq.commands.budgets import budget_for, losses_for
-from onnxq.commands.conversion import start_conversion
 from onnxq.graph.layers import find_layers
-from onnxq.job import build, write
 from onnxq.options.commands import QuantizeOptions
+from onnxq.pipeline import build, start_job
 from onnxq.plan.allocator import allocate
+from onnxq.plan.within_budget import budget_for, losses_for
 from onnxq.spec.plan import LayerPlan
 from tests.support import normal, run, text_model
 
@@ -37,13 +36,13 @@ def branches(last="Identity", width=24, gains=1.0):
 
 def estimated(model, samples, **options):
     chosen = QuantizeOptions.checked({"data": samples, **options})
-    conversion = start_conversion(model, chosen, all_integer="bitops" in options)
-    budget = budget_for(conversion, chosen)
-    return conversion, budget, losses_for(conversion, budget, mixed=True)
+    job = start_job(model, chosen)
+    budget = budget_for(job, chosen)
+    return job, budget, losses_for(job, budget, mixed=True)
 
 
-def real_loss(model, conversion, plan, folder):
-    write(conversion.job, build(conversion.job, plan), folder / "q.onnx")
+def real_loss(model, job, plan, folder):
+    job.write(build(job, plan), folder / "q.onnx")
     feed = {"x": normal(500, 24, seed=9)}
     (expected,), (got,) = run(model, feed), run(folder / "q.onnx", feed)
     return np.sum((expected - got) ** 2) / np.sum(expected**2)
@@ -52,12 +51,12 @@ def real_loss(model, conversion, plan, folder):
 @pytest.mark.parametrize(("last", "blocked"), [("Identity", False), ("Asinh", True)])
 def test_a_loss_is_the_noise_that_the_written_file_has(last, blocked, tmp_path):
     model = branches(last)
-    conversion, _, losses = estimated(model, normal(200, 24), average_bits=4)
+    job, _, losses = estimated(model, normal(200, 24), average_bits=4)
     assert losses.blocked == (dict.fromkeys(["loud", "quiet"], last) if blocked else {})
     for name, width in [("loud", 3), ("loud", 6), ("quiet", 2)]:
         plan = dict.fromkeys(["loud", "quiet"], LayerPlan("float", "float"))
         plan[name] = LayerPlan(width, "float")
-        real = real_loss(model, conversion, plan, tmp_path)
+        real = real_loss(model, job, plan, tmp_path)
         assert losses.weights[name][width] == pytest.approx(real, rel=0.35)
 
 
@@ -74,10 +73,10 @@ def test_an_inputs_loss_is_its_own_readers(last, tmp_path):
     del model.graph.node[:]
     model.graph.node.extend(nodes)
     model.graph.initializer.extend(first.graph.initializer)
-    conversion, _, losses = estimated(model, normal(200, 24), bitops="4x4")
+    job, _, losses = estimated(model, normal(200, 24), bitops="4x4")
     assert set(losses.inputs) == {"loud", "quiet"}
-    plan = {**conversion.choices.plan, "loud": LayerPlan(8, 3)}
-    real = real_loss(model, conversion, plan, tmp_path)
+    plan = {**job.choices.plan, "loud": LayerPlan(8, 3)}
+    real = real_loss(model, job, plan, tmp_path)
     assert losses.inputs["loud"][3] == pytest.approx(real, rel=0.4)
     assert losses.inputs["quiet"][3] < real / 20
 
@@ -97,8 +96,8 @@ def test_the_loss_is_not_flattered_by_samples_that_the_rounding_saw():
 
 @pytest.mark.parametrize("options", [{"average_bits": 3.6}, {"bitops": "3x5"}])
 def test_the_plan_is_the_best_of_all_that_fit(options):
-    conversion, budget, losses = estimated(branches(), normal(40, 24), **options)
-    plan = allocate(find_layers(conversion.job.graph), conversion.choices, budget, losses).plan
+    job, budget, losses = estimated(branches(), normal(40, 24), **options)
+    plan = allocate(find_layers(job.graph), job.choices, budget, losses).plan
     every = (
         {n: LayerPlan(w, plan[n].input_bits) for n, w in zip(plan, widths, strict=True)}
         for widths in itertools.product(range(2, 9), repeat=2)
@@ -111,9 +110,9 @@ def test_the_plan_is_the_best_of_all_that_fit(options):
 
 def test_a_large_layer_gives_its_extra_bits_to_the_channels_that_matter():
     gains = np.where(np.arange(192) % 4 == 1, 10.0, 1.0)
-    conversion, budget, losses = estimated(
+    job, budget, losses = estimated(
         branches(width=192, gains=gains), normal(64, 192), average_bits=2.125
     )
-    plan = allocate(find_layers(conversion.job.graph), conversion.choices, budget, losses).plan
+    plan = allocate(find_layers(job.graph), job.choices, budget, losses).plan
     assert plan["loud"].weight_bits == tuple(np.where(gains > 1, 3, 2))
     assert plan["quiet"].weight_bits == 2

@@ -6,13 +6,12 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from onnxq.commands.conversion import start_conversion
 from onnxq.commands.training import plan_course
 from onnxq.graph.edit import Editor
 from onnxq.graph.layers import find_layers
-from onnxq.job import build
 from onnxq.lower.equalize import equalize
 from onnxq.options.commands import FinetuneOptions
+from onnxq.pipeline import build, start_job
 from onnxq.train.qat import QatTrainer, starting_point
 from tests.support import normal, run, text_model
 
@@ -61,13 +60,13 @@ def top1(model, data):
 def started(model, data, kind=FinetuneOptions, **options):
     """The conversion, its training, and the options."""
     chosen = kind.checked({"data": data, "new_task": True, **options})
-    conversion = start_conversion(model, chosen, training=True)
-    return conversion, plan_course(conversion, chosen), chosen
+    job = start_job(model, chosen)
+    return job, plan_course(job, chosen), chosen
 
 
 def qat_trainer(model, data, lr=0.01, **options):
-    conversion, training, _ = started(model, data, **options)
-    fitted = build(conversion.job, conversion.choices.plan)
+    job, training, _ = started(model, data, **options)
+    fitted = build(job, job.choices.plan)
     return QatTrainer(training, starting_point(training, fitted), lr), training, fitted
 
 
@@ -82,7 +81,7 @@ DECIDERS = {
     "onnxq.numerics.ranges": "search_qparams",
     "onnxq.prepare": "prepare",
     "onnxq.lower.equalize": "equalize",
-    "onnxq.job": "lower_and_place",
+    "onnxq.lower": "lower",
     "onnxq.place.quantizers": "place",
     "onnxq.plan.allocator": "allocate",
     "onnxq.plan.defaults": "complete_plan",

@@ -5,7 +5,7 @@ import onnx
 import pytest
 
 from onnxq.graph.save import save_model
-from onnxq.job import build
+from onnxq.pipeline import build
 from onnxq.plan.budget import Budget
 from onnxq.spec import WIDTHS
 from onnxq.spec.plan import LayerPlan
@@ -25,8 +25,8 @@ SIDES = ("weight_bits", "input_bits")
 
 def searcher(model, data):
     """Every width is searched, from 3 bits, with no limit on the cost."""
-    conversion, training, _ = started(model, data, effort="fast")
-    job, plan = conversion.job, dict.fromkeys(conversion.choices.plan, LayerPlan(3, 3))
+    job, training, _ = started(model, data, effort="fast")
+    plan = dict.fromkeys(job.choices.plan, LayerPlan(3, 3))
     start = build(job, plan)
     base = QatTrainer(training, starting_point(training, start), 0.01)
     budget = Budget("bitops", 10**9, dict.fromkeys(plan, 1), WIDTHS, WIDTHS)

@@ -8,7 +8,6 @@ from hypothesis import strategies as st
 import onnxq
 from onnxq.backends.onnx.writer import emit
 from onnxq.graph.layers import find_layers
-from onnxq.job import write
 from onnxq.numerics.qparams import as_fixed_point
 from onnxq.runtime.session import Session
 from onnxq.spec.plan import LayerPlan, PerWeight
@@ -67,7 +66,7 @@ def test_what_is_trained_is_what_is_written(activation, options, tmp_path):
     assert assert_within_a_level_per_layer(trainer, state, feed)
 
     model = trainer.model_of(state)
-    write(trainer.run.job, model, tmp_path / "model.onnx")
+    trainer.run.job.write(model, tmp_path / "model.onnx")
     difference = (
         run(tmp_path / "model.onnx", feed)[0] - fake_quantized(trainer, state, feed, ["y"])["y"]
     )

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import onnxq
-from onnxq import job as pipeline
+from onnxq import lower
 from onnxq.commands import outcome
 from onnxq.graph.edit import Editor, tidy
 from onnxq.graph.layers import find_layers
@@ -106,7 +106,7 @@ def test_only_overwrite_lets_a_checkpoint_replace_another_file(tmp_path):
 
 
 def test_a_state_gives_its_model_and_holds_no_second_copy_of_the_weights(tmp_path, monkeypatch):
-    monkeypatch.setattr(pipeline, "equalize", shrink_channels)
+    monkeypatch.setattr(lower, "equalize", shrink_channels)
     model = trained("integer", export_step=tmp_path).model
     monkeypatch.undo()
     forbid_deciding(monkeypatch)
@@ -146,6 +146,6 @@ def test_integer_training_goes_without_a_lowering_that_it_cannot_train(monkeypat
             tidy(lowered.graph)
         return bool(statistics.samples)
 
-    monkeypatch.setattr(pipeline, "equalize", add_a_node)
+    monkeypatch.setattr(lower, "equalize", add_a_node)
     assert "Max" in op_types(trained("finetune", epochs=0).model)
     assert "Max" not in op_types(trained("integer", epochs=0).model)

@@ -7,10 +7,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from onnxq.backends.onnx.writer import emit
-from onnxq.commands.conversion import start_conversion
 from onnxq.graph.layers import find_layers
-from onnxq.job import build
 from onnxq.options.groups import ConversionOptions
+from onnxq.pipeline import build, start_job
 from onnxq.spec.plan import LayerPlan, PerWeight
 from onnxq.train.stored import load_model, plain, read_archive, write_archive
 from tests.random_graphs import random_models
@@ -20,8 +19,8 @@ from tests.train.tasks import classifier, unlabelled
 
 def fitted(model, data, plan=None, **options):
     chosen = ConversionOptions.checked({"data": data, "effort": "fast", **options})
-    conversion = start_conversion(model, chosen, training=True)
-    return conversion.job, build(conversion.job, {**conversion.choices.plan, **(plan or {})})
+    job = start_job(model, chosen)
+    return job, build(job, {**job.choices.plan, **(plan or {})})
 
 
 def through_a_file(model):

@@ -4,11 +4,11 @@ import numpy as np
 import onnx_graphsurgeon as gs
 
 from onnxq.graph.layers import StoredOperand, find_layers
-from onnxq.job import Job, lower_and_place
+from onnxq.job import Job
+from onnxq.lower import lower_and_place
 from onnxq.numerics.qparams import QParams
-from onnxq.plan.defaults import Choices
 from onnxq.spec.model import Encodings, QuantizedWeights
-from onnxq.spec.plan import FLOAT, LayerPlan, PerWeight, Plan
+from onnxq.spec.plan import FLOAT, Choices, LayerPlan, PerWeight, Plan
 from onnxq.spec.statistics import Statistics
 from onnxq.train.checkpoint import State
 from onnxq.train.integer.builder import refusal

@@ -7,11 +7,10 @@ import onnx
 from onnx import helper
 
 from onnxq.autodiff import Tensor
-from onnxq.commands.conversion import start_conversion
 from onnxq.commands.training import plan_course
 from onnxq.graph.builder import Builder, tensor_info
-from onnxq.job import build
 from onnxq.options.commands import FinetuneOptions
+from onnxq.pipeline import build, start_job
 from onnxq.train.integer.frames import check_layers
 from onnxq.train.integer.trainer import IntegerTrainer, integer_start
 from tests.support import normal, run, text_model
@@ -53,7 +52,7 @@ def samples_for(model, count=48, classes=3):
 
 @dataclass
 class Run:
-    conversion: object
+    job: object
     course: object
     start: object
     trainer: IntegerTrainer
@@ -63,13 +62,13 @@ class Run:
         options = FinetuneOptions.checked(
             {"data": data, "effort": "fast", "lr": 0.01, "new_task": True} | given
         )
-        conversion = start_conversion(model, options, training=True)
-        check_layers(conversion.job, conversion.choices)
+        job = start_job(model, options)
+        check_layers(job, job.choices)
         course, start = (
-            plan_course(conversion, options),
-            build(conversion.job, conversion.choices.plan),
+            plan_course(job, options),
+            build(job, job.choices.plan),
         )
-        return cls(conversion, course, start, IntegerTrainer(course, integer_start(course, start)))
+        return cls(job, course, start, IntegerTrainer(course, integer_start(course, start)))
 
     def batches(self):
         return list(self.course.objective.batches(self.course.data))

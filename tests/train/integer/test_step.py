@@ -123,8 +123,8 @@ def cosine(a, b):
 
 def written_loss(run, state):
     """Of the model that the state becomes, on the samples that the step sees."""
-    conversion = type(run.conversion)(**vars(run.conversion) | {"held_out": None})
-    return held_back_score(conversion, run.course.objective, run.trainer.model_of(state)).loss
+    job = type(run.job)(**vars(run.job) | {"held_out": None})
+    return held_back_score(job, run.course.objective, run.trainer.model_of(state)).loss
 
 
 @pytest.mark.parametrize("name", MODELS)
@@ -236,7 +236,7 @@ def test_an_update_by_hand():
 
 def test_a_state_at_its_limits_stays_within_them_and_writes_a_safe_model():
     run = Run.of(RESIDUAL, samples_for(RESIDUAL), lr=1, momentum=0.999)
-    frame = Frame(run.start.lowered, run.start.placement, run.conversion.job.scheme)
+    frame = Frame(run.start.lowered, run.start.placement, run.job.scheme)
     state = dict(run.trainer.start())
     for name, (_, high) in frame.limits().items():
         state[name] = np.full_like(state[name], high)

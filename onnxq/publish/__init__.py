@@ -1,52 +1,51 @@
 """The end of every command that writes a model: measure the file, judge it, and hand it over."""
 
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import TypeVar
 
 import onnx
 
-from onnxq.commands.conversion import Conversion
-from onnxq.commands.outcome import CurvePoint, Outcome
-from onnxq.commands.outputs import check_outputs, drafted, weights_outputs
-from onnxq.commands.reports import conversion_page
 from onnxq.errors import AccuracyError
 from onnxq.graph.interface import input_specs
 from onnxq.graph.layers import find_layers
 from onnxq.graph.outputs import pinned_tensors
-from onnxq.job import Job, write
+from onnxq.job import Job
 from onnxq.options.commands import FinetuneOptions
 from onnxq.options.groups import ConversionOptions
 from onnxq.page.content import Section, write_page
 from onnxq.place.quantizers import float_ops
 from onnxq.plan.budget import stored_average_bits
-from onnxq.plan.defaults import Choices
-from onnxq.progress import announce
+from onnxq.plan.judge import Selection
+from onnxq.plan.outcome import CurvePoint, Outcome
+from onnxq.progress import announce as announce
+from onnxq.publish.outputs import check_outputs, weights_outputs
+from onnxq.publish.outputs import drafted as drafted
+from onnxq.publish.reports import conversion_page
 from onnxq.spec.model import QuantizedModel
+from onnxq.spec.plan import Choices as Choices
 from onnxq.spec.plan import Plan
 from onnxq.spec.plan_file import save_plan
 from onnxq.spec.targets import Scheme
-from onnxq.verify.compare import Comparison, Subject
+from onnxq.verify.compare import Comparison
+from onnxq.verify.compare import Subject as Subject
 from onnxq.verify.output_error import PartError
 
 _MOST_NAMED = 5
 _SLOWER = 0.9  # past the noise of a timing
 
 
-def standing_notes(
-    conversion: Conversion, quantization: QuantizedModel, measured: Comparison
-) -> list[str]:
+def standing_notes(job: Job, quantization: QuantizedModel, measured: Comparison) -> list[str]:
     notes = []
-    if conversion.held_out is None:
+    if job.held_out is None:
         notes.append(
             "With under 16 samples, none was held back. These figures come from the samples that "
             "the model was made with, and flatter it: run `onnxq check` on other data."
         )
-    if (target := conversion.job.scheme.target) != Scheme().target:
+    if (target := job.scheme.target) != Scheme().target:
         notes.append(f"The time and kernels are onnxruntime's. On {target.summary} they differ.")
-    notes += shape_notes(conversion.job) + _default_notes(conversion.job.original.proto)
+    notes += shape_notes(job) + _default_notes(job.original.proto)
     if not quantization.lowered.input_specs:
         kept_wide = (
             find_layers(quantization.lowered.graph).keys() - quantization.lowered.weight_bits
@@ -54,8 +53,8 @@ def standing_notes(
         small = "No" if kept_wide else "The weights are small, but no"
         notes.append(f"{small} layer uses integer arithmetic.")
     elif measured.speedup < _SLOWER and target == Scheme().target:
-        notes.append(_slower_note(conversion.options))
-    if pinned_tensors(conversion.job.graph):
+        notes.append(_slower_note(job.options))
+    if pinned_tensors(job.graph):
         notes.append(
             "The model draws random numbers or makes discrete choices, which can move an output "
             "without harming it. The weakest part is measured with those held equal."
@@ -100,9 +99,6 @@ def _slower_note(options: ConversionOptions) -> str:
         f"{slower} To keep the small weights with float arithmetic, give the layers an "
         'input_bits of "float" in a plan.'
     )
-
-
-Result = TypeVar("Result", bound="Quantized")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -167,62 +163,45 @@ class Quantized(Comparison):
         }
 
 
-def deliver(
-    kind: Callable[..., Result],
-    conversion: Conversion,
-    quantization: QuantizedModel,
-    choices: Choices,
-    health: PartError,
-    notes: Sequence[str] = (),
-    failures: Sequence[str] = (),
-    budget: Outcome | None = None,
-    judge: Callable[[Comparison], tuple[list[str], list[str]]] | None = None,
-) -> Result:
-    """With failures and no `force`, nothing is written and an AccuracyError carries the figures.
-
-    `kind` makes the result from the fields of `Quantized`. `judge` finds further notes and failures
-    in the written file's figures.
-    """
-    job, options = conversion.job, conversion.options
-    with drafted(options.output) as draft:
-        announce("Writing the model")
-        write(job, quantization, draft)
-        check_outputs(weights_outputs(options.output, draft), (), options.overwrite)
-        comparison = conversion.evaluation.compare(Subject.of(draft))
-        if own := budget and budget.evaluated and budget.evaluated.measured("metric"):
-            # A metric may hold its own ground truth for the evaluation data, so it sees no other.
-            comparison = replace(comparison, measurements=(own, *comparison.measurements))
-        if comparison.label_fault:
-            notes = [*notes, f"Top-1 was not measured. {comparison.label_fault}"]
-        if comparison.label_doubt and not comparison.learned_labels:
-            notes = [*notes, comparison.label_doubt]
-        remarks, faults = judge(comparison) if judge else ([], [])
-        notes, failures = [*notes, *remarks], [*failures, *faults]
-        failures += [fault for fault in comparison.faults if fault not in failures]
-        refused = bool(failures) and not options.force
-        result = kind(
-            **vars(comparison),
-            output=None if refused else options.output,
-            model=None if options.output or refused else onnx.load(draft),
-            calibration_samples=job.samples.count,
-            held_back=len(conversion.held_out or ()),
-            plan=choices.plan,
-            average_bits=stored_average_bits(job.graph, choices.plan),
-            weakest_part=health,
-            float_layers={
-                name: choices.reasons[name] for name in choices.plan if name in choices.reasons
-            },
-            float_ops=float_ops(quantization.lowered.graph, quantization.placement, job.shapes),
-            notes=(*standing_notes(conversion, quantization, comparison), *notes),
-            failures=tuple(failures),
-            budget=budget,
+def publish(job: Job, selection: Selection, draft: Path, comparison: Comparison) -> Quantized:
+    """With failures and no `force`, nothing is kept and an AccuracyError carries the figures."""
+    options, quantization, choices = job.options, selection.model, selection.choices
+    notes, failures, budget = selection.notes, selection.failures, selection.budget
+    check_outputs(weights_outputs(options.output, draft), (), options.overwrite)
+    if own := budget and budget.evaluated and budget.evaluated.measured("metric"):
+        # A metric may hold its own ground truth for the evaluation data, so it sees no other.
+        comparison = replace(comparison, measurements=(own, *comparison.measurements))
+    if comparison.label_fault:
+        notes = [*notes, f"Top-1 was not measured. {comparison.label_fault}"]
+    if comparison.label_doubt and not comparison.learned_labels:
+        notes = [*notes, comparison.label_doubt]
+    remarks, faults = selection.judge_file(comparison)
+    notes, failures = [*notes, *remarks], [*failures, *faults]
+    failures += [fault for fault in comparison.faults if fault not in failures]
+    refused = bool(failures) and not options.force
+    result: Quantized = (selection.result_type or Quantized)(
+        **vars(comparison),
+        output=None if refused else options.output,
+        model=None if options.output or refused else onnx.load(draft),
+        calibration_samples=job.samples.count,
+        held_back=len(job.held_out or ()),
+        plan=choices.plan,
+        average_bits=stored_average_bits(job.graph, choices.plan),
+        weakest_part=selection.weakest,
+        float_layers={
+            name: choices.reasons[name] for name in choices.plan if name in choices.reasons
+        },
+        float_ops=float_ops(quantization.lowered.graph, quantization.placement, job.shapes),
+        notes=(*standing_notes(job, quantization, comparison), *notes),
+        failures=tuple(failures),
+        budget=budget,
+    )
+    if options.report:
+        write_page(conversion_page(job, result, draft), options.report)
+    if refused:
+        raise AccuracyError(
+            " ".join([*failures, "No file was written; --force writes it."]), result
         )
-        if options.report:
-            write_page(conversion_page(conversion, result, draft), options.report)
-        if refused:
-            raise AccuracyError(
-                " ".join([*failures, "No file was written; --force writes it."]), result
-            )
-        if options.save_plan:
-            save_plan(choices.plan, options.save_plan)
+    if options.save_plan:
+        save_plan(choices.plan, options.save_plan)
     return result

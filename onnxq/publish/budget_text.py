@@ -3,7 +3,7 @@
 from collections import Counter
 from collections.abc import Mapping
 
-from onnxq.commands.outcome import Outcome
+from onnxq.plan.outcome import Outcome
 from onnxq.verify.limits import Drop
 
 

@@ -8,23 +8,23 @@ from typing import TYPE_CHECKING
 
 import onnx_graphsurgeon as gs
 
-from onnxq.commands.budget_text import outcome_lines
-from onnxq.commands.conversion import Conversion
-from onnxq.commands.outcome import CurvePoint
 from onnxq.data import Dataset
 from onnxq.errors import InputError
 from onnxq.graph.read import ModelSource, read_model
+from onnxq.job import Job
 from onnxq.page.charts import Point, curve_chart
 from onnxq.page.command import command_for
 from onnxq.page.comparison import Findings, comparison_page
 from onnxq.page.content import Page, Section
+from onnxq.plan.outcome import CurvePoint
 from onnxq.prepare import prepare
+from onnxq.publish.budget_text import outcome_lines
 from onnxq.spec.plan import LayerPlan, mean_bits, widths_used
 from onnxq.verify.figures import size_text
 from onnxq.verify.layers import LayerError, layer_errors, noisiest
 
 if TYPE_CHECKING:
-    from onnxq.commands.delivery import Quantized
+    from onnxq.publish import Quantized
 
 _LIMITS = ("max_drop", "min_sqnr", "min_agreement")
 _LEAST_ERROR = 1e-6  # a plan in float has none, and a logarithm needs some
@@ -43,10 +43,10 @@ def examine_layers(
     return layers, "" if noisiest(layers) else unmatched
 
 
-def conversion_page(conversion: Conversion, result: "Quantized", draft: Path) -> Page:
+def conversion_page(job: Job, result: "Quantized", draft: Path) -> Page:
     """`draft` is the model, which is kept only if `result` says so."""
-    options, model = conversion.options, conversion.reference.path
-    layers, obstacle = examine_layers(conversion.job.graph, draft, conversion.judging)
+    options, model = job.options, job.source.path
+    layers, obstacle = examine_layers(job.graph, draft, job.judging)
     budget = outcome_lines(result.budget) if result.budget else []
     curve = [_curve_section(result.curve)] if result.curve else []
     findings = Findings(

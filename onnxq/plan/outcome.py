@@ -6,10 +6,9 @@ from typing import Literal
 
 import numpy as np
 
-from onnxq.commands.budgets import Allocation
-from onnxq.commands.conversion import Conversion
 from onnxq.graph.layers import find_layers
-from onnxq.plan.allocator import allocate, extreme_plan
+from onnxq.job import Job
+from onnxq.plan.allocator import Allocation, allocate, extreme_plan
 from onnxq.plan.budget import Budget, Kind, average_bits, stored_weights
 from onnxq.spec.model import QuantizedModel
 from onnxq.spec.plan import Plan
@@ -51,12 +50,10 @@ class Outcome:
         return found | {"no_gradient": dict(self.blocked), "curve": list(map(asdict, self.curve))}
 
 
-def outcome_of(
-    conversion: Conversion, allocation: Allocation, final: QuantizedModel, size: int
-) -> Outcome:
+def outcome_of(job: Job, allocation: Allocation, final: QuantizedModel, size: int) -> Outcome:
     """For a model of `size` bytes, built on the allocation's choices."""
     budget, plan = allocation.budget, allocation.choices.plan
-    layers, start = find_layers(conversion.job.graph), conversion.choices
+    layers, start = find_layers(job.graph), job.choices
     sizes = Budget("size", 0, stored_weights(find_layers(final.lowered.graph), start.plan), ())
     ends = [budget.spent(extreme_plan(start, budget, widest)) for widest in (False, True)]
     plans = [
@@ -64,10 +61,10 @@ def outcome_of(
         for limit in np.geomspace(max(ends[0], 1), max(ends[1], 1), _CURVE_POINTS)
     ]
     points = {
-        point_of(conversion, allocation, other, size + sizes.spent(other) - sizes.spent(plan))
+        point_of(job, allocation, other, size + sizes.spent(other) - sizes.spent(plan))
         for other in plans
     }
-    chosen = point_of(conversion, allocation, plan, size)
+    chosen = point_of(job, allocation, plan, size)
     curve = [*(points - {chosen}), replace(chosen, chosen=True)]
     curve.sort(key=lambda point: (point.megabytes, point.error))
     unit = sum(budget.counts.values()) if budget.kind == "average_bits" else 0
@@ -76,11 +73,11 @@ def outcome_of(
     return Outcome(budget.kind, asked, reached, allocation.losses.blocked, tuple(curve))
 
 
-def point_of(conversion: Conversion, allocation: Allocation, plan: Plan, size: int) -> CurvePoint:
+def point_of(job: Job, allocation: Allocation, plan: Plan, size: int) -> CurvePoint:
     budget = allocation.budget
     return CurvePoint(
         size / 1e6,
-        average_bits(find_layers(conversion.job.graph), plan),
+        average_bits(find_layers(job.graph), plan),
         allocation.losses.total(plan),
         bitops=budget.spent(plan) if budget.kind == "bitops" else None,
     )

@@ -1,25 +1,26 @@
 """Running a built model on onnxruntime, against the float one, on every watched part."""
 
 import numpy as np
+import onnx_graphsurgeon as gs
 
 from onnxq.backends.onnx.writer import emit
 from onnxq.calibrate.outputs import float_outputs
 from onnxq.calibrate.samples import Samples
 from onnxq.errors import InputError
 from onnxq.graph.outputs import pinned_tensors
-from onnxq.job import Job
 from onnxq.progress import announce
 from onnxq.runtime.session import Session
 from onnxq.spec.model import QuantizedModel
+from onnxq.spec.targets import Scheme
 from onnxq.verify.output_error import Noise, OutputError, PartError, worst
 
 
 class OutputCheck:
-    def __init__(self, job: Job, samples: Samples) -> None:
-        self.samples, self._scheme = samples, job.scheme
-        self._returned = {tensor.name for tensor in job.graph.outputs}
-        self._pinned = bool(pinned_tensors(job.graph))
-        self._reference = float_outputs(job.graph, samples)
+    def __init__(self, graph: gs.Graph, samples: Samples, scheme: Scheme) -> None:
+        self.samples, self._scheme = samples, scheme
+        self._returned = {tensor.name for tensor in graph.outputs}
+        self._pinned = bool(pinned_tensors(graph))
+        self._reference = float_outputs(graph, samples)
         for name, (values, _) in self._reference.items():
             if any(v.size for v in values) and all(np.isnan(v).all() for v in values):
                 raise InputError(

@@ -3,17 +3,18 @@
 import json
 import os
 import zipfile
-from collections.abc import Callable, Iterable, Iterator
-from contextlib import AbstractContextManager, contextmanager
+from collections.abc import Callable, Iterable, Sequence
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from pathlib import Path
-from tempfile import TemporaryDirectory
 
 import onnx
 
 from onnxq.errors import InputError
 from onnxq.files import check_writable, is_read_only, read_text, staged
-from onnxq.graph.read import is_quantized, model_files
+from onnxq.graph.read import ModelSource, is_quantized, model_files
+from onnxq.job import throwaway
+from onnxq.options.groups import ConversionOptions
 from onnxq.spec.plan_file import masks_path
 
 _LARGEST_TEXT = 2**26
@@ -44,6 +45,20 @@ def check_outputs(outputs: Iterable[Output], inputs: Iterable[object], overwrite
             raise _would_be_lost(output.path, "is read-only")
         if output.path.stat().st_size and not output.is_there:
             raise _would_be_lost(output.path, f"is not {output.kind}")
+
+
+def check_paths(
+    model: ModelSource,
+    options: ConversionOptions,
+    other_outputs: Sequence[Output] = (),
+    other_inputs: tuple[object, ...] = (),
+) -> None:
+    """Of a command that writes a model, before any work is done."""
+    inputs = [*model_files(model), options.data, options.config, options.plan, *other_inputs]
+    inputs += [masks_path(options.plan)] if options.plan else []
+    own = model_outputs(options.output) + plan_outputs(options.save_plan)
+    outputs = [*own, *report_outputs(options.report), *other_outputs]
+    check_outputs(outputs, inputs, options.overwrite)
 
 
 def model_outputs(path: Path | None) -> list[Output]:
@@ -120,13 +135,6 @@ def _is_report(file: Path) -> bool:
 
 def _would_be_lost(path: Path, why: str) -> InputError:
     return InputError(f"{path} {why}, and would be lost. Choose another name, or give --overwrite.")
-
-
-@contextmanager
-def throwaway(output: Path | None) -> Iterator[Path]:
-    """A temporary path with the name of `output`, which a model with external data records."""
-    with TemporaryDirectory(prefix="onnxq-") as folder:
-        yield Path(folder) / (output.name if output else "model.onnx")
 
 
 def drafted(output: Path | None) -> AbstractContextManager[Path]:

@@ -1,24 +1,27 @@
 """The smallest model that stays within a drop. The evaluation data only passes or fails models."""
 
 import math
+import os
 from dataclasses import dataclass, replace
+from functools import partial
+from pathlib import Path
 
-from onnxq.commands.attempts import collapse_of, rescued
-from onnxq.commands.budgets import Allocation, budget_for, losses_for, rounded_up
-from onnxq.commands.conversion import Conversion
-from onnxq.commands.inputs import open_samples
-from onnxq.commands.outcome import Outcome, point_of
+from onnxq.calibrate import open_samples
 from onnxq.graph.layers import find_layers
+from onnxq.job import Job
 from onnxq.options.commands import QuantizeOptions
-from onnxq.plan.allocator import allocate, extreme_plan
-from onnxq.plan.defaults import Choices
-from onnxq.plan.fallback import Attempt, Tryer
-from onnxq.spec.plan import FLOAT, Plan
+from onnxq.plan.allocator import Allocation, allocate, extreme_plan
+from onnxq.plan.fallback import Attempter, with_fallback
+from onnxq.plan.judge import Attempt, Build, Selection, attempt, collapse_of, select
+from onnxq.plan.outcome import Outcome, point_of
+from onnxq.plan.within_budget import budget_for, losses_for, rounded_up
+from onnxq.spec.plan import FLOAT, Choices, Plan
 from onnxq.verify.compare import Evaluation, Subject
 from onnxq.verify.fidelity import Fidelity
 from onnxq.verify.limits import SLACK, UNKNOWN_GAP_DB, Drop, Miss, check_labels_judge, drop_of
 from onnxq.verify.output_error import worst
 
+_SAME_DATA = "--eval is the calibration data, which flatters the model. Give other samples."
 _PREVIEW = 64
 _HALVINGS = 6  # of the range of sizes, which leaves about 2% between a pass and a failure
 
@@ -34,20 +37,20 @@ class _Measured:
 class _Judge:
     """Builds plans, adds the drop to the limits that they may miss, and keeps a record."""
 
-    def __init__(self, conversion: Conversion, options: QuantizeOptions, try_plan: Tryer) -> None:
-        self._conversion, self._try_plan, self._metric = conversion, try_plan, options.metric
-        original = conversion.job.original
+    def __init__(self, job: Job, options: QuantizeOptions, try_plan: Attempter) -> None:
+        self._conversion, self._try_plan, self._metric = job, try_plan, options.metric
+        original = job.original
         data = open_samples(options.eval, options, [original.proto], runnable=original)
-        self._evaluation = Evaluation(conversion.reference, data, conversion.specs, options.metric)
+        self._evaluation = Evaluation(job.source, data, job.specs, options.metric)
         self.limit: float = options.require("max_drop")
         self.record: list[_Measured] = []
         if self._metric is None:  # what cannot be measured is refused before anything is built
             preview = replace(self._evaluation, data=data.shuffled(0).take(_PREVIEW))
-            self._measure(conversion.reference, preview)
+            self._measure(job.source, preview)
 
     def attempt(self, choices: Choices) -> Attempt:
         tried = self._try_plan(choices)
-        with self._conversion.trial(tried.built) as written:
+        with self._conversion.trial(tried.model) as written:
             fidelity, drop = self._measure(written, self._evaluation)
         self.record.append(_Measured(choices.plan, written.bytes, fidelity, drop))
         faults = fidelity.faults
@@ -73,34 +76,33 @@ class _Judge:
         return next((measured for measured in self.record if measured.plan == plan), None)
 
 
-def smallest_within(
-    conversion: Conversion, options: QuantizeOptions, try_plan: Tryer
-) -> tuple[Attempt, Outcome]:
-    judge, start = _Judge(conversion, options, try_plan), conversion.choices
-    budget = budget_for(conversion, options)
+def smallest_within(job: Job, build: Build, options: QuantizeOptions) -> Selection:
+    """The strategy for --max-drop."""
+    judge, start = _Judge(job, options, partial(attempt, job, build)), job.choices
+    budget = budget_for(job, options)
     widest = replace(start, plan=extreme_plan(start, budget, widest=True))
     if options.bit_choices:  # float is not among them
         widest = replace(widest, open_weights=frozenset())
-    best = rescued(conversion, widest, judge.attempt)
-    losses = losses_for(conversion, budget, mixed=options.bit_choices is None)
+    best = with_fallback(job, widest, judge.attempt)
+    losses = losses_for(job, budget, mixed=options.bit_choices is None)
     allocation = Allocation(start, budget, losses)
     floated = any(best.choices.plan[name].weight_bits == FLOAT for name in start.open_weights)
     if not best.misses and not floated:
         # The arithmetic that the widest model needed stays.
         opened = replace(best.choices, open_weights=start.open_weights)
-        best = _bisect(conversion, replace(allocation, choices=opened), judge, best)
+        best = _bisect(job, replace(allocation, choices=opened), judge, best)
 
     final = judge.measured(best.choices.plan)
     assert final is not None
     curve = tuple(
         replace(
-            point_of(conversion, allocation, measured.plan, measured.size),
+            point_of(job, allocation, measured.plan, measured.size),
             drop=measured.drop.points,
             chosen=measured is final,
         )
         for measured in sorted(judge.record, key=lambda measured: measured.size)
     )
-    return best, Outcome(
+    outcome = Outcome(
         "max_drop",
         judge.limit,
         final.drop.points,
@@ -109,11 +111,14 @@ def smallest_within(
         final.drop,
         final.fidelity,
     )
+    selection = select(job, best, outcome)
+    notes = [_SAME_DATA] if _same(options.data, options.eval) else []
+    return replace(selection, notes=[*notes, *selection.notes])
 
 
-def _bisect(conversion: Conversion, start: Allocation, judge: _Judge, best: Attempt) -> Attempt:
+def _bisect(job: Job, start: Allocation, judge: _Judge, best: Attempt) -> Attempt:
     """Each size gets the allocator's plan for it."""
-    layers, budget = find_layers(conversion.job.graph), start.budget
+    layers, budget = find_layers(job.graph), start.budget
     least = budget.spent(extreme_plan(start.choices, budget, widest=False))
     failing, passing = least, budget.spent(best.choices.plan)
     for step in range(_HALVINGS + 1):
@@ -128,3 +133,9 @@ def _bisect(conversion: Conversion, start: Allocation, judge: _Judge, best: Atte
         else:
             best, passing = tried, budget.spent(choices.plan)
     return best
+
+
+def _same(one: object, other: object) -> bool:
+    if isinstance(one, str | os.PathLike) and isinstance(other, str | os.PathLike):
+        return Path(one).samefile(other)
+    return one is other

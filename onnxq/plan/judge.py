@@ -1,0 +1,221 @@
+"""Judging a model against the aim and the user's limits, and saying where its error enters."""
+
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import onnx_graphsurgeon as gs
+
+from onnxq.calibrate.sensitivity import gradient_fisher, measured_fisher
+from onnxq.fit import FittedModel, judged_tensors
+from onnxq.graph.edit import producer, variables
+from onnxq.graph.outputs import pinned_tensors
+from onnxq.job import Job
+from onnxq.options.groups import LimitOptions
+from onnxq.plan.outcome import Outcome
+from onnxq.spec.model import QuantizedModel, Quantizer
+from onnxq.spec.plan import Choices, Plan, is_narrow, widths_used
+from onnxq.verify.compare import Comparison
+from onnxq.verify.fidelity import Fidelity
+from onnxq.verify.limits import Limits, Miss, aim_misses, sqnr_misses
+from onnxq.verify.output_error import AIM_DB, PartError, worst
+
+
+@dataclass(frozen=True)
+class VerdictTuning:
+    collapsed_db: float = 6.0
+    narrow_collapsed_db: float = 3.0  # at fewer than 8 bits, which the user asked for
+    wiped_out_db: float = 1.0  # a channel that is no better than its mean
+    collapsed_kl: float = 1.0  # which nearly triples a language model's perplexity
+    other_run_db: float = 0.5  # the written file runs in other batches, and in the original's types
+
+
+TUNING = VerdictTuning()
+
+
+@dataclass(frozen=True)
+class Attempt:
+    choices: Choices
+    model: FittedModel
+    parts: Sequence[PartError]
+    misses: tuple[Miss, ...] = ()  # of the aim, or of the user's own limits
+
+    @property
+    def weakest(self) -> PartError:
+        return worst(list(self.parts))
+
+    @property
+    def shortfall_db(self) -> float:
+        return max((miss.gap_db for miss in self.misses), default=0.0)
+
+
+@dataclass(frozen=True)
+class Selection:
+    """The model that a strategy ends with, and what it has to say about it."""
+
+    choices: Choices
+    model: QuantizedModel
+    weakest: PartError
+    notes: Sequence[str]
+    failures: Sequence[str]
+    judge_file: Callable[[Comparison], tuple[list[str], list[str]]]  # further notes and failures
+    budget: Outcome | None = None
+    result_type: Callable[..., Any] | None = None  # where the result has fields of its own
+
+
+Build = Callable[[Job, Plan], FittedModel]
+Strategy = Callable[[Job, Build], Selection]
+
+
+def attempt(job: Job, build: Build, choices: Choices) -> Attempt:
+    model, limits = build(job, choices.plan), _limits(job)
+    parts = job.output_check.parts(model)
+    misses = aim_misses(worst(parts)) if _is_aimed(job) else []
+    # The output check also sees joined pieces, and holds random draws and discrete choices equal.
+    if limits.min_sqnr is not None:
+        misses += sqnr_misses(parts, limits.min_sqnr)
+    has_float_output = any(getattr(t.dtype, "kind", "") == "f" for t in job.graph.outputs)
+    if misses or pinned_tensors(job.graph) or not has_float_output:
+        limits = replace(limits, min_sqnr=None)
+    if limits:
+        with job.trial(model) as written:
+            misses += limits.missed_by(job.evaluation.fidelity(written))
+    return Attempt(choices, model, parts, tuple(misses))
+
+
+def select(job: Job, final: Attempt, budget: Outcome | None = None) -> Selection:
+    """Its failures are what was missed, or else a collapse, with where the error comes from."""
+    plan, weakest = final.choices.plan, final.weakest
+    failures = [miss.message for miss in final.misses]
+    if not _has_own_bar(job):
+        failures = collapse_of(weakest, plan) + failures
+    notes = []
+    if failures:
+        failures.append(_diagnosis(job, final))
+    elif weakest.error_db < AIM_DB:
+        notes.append(
+            f"With these options, {weakest.text}, where the defaults aim at {AIM_DB:g} dB. "
+            "Run `onnxq check` on your task's data."
+        )
+
+    def judge_file(found: Fidelity) -> tuple[list[str], list[str]]:
+        return [], [] if failures else _written_failures(job, plan, found)
+
+    return Selection(final.choices, final.model, weakest, notes, failures, judge_file, budget)
+
+
+def _written_failures(job: Job, plan: Plan, found: Fidelity) -> list[str]:
+    """The same verdict on the file itself, beside the user's own model."""
+    if pinned_tensors(job.graph) or _has_own_bar(job):
+        return []
+    health = worst([part for output in found.outputs for part in output.parts])
+    misses = aim_misses(health, AIM_DB - TUNING.other_run_db) if _is_aimed(job) else []
+    return collapse_of(health, plan) + [miss.message for miss in misses]
+
+
+def collapse_of(health: PartError, plan: Plan) -> list[str]:
+    if is_narrow(plan):
+        collapsed = health.error_db < TUNING.narrow_collapsed_db
+    else:
+        wiped_out = health.kl is None and health.sqnr_db < TUNING.wiped_out_db
+        collapsed = health.error_db < (AIM_DB / 2 if wiped_out else TUNING.collapsed_db)
+    collapsed |= (health.kl or 0) > TUNING.collapsed_kl
+    return [f"The model is ruined: {health.text}."] if collapsed else []
+
+
+def _is_aimed(job: Job) -> bool:
+    """Whether the user left the accuracy to onnxq, which must then reach its aim or fail."""
+    chosen = _has_own_bar(job) or getattr(job.options, "budget", None)
+    return job.choices.all_open and not (chosen or job.scheme.quantize_outputs)
+
+
+def _has_own_bar(job: Job) -> bool:
+    return any(getattr(job.options, name, None) is not None for name in ("min_sqnr", "max_drop"))
+
+
+def _limits(job: Job) -> Limits:
+    own = job.options
+    return (
+        Limits(None, own.min_sqnr, own.min_agreement) if isinstance(own, LimitOptions) else Limits()
+    )
+
+
+def _diagnosis(job: Job, final: Attempt) -> str:
+    built, entries = final.model, final.choices.plan.values()
+    if any(widths_used(entry.weight_bits) - {8} for entry in entries):
+        return "Give more bits. `onnxq sensitivity` shows which layers need them."
+    damage = grid_damage(job, built)
+    ends = {
+        built.placement.held(t.name)
+        for t in built.lowered.graph.inputs + built.lowered.graph.outputs
+    }
+    noisiest = max(damage, key=lambda qparams: qparams.noise, default=None)
+    if job.scheme.quantize_outputs and noisiest and noisiest.quantizer in ends:
+        option = "--integer-io" if job.scheme.integer_io else "--quantize-outputs"
+        name = noisiest.quantizer.tensors[0].name
+        return f"Most error enters at the grid of {name!r}, which {option} asks for. Leave it out."
+    shares = blame(damage)
+    worst = [f"{name!r} ({share:.0%})" for name, share in list(shares.items())[:3] if share >= 0.01]
+    remedy = "Give more bits or more typical samples, or leave layers in float with --keep-float."
+    if not worst:
+        return f"The error comes from rounding the weights. {remedy}"
+    return f"Of the activations' rounding error, most enters at {', '.join(worst)}. {remedy}"
+
+
+@dataclass(frozen=True)
+class Damage:
+    """The noise of one grid, which stays for as long as any of its layers is integer."""
+
+    quantizer: Quantizer
+    layers: frozenset[str]
+    noise: float
+
+
+def grid_damage(job: Job, built: FittedModel) -> list[Damage]:
+    graph, gains = built.lowered.graph, built.fisher
+    judged = judged_tensors(graph, built.placement)
+    if not job.thorough:  # its errors are not weighted yet
+        gains = gradient_fisher(graph, list(judged.values()), job.samples)
+    blocked = {at.name: at for at in judged.values() if at.name in gains.blocked}
+    missing = measured_fisher(graph, list(blocked.values()), job.samples)
+    found = []
+    for quantizer, owners in _owners(built).items():
+        names = [judged[tensor.name].name for tensor in variables(quantizer.tensors)]
+        known = [1.0 if job.thorough else gains.of[n].mean() for n in names if n in gains.of]
+        gain = max([*known, *(missing.get(name, 0.0) for name in names)], default=0.0)
+        found.append(Damage(quantizer, frozenset(owners), float(gain * built.errors[quantizer])))
+    return found
+
+
+def _owners(built: FittedModel) -> dict[Quantizer, set[str]]:
+    """The layers that read each grid or must write it. Failing those, the ones before it."""
+    graph, placement, integer = built.lowered.graph, built.placement, built.lowered.input_specs
+    owners: dict[Quantizer, set[str]] = defaultdict(set)
+    for node in graph.nodes:
+        if node.name in integer:
+            owners[placement.reads[node.name][0]].add(node.name)
+            if node.op == "Conv":
+                owners[placement.quantized[node.outputs[0].name]].add(node.name)
+    for quantizer in placement.quantizers:
+        if quantizer not in owners:
+            owners[quantizer] = set(_layer_before(quantizer.tensors[0], built))
+    return owners
+
+
+def _layer_before(tensor: gs.Tensor, built: FittedModel) -> Iterator[str]:
+    while (node := producer(tensor)) is not None and variables(node.inputs):
+        if node.name in built.lowered.input_specs:
+            yield node.name
+            return
+        inputs = variables(node.inputs)
+        tensor = next((t for t in inputs if t.name in built.placement.quantized), inputs[0])
+
+
+def blame(damage: Sequence[Damage]) -> dict[str, float]:
+    """Each layer's share of the grids' noise, largest first."""
+    total, shares = sum(qparams.noise for qparams in damage) or 1.0, dict[str, float]()
+    for qparams in damage:
+        for name in sorted(qparams.layers):
+            shares[name] = shares.get(name, 0.0) + qparams.noise / total / len(qparams.layers)
+    return dict(sorted(shares.items(), key=lambda item: -item[1]))
