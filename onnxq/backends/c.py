@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 import onnx_graphsurgeon as gs
 
-from onnxq.backends.integer.network import Network, Operation, Result
+from onnxq.backends.integer.network import Network, NetworkOutput, Operation
 from onnxq.backends.integer.reference import evaluate
 from onnxq.backends.onnx.records import ShortBiases
 from onnxq.errors import InputError
@@ -22,55 +22,11 @@ from onnxq.graph.interface import Array, Feed
 from onnxq.progress import track
 from onnxq.runtime.session import Session
 
-Codes = Mapping[Operation, Array]
+Tensors = Mapping[Operation, Array]
 
-
-@dataclass(frozen=True)
-class Vectors:
-    expected: Codes  # of every operation but the constants, with a first axis for the samples
-    # In codes, given onnxruntime's own inputs. Only for those that the model keeps as codes too.
-    differences: Mapping[Operation, int]
-
-
-def make_vectors(network: Network, graph: gs.Graph, feeds: Sequence[Feed]) -> Vectors:
-    named = [operation for operation in network.operations if operation.tensor]
-    fed = {tensor.name for tensor in graph.inputs}
-    returned = [operation.tensor for operation in named if operation.tensor not in fed]
-    session = Session(
-        as_program(graph, [*dict.fromkeys([*returned, *(t.name for t in graph.outputs)])])
-    )
-    runs, differences = [], dict[Operation, int]()
-    for feed in track(feeds, "Running the integer reference"):
-        tensors = feed | session.run(feed)
-        theirs = {operation: tensors[operation.tensor] for operation in named}
-        if any(codes.shape != operation.shape for operation, codes in theirs.items()):
-            raise InputError(
-                "The samples differ in shape, and an export has fixed shapes. "
-                "Give samples of one shape."
-            )
-        ours, gaps = _run_beside(network, theirs)
-        runs.append(ours)
-        differences = {o: max(gap, differences.get(o, 0)) for o, gap in gaps.items()}
-    varying = (operation for operation in network.operations if operation.op != "Constant")
-    return Vectors({o: np.stack([run[o] for run in runs]) for o in varying}, differences)
-
-
-def _run_beside(network: Network, theirs: Codes) -> tuple[Codes, dict[Operation, int]]:
-    """The reference's own run, and its gap to onnxruntime where it restarts from those codes."""
-    ours, restarted, gaps = dict[Operation, Array](), dict[Operation, Array](), {}
-    for operation in network.operations:
-        if operation.op == "Input":
-            ours[operation] = restarted[operation] = theirs[operation]
-            continue
-        ours[operation] = codes = evaluate(operation, [ours[given] for given in operation.inputs])
-        if not all(np.array_equal(ours[given], restarted[given]) for given in operation.inputs):
-            codes = evaluate(operation, [restarted[given] for given in operation.inputs])
-        restarted[operation] = theirs.get(operation, codes)
-        if operation in theirs:
-            gaps[operation] = int(np.abs(codes.astype(np.int32) - theirs[operation]).max(initial=0))
-    return ours, gaps
-
-
+FORMAT, VERSION = "onnxq-export", 1
+MANIFEST = "manifest.json"
+_LONGEST_NAME = 32
 _PER_LINE = 16
 _OPENING = """\
 /* Written by onnxq export, format version {version}. manifest.json describes the same layers.
@@ -94,6 +50,53 @@ static inline int64_t {prefix}_rounding_shift(int64_t value, int32_t shift) {{
 """
 
 
+@dataclass(frozen=True)
+class Vectors:
+    expected: Tensors  # of every operation but the constants, with a first axis for the samples
+    # In quantized values, given onnxruntime's own inputs. Only for those that the model has too.
+    differences: Mapping[Operation, int]
+
+
+def make_vectors(network: Network, graph: gs.Graph, feeds: Sequence[Feed]) -> Vectors:
+    named = [operation for operation in network.operations if operation.tensor]
+    fed = {tensor.name for tensor in graph.inputs}
+    returned = [operation.tensor for operation in named if operation.tensor not in fed]
+    returned += [tensor.name for tensor in graph.outputs]
+    session = Session(as_program(graph, list(dict.fromkeys(returned))))
+    runs, differences = [], dict[Operation, int]()
+    for feed in track(feeds, "Running the integer reference"):
+        tensors = feed | session.run(feed)
+        theirs = {operation: tensors[operation.tensor] for operation in named}
+        if any(values.shape != operation.shape for operation, values in theirs.items()):
+            raise InputError(
+                "The samples differ in shape, and an export has fixed shapes. "
+                "Give samples of one shape."
+            )
+        ours, gaps = _run_beside(network, theirs)
+        runs.append(ours)
+        differences = {o: max(gap, differences.get(o, 0)) for o, gap in gaps.items()}
+    varying = (operation for operation in network.operations if operation.op != "Constant")
+    return Vectors({o: np.stack([run[o] for run in runs]) for o in varying}, differences)
+
+
+def _run_beside(network: Network, theirs: Tensors) -> tuple[Tensors, dict[Operation, int]]:
+    """The reference's own run, and its gap to onnxruntime where it restarts from those values."""
+    ours, restarted, gaps = dict[Operation, Array](), dict[Operation, Array](), {}
+    for operation in network.operations:
+        if operation.op == "Input":
+            ours[operation] = restarted[operation] = theirs[operation]
+            continue
+        ours[operation] = values = evaluate(operation, [ours[given] for given in operation.inputs])
+        if not all(np.array_equal(ours[given], restarted[given]) for given in operation.inputs):
+            values = evaluate(operation, [restarted[given] for given in operation.inputs])
+        restarted[operation] = theirs.get(operation, values)
+        if operation in theirs:
+            gaps[operation] = int(
+                np.abs(values.astype(np.int32) - theirs[operation]).max(initial=0)
+            )
+    return ours, gaps
+
+
 def write_header(
     path: Path, prefix: str, manifest: Mapping[str, Any], files: Mapping[str, Array]
 ) -> None:
@@ -102,13 +105,10 @@ def write_header(
         for layer in manifest["layers"]:
             header.writelines(_layer(prefix, layer, files))
         for index, output in enumerate(manifest["outputs"]):
-            header.write(
-                f"\n/* Output {index} is {output['layer']}: (code - zero point) x scale. */\n"
-            )
-            header.write(
-                f"#define {prefix.upper()}_OUTPUT{index}_ZERO_POINT ({output['zero_point']})\n"
-            )
-            header.writelines(_array(f"{prefix}_output{index}_scale", np.array(output["scale"])))
+            name, layer = f"{prefix}_output{index}", output["layer"]
+            header.write(f"\n/* Output {index} is {layer}: (code - zero point) x scale. */\n")
+            header.write(f"#define {name.upper()}_ZERO_POINT ({output['zero_point']})\n")
+            header.writelines(_array(f"{name}_scale", np.array(output["scale"])))
         header.write("\n#endif\n")
 
 
@@ -138,11 +138,6 @@ def _array(name: str, values: Array) -> Iterator[str]:
     for start in range(0, flat.size, _PER_LINE):
         yield f"    {str(flat[start : start + _PER_LINE].tolist())[1:-1]},\n"
     yield "};\n"
-
-
-FORMAT, VERSION = "onnxq-export", 1
-MANIFEST = "manifest.json"
-_LONGEST_NAME = 32
 
 
 def write_folder(
@@ -226,10 +221,10 @@ def _layer_entry(
     }
 
 
-def _output(result: Result, names: Mapping[Operation, str]) -> dict[str, Any]:
+def _output(result: NetworkOutput, names: Mapping[Operation, str]) -> dict[str, Any]:
     return {
         "name": result.tensor,
-        "layer": names[result.source],
+        "layer": names[result.operation],
         "scale": result.scale.tolist(),
         "zero_point": result.zero_point,
     }

@@ -9,7 +9,7 @@ import onnx
 
 from onnxq.backends.c import exported_files, make_vectors, write_folder
 from onnxq.backends.integer.extract import check_layers, extract
-from onnxq.backends.integer.source import Source
+from onnxq.backends.integer.traced import TracedModel
 from onnxq.backends.onnx.records import IntegerIO, ShortBiases
 from onnxq.calibrate import open_samples
 from onnxq.data import DataSource
@@ -32,7 +32,7 @@ class Exported:
 
     @property
     def difference(self) -> int | None:
-        """The most codes by which a layer is off onnxruntime, on one input. None without data."""
+        """By how many quantized values a layer is off onnxruntime at most. None without data."""
         return max(
             (layer["difference"] for layer in self.manifest["layers"] if "difference" in layer),
             default=None,
@@ -64,7 +64,7 @@ def export(
     check_layers(graph)
     feeds = [] if chosen.data is None else _feeds(program.proto, chosen)
     example = feeds[0] if feeds else {spec.name: _ones(spec) for spec in input_specs(program.proto)}
-    network = extract(Source.of(graph, example, short))
+    network = extract(TracedModel.of(graph, example, short))
     vectors = make_vectors(network, graph, feeds) if feeds else None
     announce("Writing the files")
     with staged_folder(folder) as draft:
@@ -72,7 +72,7 @@ def export(
 
 
 def _feeds(model: onnx.ModelProto, options: ExportOptions) -> list[Feed]:
-    """The data is that of the float model, also where this one takes codes."""
+    """The data is that of the float model, also where this one takes integers."""
     ports = IntegerIO.of(model)
     for value in model.graph.input:
         if value.name in ports.inputs:

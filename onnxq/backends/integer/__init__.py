@@ -1,1 +1,1 @@
-"""A quantized model as plain integer operations: reading them, running them, writing them out."""
+"""A quantized model as plain integer operations: finding them in its graph, and running them."""

@@ -1,21 +1,34 @@
 """The integer part of a quantized model: from before its first layer to after its last."""
 
+import math
 from collections.abc import Iterable
 from contextlib import suppress
+from dataclasses import replace
 
 import numpy as np
 import onnx_graphsurgeon as gs
 
-from onnxq.backends.integer.moves import is_move
-from onnxq.backends.integer.network import Network, NotInteger, Operation, Result
-from onnxq.backends.integer.source import Source, downstream, upstream
-from onnxq.backends.integer.sums import is_average, sum_at
-from onnxq.backends.integer.values import read_on_codes, read_quantizer
+from onnxq.backends.integer.functions import (
+    positive_product,
+    scaled_accumulator,
+    tabulated,
+    thresholded,
+)
+from onnxq.backends.integer.network import (
+    Network,
+    NetworkOutput,
+    NotInteger,
+    Operation,
+    OutputRange,
+)
+from onnxq.backends.integer.operations import blends, is_average, is_move, moved, rescaled, sum_at
+from onnxq.backends.integer.traced import TracedModel, downstream, upstream
 from onnxq.backends.onnx.reader import read_layers
 from onnxq.errors import InputError
-from onnxq.graph.edit import all_nodes, producer, readers, reads
+from onnxq.graph.edit import all_nodes, clamp_bounds, producer, readers, reads
 from onnxq.graph.ops import op_of
 
+_LONGEST_CHAIN = 128  # of float nodes between a DQ and a Q
 _QDQ = ("QuantizeLinear", "DequantizeLinear")
 _MOST_NAMED = 10
 _CUT = (
@@ -43,13 +56,13 @@ def check_layers(graph: gs.Graph) -> None:
         )
 
 
-def extract(source: Source) -> Network:
-    graph = source.graph
+def extract(model: TracedModel) -> Network:
+    graph = model.graph
     products = [node for node in graph.nodes if op_of(node).product]
     late = downstream(graph, (node.outputs[0] for node in products))
     early = {node.name for node in upstream(graph, (node.outputs[0].name for node in products))}
-    floats = _read_codes(source, late, early)
-    results, after = _read_results(source, late)
+    floats = _read_integers(model, late, early)
+    results, after = _read_results(model, late)
     # A function that feeds both a layer and an output was read above, and the caller repeats it.
     floats += [node for node in after if node.name in early and not _has_integer_form(node)]
     if floats:
@@ -57,42 +70,42 @@ def extract(source: Source) -> Network:
             f"The model does float arithmetic in or between its layers: {_listed(floats)}. "
             + " ".join([*dict.fromkeys(map(_remedy, floats)), _CUT])
         )
-    operations = _in_order(result.source for result in results.values())
+    operations = _in_order(result.operation for result in results.values())
     before = upstream(graph, (o.tensor for o in operations if o.op == "Input"))
     left = (
-        tuple(n.op for n in nodes if n.op not in _QDQ and n.outputs[0].name in source.fed)
+        tuple(n.op for n in nodes if n.op not in _QDQ and n.outputs[0].name in model.fed)
         for nodes in (before, after)
     )
     return Network(operations, results, *left)
 
 
-def _read_codes(source: Source, late: set[str], early: set[str]) -> list[gs.Node]:
-    """Fill in `source.codes`. Returns the float nodes that lie between layers."""
+def _read_integers(model: TracedModel, late: set[str], early: set[str]) -> list[gs.Node]:
+    """Fill in `model.integers`. Returns the float nodes that lie between layers."""
     floats = []
-    for tensor in source.graph.inputs:
-        if reader := next((n for n in _code_readers(tensor) if n.op == "DequantizeLinear"), None):
-            with suppress(NotInteger):
-                _take_as_input(source, tensor, reader, tensor.name)
-    for node in (n for n in source.graph.nodes if n.outputs[0].name in source.fed):
+    for tensor in model.graph.inputs:
+        if reader := next(
+            (n for n in _integer_readers(tensor) if n.op == "DequantizeLinear"), None
+        ):
+            _take_as_input(model, tensor, reader, tensor.name)
+    for node in (n for n in model.graph.nodes if n.outputs[0].name in model.fed):
         follows = node.outputs[0].name in late
         try:
             if node.op == "QuantizeLinear":
-                read_quantizer(source, node, between_layers=follows and node.name in early)
-            elif node.inputs[0].name in source.codes and node.outputs[0].name not in source.codes:
-                read_on_codes(source, node)
+                _read_quantizer(model, node, between_layers=follows and node.name in early)
+            elif (
+                node.inputs[0].name in model.integers and node.outputs[0].name not in model.integers
+            ):
+                _read_on_integers(model, node)
         except NotInteger as failure:
             if follows and node.name in early:
                 floats.append(failure.args[0] or node)
             if node.op == "QuantizeLinear" and (not follows or node.name in early):
-                given = node.inputs[0]
-                with suppress(NotInteger):
-                    _take_as_input(
-                        source, node.outputs[0], node, "" if producer(given) else given.name
-                    )
+                name = "" if producer(node.inputs[0]) else node.inputs[0].name
+                _take_as_input(model, node.outputs[0], node, name)
     return floats
 
 
-def _code_readers(tensor: gs.Tensor) -> list[gs.Node]:
+def _integer_readers(tensor: gs.Tensor) -> list[gs.Node]:
     """The tensor's readers, also through the Clip and the Pad that the writer may put first."""
     found = readers(tensor)
     for node in found:
@@ -100,41 +113,146 @@ def _code_readers(tensor: gs.Tensor) -> list[gs.Node]:
     return found
 
 
-def _take_as_input(source: Source, codes: gs.Tensor, rounder: gs.Node, name: str) -> None:
-    qparams = source.qparams(rounder)
-    source.codes[codes.name] = Operation(
-        "Input", (), source.shape(codes), qparams, node=name, tensor=codes.name
-    )
+def _take_as_input(model: TracedModel, tensor: gs.Tensor, rounder: gs.Node, name: str) -> None:
+    with suppress(NotInteger):
+        entry = Operation("Input", (), model.shape(tensor), model.qparams(rounder), node=name)
+        _record(model, tensor, entry)
 
 
-def _read_results(source: Source, late: set[str]) -> tuple[dict[str, Result], list[gs.Node]]:
+def _read_quantizer(model: TracedModel, node: gs.Node, between_layers: bool) -> None:
+    """Record what a Q writes. The Clips that alone follow it become its clamp.
+
+    Functions of sums are read only between layers. Elsewhere they are left to the caller's code.
+    """
+    wanted, tensor, clamps = OutputRange.all_of(model.qparams(node)), node.outputs[0], []
+    returned = {output.name for output in model.graph.outputs}
+    while len(found := readers(tensor)) == 1 and tensor.name not in returned:
+        if not (bounds := clamp_bounds(found[0])):
+            break
+        clamps.append(bounds)
+        tensor = found[0].outputs[0]
+    for bounds in reversed(clamps):
+        wanted = wanted.after_clamping(*bounds)
+    _record(model, tensor, _rounded(model, node.inputs[0], wanted, between_layers, _LONGEST_CHAIN))
+
+
+def _read_on_integers(model: TracedModel, node: gs.Node) -> None:
+    """Record what a node writes that works on integers, if it is one that can be exported."""
+    x = model.integers[node.inputs[0].name]
+    assert x.qparams is not None
+    if bounds := clamp_bounds(node):
+        wanted = OutputRange.all_of(x.qparams).after_clamping(*bounds)
+        _record(model, node.outputs[0], _clipped(x, wanted))
+    elif node.op == "Identity":
+        _record(model, node.outputs[0], x)
+    elif is_move(node) and not blends(node):
+        for tensor in node.outputs if node.op == "Split" else node.outputs[:1]:
+            _record(model, tensor, moved(model, tensor, x))
+
+
+def _record(model: TracedModel, tensor: gs.Tensor, operation: Operation) -> None:
+    known = operation.tensor or operation.op == "Constant"
+    model.integers[tensor.name] = operation if known else replace(operation, tensor=tensor.name)
+
+
+def _rounded(
+    model: TracedModel, tensor: gs.Tensor, wanted: OutputRange, between_layers: bool, depth: int
+) -> Operation:
+    """A float tensor, quantized. Rounding keeps order, so it may go before clamps and moves."""
+    if (node := producer(tensor)) is None or not depth:
+        raise NotInteger(node)
+
+    def before(given: gs.Tensor, within: OutputRange = wanted) -> Operation:
+        if (key := (given.name, within)) not in model.rounded:
+            model.rounded[key] = _rounded(model, given, within, between_layers, depth - 1)
+        return model.rounded[key]
+
+    if node.op == "DequantizeLinear" and (held := model.dequantized(tensor))[1] == wanted.qparams:
+        return _clipped(held[0], wanted)
+    if node.op in ("Identity", "Sum") and len(node.inputs) == 1:
+        return before(node.inputs[0])
+    if bounds := clamp_bounds(node):
+        low, high = wanted.qparams.quantize(np.array(bounds))
+        return before(node.inputs[0], wanted.after_clamping(low, high))
+    if node.op == "Concat":
+        shape = model.shape(tensor)
+        axis = {"axis": node.attrs["axis"] % len(shape)}
+        return Operation("Concat", tuple(map(before, node.inputs)), shape, wanted.qparams, axis)
+    try:
+        if smoothed := _smoothed_product(model, tensor, wanted):
+            return smoothed
+        if found := sum_at(model, tensor):
+            return rescaled(found, wanted)
+    except NotInteger:
+        if not (op_of(node).elementwise or is_average(node)):
+            raise
+    if is_move(node):
+        operation = moved(model, tensor, before(node.inputs[0]))
+        return _clipped(operation, wanted) if operation.op == "Pad" else operation
+    try:
+        return tabulated(model, tensor, wanted)
+    except NotInteger:
+        if not between_layers:
+            raise
+    return scaled_accumulator(model, tensor, wanted) or thresholded(model, tensor, wanted)
+
+
+def _smoothed_product(
+    model: TracedModel, tensor: gs.Tensor, wanted: OutputRange
+) -> Operation | None:
+    """A matrix product, perhaps a Relu, and positive factors, which join its multipliers."""
+    if (product := positive_product(model, tensor)) is None:
+        return None
+    given, factors = product
+    if math.prod(factors.shape[:-1]) > 1:
+        return None
+    if (maker := producer(given)) is not None and maker.op == "Relu":
+        given, wanted = maker.inputs[0], wanted.after_clamping(wanted.qparams.zero_point, np.inf)
+    found = sum_at(model, given)
+    if found is None or found[0].op not in ("Gemm", "MatMul"):
+        return None
+    return rescaled((found[0], found[1] * factors.reshape(-1)), wanted)
+
+
+def _clipped(x: Operation, wanted: OutputRange) -> Operation:
+    if wanted != OutputRange.all_of(wanted.qparams):
+        clamp = {"clamp": wanted.arrays["clamp"]}
+        return Operation("Clip", (x,), x.shape, wanted.qparams, {}, clamp)
+    # A Pad that follows takes its fill from the qparams, which a DQ may have changed.
+    same = x.qparams == wanted.qparams
+    return x if same else Operation("Reshape", (x,), x.shape, wanted.qparams)
+
+
+def _read_results(
+    model: TracedModel, late: set[str]
+) -> tuple[dict[str, NetworkOutput], list[gs.Node]]:
     """The last integer tensors on the way to each output, and the float nodes after them."""
-    results: dict[str, Result] = {}
+    results: dict[str, NetworkOutput] = {}
 
     def is_result(tensor: gs.Tensor) -> bool:
         if tensor.name in late and tensor.name not in results:
             with suppress(NotInteger):
-                results[tensor.name] = _result(source, tensor)
+                results[tensor.name] = _result(model, tensor)
         return tensor.name in results or tensor.name not in late
 
-    outputs = [tensor.name for tensor in source.graph.outputs if not is_result(tensor)]
-    after = upstream(source.graph, outputs, is_result)
+    outputs = [tensor.name for tensor in model.graph.outputs if not is_result(tensor)]
+    after = upstream(model.graph, outputs, is_result)
     for tensor in (tensor for node in after for tensor in reads(node)):
         is_result(tensor)
     return results, after
 
 
-def _result(source: Source, tensor: gs.Tensor) -> Result:
+def _result(model: TracedModel, tensor: gs.Tensor) -> NetworkOutput:
     node = tensor.inputs[0]
-    if tensor.name in source.codes or node.op == "DequantizeLinear":
-        codes = source.codes.get(tensor.name)
-        codes, qparams = (codes, codes.qparams) if codes else source.dequantized(tensor)
+    if tensor.name in model.integers or node.op == "DequantizeLinear":
+        held = model.integers.get(tensor.name)
+        held, qparams = (held, held.qparams) if held else model.dequantized(tensor)
         assert qparams is not None
-        return Result(tensor.name, codes, np.array([qparams.scale]), qparams.zero_point)
-    found = sum_at(source, tensor) if op_of(node).product or node.op == "Add" else None
+        return NetworkOutput(tensor.name, held, np.array([qparams.scale]), qparams.zero_point)
+    found = sum_at(model, tensor) if op_of(node).product or node.op == "Add" else None
     if found is None or found[0].op == "Add":
         raise NotInteger(node)
-    return Result(tensor.name, *found, 0)
+    return NetworkOutput(tensor.name, *found, 0)
 
 
 def _in_order(ends: Iterable[Operation]) -> tuple[Operation, ...]:

@@ -22,9 +22,7 @@ def as_multipliers(ratios: ArrayLike, shared: bool = False) -> tuple[Array, Arra
     ratios = np.atleast_1d(np.asarray(ratios, np.float64))
     _, exponents = np.frexp(ratios.max(keepdims=True) if shared else ratios)
     shifts = np.clip(31 - exponents, 0, _LARGEST_SHIFT)
-    multipliers = np.minimum(np.rint(np.ldexp(ratios, shifts)), _LARGEST_MULTIPLIER).astype(
-        np.int64
-    )
+    multipliers = np.rint(np.ldexp(ratios, shifts)).clip(0, _LARGEST_MULTIPLIER).astype(np.int64)
     used = np.bitwise_or.reduce(multipliers, keepdims=True) if shared else multipliers
     spare = np.minimum(np.bitwise_count((used & -used) - 1), shifts)  # trailing zeros
     return (multipliers >> spare).astype(np.int32), (shifts - spare).astype(np.int32)
@@ -49,22 +47,22 @@ class Operation:
     attributes: Mapping[str, Any] = field(default_factory=dict)  # integers, and lists of them
     arrays: Mapping[str, Array] = field(default_factory=dict)
     node: str = ""  # its name in the model, if it has one there
-    tensor: str = ""  # the model's tensor that holds the same codes, if one does
+    tensor: str = ""  # the model's tensor that holds the same integers, if one does
 
     @property
     def dtype(self) -> np.dtype[np.integer]:
         return np.dtype(self.qparams.spec.dtype if self.qparams else np.int32)
 
 
-Sum = tuple[Operation, Array]  # an operation that writes int32, and the step of what it writes
+Sum = tuple[Operation, Array]  # an operation that writes int32, and the scale of what it writes
 
 
 @dataclass(frozen=True)
-class Result:
-    """Where the integer part ends. The value is (code − zero_point) × scale."""
+class NetworkOutput:
+    """Where the integer part ends. The value is (integer − zero_point) × scale."""
 
     tensor: str  # the model's float tensor with that value
-    source: Operation
+    operation: Operation
     scale: Array  # one, or one per channel
     zero_point: int
 
@@ -72,25 +70,25 @@ class Result:
 @dataclass(frozen=True)
 class Network:
     operations: tuple[Operation, ...]  # in the order that they run, with each Input and Constant
-    results: Mapping[str, Result]  # by the name of the model's output, where it is one
+    results: Mapping[str, NetworkOutput]  # by the name of the model's output, where it is one
     before: tuple[str, ...]  # the float ops that lead to the inputs, and are left to the caller
     after: tuple[str, ...]  # and those that follow the results
 
 
 @dataclass(frozen=True)
-class Wanted:
-    """The codes that an operation is to write: their grid, and the range that they are kept in."""
+class OutputRange:
+    """The qparams that an operation is to write with, and the range that it clamps to."""
 
     qparams: QParams
     low: int
     high: int
 
     @classmethod
-    def all_of(cls, qparams: QParams) -> "Wanted":
+    def all_of(cls, qparams: QParams) -> "OutputRange":
         return cls(qparams, qparams.spec.lowest, qparams.spec.highest)
 
-    def after_clamping(self, low: float, high: float) -> "Wanted":
-        """What is wanted of a tensor that is clamped to these codes first."""
+    def after_clamping(self, low: float, high: float) -> "OutputRange":
+        """What is wanted of a tensor that is clamped to these quantized values first."""
         bounds = np.clip([low, high], self.low, self.high)
         return replace(self, low=int(bounds[0]), high=int(bounds[1]))
 

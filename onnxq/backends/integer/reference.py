@@ -8,43 +8,41 @@ import numpy as np
 
 from onnxq.backends.integer.network import Operation, rounding_shift
 from onnxq.graph.interface import Array
+from onnxq.graph.ops import op_named
 
 Index = tuple[Any, ...]  # into the last axes of an array
 
 
 def evaluate(operation: Operation, inputs: Sequence[Array]) -> Array:
-    """The operation's output codes, from those of its inputs."""
+    """The operation's quantized output or int32 sums, from its inputs."""
     if operation.op in _MOVES:
         return _MOVES[operation.op](operation, *inputs).astype(operation.dtype)
     arrays = operation.arrays
     zeros = arrays["input_zero_points"]
-    centred = [codes.astype(np.int32) - zero for codes, zero in zip(inputs, zeros, strict=True)]
+    centred = [values.astype(np.int32) - zero for values, zero in zip(inputs, zeros, strict=True)]
     sums = _SUMS[operation.op](operation, *centred)
     if "bias" in arrays:
         sums = sums + _spread(operation, "bias")
     if operation.qparams is None:
         return sums.astype(np.int32)
     # Add has already applied one multiplier to each input.
-    scaled = (
-        sums if operation.op == "Add" else sums.astype(np.int64) * _spread(operation, "multipliers")
-    )
-    codes = rounding_shift(scaled, _spread(operation, "shifts")) + arrays["output_zero_point"]
-    return np.clip(codes, *arrays["clamp"]).astype(operation.dtype).reshape(operation.shape)
+    if operation.op != "Add":
+        sums = sums.astype(np.int64) * _spread(operation, "multipliers")
+    values = rounding_shift(sums, _spread(operation, "shifts")) + arrays["output_zero_point"]
+    return np.clip(values, *arrays["clamp"]).astype(operation.dtype).reshape(operation.shape)
 
 
 def _spread(operation: Operation, name: str) -> Array:
     """An array, shaped to broadcast against the output."""
-    trailing = len(operation.shape) - 2 if operation.op.startswith("Conv") else 0
+    trailing = len(operation.shape) - 2 if op_named(operation.op).convolves else 0
     return operation.arrays[name].reshape(operation.arrays[name].shape + (1,) * trailing)
 
 
-def _taps(operation: Operation, positions: Sequence[int]) -> Iterator[tuple[Index, Index]]:
+def _taps(operation: Operation, counts: Sequence[int]) -> Iterator[tuple[Index, Index]]:
     """Each kernel position, with the part of the padded tensor that it meets."""
-    kernel, strides, dilations = (
-        operation.attributes[key] for key in ("kernel", "strides", "dilations")
-    )
-    for tap in np.ndindex(*kernel):
-        axes = zip(tap, dilations, strides, positions, strict=True)
+    given = operation.attributes
+    for tap in np.ndindex(*given["kernel"]):
+        axes = zip(tap, given["dilations"], given["strides"], counts, strict=True)
         yield (..., *tap), (..., *(slice(t * d, t * d + (n - 1) * s + 1, s) for t, d, s, n in axes))
 
 
@@ -63,11 +61,8 @@ def _mix(values: Array, weights: Array, groups: int, formula: str) -> Array:
 
 def _conv(operation: Operation, values: Array) -> Array:
     weights, groups = operation.arrays["weights"], operation.attributes["groups"]
-    parts = (
-        _mix(part, weights[tap], groups, "goi,ngip->ngop")
-        for tap, part in _windows(operation, values)
-    )
-    return reduce(np.add, parts)
+    parts = _windows(operation, values)
+    return reduce(np.add, (_mix(x, weights[tap], groups, "goi,ngip->ngop") for tap, x in parts))
 
 
 def _conv_transpose(operation: Operation, values: Array) -> Array:
@@ -91,46 +86,43 @@ def _resize(operation: Operation, values: Array) -> Array:
     return values
 
 
-def _table(operation: Operation, codes: Array) -> Array:
-    table, entries = operation.arrays["table"], codes.astype(np.int32) - np.iinfo(codes.dtype).min
+def _table(operation: Operation, values: Array) -> Array:
+    table, entries = operation.arrays["table"], values.astype(np.int32) - np.iinfo(values.dtype).min
     if table.ndim == 1:
         return table[entries]
-    trailing = codes.ndim - 1 - operation.attributes["axis"]
+    trailing = values.ndim - 1 - operation.attributes["axis"]
     return table[np.arange(len(table)).reshape(-1, *[1] * trailing), entries]
 
 
 def _thresholds(operation: Operation, sums: Array) -> Array:
-    thresholds, codes, rows = (operation.arrays[key] for key in ("thresholds", "codes", "rows"))
+    thresholds, pieces, rows = (operation.arrays[key] for key in ("thresholds", "codes", "rows"))
     # With the row's number above the 32 bits of each sum, one search serves all rows.
     keys = (np.arange(len(thresholds), dtype=np.int64)[:, None] << 32) + thresholds
     passed = np.searchsorted(keys.reshape(-1), (rows.astype(np.int64) << 32) + sums, "right")
-    return codes[rows, passed - rows * thresholds.shape[1]]
+    return pieces[rows, passed - rows * thresholds.shape[1]]
 
 
-def _max_pool(operation: Operation, codes: Array) -> Array:
-    return reduce(
-        np.maximum, (part for _, part in _windows(operation, codes, np.iinfo(codes.dtype).min))
-    )
+def _max_pool(operation: Operation, values: Array) -> Array:
+    lowest = np.iinfo(values.dtype).min
+    return reduce(np.maximum, (part for _, part in _windows(operation, values, lowest)))
 
 
-def _take(operation: Operation, codes: Array) -> Array:
+def _take(operation: Operation, values: Array) -> Array:
     for axis in operation.attributes["axes"]:
-        codes = np.take(codes, operation.arrays[f"indices_{axis}"], axis)
-    return codes
+        values = np.take(values, operation.arrays[f"indices_{axis}"], axis)
+    return values
 
 
-def _pad(operation: Operation, codes: Array) -> Array:
+def _pad(operation: Operation, values: Array) -> Array:
     pads = np.reshape(operation.attributes["pads"], (2, -1)).T
-    return np.pad(codes, pads, constant_values=operation.attributes["fill"])
+    return np.pad(values, pads, constant_values=operation.attributes["fill"])
 
 
 # Of inputs less their zero points. The sums are then rescaled.
 _SUMS: dict[str, Callable[..., Array]] = {
     "Conv": _conv,
     "ConvTranspose": _conv_transpose,
-    "Gemm": lambda o, values: np.einsum(
-        "...i,oi->...o", values, o.arrays["weights"].astype(np.int32)
-    ),
+    "Gemm": lambda o, values: values @ o.arrays["weights"].T.astype(np.int32),
     "MatMul": lambda _, first, second: first @ second,
     "Add": _add,
     "Mul": lambda _, first, second: first * second,
@@ -139,16 +131,16 @@ _SUMS: dict[str, Callable[..., Array]] = {
     "Resize": _resize,
     "Rescale": lambda _, values: values,
 }
-# Of the codes as they are.
+# Of the integers as they are.
 _MOVES: dict[str, Callable[..., Array]] = {
     "Constant": lambda o: o.arrays["values"],
     "Table": _table,
     "Thresholds": _thresholds,
-    "Clip": lambda o, codes: np.clip(codes, *o.arrays["clamp"]),
+    "Clip": lambda o, values: np.clip(values, *o.arrays["clamp"]),
     "MaxPool": _max_pool,
     "Concat": lambda o, *parts: np.concatenate(parts, o.attributes["axis"]),
-    "Reshape": lambda o, codes: codes.reshape(o.shape),
-    "Transpose": lambda o, codes: codes.transpose(o.attributes["perm"]),
+    "Reshape": lambda o, values: values.reshape(o.shape),
+    "Transpose": lambda o, values: values.transpose(o.attributes["perm"]),
     "Take": _take,
     "Pad": _pad,
 }

@@ -94,7 +94,7 @@ FORMS = {
         **weights(w1=(6, 4, 3), b1=(6,), w2=(8, 8), b2=(8,), w3=(8, 8), w4=(6, 3)),
     ),
 }
-# Integer only where steps are fine enough for the gates' own grids.
+# Integer only where scales are fine enough for the gates' own qparams.
 GATES = form(
     "4, 5, 5",
     """a = Conv(x, w1, b1)  h = HardSwish(a)  m = GlobalAveragePool(h)  e = Conv(m, w2)
@@ -103,7 +103,7 @@ GATES = form(
     IMAGE,
     **weights(w1=(8, 4, 1, 1), b1=(8,), **{f"w{i}": (8, 8, 1, 1) for i in range(2, 5)}),
 )
-# Their weights are no powers of two, so they round within one code and not exactly.
+# Their weights are no powers of two, so they round within one unit and not exactly.
 INEXACT = form(
     "4, 6, 6",
     """a = Conv(x, w1, b1)  u = Resize <mode = "linear"> (a, , thrice)  c = Conv(u, w2)

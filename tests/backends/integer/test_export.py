@@ -59,10 +59,14 @@ def test_short_biases_give_back_the_long_ones(tmp_path):
     assert len(layers) == 7
     for layer in layers:
         arrays = {key: np.load(tmp_path / e["file"]) for key, e in layer["arrays"].items()}
-        codes = arrays["short_bias"]
-        assert (codes.dtype, layer["short_bias"]["bits"], np.abs(codes).max()) == (np.int8, 8, 127)
+        stored = arrays["short_bias"]
+        assert (stored.dtype, layer["short_bias"]["bits"], np.abs(stored).max()) == (
+            np.int8,
+            8,
+            127,
+        )
         ratios = np.ldexp(arrays["short_bias_multipliers"], -arrays["short_bias_shifts"])
-        assert np.abs(codes * ratios - arrays["bias"]).max() <= 0.51
+        assert np.abs(stored * ratios - arrays["bias"]).max() <= 0.51
 
 
 @pytest.mark.parametrize("target", ["onnxruntime", "int8-symmetric"])
@@ -90,8 +94,8 @@ def test_float_ops_are_refused_between_layers_and_listed_around_them(tmp_path):
     manifest = onnxq.export(model, tmp_path, samples).manifest
     assert (manifest["float_before"], manifest["float_after"]) == (["Tanh"], ["Softmax"])
     entry, _ = manifest["layers"]
-    codes = np.load(tmp_path / entry["arrays"]["expected"]["file"])[0].astype(int)
-    values = (codes - entry["zero_point"]) * entry["scale"]
+    stored = np.load(tmp_path / entry["arrays"]["expected"]["file"])[0].astype(int)
+    values = (stored - entry["zero_point"]) * entry["scale"]
     assert np.median(np.abs(values - np.tanh(samples["x"]))) <= entry["scale"] / 2
 
 
@@ -136,11 +140,11 @@ def test_open_sizes_need_a_shape_or_data(tmp_path):
 def test_another_tools_weights_may_have_a_zero_point(tmp_path):
     model = text_model(
         """other (float[N, 3] x) => (float[N, 2] y) {
-        q = QuantizeLinear(x, step, zero)  d = DequantizeLinear(q, step, zero)
-        w = DequantizeLinear(codes, step, zero)  y = MatMul(d, w) }""",
-        step=0.125,
+        q = QuantizeLinear(x, scale, zero)  d = DequantizeLinear(q, scale, zero)
+        w = DequantizeLinear(stored, scale, zero)  y = MatMul(d, w) }""",
+        scale=0.125,
         zero=np.uint8(100),
-        codes=np.uint8([[0, 255], [100, 7], [101, 99]]),
+        stored=np.uint8([[0, 255], [100, 7], [101, 99]]),
     )
     samples = {"x": normal(1, 3)}
     onnxq.export(model, tmp_path, samples)

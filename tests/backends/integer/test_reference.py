@@ -29,9 +29,9 @@ SHIFTS = {"scales": "pow2", "quantize_outputs": True}
 def expected_values(exported):
     """Each output of the reference, as real numbers."""
     for output in exported.manifest["outputs"]:
-        codes = np.concatenate(np.load(exported.output / f"{output['layer']}.expected.npy"))
-        assert codes.dtype.kind in "iu"
-        yield (codes.astype(np.int64) - output["zero_point"]) * np.array(output["scale"])
+        values = np.concatenate(np.load(exported.output / f"{output['layer']}.expected.npy"))
+        assert values.dtype.kind in "iu"
+        yield (values.astype(np.int64) - output["zero_point"]) * np.array(output["scale"])
 
 
 def assert_bit_for_bit(model, samples, folder):
@@ -76,7 +76,7 @@ def test_narrow_inputs_are_bit_for_bit_with_shifts(name, tmp_path):
     ],
     ids=["narrow", "symmetric", "smoothed", "gates", "inexact"],
 )
-def test_fixed_steps_are_within_one_code_in_each_layer(model, options, ops, tmp_path):
+def test_fixed_scales_are_within_one_unit_in_each_layer(model, options, ops, tmp_path):
     written = quantized(model, quantize_outputs=True, **options)
     layers = onnxq.export(written, tmp_path, samples_for(model), max_samples=8).manifest["layers"]
     assert ops <= {layer["op"] for layer in layers if "difference" in layer}
@@ -94,7 +94,7 @@ def test_a_function_of_a_sum_is_bit_for_bit_with_shifts(name, target, tmp_path):
 
 @pytest.mark.parametrize("options", [{}, {"activation_bits": 5}])
 @pytest.mark.parametrize("name", FUNCTIONS_OF_SUMS)
-def test_a_function_of_a_sum_is_within_one_code_with_fixed_steps(name, options, tmp_path):
+def test_a_function_of_a_sum_is_within_one_unit_with_fixed_scales(name, options, tmp_path):
     model = FUNCTIONS_OF_SUMS[name]
     written, samples = quantized(model, **options), samples_for(model)
     assert onnxq.export(written, tmp_path, samples, max_samples=8).difference <= 1
@@ -107,7 +107,7 @@ def test_a_gate_after_a_convolution_is_bit_for_bit_with_shifts(op, tmp_path):
 
 
 @pytest.mark.parametrize("options", [SHIFTS, {"target": "npu-pow2"}, {"target": "int8-symmetric"}])
-def test_squeeze_excite_in_float_is_within_one_code(options, tmp_path):
+def test_squeeze_excite_in_float_is_within_one_unit(options, tmp_path):
     exported = onnxq.export(
         quantized(MOBILE, **options), tmp_path, samples_for(MOBILE), max_samples=8
     )
@@ -117,7 +117,7 @@ def test_squeeze_excite_in_float_is_within_one_code(options, tmp_path):
 
 
 @pytest.mark.parametrize("options", [SHIFTS, {}])
-def test_factors_after_a_function_and_moves_are_within_one_code(options, tmp_path):
+def test_factors_after_a_function_and_moves_are_within_one_unit(options, tmp_path):
     sizes = np.geomspace(0.02, 3, 8, dtype=np.float32)  # so uneven that they are equalized
     model = form(
         "4, 6, 6",
@@ -144,7 +144,7 @@ def test_a_wrong_reference_shows_in_the_difference(tmp_path, monkeypatch):
         'mode = "nearest", nearest_mode = "ceil"',
     ],
 )
-def test_a_resize_is_within_one_code_in_any_mode(modes, tmp_path):
+def test_a_resize_is_within_one_unit_in_any_mode(modes, tmp_path):
     body = f"a = Conv(x, w)  u = Resize <{modes}> (a, , factors)  y = Conv(u, w)"
     source = form("2, 10, 11", body, IMAGE, **weights(w=(2, 2, 1, 1)), factors=[1, 1, 1.09, 1.7])
     assert onnxq.export(quantized(source), tmp_path, samples_for(source)).difference <= 1
