@@ -17,6 +17,7 @@ from onnxq.options.commands import COMMANDS
 from onnxq.options.config import resolve
 from onnxq.options.groups import DataOptions
 
+SUCCESS, MISSED_LIMIT, BAD_INPUT, INTERRUPTED = 0, 1, 2, 130
 _SHORT_FLAGS = {"output": ["-o"]}
 _EXITS = "Exit status: 0 for success, 1 for a missed accuracy limit, 2 for bad input."
 
@@ -106,9 +107,6 @@ def _add_options(parser: argparse.ArgumentParser, options: type[Options]) -> Non
             )
 
 
-SUCCESS, MISSED_LIMIT, BAD_INPUT, INTERRUPTED = 0, 1, 2, 130
-
-
 def main(arguments: list[str] | None = None) -> int:
     # A kill then unwinds as Ctrl-C does, and removes the temporary files.
     for name in {"SIGTERM", "SIGHUP", "SIGQUIT"} & signal.Signals.__members__.keys():
@@ -134,12 +132,11 @@ def _run(command: str, models: list[str], **options: Any) -> int:
         chosen.require("output")
 
     # Imported only now, so that --help and a mistyped option answer at once.
-    from onnxq.report.progress import shown_progress
-    from onnxq.report.terminal import console, standard_output
+    from onnxq.report.terminal import console, show, shown_progress, standard_output
 
     function = getattr(import_module(f"onnxq.commands.{command}"), command)
     try:
-        with shown_progress(console(stderr=True)):
+        with shown_progress(console(sys.stderr)):
             result = function(*models, **options)
         message = " ".join(getattr(result, "failures", ()))
     except AccuracyError as error:
@@ -148,7 +145,7 @@ def _run(command: str, models: list[str], **options: Any) -> int:
         if result is not None and as_json:
             out.out(json.dumps(result.to_json()))
         elif result is not None:
-            import_module(f"onnxq.report.{command}").show(out, result)
+            show(out, result.document())
     if isinstance(chosen, DataOptions) and chosen.data is None and chosen.image_flags:
         _tell(f"Without --data, nothing used {', '.join(chosen.image_flags)}.")
     return _fail(message, MISSED_LIMIT) if message else SUCCESS

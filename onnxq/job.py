@@ -7,7 +7,7 @@ from functools import cached_property
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
-from onnxq.backends.onnx import write_onnx
+from onnxq.backends import Backend, backend_for
 from onnxq.calibrate import Calibration
 from onnxq.graph.program import Program
 from onnxq.options.groups import ConversionOptions
@@ -67,15 +67,19 @@ class Job(Calibration):
     def evaluation(self) -> Evaluation:
         return Evaluation(self.source, self.judging, self.specs)
 
+    @property
+    def backend(self) -> Backend:
+        return backend_for(self.scheme.target)
+
     def write(self, model: QuantizedModel, path: Path) -> None:
-        write_onnx(model, self.scheme, self.original, self.metadata, path)
+        self.backend.write(model, self.scheme, self.original, self.metadata, path)
 
     @contextmanager
     def trial(self, model: QuantizedModel) -> Iterator[Subject]:
         """The model as a temporary file, to be measured."""
         with throwaway(self.options.output) as path:
             self.write(model, path)
-            yield Subject.of(path)
+            yield Subject.of(path, backend=self.backend)
 
 
 @contextmanager

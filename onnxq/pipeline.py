@@ -12,8 +12,9 @@ from onnxq.plan.judge import Selection, Strategy
 from onnxq.plan.scheme import scheme_for
 from onnxq.prepare import prepare_model
 from onnxq.progress import announce
-from onnxq.publish import Quantized, publish
+from onnxq.publish import publish
 from onnxq.publish.outputs import drafted
+from onnxq.report.quantize import Quantized
 from onnxq.spec.plan import Plan
 from onnxq.verify.compare import Subject
 from onnxq.verify.equivalence import Reference
@@ -48,5 +49,5 @@ def deliver(job: Job, selection: Selection) -> Quantized:
     with drafted(job.options.output) as draft:
         announce("Writing the model")
         job.write(selection.model, draft)
-        measured = job.evaluation.compare(Subject.of(draft))
+        measured = job.evaluation.compare(Subject.of(draft, backend=job.backend))
         return publish(job, selection, draft, measured)

@@ -1,16 +1,18 @@
 """An assertion for users' own test suites. It needs no test framework."""
 
-from collections.abc import Sequence
+import io
 from typing import Any
 
-from onnxq.commands.check import Checked, limits_of, run_check
+from onnxq.commands.check import limits_of, run_check
 from onnxq.data import DataSource
 from onnxq.errors import InputError, printable
 from onnxq.graph.read import ModelSource
 from onnxq.options.commands import CheckOptions
 from onnxq.options.config import resolve
-from onnxq.verify import figures
-from onnxq.verify.layers import noisiest
+from onnxq.report.comparison import ALL_FIGURES, Checked
+from onnxq.report.document import Document, Section
+from onnxq.report.terminal import console, show
+from onnxq.verify.layers import Attribution
 
 __all__ = ["assert_accuracy"]
 
@@ -36,7 +38,7 @@ def assert_accuracy(
         chosen = chosen.model_copy(update={"update_baseline": False})
     result = run_check(float_model, quantized, chosen, explain=True)
     if not result.passed:
-        raise AssertionError("\n".join(map(printable, _explanation(result, chosen))))
+        raise AssertionError(_explanation(result, chosen))
     if result.baseline_written:
         raise AssertionError(
             f"The baseline {printable(str(chosen.baseline))} was written, so nothing was compared. "
@@ -45,11 +47,9 @@ def assert_accuracy(
     return result
 
 
-def _explanation(result: Checked, chosen: CheckOptions) -> list[str]:
-    lines = [*result.failures, "", f"{figures.samples_text(result)}:"]
-    lines += _aligned([figures.HEADERS, *figures.comparison_rows(result)])
-    if noisiest(result.layers):
-        lines += ["", figures.entry_text(result.layers)]
+def _explanation(result: Checked, chosen: CheckOptions) -> str:
+    lines = []
+    if Attribution(result.layers).noisiest:
         lines.append("Give such layers more bits in a plan, or leave them out with --keep-float.")
     if any(change.regressed for change in result.changes):
         lines.append(
@@ -57,9 +57,9 @@ def _explanation(result: Checked, chosen: CheckOptions) -> list[str]:
         )
     if chosen.report:
         lines.append(f"The report is in {chosen.report}.")
-    return lines
-
-
-def _aligned(rows: Sequence[Sequence[str]]) -> list[str]:
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    return [("  " + "  ".join(map(str.ljust, row, widths))).rstrip() for row in rows]
+    # The layers' table would bury the rest, so only the sentence on them stays.
+    document = result.document()
+    figures = [section for section in document.sections if section.title == ALL_FIGURES]
+    text = io.StringIO()
+    show(console(text), Document([Section(result.failures), *figures], [*document.notes, *lines]))
+    return text.getvalue().rstrip()

@@ -1,26 +1,15 @@
 """`onnxq demo`."""
 
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from onnxq.commands.check import Checked, check
+from onnxq.commands.check import check
 from onnxq.commands.quantize import quantize
 from onnxq.options.commands import DemoOptions
 from onnxq.options.config import resolve
-from onnxq.publish import Quantized
+from onnxq.report.quantize import Demo
 
 _MAX_DROP = 1.0
-
-
-@dataclass(frozen=True, kw_only=True)
-class Demo(Checked):
-    """The check on labelled digits, with the conversion that led to it."""
-
-    quantized: Quantized
-
-    def to_json(self) -> dict[str, object]:
-        return super().to_json() | {"quantize": self.quantized.to_json()}
 
 
 def demo(**options: Any) -> Demo:

@@ -1,7 +1,5 @@
 """`onnxq export`."""
 
-from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -23,24 +21,7 @@ from onnxq.graph.read import ModelSource, model_files, read_model
 from onnxq.options.commands import ExportOptions
 from onnxq.options.config import resolve
 from onnxq.progress import announce
-
-
-@dataclass(frozen=True)
-class Exported:
-    output: Path
-    manifest: dict[str, Any]  # as in manifest.json
-
-    @property
-    def difference(self) -> int | None:
-        """By how many quantized values a layer is off onnxruntime at most. None without data."""
-        return max(
-            (layer["difference"] for layer in self.manifest["layers"] if "difference" in layer),
-            default=None,
-        )
-
-    def to_json(self) -> dict[str, object]:
-        summary = {"output": str(self.output), "difference": self.difference}
-        return summary | self.manifest
+from onnxq.report.listings import Exported
 
 
 def export(

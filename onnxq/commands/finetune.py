@@ -4,8 +4,8 @@ from functools import partial
 from typing import Any
 
 from onnxq.commands.integer import finetune_in_integers
-from onnxq.commands.restore import Restored, restore
-from onnxq.commands.trained import Ending, Trained, deliver_trained
+from onnxq.commands.restore import restore
+from onnxq.commands.trained import Ending, deliver_trained
 from onnxq.commands.training import (
     begin_run,
     first_trainer,
@@ -19,7 +19,8 @@ from onnxq.graph.read import ModelSource
 from onnxq.options.commands import FinetuneOptions
 from onnxq.options.config import resolve
 from onnxq.pipeline import build
-from onnxq.publish import Quantized
+from onnxq.report.quantize import Quantized, Restored
+from onnxq.report.training import Trained
 from onnxq.train.checkpoint import Score, Validator
 from onnxq.train.loop import run_phase
 

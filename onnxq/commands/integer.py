@@ -8,7 +8,7 @@ from os.path import realpath
 from pathlib import Path
 
 from onnxq.commands.identity import model_digest
-from onnxq.commands.trained import Ending, Trained, deliver_trained
+from onnxq.commands.trained import Ending, deliver_trained
 from onnxq.commands.training import (
     begin_run,
     fitted_start,
@@ -23,6 +23,7 @@ from onnxq.options.commands import FORM_OPTIONS, FinetuneOptions
 from onnxq.pipeline import build
 from onnxq.progress import announce
 from onnxq.publish.outputs import Output
+from onnxq.report.training import Trained
 from onnxq.train.checkpoint import Score, Validator
 from onnxq.train.integer.frames import NOTHING_SEEN, blank_state, check_layers, frame_of
 from onnxq.train.integer.state_file import (

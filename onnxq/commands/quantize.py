@@ -13,8 +13,8 @@ from onnxq.plan.fallback import default_strategy
 from onnxq.plan.judge import Strategy
 from onnxq.plan.max_drop import smallest_within
 from onnxq.plan.within_budget import best_within
-from onnxq.publish import Quantized
 from onnxq.publish.outputs import check_paths
+from onnxq.report.quantize import Quantized
 
 
 def strategy_for(options: QuantizeOptions) -> Strategy:

@@ -1,6 +1,6 @@
 """`onnxq finetune --from-state`: the model that a device has trained."""
 
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
@@ -26,8 +26,9 @@ from onnxq.pipeline import deliver
 from onnxq.plan.judge import Selection
 from onnxq.prepare import prepare
 from onnxq.progress import announce
-from onnxq.publish import Quantized, shape_notes
+from onnxq.publish import shape_notes
 from onnxq.publish.outputs import check_paths, drafted
+from onnxq.report.quantize import Quantized, Restored
 from onnxq.runtime.session import RuntimeFailure
 from onnxq.spec.plan import Choices, Plan
 from onnxq.spec.plan_file import load_plan, save_plan
@@ -48,32 +49,6 @@ from onnxq.verify.output_check import OutputCheck
 
 _TRAINING_OPTIONS = TrainingOptions.model_fields.keys() - ConversionOptions.model_fields.keys()
 _FITTING_OPTIONS = {"effort", "max_samples"}
-
-
-@dataclass(frozen=True)
-class Restored:
-    """A model that was written with no data to measure it on."""
-
-    output: Path | None
-    model: onnx.ModelProto | None  # in place of a file, where no output was named
-    notes: tuple[str, ...] = ()
-
-    def to_json(self) -> dict[str, object]:
-        output = None if self.output is None else str(self.output)
-        return {"output": output, "measured": False, "notes": list(self.notes)}
-
-
-@dataclass(frozen=True, kw_only=True)
-class RestoredAndMeasured(Quantized):
-    """No sample is calibrated on, so all count as held back."""
-
-    @property
-    def samples_text(self) -> str:
-        return f"Read from the state. Measured on onnxruntime, on all {self.samples} samples"
-
-    @property
-    def has_learned(self) -> bool:
-        return True
 
 
 def restore(model: ModelSource, options: FinetuneOptions) -> Quantized | Restored:
@@ -109,7 +84,14 @@ def restore(model: ModelSource, options: FinetuneOptions) -> Quantized | Restore
         ) from error
     judge = partial(judge_state, recipe.plan, health, trained=bool(state["state.step"].any()))
     selection = Selection(
-        job.choices, quantization, health, notes, [], judge, None, RestoredAndMeasured
+        job.choices,
+        quantization,
+        health,
+        notes,
+        [],
+        judge,
+        None,
+        partial(Quantized, from_state=True),
     )
     return deliver(job, selection)
 

@@ -2,15 +2,15 @@
 
 import json
 import math
-from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Iterator
+from dataclasses import replace
 from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
 import onnx
 
-from onnxq.commands.trained import Ending, Trained, deliver_trained
+from onnxq.commands.trained import Ending, deliver_trained
 from onnxq.commands.training import (
     begin_run,
     first_trainer,
@@ -18,7 +18,6 @@ from onnxq.commands.training import (
     held_back_score,
     plan_course,
 )
-from onnxq.commands.training_page import widths_section
 from onnxq.data import DataSource
 from onnxq.errors import InputError
 from onnxq.files import PathLike, staged
@@ -29,13 +28,13 @@ from onnxq.graph.save import save_model
 from onnxq.job import Job
 from onnxq.options.commands import SearchOptions
 from onnxq.options.config import resolve
-from onnxq.page.content import Section
 from onnxq.pipeline import build
 from onnxq.plan.allocator import Allocation, allocate
 from onnxq.plan.budget import Budget
 from onnxq.plan.outcome import outcome_of
 from onnxq.plan.within_budget import allocate_bits, shrink_to_fit, written_size
 from onnxq.publish.outputs import Output
+from onnxq.report.training import Trained
 from onnxq.spec.model import QuantizedModel
 from onnxq.spec.plan import Choices
 from onnxq.train import TUNING
@@ -56,29 +55,12 @@ from onnxq.train.qat import QatTrainer, StartingPoint, starting_point
 _FRACTIONAL_KEY, _FRACTIONAL_VERSION = "onnxq.fractional", 1
 
 
-@dataclass(frozen=True, kw_only=True)
-class Searched(Trained):
-    fractional_widths: Mapping[str, Mapping[str, float]]  # by layer: weight_bits and input_bits
-    fractional_output: Path | None
-
-    def training_sections(self) -> list[Section]:
-        widths = [widths_section(self)] if self.fractional_widths else []
-        return [*super().training_sections(), *widths]
-
-    def to_json(self) -> dict[str, object]:
-        widths = {
-            name: {side: round(width, 3) for side, width in sides.items()}
-            for name, sides in self.fractional_widths.items()
-        }
-        return super().to_json() | {"fractional_widths": widths}
-
-
 def search(
     model: ModelSource,
     data: DataSource | None = None,
     output: PathLike | None = None,
     **options: Any,
-) -> Searched:
+) -> Trained:
     """Learn each layer's widths within a budget, train at those, and measure the written file.
 
     The options are those of the command, with underscores. Without `output`, the result holds the
@@ -138,7 +120,7 @@ def search(
         return Ending(final, own, notes, trainer.can_learn, outcome)
 
     kind = partial(
-        Searched,
+        Trained,
         lr=trainer.lr,
         fractional_widths=dials.by_layer(found.state[WIDTHS]),
         fractional_output=chosen.save_fractional,

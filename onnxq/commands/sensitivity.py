@@ -2,7 +2,7 @@
 
 import zipfile
 from collections.abc import Mapping
-from dataclasses import asdict, dataclass, replace
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -11,7 +11,6 @@ import numpy as np
 from onnxq.calibrate import open_samples
 from onnxq.calibrate.samples import Samples, example_feed, float_shapes
 from onnxq.calibrate.specs import check_kinds
-from onnxq.commands.sensitivity_page import sensitivity_page
 from onnxq.data import DataSource
 from onnxq.files import PathLike, staged
 from onnxq.graph.interface import Array
@@ -20,65 +19,17 @@ from onnxq.graph.read import ModelSource, model_files, read_model
 from onnxq.options.commands import SensitivityOptions
 from onnxq.options.config import resolve
 from onnxq.options.groups import SAMPLES
-from onnxq.page.command import command_for
-from onnxq.page.content import write_page
-from onnxq.plan.sensitivity import Granularity, Loss, Reduction, pooled, weight_derivatives
-from onnxq.plan.threshold import DEFAULT_BITS, Change, Rule, apply_rule, percentile
+from onnxq.plan.sensitivity import pooled, weight_derivatives
+from onnxq.plan.threshold import Rule, apply_rule, percentile
 from onnxq.prepare import prepare_model
 from onnxq.publish.outputs import check_outputs, plan_outputs, report_outputs, sensitivity_outputs
-from onnxq.spec.plan import Plan, WeightBits, mean_bits, widths_used
+from onnxq.report.html import write_page
+from onnxq.report.sensitivity import LayerSensitivity, Sensitivity, bits_text
+from onnxq.spec.plan import Plan
 from onnxq.spec.plan_file import load_plan, masks_path, save_plan
 from onnxq.verify.equivalence import Reference
 
 _VERSION = {"onnxq.version": np.array(1)}
-
-
-@dataclass(frozen=True)
-class LayerSensitivity:
-    name: str
-    op: str
-    weights: int
-    value: float  # the mean over its weights
-    largest: float  # of its entries: the layer itself, its channels or its weights
-    largest_at: tuple[int, ...]  # that entry's index
-    no_gradient: str | None  # the op with no rule, where the value is from measured forward error
-    above: float | None = None  # percent of its entries that are at or above the threshold
-    bits: str | None = None  # in the plan
-
-
-@dataclass(frozen=True)
-class Sensitivity:
-    loss: Loss
-    reduce: Reduction
-    per: Granularity
-    samples: int
-    layers: tuple[LayerSensitivity, ...]  # the most sensitive first
-    values: Mapping[str, Array]  # by layer: a scalar, one per channel, or in the weight's shape
-    saved: Path | None
-    threshold: float | None = None  # as a value, also where it was given as a percentile
-    plan: Plan | None = None
-    output: Path | None = None
-    changes: tuple[Change, ...] | None = None  # to the plan that was started from
-    left_alone: tuple[str, ...] = ()  # layers that would mix more precisions than a plan can hold
-
-    def to_json(self) -> dict[str, object]:
-        plain = ("loss", "reduce", "per", "samples", "threshold", "left_alone")
-        return {name: getattr(self, name) for name in plain} | {
-            "layers": [asdict(layer) for layer in self.layers],
-            "saved": self.saved and str(self.saved),
-            "output": self.output and str(self.output),
-            "changes": self.changes and [self._change(change) for change in self.changes],
-        }
-
-    def _change(self, change: Change) -> dict[str, object]:
-        listed = np.flatnonzero(change.entries).tolist() if self.per == "channel" else None
-        return {
-            "layer": change.layer,
-            "before": bits_text(change.before),
-            "after": bits_text(change.after),
-            "entries": int(change.entries.sum()),
-            "channels": listed,
-        }
 
 
 def sensitivity(
@@ -129,15 +80,8 @@ def sensitivity(
         save_plan(result.plan, chosen.output)
     result = replace(result, output=chosen.output)
     if chosen.report:
-        path = files[0] if files else None
-        write_page(sensitivity_page(result, path, command_for(chosen, [path])), chosen.report)
+        write_page(chosen.report, result.document(), chosen, [files[0] if files else None])
     return result
-
-
-def bits_text(bits: WeightBits | None) -> str:
-    if len(widths := sorted(widths_used(bits))) > 1:
-        return f"{'/'.join(map(str, widths))} (mean {mean_bits(bits):.2f})"
-    return str(widths[0] if widths else bits or DEFAULT_BITS)
 
 
 def _row(layer: Layer, values: Array, cause: str | None) -> LayerSensitivity:

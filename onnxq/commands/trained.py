@@ -2,20 +2,18 @@
 
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import asdict, dataclass, replace
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import TypeVar, cast
 
 from onnxq.commands.migration import migration_notes
 from onnxq.commands.state_verdict import ruin_of
-from onnxq.commands.training_page import training_section
 from onnxq.fit import FittedModel
 from onnxq.job import Job
-from onnxq.page.content import Section
 from onnxq.pipeline import deliver
 from onnxq.plan.judge import Attempt, select
 from onnxq.plan.outcome import Outcome
-from onnxq.publish import Quantized
+from onnxq.report.training import Trained
 from onnxq.spec.plan import Choices
 from onnxq.train.checkpoint import PhaseProgress, Score
 from onnxq.train.loop import TrainingRun
@@ -75,54 +73,7 @@ def _why_none_was_kept(first: Score, scores: Sequence[Score]) -> str:
     )
 
 
-Result = TypeVar("Result", bound="Trained")
-
-
-@dataclass(frozen=True, kw_only=True)
-class Trained(Quantized):
-    """A trained model, measured against the float one on the held-back samples."""
-
-    loss: str
-    training_samples: int
-    steps: int
-    lr: float | None = None  # given or measured
-    epoch_losses: tuple[float, ...]  # on the training samples
-    scores: tuple[Score, ...]  # of each held-back check
-    first_score: Score  # of the model that training began with
-    score: Score  # of the model that was kept
-    loss_epochs: tuple[float, ...] = ()  # how far the run was at each of `epoch_losses`
-    score_epochs: tuple[float, ...] = ()  # and at each of `scores`
-
-    @property
-    def _origin_text(self) -> str:
-        if self.has_learned:
-            return f"Trained on {self.training_samples} samples"
-        return super()._origin_text
-
-    @property
-    def has_learned(self) -> bool:
-        return self.score != self.first_score
-
-    def training_sections(self) -> list[Section]:
-        return [training_section(self)] if self.steps else []
-
-    def to_json(self) -> dict[str, object]:
-        def finite(loss: float) -> float | None:
-            return round(loss, 6) if math.isfinite(loss) else None
-
-        def shown(score: Score) -> dict[str, object]:
-            return asdict(score) | {"loss": finite(score.loss)}
-
-        return super().to_json() | {
-            "loss": self.loss,
-            "training_samples": self.training_samples,
-            "steps": self.steps,
-            "lr": self.lr,
-            "epoch_losses": [finite(loss) for loss in self.epoch_losses],
-            "scores": [shown(score) for score in self.scores],
-            "first_score": shown(self.first_score),
-            "score": shown(self.score),
-        }
+Result = TypeVar("Result", bound=Trained)
 
 
 @dataclass(frozen=True)

@@ -1,7 +1,7 @@
 """What became of a budget."""
 
 from collections.abc import Mapping
-from dataclasses import asdict, dataclass, replace
+from dataclasses import dataclass, replace
 from typing import Literal
 
 import numpy as np
@@ -39,15 +39,6 @@ class Outcome:
     curve: tuple[CurvePoint, ...]
     drop: Drop | None = None
     evaluated: Fidelity | None = None  # the delivered model on the evaluation data
-
-    def to_json(self) -> dict[str, object]:
-        found: dict[str, object] = {"kind": self.kind, "asked": self.asked, "reached": self.reached}
-        if self.drop:
-            found |= {
-                "drop": asdict(self.drop),
-                "eval_too_small": self.drop.too_few_for(self.asked),
-            }
-        return found | {"no_gradient": dict(self.blocked), "curve": list(map(asdict, self.curve))}
 
 
 def outcome_of(job: Job, allocation: Allocation, final: QuantizedModel, size: int) -> Outcome:

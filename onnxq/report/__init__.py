@@ -1,1 +1,1 @@
-"""Results as people read them."""
+"""The commands' results. Each describes itself as a document, for the terminal and for the page."""

@@ -1,28 +1,205 @@
-"""What `onnxq quantize` prints."""
+"""The result of a command that writes a model."""
 
-from rich.console import Console
+import math
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
 
-from onnxq.publish import Quantized
-from onnxq.publish.budget_text import outcome_lines
-from onnxq.report.terminal import say, table
-from onnxq.verify.figures import HEADERS, comparison_rows, counts_text
+import onnx
+
+from onnxq.plan.outcome import CurvePoint, Outcome
+from onnxq.report.charts import Point, curve_chart
+from onnxq.report.comparison import (
+    Checked,
+    comparison_document,
+    comparison_entries,
+    figure_rows,
+    float_section,
+)
+from onnxq.report.document import Bold, Document, Result, Section, attributes, size_text
+from onnxq.spec.plan import Plan, mean_bits, widths_used
+from onnxq.verify.compare import Comparison
+from onnxq.verify.layers import Attribution
+from onnxq.verify.limits import Drop
+from onnxq.verify.output_error import PartError
+
+_LEAST_ERROR = 1e-6  # a plan in float has none, and a logarithm needs some
+_SAME_DB = 0.1
 
 
-def show(out: Console, result: Quantized) -> None:
-    if result.float_layers:
-        table(out, ("Float arithmetic in", "Why"), result.float_layers.items())
-        say(out)
-    if result.float_ops:
-        say(out, f"Other ops in float: {counts_text(result.float_ops)}")
-    for note in [*result.notes, *(outcome_lines(result.budget) if result.budget else ())]:
-        say(out, note)
-    if result.output:
-        say(out, f"Wrote {result.output}", "bold")
-    say(out, f"{result.samples_text}:")
-    rows = comparison_rows(result)
+@dataclass(frozen=True, kw_only=True)
+class Quantized(Comparison, Result):
+    """A written model, measured against the float one."""
+
+    output: Path | None  # None if no file was written
+    model: onnx.ModelProto | None  # in place of a file, where no output was named
+    calibration_samples: int
+    held_back: int  # with none held out, the figures come from the calibration samples
+    plan: Plan
+    average_bits: float
+    weakest_part: PartError
+    float_layers: Mapping[str, str]  # each with the reason
+    float_ops: Mapping[str, int]  # how many of each other op stay float
+    budget: Outcome | None = None
+    from_state: bool = False  # a device trained it, so every sample here is held out
+
+    @property
+    def curve(self) -> tuple[CurvePoint, ...]:
+        """With a budget: size against error, from the smallest plan up."""
+        return self.budget.curve if self.budget else ()
+
+    def entries(self) -> dict[str, object]:
+        return comparison_entries(self) | {
+            **attributes(self, "output", "calibration_samples", "held_back", "average_bits"),
+            "weakest_part": {"name": self.weakest_part.part, "sqnr_db": self.weakest_part.sqnr_db},
+            **attributes(self, "float_layers", "float_ops", "notes"),
+            **({"budget": _budget_entries(self.budget)} if self.budget else {}),
+        }
+
+    def document(self, attribution: Attribution | None = None) -> Document:
+        return model_document(self, attribution, "Read from the state" if self.from_state else "")
+
+
+@dataclass(frozen=True)
+class Restored(Result):
+    """A model that was written with no data to measure it on."""
+
+    output: Path | None
+    model: onnx.ModelProto | None  # in place of a file, where no output was named
+    notes: tuple[str, ...] = ()
+
+    def entries(self) -> dict[str, object]:
+        return {"output": self.output, "measured": False, "notes": self.notes}
+
+    def document(self) -> Document:
+        unmeasured = "The model was not measured. Add --data, or run `onnxq check`."
+        return Document([], [*self.notes, unmeasured], [self.output])
+
+
+@dataclass(frozen=True, kw_only=True)
+class Demo(Checked):
+    """The check on labelled digits, with the conversion that led to it."""
+
+    quantized: Quantized
+
+    def entries(self) -> dict[str, object]:
+        return super().entries() | {"quantize": self.quantized}
+
+    def document(self, attribution: Attribution | None = None) -> Document:
+        runs = {
+            "quantize digits.onnx --data calib.npz -o digits.int8.onnx": self.quantized.document(),
+            "check digits.onnx digits.int8.onnx --data eval.npz --max-drop 1": super().document(),
+        }
+        return Document(
+            [Section([Bold(f"onnxq {line}"), *run.text_blocks()]) for line, run in runs.items()]
+        )
+
+
+def model_document(
+    result: Quantized,
+    attribution: Attribution | None,
+    learned_how: str,
+    first: Sequence[Section] = (),
+) -> Document:
+    """`learned_how` is empty unless training has moved the weights from float on purpose."""
+    origin = learned_how or f"Calibrated on {result.calibration_samples} samples"
+    measured = f"{result.held_back} held-out samples" if result.held_back else "the same samples"
+    rows = figure_rows(result)
     rows.insert(1, ("Bits per weight", "", f"{result.average_bits:.3g}", ""))
     weakest = result.weakest_part
-    listed = (part for output in result.outputs for part in output.parts)
-    if not any(p.part == weakest.part and abs(p.sqnr_db - weakest.sqnr_db) < 0.1 for p in listed):
+    listed = (
+        part for output in result.outputs for part in output.parts if part.part == weakest.part
+    )
+    if not any(abs(part.sqnr_db - weakest.sqnr_db) < _SAME_DB for part in listed):
         rows.append(("Weakest part", "", f"{weakest.sqnr_db:.1f} dB", weakest.part.rstrip(",")))
-    table(out, HEADERS, rows, numeric=(1, 2))
+    curve = [_curve_section(result.curve)] if result.curve else []
+    notes = [*(_budget_lines(result.budget) if result.budget else ()), *result.notes]
+    if result.output is None and result.model is None:
+        notes.append("No model was written; --force writes it.")
+    return comparison_document(
+        result,
+        Document([*first, *curve], notes, [result.output]),
+        float_section(result, result.float_layers, result.float_ops),
+        f"{origin}. Measured on onnxruntime, on {measured}",
+        rows,
+        _with_planned_bits(attribution or Attribution(), result.plan),
+        learned=bool(learned_how),
+    )
+
+
+def no_gradient_lines(blocked: Mapping[str, str]) -> list[str]:
+    """From the layers that no gradient reaches, each with the op that stops it."""
+    return [
+        f"There is no gradient rule for {op}, so {count} layer{' was' if count == 1 else 's were'} "
+        "judged by measured forward error."
+        for op, count in Counter(blocked.values()).items()
+    ]
+
+
+def _with_planned_bits(found: Attribution, plan: Plan) -> Attribution:
+    """A file's quantized values show only the widest of a layer's several bit widths."""
+    planned = ((layer, plan[layer.name].weight_bits) for layer in found.layers)
+    layers = (
+        replace(layer, weight_bits=mean_bits(bits)) if len(widths_used(bits)) > 1 else layer
+        for layer, bits in planned
+    )
+    return replace(found, layers=tuple(layers))
+
+
+def _budget_entries(outcome: Outcome) -> dict[str, object]:
+    entries = attributes(outcome, "kind", "asked", "reached")
+    if drop := outcome.drop:
+        entries |= {"drop": drop, "eval_too_small": drop.too_few_for(outcome.asked)}
+    return entries | {"no_gradient": outcome.blocked, "curve": outcome.curve}
+
+
+def _budget_lines(outcome: Outcome) -> list[str]:
+    asked, reached = outcome.asked, outcome.reached
+    if outcome.drop:
+        lines = _drop_lines(outcome.drop, asked)
+    elif outcome.kind == "average_bits":
+        lines = [f"Budget: {asked:.4g} bits per weight. Reached: {reached:.4g}."]
+    else:
+        unit = "bytes" if outcome.kind == "size" else "bit operations"
+        lines = [f"Budget: {asked:,} {unit}. Reached: {reached:,} ({reached / max(asked, 1):.1%})."]
+    return [*no_gradient_lines(outcome.blocked), *lines]
+
+
+def _drop_lines(drop: Drop, limit: float) -> list[str]:
+    head = f"Budget: a drop of {limit:g} in {drop.measure}. Reached on {drop.samples} samples:"
+    if drop.interval is None:
+        return [
+            f"{head} {drop.points:.4g}. Your metric was measured on those samples alone, and has "
+            "no confidence interval."
+        ]
+    low, high = drop.interval
+    lines = [f"{head} {drop.points:.2f} points (95% interval: {low:.2f} to {high:.2f})."]
+    if drop.too_few_for(limit):
+        lines.append(
+            f"The evaluation data is too small to tell a drop of {limit:g} from none. "
+            "Four times the samples would halve the interval."
+        )
+    return lines
+
+
+def _curve_section(curve: Sequence[CurvePoint]) -> Section:
+    """Against bit operations where they are the budget, since those also narrow the inputs."""
+    by_operations = all(point.bitops for point in curve)
+    own = next((point.error for point in curve if point.chosen), 0.0)
+    unit = own or max(point.error for point in curve) or 1.0
+    points = [
+        Point(
+            10 * math.log10(max(point.error / unit, _LEAST_ERROR)),
+            f"{size_text(point.megabytes * 1e6)}, {point.average_bits:.3g} bits per weight"
+            + ("" if point.drop is None else f", measured drop {point.drop:.3g}"),
+            "alert" if point.chosen else "main",
+            (point.bitops or 0) / 1e9 if by_operations else point.megabytes,
+        )
+        for point in curve
+    ]
+    across = "Bit operations, in billions" if by_operations else "Size, in MB"
+    legend = [("alert", "this model"), ("main", "other budgets")]
+    caption = "The best bit widths for each budget, with the error predicted for fitted weights."
+    chart = curve_chart(across, "Predicted error, in dB over this model's", points, legend)
+    return Section([chart], "Size against error", caption)

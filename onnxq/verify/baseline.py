@@ -12,7 +12,7 @@ from onnxq.errors import InputError, nearest
 from onnxq.files import check_version, read_json, write_text
 from onnxq.verify.compare import Comparison, Subject
 from onnxq.verify.fidelity import CHANNEL_SQNR, EQUAL, RESHAPED
-from onnxq.verify.limits import SLACK
+from onnxq.verify.limits import SLACK, check_labels_judge
 from onnxq.verify.metrics import METRICS, Agreement, Figure, Measurement
 
 VERSION = 2  # which added the weakest channels, and the batches of another shape
@@ -165,6 +165,8 @@ def write_baseline(
     path: Path, data: Dataset, found: Comparison, earlier: Baseline | None = None
 ) -> None:
     """The tolerances of the `earlier` baseline stay, since users edit them."""
+    if not found.learned_labels:
+        check_labels_judge(found)
     figures: dict[str, Any] = {}
     for kept in _kept(found):
         if kept.output:

@@ -13,6 +13,8 @@ import onnx_graphsurgeon as gs
 from onnx.helper import tensor_dtype_to_np_dtype
 
 from onnxq.autodiff.tracing import sizing_tensors
+from onnxq.backends import BACKENDS, Backend
+from onnxq.backends.onnx import load_onnx
 from onnxq.backends.onnx.records import IntegerIO
 from onnxq.calibrate.samples import Budget, Column, example_feed, takes_batches, values_in
 from onnxq.calibrate.specs import Kinds, check_kinds, output_specs
@@ -24,13 +26,13 @@ from onnxq.graph.interface import fed_inputs, input_specs
 from onnxq.graph.load import load_graph
 from onnxq.graph.program import Program
 from onnxq.graph.read import ModelSource, read_model
-from onnxq.graph.save import model_bytes
 from onnxq.progress import announce
 from onnxq.runtime.measure import count_kernels, latencies
-from onnxq.runtime.session import Session, has_random_ops
+from onnxq.runtime.session import has_random_ops
 from onnxq.verify.fidelity import Fidelity, fidelity_of, real_rows, with_classes
 from onnxq.verify.metrics import Compared, Outputs, ScoreFunction, Specs
 
+_ONNX = BACKENDS["onnx"]
 _VALUES_PER_BATCH = 2**20  # of the inputs
 _LARGEST_BATCH = 16
 # The float model's outputs wait in memory, then on disk. Past the second size it runs again.
@@ -45,29 +47,24 @@ class Subject:
     interface: onnx.ModelProto  # without the weights
     bytes: int
     path: Path | None = None
+    backend: Backend = _ONNX
 
     @classmethod
-    def of(cls, source: ModelSource, program: Program | None = None) -> "Subject":
+    def of(
+        cls, source: ModelSource, program: Program | None = None, backend: Backend = _ONNX
+    ) -> "Subject":
         program = program or read_model(source)
         if isinstance(source, onnx.ModelProto):
             return cls(program, program.proto, source.ByteSize())
         # Random ops get seeds, so that both models draw the same numbers.
         runnable = program if has_random_ops(program.proto) else Path(source)
-        return cls(runnable, program.proto, model_bytes(Path(source)), Path(source))
-
-    @cached_property
-    def ports(self) -> IntegerIO:
-        return IntegerIO.of(self.interface)
+        return cls(runnable, program.proto, backend.size(Path(source)), Path(source), backend)
 
     def runner(self) -> Callable[[Batch], Outputs]:
-        """Opens a session. Feeds and outputs are in float, also where the model's are integers."""
-        session = Session(self.runnable, arena=True)
-
-        def run(batch: Batch) -> Outputs:
-            outputs = self.ports.decode(session.run(self.ports.encode(batch.feed)))
-            return {name: real_rows(values, batch) for name, values in outputs.items()}
-
-        return run
+        """Loads the model. Feeds and outputs are in float, also where its own are integers."""
+        model = self.runnable
+        run = self.backend.load(model) if isinstance(model, Path) else load_onnx(model)
+        return lambda batch: {name: real_rows(v, batch) for name, v in run(batch.feed).items()}
 
     @cached_property
     def outline(self) -> gs.Graph:
@@ -88,12 +85,21 @@ class Subject:
 
 @dataclass(frozen=True, kw_only=True)
 class Comparison(Fidelity):
+    """A quantized model's accuracy, size and speed, and the verdict on them."""
+
     bytes: int
     float_bytes: int
     seconds: float  # per run of one sample, on one thread
     float_seconds: float
     integer_kernels: int
     float_kernels: int
+    notes: tuple[str, ...] = ()
+    failures: tuple[str, ...] = ()  # a sentence for each limit that was missed
+    has_limits: bool = False  # the user set one, or gave a baseline
+
+    @property
+    def passed(self) -> bool:
+        return not self.failures
 
     @property
     def megabytes(self) -> float:
@@ -102,34 +108,6 @@ class Comparison(Fidelity):
     @property
     def speedup(self) -> float:
         return self.float_seconds / self.seconds
-
-    def to_json(self) -> dict[str, object]:
-        figures = {
-            "sqnr_db": _rounded(self.sqnr_db),
-            "kl": _rounded(self.kl, 6),
-            "agreement": _rounded(self.agreement),
-            "float_top1": _rounded(self.float_top1),
-            "top1": _rounded(self.top1),
-            "float_metric": self.float_metric,
-            "metric": self.metric,
-        }
-        return {key: value for key, value in figures.items() if value is not None} | {
-            "megabytes": self.megabytes,
-            "float_megabytes": self.float_bytes / 1e6,
-            "speedup": round(self.speedup, 2),
-            "integer_kernels": self.integer_kernels,
-            "float_kernels": self.float_kernels,
-            "samples": self.samples,
-            "outputs": {
-                o.name: {
-                    "sqnr_db": _rounded(o.sqnr_db),
-                    "channel_sqnr_db": _rounded(o.channel.sqnr_db if o.channel else None),
-                    "equal": _rounded(o.equal),
-                    "reshaped": _rounded(o.reshaped),
-                }
-                for o in self.outputs
-            },
-        }
 
 
 @dataclass
@@ -162,7 +140,10 @@ class Evaluation:
         fidelity, feed = self.fidelity(candidate), example_feed(self.data)
         announce("Timing both models")
         float_seconds, seconds = latencies(
-            *((s.runnable, s.ports.encode(feed)) for s in (self.reference, candidate))
+            *(
+                (s.runnable, IntegerIO.of(s.interface).encode(feed))
+                for s in (self.reference, candidate)
+            )
         )
         kernels = count_kernels(candidate.runnable)
         return Comparison(
@@ -226,7 +207,3 @@ def check_same_interface(reference: onnx.ModelProto, candidate: onnx.ModelProto)
                 f"The float model has the {side} {wanted}, and the quantized one {found}. "
                 "Give the float model that it was made from."
             )
-
-
-def _rounded(value: float | None, digits: int = 2) -> float | None:
-    return None if value is None else round(value, digits)

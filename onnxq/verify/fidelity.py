@@ -32,6 +32,7 @@ CHANNEL_SQNR = Figure(
     ".1f",
     tolerance=("channel_sqnr_db", 3.0),
     since=2,
+    remark="about its mean",
 )
 EQUAL = Figure("equal", "Equal values of {}", "%", tolerance=("agreement_points", 1.0))
 RESHAPED = Figure(
@@ -106,6 +107,10 @@ class Fidelity:
             if value is not None and (figure != RESHAPED or value or self.ragged)
         ]
         return own + [m for m in reversed(self.measurements) if not m.output]
+
+    @property
+    def label_note(self) -> str:
+        return self.label_fault and f"Top-1 was not measured. {self.label_fault}"
 
     @property
     def faults(self) -> list[str]:

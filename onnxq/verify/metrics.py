@@ -40,6 +40,7 @@ class Figure:
     # Its key among a baseline's tolerances, and the default. A key in _percent is relative.
     tolerance: tuple[str, float] | None = None
     since: int = 1  # the first version of the baseline file that has it
+    remark: str = ""  # beside it in a table
 
     def text(self, value: float) -> str:
         return f"{value:{self.form}}{self.unit}"

@@ -7,7 +7,7 @@ import pytest
 
 import onnxq
 from onnxq.cli import main
-from onnxq.verify.figures import comparison_rows
+from onnxq.report.comparison import figure_rows
 from tests.support import normal, run, text_model
 
 SIZES = {"first": 32 * 64, "middle": 64 * 96, "head": 96 * 8}
@@ -176,7 +176,7 @@ def test_the_users_metric_decides():
     assert result.budget.drop.measure == "metric"
     assert result.float_metric - result.metric == result.budget.drop.points
     assert result.metric == pytest.approx(closeness({"y": got}, None), rel=1e-3)
-    assert "Your metric" in [row[0] for row in comparison_rows(result)]
+    assert "Your metric" in [row[0] for row in figure_rows(result)]
 
 
 def test_a_drop_out_of_reach_names_the_nearest(tmp_path):

@@ -135,7 +135,7 @@ def test_layers_read_narrow_inputs_but_the_first_and_the_residual_do_not():
 def test_under_sixteen_samples_none_is_held_back_and_it_says_so():
     result = onnxq.quantize(DIGITS, digits(count=15))
     assert (result.calibration_samples, result.held_back) == (15, 0)
-    assert any("none was held back" in note for note in result.notes)
+    assert any("none was held out" in note for note in result.notes)
 
 
 def test_the_draw_is_limited_and_seeded():

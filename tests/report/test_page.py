@@ -10,12 +10,10 @@ from hypothesis import strategies as st
 
 import onnxq
 from onnxq.cli import main, parse
-from onnxq.options.commands import QuantizeOptions
-from onnxq.page.charts import Point, curve_chart, decade_chart, layer_chart
-from onnxq.page.command import command_for
-from onnxq.page.comparison import Findings, comparison_page
-from onnxq.page.content import Command, write_page
-from onnxq.verify.compare import Comparison
+from onnxq.options.commands import CheckOptions, QuantizeOptions
+from onnxq.report.charts import Point, curve_chart, decade_chart, layer_chart
+from onnxq.report.comparison import Checked
+from onnxq.report.html import command_line, write_page
 from onnxq.verify.fidelity import OutputScore
 from onnxq.verify.layers import LayerError
 from onnxq.verify.metrics import Measurement, Sqnr
@@ -49,7 +47,7 @@ def test_quantize_tells_what_stayed_float_and_how_to_make_the_same_file(files):
     assert main(["quantize", "it's a $model.onnx", *options, "--report", "page.html"]) == 0
     assert texts("header")[0].startswith("Measured")
     assert texts("h2") == [
-        "Size", "Speed, on one thread", "Top-1 accuracy", "Error by layer", "Bits by layer",
+        "Size", "Speed, on one thread", "Top-1", "Error by layer", "Bits by layer",
         "What stayed float", "All figures", "Layers", "To reproduce",
     ]  # fmt: skip
     assert re.search("project.*keep-float", texts("section")[2])
@@ -67,7 +65,7 @@ def test_options_given_in_python_are_spelled_as_the_command_reads_them():
         "keep_float": ["a*", "-b"], "input_shape": {"x": (1, 3)}, "bitops": "4x4",
         "bit_choices": [4, 8], "force": True, "bgr": False, "min_sqnr": -3.5,
     }  # fmt: skip
-    words = command_for(QuantizeOptions.checked(given), [Path("-m.onnx")]).words
+    words, _ = command_line(QuantizeOptions.checked(given), [Path("-m.onnx")])
     assert vars(parse(shlex.split(" ".join(words))[1:])) == {
         "command": "quantize", "models": ["./-m.onnx"], "json": False,
         "data": "-a b", "output": "it's.onnx", "mean": "-1,0.5,2", "resize": "8x16",
@@ -188,17 +186,16 @@ def test_marks_stand_at_their_ticks():
 def test_three_hundred_layers_in_a_browser(tmp_path):
     names = [MARKUP, *(f"/{'encoder/' * 12}layer.{n}/MatMul" for n in range(299))]
     layers = [
-        LayerError(name, "MatMul", 4096, True, 2 + n % 7, 8, True, 10.0 if n == 0 else 35.0, 9.0)
+        LayerError(name, "MatMul", 4096, True, 2 + n % 7, 8, n > 0, 10.0 if n == 0 else 35.0, 9.0)
         for n, name in enumerate(names)
     ]
-    found = Comparison(
+    found = Checked(
         8, (OutputScore(MARKUP, 9.0, None),), (Measurement(Sqnr.figure, 9.0, output=MARKUP),),
         bytes=10, float_bytes=40, seconds=1, float_seconds=2,
-        integer_kernels=300, float_kernels=0,
+        integer_kernels=300, float_kernels=0, failures=(MARKUP,), layers=layers,
     )  # fmt: skip
-    findings = Findings(found, [MARKUP], True, [], layers, "", {MARKUP: MARKUP})
-    page = comparison_page(findings, Path("m.onnx"), Command("check", [MARKUP]))
-    write_page(page, tmp_path / "page.html")
+    options = CheckOptions.checked({"data": MARKUP})
+    write_page(tmp_path / "page.html", found.document(), options, [None, Path("m.onnx")])
     question = """page => {
       const all = selector => [...page.querySelectorAll(selector)], root = page.documentElement;
       const bars = all("svg:first-of-type rect").map(bar => bar.getBoundingClientRect());

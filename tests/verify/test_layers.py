@@ -7,10 +7,8 @@ from hypothesis import strategies as st
 import onnxq
 from onnxq.data import open_data
 from onnxq.graph.interface import input_specs
-from onnxq.graph.read import read_model
-from onnxq.prepare import prepare
-from onnxq.verify.figures import entry_text
-from onnxq.verify.layers import LayerError, layer_errors, noisiest
+from onnxq.report.layers import entry_text
+from onnxq.verify.layers import Attribution, LayerError, attribute_errors
 from onnxq.verify.own_noise import Likeness
 from tests.support import normal, run, sqnr, text_model
 from tests.verify.models import LAYERS, by_onnxq, by_onnxruntime, damaged, network, samples
@@ -21,7 +19,7 @@ TOOLS = pytest.mark.parametrize("tool", [by_onnxq, by_onnxruntime])
 def errors(quantized, model=None, data=None):
     model = network() if model is None else model
     data = open_data(data or samples(32), input_specs(model), None)
-    return layer_errors(prepare(read_model(model)), read_model(quantized), data)
+    return attribute_errors(model, quantized, data).layers
 
 
 def errors_of_ours(text, data, weights, **options):
@@ -59,12 +57,12 @@ def test_our_file_does_have_rescaled_and_padded_channels():
     ],
 )
 def test_planted_damage_is_named(tool, layer, how):
-    assert noisiest(errors(damaged(tool(), layer, how)))[0].name == layer
+    assert Attribution(errors(damaged(tool(), layer, how))).noisiest[0].name == layer
 
 
 def test_a_wrong_scale_is_not_taken_for_equalization():
     layers = errors(damaged(by_onnxruntime(), "expand", "scale"))
-    assert [layer.name for layer in noisiest(layers)] == ["expand"]
+    assert [layer.name for layer in Attribution(layers).noisiest] == ["expand"]
 
 
 def test_earlier_damage_does_not_hide_later_damage():
@@ -200,5 +198,5 @@ def test_likeness_finds_any_factors(factors, axis):
 )
 def test_layers_at_the_median_are_not_blamed(sqnrs, named, lead):
     layers = [LayerError("abcde"[n], "Conv", 1, True, sqnr_db=db) for n, db in enumerate(sqnrs)]
-    assert "".join(layer.name for layer in noisiest(layers)) == named
-    assert entry_text(layers).startswith(lead)
+    assert "".join(layer.name for layer in Attribution(layers).noisiest) == named
+    assert entry_text(Attribution(layers)).startswith(lead)

@@ -1,17 +1,56 @@
-"""The command line that does the same again."""
+"""A document as one HTML page that needs no other file, no network and no script."""
 
 import os
 import shlex
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from importlib.resources import files
 from pathlib import Path
 
+import jinja2
+
+from onnxq import __version__
+from onnxq.errors import printable
+from onnxq.files import write_text
 from onnxq.options.base import LEADING, Options, flag_name
 from onnxq.options.commands import COMMANDS
-from onnxq.page.content import Command
+from onnxq.report.document import Document
 
 
-def command_for(options: Options, models: Sequence[Path | None]) -> Command:
-    """With a config's options spelled out, since the file may change. A model in memory is None."""
+def write_page(
+    path: Path, document: Document, options: Options, models: Sequence[Path | None]
+) -> None:
+    """The page is about the last of the command's models. A model in memory is None."""
+    environment = jinja2.Environment(
+        autoescape=True,
+        undefined=jinja2.StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+        finalize=_shown,
+    )
+    source = files(__package__).joinpath("template.html").read_text(encoding="utf-8")
+    words, remarks = command_line(options, models)
+    page = environment.from_string(source).render(
+        document=document,
+        verdict=document.verdict,
+        subject=models[-1].name if models[-1] else "a model in memory",
+        words=words,
+        command_remark=" ".join(remarks),
+        version=__version__,
+    )
+    write_text(path, page + "\n")
+
+
+def _shown(value: object) -> object:
+    if type(value) is str:  # not the template's own markup, which is a subclass
+        return printable(value)
+    return round(value, 3) if isinstance(value, float) else value
+
+
+def command_line(options: Options, models: Sequence[Path | None]) -> tuple[list[str], list[str]]:
+    """The words that do the same again in a POSIX shell, and remarks on what they cannot say.
+
+    A config's options are spelled out, since the file may change.
+    """
     name, command = next((n, c) for n, c in COMMANDS.items() if c.options is type(options))
     fields = type(options).model_fields
     given = {field: value for field, value in options.given.items() if field != "config"}
@@ -31,7 +70,7 @@ def command_for(options: Options, models: Sequence[Path | None]) -> Command:
             words += _option_words(options, field, value)
     if unnamed:
         remarks.insert(0, f"Python passed {', '.join(unnamed)} in memory: put files there.")
-    return Command(name, [*map(shlex.quote, ["onnxq", name, *words])], " ".join(remarks))
+    return [*map(shlex.quote, ["onnxq", name, *words])], remarks
 
 
 def _path_word(path: Path) -> str:
