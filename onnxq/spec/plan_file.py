@@ -1,15 +1,15 @@
 """Plans as JSON files that users edit and commit. Per-weight masks go in an .npz beside them."""
 
 import json
-import zipfile
-import zlib
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from functools import cache
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
 import numpy as np
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
+from onnxq.archive import read_archive
 from onnxq.errors import InputError, brief, nearest
 from onnxq.files import check_version, read_json, staged
 from onnxq.graph.interface import Array
@@ -20,6 +20,8 @@ from onnxq.spec.plan import Float, LayerPlan, PerWeight, Plan, WeightBits
 VERSION = 2  # which added `rounding`. A plan without it is written as version 1.
 _Width = Annotated[int, Field(ge=WIDTHS[0], le=WIDTHS[-1], strict=True)]
 _A_WIDTH = f"a width from {WIDTHS[0]} to {WIDTHS[-1]}"
+_MaskReader = Callable[[Path], Mapping[str, Array]]
+_SPARE_BYTES = 2**26  # of a masks file, beyond a byte for each weight
 _FORMS = {
     "weight_bits": f'{_A_WIDTH}, a list with one per channel, or "float"',
     "input_bits": f'{_A_WIDTH}, or "float"',
@@ -84,7 +86,8 @@ def load_plan(path: Path, layers: Mapping[str, Layer]) -> Plan:
         parsed = _File.model_validate(content)
     except ValidationError as error:
         raise InputError(f"The plan {path} {_fault(error)}") from error
-    plan = {}
+    most_bytes = sum(layer.weight.size for layer in layers.values()) + _SPARE_BYTES
+    plan, read_masks = {}, cache(lambda file: read_archive(file, most_bytes)[1])
     for name, entry in parsed.layers.items():
         if name not in layers:
             raise InputError(
@@ -93,9 +96,7 @@ def load_plan(path: Path, layers: Mapping[str, Layer]) -> Plan:
         bits: WeightBits | None
         if isinstance(entry.weight_bits, _Masked):
             masks = path.parent / Path(parsed.masks or masks_path(path)).name
-            bits = _per_weight(
-                entry.weight_bits, _read_mask(masks, entry.weight_bits.mask, layers[name])
-            )
+            bits = _per_weight(entry.weight_bits, layers[name], masks, read_masks)
         else:
             bits = entry.weight_bits
         if isinstance(bits, tuple) and len(bits) != layers[name].channels:
@@ -107,33 +108,19 @@ def load_plan(path: Path, layers: Mapping[str, Layer]) -> Plan:
     return plan
 
 
-def _per_weight(entry: _Masked, mask: Array) -> PerWeight:
+def _per_weight(entry: _Masked, layer: Layer, path: Path, read: _MaskReader) -> PerWeight:
+    try:
+        mask = read(path).get(entry.mask)
+        if mask is None or mask.shape != layer.weight.shape or mask.dtype.kind != "b":
+            raise ValueError(f"{layer.name!r} needs booleans of shape {layer.weight.shape}")
+    except (OSError, ValueError) as error:
+        raise InputError(
+            f"Cannot read {entry.mask!r} from {path}: {brief(error)}. Keep the masks file beside "
+            "the plan, as it was written for this model."
+        ) from error
     if entry.high >= entry.low:
         return PerWeight(entry.high, entry.low, mask)
     return PerWeight(entry.low, entry.high, ~mask)
-
-
-def _read_mask(path: Path, key: str, layer: Layer) -> Array:
-    remedy = "Keep the masks file beside the plan, as it was written for this model."
-    try:
-        with zipfile.ZipFile(path) as archive, archive.open(f"{key}.npy") as member:
-            # The header is checked first, so that a wrong file cannot ask for any amount of memory.
-            np.lib.format.read_magic(member)
-            shape, _, dtype = np.lib.format.read_array_header_1_0(member)
-            if shape != layer.weight.shape or dtype.kind != "b":
-                raise ValueError(f"{layer.name!r} needs booleans of shape {layer.weight.shape}")
-            member.seek(0)
-            return np.lib.format.read_array(member)
-    except (
-        OSError,
-        KeyError,
-        ValueError,
-        EOFError,
-        RuntimeError,
-        zipfile.BadZipFile,
-        zlib.error,
-    ) as error:
-        raise InputError(f"Cannot read {key!r} from {path}: {brief(error)}. {remedy}") from error
 
 
 def _fault(error: ValidationError) -> str:

@@ -1,17 +1,17 @@
 """Where a run stands, and the file that lets it go on from there."""
 
-import zipfile
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
+from onnxq.archive import RECORD, member_names, read_archive, write_archive
 from onnxq.errors import InputError, brief
 from onnxq.files import staged, unknown_version
 from onnxq.graph.interface import Array
 from onnxq.spec.model import QuantizedModel
-from onnxq.train.stored import RECORD, Kind, plain, read_archive, typed, write_archive
+from onnxq.train.stored import Kind, plain, typed
 
 State = dict[str, Array]
 
@@ -138,11 +138,7 @@ def is_like(state: State, like: State) -> bool:
 
 
 def is_checkpoint(path: Path) -> bool:
-    try:
-        with zipfile.ZipFile(path) as archive:
-            return RECORD in archive.namelist()
-    except Exception:  # zipfile's errors share no base class
-        return False
+    return RECORD in member_names(path)
 
 
 def read_checkpoint(path: Path) -> tuple[Any, dict[str, Array]]:
@@ -168,6 +164,6 @@ def another_run(path: Path | None, changed: list[str]) -> InputError:
 def reading(path: Path | None) -> Iterator[None]:
     try:
         yield
-    except Exception as error:  # zipfile's errors share no base class, nor do a wrong record's
+    except Exception as error:  # a wrong record's errors share no base class
         cause = f"it lacks {error}" if isinstance(error, KeyError) else brief(error, 120)
         raise InputError(f"{path} is damaged, or is no checkpoint ({cause}). {_AFRESH}") from error

@@ -3,13 +3,10 @@
 A record's field of the type `StoredModel` or `StoredGraph` comes back as it was, name for name.
 """
 
-import json
-import zipfile
 from collections.abc import Mapping, Set
 from dataclasses import dataclass, fields, is_dataclass, replace
 from functools import singledispatch
-from pathlib import Path
-from typing import IO, Annotated, Any, TypeVar
+from typing import Annotated, Any, TypeVar
 
 import numpy as np
 import onnx
@@ -36,9 +33,6 @@ from onnxq.spec.model import (
 
 Kind = TypeVar("Kind")
 
-RECORD = "run.json"
-_ARRAY = "$array"  # in the record, {"$array": N} stands for the member N.npy
-
 
 @singledispatch
 def plain(value: Any) -> Any:
@@ -56,48 +50,6 @@ def typed(kind: type[Kind], stored: Any) -> Kind:
     """The way back from `plain`. Raises if `stored` is not of this kind."""
     config = ConfigDict(arbitrary_types_allowed=True)
     return TypeAdapter(tuple[kind], config=config).validate_python([stored])[0]  # type: ignore[valid-type]
-
-
-def write_archive(file: Path | IO[bytes], record: Any, compression: int = 0) -> None:
-    """`record` is plain. An array that stands in it several times is stored once."""
-    arrays: dict[int, tuple[int, Array]] = {}
-
-    def numbered(array: Array) -> dict[str, int]:
-        return {_ARRAY: arrays.setdefault(id(array), (len(arrays), array))[0]}
-
-    def entry(name: str) -> zipfile.ZipInfo:  # undated, so that equal records give equal bytes
-        info = zipfile.ZipInfo(name)
-        info.compress_type = compression
-        return info
-
-    with zipfile.ZipFile(file, "w") as archive:
-        archive.writestr(entry(RECORD), json.dumps(record, default=numbered, separators=(",", ":")))
-        for number, array in arrays.values():
-            with archive.open(entry(f"{number}.npy"), "w", force_zip64=True) as member:
-                np.lib.format.write_array(member, array, allow_pickle=False)
-
-
-def read_archive(file: Path | IO[bytes], most_bytes: int) -> tuple[Any, dict[str, Array]]:
-    """The plain record, or None for an .npz, and every array by its member's name."""
-    with zipfile.ZipFile(file) as archive:
-        if sum(member.file_size for member in archive.infolist()) > most_bytes:
-            raise ValueError("its contents are far too large")
-        names = archive.namelist()
-        arrays = {n.removesuffix(".npy"): _read_array(archive, n) for n in names if n != RECORD}
-        text = archive.read(RECORD) if RECORD in names else "null"
-
-    def filled(entry: dict[str, Any]) -> Any:
-        return arrays[str(entry[_ARRAY])] if entry.keys() == {_ARRAY} else entry
-
-    return json.loads(text, object_hook=filled), arrays
-
-
-def _read_array(archive: zipfile.ZipFile, name: str) -> Array:
-    with archive.open(name) as member:
-        array: Array = np.lib.format.read_array(member, allow_pickle=False)
-        if member.read(1):  # only at the end does zipfile verify the checksum
-            raise ValueError(f"{name} is longer than its array")
-        return array
 
 
 @dataclass(frozen=True)

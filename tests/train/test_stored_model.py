@@ -6,12 +6,13 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from onnxq.archive import read_archive, write_archive
 from onnxq.backends.onnx.writer import emit
 from onnxq.graph.layers import find_layers
 from onnxq.options.groups import ConversionOptions
 from onnxq.pipeline import build, start_job
 from onnxq.spec.plan import LayerPlan, PerWeight
-from onnxq.train.stored import load_model, plain, read_archive, write_archive
+from onnxq.train.stored import load_model, plain
 from tests.random_graphs import random_models
 from tests.support import normal, text_model
 from tests.train.tasks import classifier, unlabelled

@@ -2,7 +2,6 @@
 
 import hashlib
 import io
-import zipfile
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Annotated, Any, TypeVar
@@ -11,6 +10,7 @@ import numpy as np
 import onnx
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
+from onnxq.archive import read_archive, write_archive
 from onnxq.errors import InputError, brief
 from onnxq.files import staged, unknown_version
 from onnxq.graph.interface import Array
@@ -22,7 +22,7 @@ from onnxq.train.checkpoint import State
 from onnxq.train.integer.frames import blank_state
 from onnxq.train.integer.state import Frame
 from onnxq.train.integer.step import STEP_NAME
-from onnxq.train.stored import load_model, plain_model, read_archive, write_archive
+from onnxq.train.stored import load_model, plain_model
 
 VERSION = 2
 SEAL = ("state.version", "state.recipe", "state.model", "state.checksum")
@@ -79,7 +79,7 @@ def _packed(frame: Frame) -> Array:
         if all(reader.name in layers for reader in tensor.outputs)
     }
     model, file = QuantizedModel(frame.lowered, frame.placement, Encodings({}, {})), io.BytesIO()
-    write_archive(file, plain_model(model, replaced), zipfile.ZIP_DEFLATED)
+    write_archive(file, plain_model(model, replaced), compressed=True)
     return np.frombuffer(file.getvalue(), np.uint8)
 
 
@@ -118,8 +118,8 @@ def read_state(path: Path, model: Program) -> State:
         _, state = read_archive(path, _most_bytes(model))
     except OSError as error:
         raise InputError(f"Cannot read the state {path}: {error.strerror or error}.") from error
-    except Exception as error:  # zipfile's errors share no base class
-        raise _damaged(path, brief(error, 120)) from error
+    except ValueError as error:
+        raise _damaged(path, str(error)) from error
     for name in ("state.version", "state.recipe", "state.checksum"):
         if name not in state:
             raise _damaged(path, f"it lacks {name!r}")
@@ -146,7 +146,7 @@ def read_recipe(path: Path, state: State, kind: type[AnyRecipe]) -> AnyRecipe:
 def read_model_in(path: Path, state: State, model: Program) -> QuantizedModel:
     try:
         found = model_in(state, _most_bytes(model))
-    except Exception as error:  # zipfile's errors share no base class, nor do a wrong record's
+    except Exception as error:  # a wrong record's errors share no base class
         raise _damaged(path, f"its model cannot be read: {brief(error, 120)}") from error
     layers = find_layers(found.lowered.graph).values()
     if sum(layer.weight.size for layer in layers) > _most_bytes(model):
