@@ -14,6 +14,7 @@ import numpy as np
 import onnx_graphsurgeon as gs
 
 from onnxq.graph.interface import Array
+from onnxq.graph.ops import op_of
 from onnxq.graph.paging import paged
 
 # A constant's values. A Python float is stored as float32, and integers as int64.
@@ -117,6 +118,34 @@ def variables(tensors: Iterable[gs.Tensor]) -> list[gs.Variable]:
 def constants(tensors: Iterable[gs.Tensor]) -> list[Array]:
     """The values of those tensors that are constants."""
     return [tensor.values for tensor in tensors if isinstance(tensor, gs.Constant)]
+
+
+def downstream(
+    graph: gs.Graph, starts: Iterable[gs.Tensor], stops: Collection[str] = ()
+) -> set[str]:
+    """`starts` and the tensors whose values depend on them, but not through the nodes `stops`."""
+    found = {tensor.name for tensor in starts}
+    for node in graph.nodes:
+        passes = node.name not in stops and not op_of(node).shape_only
+        if passes and any(tensor.name in found for tensor in reads(node)):
+            found.update(tensor.name for tensor in variables(node.outputs))
+    return found
+
+
+def upstream(
+    graph: gs.Graph,
+    ends: Iterable[str],
+    stops: Callable[[gs.Tensor], bool] = lambda _: False,
+    needs: Callable[[gs.Node], Iterable[gs.Tensor]] = reads,
+) -> list[gs.Node]:
+    """The nodes that lead to the values of `ends`, in the order that they run."""
+    needed, found = set(ends), []
+    for node in reversed(graph.nodes):
+        asked = (tensor.name in needed and not stops(tensor) for tensor in node.outputs)
+        if not op_of(node).shape_only and any(asked):
+            needed.update(tensor.name for tensor in needs(node))
+            found.append(node)
+    return found[::-1]
 
 
 def rank(tensor: gs.Tensor) -> int | None:

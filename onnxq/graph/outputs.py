@@ -8,7 +8,7 @@ import onnx
 import onnx_graphsurgeon as gs
 
 from onnxq.graph.builder import Builder
-from onnxq.graph.edit import nodes_inside, producer, readers, reads, variables
+from onnxq.graph.edit import downstream, nodes_inside, producer, readers, variables
 from onnxq.graph.interface import Shapes
 from onnxq.graph.layers import Layer, all_layers_of, layers_of
 from onnxq.graph.ops import Kernel, op_of
@@ -27,7 +27,7 @@ def pinned_tensors(graph: gs.Graph) -> list[gs.Tensor]:
 def watched_tensors(graph: gs.Graph, shapes: Shapes) -> list[gs.Tensor]:
     """The float outputs, and the last float tensors before every other output and every choice."""
     deciders = {node.name: node for node in _deciders(graph)}
-    disturbed = _downstream(graph, stops=set(deciders))
+    disturbed = _after_layers(graph, stops=set(deciders))
     waiting = [*graph.outputs, *(tensor for node in deciders.values() for tensor in node.inputs)]
     found: dict[str, gs.Tensor] = {}
     for tensor in waiting:
@@ -39,7 +39,7 @@ def watched_tensors(graph: gs.Graph, shapes: Shapes) -> list[gs.Tensor]:
 
 
 def _deciders(graph: gs.Graph) -> Iterator[gs.Node]:
-    disturbed = _downstream(graph, stops=set())
+    disturbed = _after_layers(graph, stops=set())
     for node in graph.nodes:
         if op_of(node).random or (_chooses(node) and any(t.name in disturbed for t in node.inputs)):
             yield node
@@ -52,15 +52,11 @@ def _chooses(node: gs.Node) -> bool:
     return before not in "iu" and after in "iu"
 
 
-def _downstream(graph: gs.Graph, stops: set[str]) -> set[str]:
+def _after_layers(graph: gs.Graph, stops: set[str]) -> set[str]:
     """The tensors whose values depend on a layer, other than through the nodes in `stops`."""
-    found: set[str] = set()
-    for node in graph.nodes:
-        inner = [node, *nodes_inside(node)]
-        follows = not op_of(node).shape_only and any(t.name in found for t in reads(node))
-        if node.name not in stops and (follows or any(all_layers_of(n) for n in inner)):
-            found.update(tensor.name for tensor in variables(node.outputs))
-    return found
+    nodes = (node for node in graph.nodes if node.name not in stops)
+    layers = (node for node in nodes if any(map(all_layers_of, [node, *nodes_inside(node)])))
+    return downstream(graph, (t for node in layers for t in variables(node.outputs)), stops)
 
 
 _MOST_NODES = 512

@@ -13,26 +13,26 @@ P = softmax(LOGITS, axis=1)
 LABELS = np.array([2, 0, 3])
 
 
-def slopes(loss, values):
+def differences(loss, values):
     flat = values.ravel().astype(np.float64)
     return approx_fprime(flat, lambda v: loss(v.reshape(values.shape))).reshape(values.shape)
 
 
 def test_cross_entropy_of_logits():
-    expected = slopes(lambda z: -log_softmax(z, axis=1)[range(3), LABELS].sum(), LOGITS)
+    expected = differences(lambda z: -log_softmax(z, axis=1)[range(3), LABELS].sum(), LOGITS)
     np.testing.assert_allclose(cross_entropy_gradient(LOGITS, LABELS), expected, atol=1e-5)
     across = cross_entropy_gradient(LOGITS.T[None], LABELS[None], axis=1)
     np.testing.assert_allclose(across[0].T, expected, atol=1e-5)
 
 
 def test_cross_entropy_of_probabilities():
-    expected = slopes(lambda p: -np.log(p[range(3), LABELS]).sum(), P)
+    expected = differences(lambda p: -np.log(p[range(3), LABELS]).sum(), P)
     found = cross_entropy_gradient(P, LABELS, OutputKind.PROBABILITIES)
     np.testing.assert_allclose(found, expected, rtol=1e-4)
 
 
 def test_mse():
-    expected = slopes(lambda v: np.mean((v - P) ** 2, axis=1).sum(), LOGITS)
+    expected = differences(lambda v: np.mean((v - P) ** 2, axis=1).sum(), LOGITS)
     np.testing.assert_allclose(mse_gradient(LOGITS, P), expected, atol=1e-5)
     with pytest.raises(InputError, match="targets have shape"):
         mse_gradient(LOGITS, P.T)

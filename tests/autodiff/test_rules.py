@@ -165,7 +165,7 @@ RESIZE = [
 CASES = [*ELEMENTWISE, *MOVEMENT, *INDEXING, *REDUCTION, *NORMALIZATION, *PRODUCTS, *WINDOWS]
 CASES += RESIZE
 
-# Staircases have no useful finite differences: each gives the slope of the line that it follows.
+# Staircases have no useful finite differences: each gives the derivative of the line it follows.
 STAIRCASES = ["Round", "Floor", "Ceil"]
 QUANTIZERS = ["QuantizeLinear", "DequantizeLinear"]
 
@@ -179,8 +179,8 @@ def test_every_rule_has_a_case():
     assert {one.op for one in CASES} | {*STAIRCASES, *QUANTIZERS} == set(RULES)
 
 
-def wide_slope(builder, feed, output):
-    """The gradient, and the finite difference over a step that is a whole number of stairs."""
+def wide_difference(builder, feed, output):
+    """The gradient, and the finite difference over a distance that is a whole number of stairs."""
     seed = normal(2, 3)
     backprop = Backprop(builder, infos(feed), [output], ["x0"], also=[output])
     gradients, here = backprop.run(feed, {output: seed})
@@ -191,17 +191,17 @@ def wide_slope(builder, feed, output):
 @pytest.mark.parametrize("op", STAIRCASES)
 def test_rounding_passes_gradients_straight_through(op):
     builder, feed, (output,) = build(case(op, (2, 3)))
-    np.testing.assert_allclose(*wide_slope(builder, feed, output))
+    np.testing.assert_allclose(*wide_difference(builder, feed, output))
 
 
-@pytest.mark.parametrize("step", [0.25, [0.25, 0.5, 0.125]])
+@pytest.mark.parametrize("scale", [0.25, [0.25, 0.5, 0.125]])
 @pytest.mark.parametrize("gain", [1, 3])
-def test_quantizer_pair_follows_its_line(step, gain):
-    zero = np.full(np.shape(step), 100, np.uint8)
-    builder, feed, (codes,) = build(case("QuantizeLinear", (2, 3), step, zero))
-    clipped = builder.op("Clip", codes, np.uint8(1), np.uint8(200))
-    output = builder.op("DequantizeLinear", clipped, np.float32(step) * np.float32(gain), zero)
-    np.testing.assert_allclose(*wide_slope(builder, feed, output), rtol=1e-6)
+def test_quantizer_pair_follows_its_line(scale, gain):
+    zero = np.full(np.shape(scale), 100, np.uint8)
+    builder, feed, (quantized,) = build(case("QuantizeLinear", (2, 3), scale, zero))
+    clipped = builder.op("Clip", quantized, np.uint8(1), np.uint8(200))
+    output = builder.op("DequantizeLinear", clipped, np.float32(scale) * np.float32(gain), zero)
+    np.testing.assert_allclose(*wide_difference(builder, feed, output), rtol=1e-6)
 
 
 @st.composite

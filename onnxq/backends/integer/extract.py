@@ -22,10 +22,10 @@ from onnxq.backends.integer.network import (
     OutputRange,
 )
 from onnxq.backends.integer.operations import blends, is_average, is_move, moved, rescaled, sum_at
-from onnxq.backends.integer.traced import TracedModel, downstream, upstream
+from onnxq.backends.integer.traced import TracedModel
 from onnxq.backends.onnx.reader import read_layers
 from onnxq.errors import InputError
-from onnxq.graph.edit import all_nodes, clamp_bounds, producer, readers, reads
+from onnxq.graph.edit import all_nodes, clamp_bounds, downstream, producer, readers, reads, upstream
 from onnxq.graph.ops import op_of
 
 _LONGEST_CHAIN = 128  # of float nodes between a DQ and a Q
@@ -236,7 +236,7 @@ def _read_results(
         return tensor.name in results or tensor.name not in late
 
     outputs = [tensor.name for tensor in model.graph.outputs if not is_result(tensor)]
-    after = upstream(model.graph, outputs, is_result)
+    after = upstream(model.graph, outputs, stops=is_result)
     for tensor in (tensor for node in after for tensor in reads(node)):
         is_result(tensor)
     return results, after

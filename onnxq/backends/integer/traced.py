@@ -1,6 +1,6 @@
 """A quantized graph, with what one run of it shows."""
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -11,9 +11,8 @@ from onnxq.backends.integer.network import NotInteger, Operation, OutputRange, S
 from onnxq.backends.onnx.reader import Constants, stated_qparams
 from onnxq.backends.onnx.records import ShortBiases
 from onnxq.graph.builder import Builder, value_info
-from onnxq.graph.edit import operand, producer, reads
+from onnxq.graph.edit import downstream, operand, producer
 from onnxq.graph.interface import Array, Feed
-from onnxq.graph.ops import op_of
 from onnxq.numerics.qparams import QParams
 
 
@@ -66,25 +65,3 @@ class TracedModel:
         if given.name not in self.integers:
             raise NotInteger(producer(given))
         return self.integers[given.name], qparams
-
-
-def downstream(graph: gs.Graph, starts: Iterable[gs.Tensor]) -> set[str]:
-    """The tensors whose values depend on those of `starts`, which are among them."""
-    found = {tensor.name for tensor in starts}
-    for node in graph.nodes:
-        if not op_of(node).shape_only and any(tensor.name in found for tensor in reads(node)):
-            found.update(tensor.name for tensor in node.outputs if tensor.name)
-    return found
-
-
-def upstream(
-    graph: gs.Graph, ends: Iterable[str], stops: Callable[[gs.Tensor], bool] = lambda _: False
-) -> list[gs.Node]:
-    """The nodes that lead to the values of `ends`, in the order that they run."""
-    needed, found = set(ends), []
-    for node in reversed(graph.nodes):
-        asked = (tensor.name in needed and not stops(tensor) for tensor in node.outputs)
-        if not op_of(node).shape_only and any(asked):
-            needed.update(tensor.name for tensor in reads(node))
-            found.append(node)
-    return found[::-1]

@@ -13,7 +13,7 @@ import numpy as np
 import onnx_graphsurgeon as gs
 
 from onnxq.autodiff.tensor import Shape, Tensor, concat
-from onnxq.graph.edit import clamp_bounds, constant, operand, pads_with_zeros, variables
+from onnxq.graph.edit import clamp_bounds, constant, operand, pads_with_zeros, upstream, variables
 from onnxq.graph.interface import Array
 from onnxq.graph.ops import Kernel, op_of, ops_where
 from onnxq.graph.windows import (
@@ -49,7 +49,7 @@ _MIXES = "it mixes samples"
 
 def write_forward(step: StepBuilder, results: Sequence[gs.Tensor]) -> None:
     layers = {layer.name: (key, layer) for key, layer in step.structure.layers.items()}
-    for node in _leading_to(step.structure.lowered.graph, results):
+    for node in upstream(step.structure.lowered.graph, (t.name for t in results), needs=_data):
         tensors = [*_data(node), *node.outputs]
         if len({step.shapes[t.name][:1] for t in tensors if t.name in step.shapes}) > 1:
             raise refusal(node, "it does not keep the samples on the first axis")
@@ -67,15 +67,6 @@ def write_forward(step: StepBuilder, results: Sequence[gs.Tensor]) -> None:
 def _data(node: gs.Node) -> list[gs.Variable]:
     """The computed operands, without those that only say where values go."""
     return variables(node.inputs[:1] if op_of(node).kernel is Kernel.MOVES else node.inputs)
-
-
-def _leading_to(graph: gs.Graph, results: Sequence[gs.Tensor]) -> list[gs.Node]:
-    needed, nodes = {tensor.name for tensor in results}, []
-    for node in reversed(graph.nodes):
-        if any(tensor.name in needed for tensor in node.outputs):
-            nodes.append(node)
-            needed.update(tensor.name for tensor in _data(node))
-    return nodes[::-1]
 
 
 def _prepare_input(step: StepBuilder, node: gs.Node) -> None:

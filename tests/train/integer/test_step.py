@@ -213,11 +213,11 @@ def test_centring_takes_the_inputs_mean_out_of_the_gradient_and_of_the_step():
 def test_a_bound_that_clips_too_much_grows():
     run = Run.of(RESIDUAL, samples_for(RESIDUAL, classes=0), loss="mse")
     start = run.trainer.start()
-    for qparams in range(len(start["state.grids.step"]) - 1):  # the last is the input's
-        steps = start["state.grids.step"].copy()
-        steps[qparams] //= 3
-        state, _ = run.step(start | {"state.grids.step": steps})
-        assert state["state.grids.step"][qparams] > steps[qparams]
+    for number in range(len(start["state.grids.step"]) - 1):  # the last is the input's
+        multipliers = start["state.grids.step"].copy()
+        multipliers[number] //= 3
+        state, _ = run.step(start | {"state.grids.step": multipliers})
+        assert state["state.grids.step"][number] > multipliers[number]
 
 
 def test_an_update_by_hand():
@@ -257,7 +257,7 @@ def test_the_first_state_is_the_fitted_model():
     got, fitted = run.trainer.model_of(run.trainer.start()).encodings, run.start.encodings
     assert got.activations == fitted.activations
     for name, layer in fitted.layers.items():
-        for field in ("codes", "steps", "bias"):
+        for field in ("quantized", "scales", "bias"):
             np.testing.assert_array_equal(getattr(got.layers[name], field), getattr(layer, field))
 
 
