@@ -66,7 +66,7 @@ def _search(menus: Sequence[Menu], regrets: Sequence[Array], gap: float, limit: 
 
 
 def _price(menus: Sequence[Menu], limit: int) -> float:
-    """The least loss per unit of cost at which the best bargains fit the limit."""
+    """The least loss per unit of cost at which the best options fit the limit."""
     high = 2 * max(float(np.ptp(menu.losses)) for menu in menus)
     low = high * 1e-40
     for _ in range(_HALVINGS):
@@ -113,7 +113,7 @@ class Bands:
 
 @dataclass(frozen=True)
 class Losses:
-    """The noise that each width would add to the outputs, in the units of a gain.
+    """The noise that each width would add to the outputs, weighted by the Fisher information.
 
     Only what is open to choice is listed. The losses of several layers are taken to add up.
     """

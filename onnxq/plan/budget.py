@@ -33,7 +33,7 @@ class Budget:
         if self.kind != "size":
             return bits * input_bits if self.kind == "bitops" else bits
         plain = self.counts[name]  # where packing would save nothing, weights stay int8
-        return min(bits / 8 + UNPACK_BYTES, plain) if weight_bits < 8 else bits / 8
+        return min(bits / 8 + UNPACK_BYTES, plain) if bits / 8 < plain else bits / 8
 
     def entry_cost(self, name: str, entry: LayerPlan) -> int:
         """Float counts as 32 bits."""

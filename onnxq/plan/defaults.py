@@ -51,7 +51,7 @@ def complete_plan(
         if layer.node.name in scheme.float_nodes:
             entry, reasons[name] = LayerPlan(FLOAT, FLOAT), "it matches --keep-float"
         _check(layer, entry, scheme)
-        weights = entry.weight_bits or weight_bits or 8
+        weights = entry.weight_bits or weight_bits or scheme.target.weights.bits
         if entry.weight_bits is None and weight_bits is None:
             open_weights.add(name)
         if entry.input_bits is None and weights != FLOAT:
@@ -61,7 +61,7 @@ def complete_plan(
                 open_arithmetic.add(name)
         elif not entry.integer:
             reasons.setdefault(name, layer.weight_only or "the plan says so")
-        default = 8 if name in first else activation_bits or 8
+        default = (None if name in first else activation_bits) or scheme.target.activations.bits
         inputs = FLOAT if name in reasons else entry.input_bits or default
         plan[name] = LayerPlan(weights, inputs, entry.rounding)
         if not (entry.input_bits or activation_bits or name in first or name in reasons):
@@ -84,7 +84,7 @@ def arithmetic_choice(
 
 
 def first_layers(graph: gs.Graph) -> set[str]:
-    """The layers that read the model's own inputs, which stay at 8 bits."""
+    """The layers that read the model's own inputs, which keep the target's full bit width."""
     computed: set[str] = set()
     first = set()
     for node in graph.nodes:
@@ -138,7 +138,7 @@ def _check_all_integer(graph: gs.Graph, scheme: Scheme) -> None:
     layers, outermost = find_layers(graph), {node.name for node in graph.nodes}
     for node in all_nodes(graph):
         if layer := layers.get(node.name):
-            reason = None if layer.op == "Gather" else layer.weight_only
+            reason = None if op_of(node).lookup else layer.weight_only
         else:
             fine = not op_of(node).product or (node.op == "MatMul" and node.name in outermost)
             reason = None if fine else "it has no constant weights and no integer kernel"

@@ -13,38 +13,57 @@ from onnxq.graph.interface import Array
 from onnxq.graph.layers import find_layers
 from onnxq.job import Job
 from onnxq.plan.defaults import arithmetic_choice
-from onnxq.plan.judge import Attempt, Build, Damage, Selection, attempt, blame, grid_damage, select
+from onnxq.plan.judge import (
+    Attempt,
+    Build,
+    QuantizerNoise,
+    Selection,
+    attempt,
+    attribute_noise,
+    layer_shares,
+    select,
+)
 from onnxq.plan.losses import rounding_losses
 from onnxq.runtime.session import RuntimeFailure
-from onnxq.spec.plan import Choices, widths_used
+from onnxq.spec.plan import Choices, has_narrow_weights
 from onnxq.verify.output_error import AIM_DB
 
-_PLENTY_DB = 28.0
-_MARGIN_DB = 1.0
-_LUCK_DB = 8.0
-_ROUNDS = 3
-_LONGEST_STRIDE_DB = 30.0  # estimates are linear, and say little of a larger change
-# The dB that a doubling of the time must buy: short of the aim, and past it.
-_NEEDY_RATE, _CONTENT_RATE = 6.0, 120.0
-_LEAST_GAIN_DB, _LEAST_CONTENT_GAIN_DB = 0.5, 1.5
-# What 8-bit weights are taken to leave, until a second build shows it: 33 dB, or 15% of the noise.
-_WEIGHT_NOISE, _WEIGHT_SHARE = 5e-4, 0.15
-_MISLED_BY, _GRID_SHARE = 4.0, 0.3
-_NOTABLE_SHARE = 0.1  # of the noise, for a remedy to be worth a build
-_PRICES = np.geomspace(1e-3, 1e4, 43)  # of all the noise, in units of the float model's time
 
+@dataclass(frozen=True)
+class FallbackTuning:
+    ample_db: float = 28.0  # past this, no speed is traded for accuracy
+    margin_db: float = 1.0  # asked for on top of what is missing
+    luck_db: float = 8.0  # by how much a single sample can flatter a model
+    rounds: int = 3  # of trading speed for accuracy, once nothing is missed
+    longest_stride_db: float = 30.0  # estimates are linear, and say little of a larger change
+    # The dB that a doubling of the time must buy, and the least gain that is worth a build.
+    short_of_aim: tuple[float, float] = (6.0, 0.5)
+    past_aim: tuple[float, float] = (120.0, 1.5)
+    # What 8-bit weights are taken to leave, until a build shows it: 33 dB, or 15% of the noise.
+    weight_noise: float = 5e-4
+    weight_share: float = 0.15
+    worse_than_nearest: float = 4.0  # times the error, at which a layer's fit is given up
+    activation_share: float = 0.3  # of the allowed noise, where weights go to float in any case
+    notable_share: float = 0.1  # of the noise, for a remedy to be worth a build
+
+
+TUNING = FallbackTuning()
+_PRICES = np.geomspace(1e-3, 1e4, 43)  # of all the noise, in units of the float model's time
 
 Attempter = Callable[[Choices], Attempt]
 
 
 def default_strategy(job: Job, build: Build) -> Selection:
+    """The default plan, with as little float as the aim and the limits need."""
     return select(job, with_fallback(job, job.choices, partial(attempt, job, build)))
 
 
 @dataclass(frozen=True)
-class _Option:
+class _Split:
+    """Of the layers, between integer and float arithmetic."""
+
     floated: frozenset[str]
-    share: float  # of the grids' noise, that is left
+    share: float  # of the activations' noise, that is left
     speedup: float
 
 
@@ -54,22 +73,21 @@ def with_fallback(job: Job, choices: Choices, try_plan: Attempter) -> Attempt:
     best = first
     for done in count():
         # The margin grows, so that estimates that fall short cost few builds.
-        gap = min(
-            best.shortfall_db + _MARGIN_DB * 2 ** min(max(done - 1, 0), 8), _LONGEST_STRIDE_DB
-        )
+        margin = TUNING.margin_db * 2 ** min(max(done - 1, 0), 8)
+        gap = min(best.shortfall_db + margin, TUNING.longest_stride_db)
         if not best.misses or (better := _remedied(job, best, gap, samples)) is None:
             break
         best = try_plan(better)
     # With narrow weights the noise is what the user asked for, and arithmetic does little about it.
-    narrow = any(widths_used(entry.weight_bits) - {8} for entry in first.choices.plan.values())
+    narrow = has_narrow_weights(first.choices.plan, job.scheme.target)
     # A few samples can flatter a model, by about this much.
-    aim = AIM_DB + max(_LUCK_DB / np.sqrt(samples.count) - 1, 0)
-    # Without gradients at hand, looking for a bargain would cost more than the fit did.
+    aim = AIM_DB + max(TUNING.luck_db / np.sqrt(samples.count) - 1, 0)
+    # Without gradients at hand, looking for cheap accuracy would cost more than the fit did.
     costly = not job.thorough or bool(best.model.fisher.blocked) or best is not first
-    content = best.weakest.error_db >= (aim if costly else _PLENTY_DB)
-    if best.misses or narrow or content or not best.choices.movable:
+    ample = best.weakest.error_db >= (aim if costly else TUNING.ample_db)
+    if best.misses or narrow or ample or not best.choices.movable:
         return best
-    return _bargains(job, best, try_plan, aim)
+    return _cheap_accuracy(job, best, try_plan, aim)
 
 
 def _first_attempt(choices: Choices, try_plan: Attempter) -> Attempt:
@@ -91,41 +109,41 @@ def _remedied(job: Job, last: Attempt, gap_db: float, samples: Samples) -> Choic
     Plain rounding costs nothing, float arithmetic costs time, and float weights cost bytes too.
     """
     choices, movable = last.choices, last.choices.movable
-    damage = grid_damage(job, last.model) if movable else []
+    noises = attribute_noise(job, last.model) if movable else []
     losses = rounding_losses(job, last.model, samples)
-    of_grids = sum(qparams.noise for qparams in damage)
+    of_activations = sum(entry.noise for entry in noises)
     # A fit also makes up for earlier layers. That is no error, and plain rounding bounds the rest.
     noise = {name: float(pair.min()) for name, pair in losses.items()}
-    # The fit minimizes a layer's absolute error. Before a logarithm, that ruins its small values.
+    # The fit minimizes a layer's absolute error. Before a logarithm, that spoils its small values.
     as_fitted = sum(fitted for fitted, _ in losses.values())
-    misled = [
+    misfitted = [
         name
         for name, (fitted, nearest) in losses.items()
-        if fitted > max(_MISLED_BY * nearest, _NOTABLE_SHARE * as_fitted)
+        if fitted > max(TUNING.worse_than_nearest * nearest, TUNING.notable_share * as_fitted)
     ]
-    excess = sum(float(np.ptp(losses[name])) for name in misled)
-    if excess < max(as_fitted / 2, of_grids):
-        misled, excess = [], 0.0
-    total = of_grids + sum(noise.values()) + excess
+    excess = sum(float(np.ptp(losses[name])) for name in misfitted)
+    if excess < max(as_fitted / 2, of_activations):
+        misfitted, excess = [], 0.0
+    total = of_activations + sum(noise.values()) + excess
     allowed = total * 10 ** (-gap_db / 10)
-    # Where weights must go to float in any case, the grids keep a share of what is allowed.
+    # Where weights must go to float in any case, the activations keep a share of what is allowed.
     room = allowed - sum(noise.values())
-    room = room if room > _NOTABLE_SHARE * allowed else _GRID_SHARE * allowed
-    choices = choices.with_nearest(misled)
+    room = room if room > TUNING.notable_share * allowed else TUNING.activation_share * allowed
+    choices = choices.with_nearest(misfitted)
     free = {
         name: loss
         for name, loss in noise.items()
         if name in choices.open_weights and (name in movable or not choices.plan[name].integer)
     }
-    if movable and (of_grids > room or not any(free.values())):
-        options = _options(job, choices, movable, damage)
-        enough = (o for o in options if o.floated and o.share * of_grids <= room)
-        floated = next(enough).floated if of_grids > room else frozenset(movable)
-        return choices.with_float(_reasons(floated, damage))
-    if misled or not free:
-        return choices if misled else None
+    if movable and (of_activations > room or not any(free.values())):
+        splits = _splits(job, choices, movable, noises)
+        enough = (o for o in splits if o.floated and o.share * of_activations <= room)
+        floated = next(enough).floated if of_activations > room else frozenset(movable)
+        return choices.with_float(_reasons(floated, noises))
+    if misfitted or not free:
+        return choices if misfitted else None
     kept = sum(noise.values()) - sum(free.values())
-    names = _fewest(job, free, allowed - kept - of_grids)
+    names = _fewest(job, free, allowed - kept - of_activations)
     reasons = {
         name: f"rounding its weights made {free[name] / total:.0%} of the error, so they stay float"
         if free[name] >= 0.01 * total > 0
@@ -150,70 +168,65 @@ def _fewest(job: Job, noise: Mapping[str, float], allowed: float) -> list[str]:
     return min(picks, key=lambda names: (len(names), sum(sizes[name] for name in names)))
 
 
-def _bargains(job: Job, first: Attempt, try_plan: Attempter, aim: float) -> Attempt:
-    damage = grid_damage(job, first.model)
-    options = _options(job, first.choices, first.choices.movable, damage)
-    current, best = options[0], first
-    grid_share = 1 - min(_WEIGHT_SHARE, _WEIGHT_NOISE / max(first.weakest.noise, 1e-30))
-    for _ in range(_ROUNDS):
-        later = [option for option in options if option.floated > current.floated]
-        left = 1 - grid_share + grid_share * np.array([current.share, *(o.share for o in later)])
+def _cheap_accuracy(job: Job, first: Attempt, try_plan: Attempter, aim: float) -> Attempt:
+    noises = attribute_noise(job, first.model)
+    splits = _splits(job, first.choices, first.choices.movable, noises)
+    current, best = splits[0], first
+    of_weights = TUNING.weight_noise / max(first.weakest.noise, 1e-30)
+    share = 1 - min(TUNING.weight_share, of_weights)  # of the noise, that the activations make
+    for _ in range(TUNING.rounds):
+        later = [split for split in splits if split.floated > current.floated]
+        left = 1 - share + share * np.array([current.share, *(o.share for o in later)])
         gains = 10 * np.log10(left[0] / left[1:])
         if (chosen := _pick(later, gains, current, aim - best.weakest.error_db)) is None:
             break
-        tried = try_plan(first.choices.with_float(_reasons(chosen.floated, damage)))
+        tried = try_plan(first.choices.with_float(_reasons(chosen.floated, noises)))
         if tried.misses or tried.weakest.error >= best.weakest.error:
             break
         removed = 1 - tried.weakest.error / max(first.weakest.error, 1e-30)
-        grid_share = float(np.clip(removed / max(1 - chosen.share, 1e-3), 0.2, 0.9999))
+        share = float(np.clip(removed / max(1 - chosen.share, 1e-3), 0.2, 0.9999))
         current, best = chosen, tried
         if best.weakest.error_db >= aim:
             break
     return best
 
 
-def _pick(later: list[_Option], gains: Array, current: _Option, missing: float) -> _Option | None:
-    """The fastest option that should gain the `missing` decibels, or else the best bargain."""
+def _pick(later: list[_Split], gains: Array, current: _Split, missing: float) -> _Split | None:
+    """The fastest split that should gain the `missing` decibels, or else the best trade."""
     if not later:
         return None
     if missing > 0:
-        for option, gain in zip(later, gains, strict=True):
-            if gain >= missing + _MARGIN_DB and option.speedup >= 1:
-                return option
-    rate, least = (
-        (_NEEDY_RATE, _LEAST_GAIN_DB) if missing > 0 else (_CONTENT_RATE, _LEAST_CONTENT_GAIN_DB)
-    )
-    profits = gains - rate * np.log2([current.speedup / option.speedup for option in later])
+        for split, gain in zip(later, gains, strict=True):
+            if gain >= missing + TUNING.margin_db and split.speedup >= 1:
+                return split
+    rate, least = TUNING.short_of_aim if missing > 0 else TUNING.past_aim
+    profits = gains - rate * np.log2([current.speedup / split.speedup for split in later])
     index = int(np.argmax(profits))
     return later[index] if profits[index] > 0 and gains[index] >= least else None
 
 
-def _options(
-    job: Job, choices: Choices, movable: set[str], damage: Sequence[Damage]
-) -> list[_Option]:
+def _splits(
+    job: Job, choices: Choices, movable: set[str], noises: Sequence[QuantizerNoise]
+) -> list[_Split]:
     """The best splits as noise gets dearer: from the present one to none integer."""
     choice = arithmetic_choice(job.graph, job.shapes, job.scheme, choices)
-    total = sum(qparams.noise for qparams in damage) or 1.0
-    options: dict[frozenset[str], _Option] = {}
+    total = sum(entry.noise for entry in noises) or 1.0
+    splits: dict[frozenset[str], _Split] = {}
     for price in [0.0, *_PRICES]:
-        split = choice.best(
-            [(g.layers, price * choice.float_time * g.noise / total) for g in damage]
-        )
-        floated = frozenset(movable - split.integer) if price else frozenset()
+        cut = choice.best([(g.layers, price * choice.float_time * g.noise / total) for g in noises])
+        floated = frozenset(movable - cut.integer) if price else frozenset()
         left = sum(
-            qparams.noise
-            for qparams in damage
-            if not qparams.layers <= floated or not qparams.layers
+            entry.noise for entry in noises if not entry.layers <= floated or not entry.layers
         )
-        options.setdefault(floated, _Option(floated, left / total, split.speedup))
+        splits.setdefault(floated, _Split(floated, left / total, cut.speedup))
     # With every open layer in float, what noise is left is not theirs to remove.
-    last = options.pop(frozenset(movable), _Option(frozenset(movable), 0.0, 1.0))
-    options[last.floated] = replace(last, share=0.0)
-    return list(options.values())
+    last = splits.pop(frozenset(movable), _Split(frozenset(movable), 0.0, 1.0))
+    splits[last.floated] = replace(last, share=0.0)
+    return list(splits.values())
 
 
-def _reasons(floated: frozenset[str], damage: Sequence[Damage]) -> dict[str, str]:
-    shares = blame(damage)
+def _reasons(floated: frozenset[str], noises: Sequence[QuantizerNoise]) -> dict[str, str]:
+    shares = layer_shares(noises)
     return {
         name: f"rounding its activations made {shares[name]:.0%} of the error"
         if shares.get(name, 0) >= 0.01

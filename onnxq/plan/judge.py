@@ -10,12 +10,13 @@ import onnx_graphsurgeon as gs
 from onnxq.calibrate.sensitivity import gradient_fisher, measured_fisher
 from onnxq.fit import FittedModel, judged_tensors
 from onnxq.graph.edit import producer, variables
+from onnxq.graph.ops import Writes, op_of
 from onnxq.graph.outputs import pinned_tensors
 from onnxq.job import Job
 from onnxq.options.groups import LimitOptions
 from onnxq.plan.outcome import Outcome
 from onnxq.spec.model import QuantizedModel, Quantizer
-from onnxq.spec.plan import Choices, Plan, is_narrow, widths_used
+from onnxq.spec.plan import Choices, Plan, has_narrow_weights, is_narrow
 from onnxq.verify.compare import Comparison
 from onnxq.verify.fidelity import Fidelity
 from onnxq.verify.limits import Limits, Miss, aim_misses, sqnr_misses
@@ -109,19 +110,19 @@ def _written_failures(job: Job, plan: Plan, found: Fidelity) -> list[str]:
     """The same verdict on the file itself, beside the user's own model."""
     if pinned_tensors(job.graph) or _has_own_bar(job):
         return []
-    health = worst([part for output in found.outputs for part in output.parts])
-    misses = aim_misses(health, AIM_DB - TUNING.other_run_db) if _is_aimed(job) else []
-    return collapse_of(health, plan) + [miss.message for miss in misses]
+    weakest = worst([part for output in found.outputs for part in output.parts])
+    misses = aim_misses(weakest, AIM_DB - TUNING.other_run_db) if _is_aimed(job) else []
+    return collapse_of(weakest, plan) + [miss.message for miss in misses]
 
 
-def collapse_of(health: PartError, plan: Plan) -> list[str]:
+def collapse_of(weakest: PartError, plan: Plan) -> list[str]:
     if is_narrow(plan):
-        collapsed = health.error_db < TUNING.narrow_collapsed_db
+        collapsed = weakest.error_db < TUNING.narrow_collapsed_db
     else:
-        wiped_out = health.kl is None and health.sqnr_db < TUNING.wiped_out_db
-        collapsed = health.error_db < (AIM_DB / 2 if wiped_out else TUNING.collapsed_db)
-    collapsed |= (health.kl or 0) > TUNING.collapsed_kl
-    return [f"The model is ruined: {health.text}."] if collapsed else []
+        wiped_out = weakest.kl is None and weakest.sqnr_db < TUNING.wiped_out_db
+        collapsed = weakest.error_db < (AIM_DB / 2 if wiped_out else TUNING.collapsed_db)
+    collapsed |= (weakest.kl or 0) > TUNING.collapsed_kl
+    return [f"The accuracy has collapsed: {weakest.text}."] if collapsed else []
 
 
 def _is_aimed(job: Job) -> bool:
@@ -142,20 +143,20 @@ def _limits(job: Job) -> Limits:
 
 
 def _diagnosis(job: Job, final: Attempt) -> str:
-    built, entries = final.model, final.choices.plan.values()
-    if any(widths_used(entry.weight_bits) - {8} for entry in entries):
+    model = final.model
+    if has_narrow_weights(final.choices.plan, job.scheme.target):
         return "Give more bits. `onnxq sensitivity` shows which layers need them."
-    damage = grid_damage(job, built)
+    noises = attribute_noise(job, model)
     ends = {
-        built.placement.held(t.name)
-        for t in built.lowered.graph.inputs + built.lowered.graph.outputs
+        model.placement.held(t.name)
+        for t in model.lowered.graph.inputs + model.lowered.graph.outputs
     }
-    noisiest = max(damage, key=lambda qparams: qparams.noise, default=None)
+    noisiest = max(noises, key=lambda entry: entry.noise, default=None)
     if job.scheme.quantize_outputs and noisiest and noisiest.quantizer in ends:
         option = "--integer-io" if job.scheme.integer_io else "--quantize-outputs"
         name = noisiest.quantizer.tensors[0].name
-        return f"Most error enters at the grid of {name!r}, which {option} asks for. Leave it out."
-    shares = blame(damage)
+        return f"Most error enters where {option} quantizes {name!r}. Leave that option out."
+    shares = layer_shares(noises)
     worst = [f"{name!r} ({share:.0%})" for name, share in list(shares.items())[:3] if share >= 0.01]
     remedy = "Give more bits or more typical samples, or leave layers in float with --keep-float."
     if not worst:
@@ -164,58 +165,59 @@ def _diagnosis(job: Job, final: Attempt) -> str:
 
 
 @dataclass(frozen=True)
-class Damage:
-    """The noise of one grid, which stays for as long as any of its layers is integer."""
+class QuantizerNoise:
+    """The noise of one activation quantizer. It stays while any of its layers is integer."""
 
     quantizer: Quantizer
     layers: frozenset[str]
     noise: float
 
 
-def grid_damage(job: Job, built: FittedModel) -> list[Damage]:
-    graph, gains = built.lowered.graph, built.fisher
-    judged = judged_tensors(graph, built.placement)
+def attribute_noise(job: Job, model: FittedModel) -> list[QuantizerNoise]:
+    graph, fisher = model.lowered.graph, model.fisher
+    judged = judged_tensors(graph, model.placement)
     if not job.thorough:  # its errors are not weighted yet
-        gains = gradient_fisher(graph, list(judged.values()), job.samples)
-    blocked = {at.name: at for at in judged.values() if at.name in gains.blocked}
+        fisher = gradient_fisher(graph, list(judged.values()), job.samples)
+    blocked = {at.name: at for at in judged.values() if at.name in fisher.blocked}
     missing = measured_fisher(graph, list(blocked.values()), job.samples)
     found = []
-    for quantizer, owners in _owners(built).items():
+    for quantizer, owners in _owners(model).items():
         names = [judged[tensor.name].name for tensor in variables(quantizer.tensors)]
-        known = [1.0 if job.thorough else gains.of[n].mean() for n in names if n in gains.of]
-        gain = max([*known, *(missing.get(name, 0.0) for name in names)], default=0.0)
-        found.append(Damage(quantizer, frozenset(owners), float(gain * built.errors[quantizer])))
+        known = [1.0 if job.thorough else fisher.of[n].mean() for n in names if n in fisher.of]
+        weight = max([*known, *(missing.get(name, 0.0) for name in names)], default=0.0)
+        noise = float(weight * model.errors[quantizer])
+        found.append(QuantizerNoise(quantizer, frozenset(owners), noise))
     return found
 
 
-def _owners(built: FittedModel) -> dict[Quantizer, set[str]]:
-    """The layers that read each grid or must write it. Failing those, the ones before it."""
-    graph, placement, integer = built.lowered.graph, built.placement, built.lowered.input_specs
+def _owners(model: FittedModel) -> dict[Quantizer, set[str]]:
+    """The layers that read each quantizer or must write it. Failing those, the ones before it."""
+    graph, placement, integer = model.lowered.graph, model.placement, model.lowered.input_specs
     owners: dict[Quantizer, set[str]] = defaultdict(set)
     for node in graph.nodes:
         if node.name in integer:
             owners[placement.reads[node.name][0]].add(node.name)
-            if node.op == "Conv":
+            if op_of(node).writes is Writes.QUANTIZED:
                 owners[placement.quantized[node.outputs[0].name]].add(node.name)
     for quantizer in placement.quantizers:
         if quantizer not in owners:
-            owners[quantizer] = set(_layer_before(quantizer.tensors[0], built))
+            owners[quantizer] = set(_layer_before(quantizer.tensors[0], model))
     return owners
 
 
-def _layer_before(tensor: gs.Tensor, built: FittedModel) -> Iterator[str]:
+def _layer_before(tensor: gs.Tensor, model: FittedModel) -> Iterator[str]:
     while (node := producer(tensor)) is not None and variables(node.inputs):
-        if node.name in built.lowered.input_specs:
+        if node.name in model.lowered.input_specs:
             yield node.name
             return
         inputs = variables(node.inputs)
-        tensor = next((t for t in inputs if t.name in built.placement.quantized), inputs[0])
+        tensor = next((t for t in inputs if t.name in model.placement.quantized), inputs[0])
 
 
-def blame(damage: Sequence[Damage]) -> dict[str, float]:
-    """Each layer's share of the grids' noise, largest first."""
-    total, shares = sum(qparams.noise for qparams in damage) or 1.0, dict[str, float]()
-    for qparams in damage:
-        for name in sorted(qparams.layers):
-            shares[name] = shares.get(name, 0.0) + qparams.noise / total / len(qparams.layers)
+def layer_shares(noises: Sequence[QuantizerNoise]) -> dict[str, float]:
+    """Each layer's share of the activations' noise, largest first."""
+    total, shares = sum(entry.noise for entry in noises) or 1.0, dict[str, float]()
+    for entry in noises:
+        for name in sorted(entry.layers):
+            shares[name] = shares.get(name, 0.0) + entry.noise / total / len(entry.layers)
     return dict(sorted(shares.items(), key=lambda item: -item[1]))

@@ -34,11 +34,11 @@ class _Measured:
     drop: Drop
 
 
-class _Judge:
+class _Trials:
     """Builds plans, adds the drop to the limits that they may miss, and keeps a record."""
 
     def __init__(self, job: Job, options: QuantizeOptions, try_plan: Attempter) -> None:
-        self._conversion, self._try_plan, self._metric = job, try_plan, options.metric
+        self._job, self._try_plan, self._metric = job, try_plan, options.metric
         original = job.original
         data = open_samples(options.eval, options, [original.proto], runnable=original)
         self._evaluation = Evaluation(job.source, data, job.specs, options.metric)
@@ -50,7 +50,7 @@ class _Judge:
 
     def attempt(self, choices: Choices) -> Attempt:
         tried = self._try_plan(choices)
-        with self._conversion.trial(tried.model) as written:
+        with self._job.trial(tried.model) as written:
             fidelity, drop = self._measure(written, self._evaluation)
         self.record.append(_Measured(choices.plan, written.bytes, fidelity, drop))
         faults = fidelity.faults
@@ -78,21 +78,21 @@ class _Judge:
 
 def smallest_within(job: Job, build: Build, options: QuantizeOptions) -> Selection:
     """The strategy for --max-drop."""
-    judge, start = _Judge(job, options, partial(attempt, job, build)), job.choices
+    trials, start = _Trials(job, options, partial(attempt, job, build)), job.choices
     budget = budget_for(job, options)
     widest = replace(start, plan=extreme_plan(start, budget, widest=True))
     if options.bit_choices:  # float is not among them
         widest = replace(widest, open_weights=frozenset())
-    best = with_fallback(job, widest, judge.attempt)
+    best = with_fallback(job, widest, trials.attempt)
     losses = losses_for(job, budget, mixed=options.bit_choices is None)
     allocation = Allocation(start, budget, losses)
     floated = any(best.choices.plan[name].weight_bits == FLOAT for name in start.open_weights)
     if not best.misses and not floated:
         # The arithmetic that the widest model needed stays.
         opened = replace(best.choices, open_weights=start.open_weights)
-        best = _bisect(job, replace(allocation, choices=opened), judge, best)
+        best = _bisect(job, replace(allocation, choices=opened), trials, best)
 
-    final = judge.measured(best.choices.plan)
+    final = trials.measured(best.choices.plan)
     assert final is not None
     curve = tuple(
         replace(
@@ -100,11 +100,11 @@ def smallest_within(job: Job, build: Build, options: QuantizeOptions) -> Selecti
             drop=measured.drop.points,
             chosen=measured is final,
         )
-        for measured in sorted(judge.record, key=lambda measured: measured.size)
+        for measured in sorted(trials.record, key=lambda measured: measured.size)
     )
     outcome = Outcome(
         "max_drop",
-        judge.limit,
+        trials.limit,
         final.drop.points,
         losses.blocked,
         curve,
@@ -116,7 +116,7 @@ def smallest_within(job: Job, build: Build, options: QuantizeOptions) -> Selecti
     return replace(selection, notes=[*notes, *selection.notes])
 
 
-def _bisect(job: Job, start: Allocation, judge: _Judge, best: Attempt) -> Attempt:
+def _bisect(job: Job, start: Allocation, trials: _Trials, best: Attempt) -> Attempt:
     """Each size gets the allocator's plan for it."""
     layers, budget = find_layers(job.graph), start.budget
     least = budget.spent(extreme_plan(start.choices, budget, widest=False))
@@ -128,7 +128,7 @@ def _bisect(job: Job, start: Allocation, judge: _Judge, best: Attempt) -> Attemp
         choices = allocate(layers, start.choices, replace(budget, limit=size), start.losses)
         if choices.plan == best.choices.plan:
             passing = budget.spent(choices.plan)
-        elif judge.measured(choices.plan) or (tried := judge.attempt(choices)).misses:
+        elif trials.measured(choices.plan) or (tried := trials.attempt(choices)).misses:
             failing = size
         else:
             best, passing = tried, budget.spent(choices.plan)

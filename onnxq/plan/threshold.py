@@ -9,10 +9,11 @@ from onnxq.graph.interface import Array
 from onnxq.graph.layers import Layer
 from onnxq.spec import FLOAT_WIDTH
 from onnxq.spec.plan import FLOAT, LayerPlan, PerWeight, Plan, WeightBits, bits_per_weight
+from onnxq.spec.targets import Scheme
 
-Widths = tuple[int, int]  # the fewest and the most bits; more than 8 stands for float
+Widths = tuple[int, int]  # the fewest and the most bits; FLOAT_WIDTH stands for float
 
-DEFAULT_BITS = 8  # what a layer gets where no plan names it
+DEFAULT_BITS = Scheme().target.weights.bits  # what a layer gets where no plan names it
 
 
 @dataclass(frozen=True)

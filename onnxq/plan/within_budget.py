@@ -1,4 +1,4 @@
-"""From a conversion and the options of a budget to the best widths within it."""
+"""The strategy for a budget of bits, bytes or bit operations: the best widths within it."""
 
 import math
 from collections.abc import Callable
@@ -37,7 +37,6 @@ Made = TypeVar("Made")
 
 
 def best_within(job: Job, build: Build, options: BudgetOptions) -> Selection:
-    """The strategy for a budget of bits, bytes or bit operations."""
     # The widths are closed, so a fallback changes only arithmetic, and that only moves the size.
     first = allocate_bits(job, options, mixed=options.bit_choices is None)
     make = partial(with_fallback, job, try_plan=partial(attempt, job, build))
@@ -150,8 +149,8 @@ def _aim(job: Job, budget: Budget) -> int:
     return int(budget.limit * (1 - _SIZE_MARGIN)) if tight else budget.limit
 
 
-def written_size(job: Job, quantization: QuantizedModel) -> int:
-    with job.trial(quantization) as written:
+def written_size(job: Job, model: QuantizedModel) -> int:
+    with job.trial(model) as written:
         return written.bytes
 
 
@@ -226,7 +225,7 @@ def _widths(
     check_widths("--bit-choices asks for", wanted, allowed, job.scheme)
     free = choices.open_weights if side == "weight_bits" else choices.open_inputs
     for name, entry in choices.plan.items():
-        given = widths_used(getattr(entry, side)) - {8}  # the model's own inputs stay at 8
+        given = widths_used(getattr(entry, side)) - {max(allowed)}  # as the model's inputs have
         if name not in free and (extra := sorted(given - wanted)):
             raise InputError(
                 f"The plan gives {name!r} {extra[0]} bits, which --bit-choices leaves out. "

@@ -76,6 +76,10 @@ def is_narrow(plan: Plan) -> bool:
     return any(QuantSpec(width).narrow for bits in sides for width in widths_used(bits))
 
 
+def has_narrow_weights(plan: Plan, target: Target) -> bool:
+    return any(widths_used(entry.weight_bits) - {target.weights.bits} for entry in plan.values())
+
+
 def widths_used(bits: WeightBits | None) -> set[int]:
     if isinstance(bits, PerWeight):
         return {bits.high, bits.low}

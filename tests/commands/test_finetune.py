@@ -200,11 +200,11 @@ def test_the_command_shows_its_loss(tmp_path, capsys, monkeypatch):
     assert json.loads(capsys.readouterr().out)["steps"] == 6
 
 
-def test_a_ruined_model_is_refused_unless_labels_are_the_aim(tmp_path, monkeypatch):
+def test_a_collapsed_model_is_refused_unless_labels_are_the_aim(tmp_path, monkeypatch):
     # No 8-bit model reaches this.
     monkeypatch.setattr(judge, "TUNING", judge.VerdictTuning(collapsed_db=150))
     path, options = tmp_path / "out.onnx", {"epochs": 1, "effort": "fast"}
-    with pytest.raises(onnxq.AccuracyError, match="ruined"):
+    with pytest.raises(onnxq.AccuracyError, match="collapsed"):
         onnxq.finetune(classifier(), unlabelled(32), path, **options)
     assert not path.exists()
     assert not onnxq.finetune(classifier(), unlabelled(32), path, force=True, **options).passed

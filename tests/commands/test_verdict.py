@@ -84,7 +84,7 @@ def test_a_column_in_small_units_keeps_small_weights(options):
 
 
 def test_one_output_scale_that_wipes_out_a_channel_is_refused():
-    with pytest.raises(onnxq.AccuracyError, match=r"ruined: channel [2-7] of the output 'y'"):
+    with pytest.raises(onnxq.AccuracyError, match=r"collapsed: channel [2-7] of the output 'y'"):
         onnxq.quantize(convolutions([500, 500, *[0.1] * 6]), MAPS, quantize_outputs=True)
 
 
@@ -120,7 +120,7 @@ def test_a_limit_of_the_users_takes_the_place_of_the_aim():
 
 @pytest.mark.parametrize("options", [{"weight_bits": 4}, {"average_bits": 5}, {"weight_bits": 8}])
 def test_a_collapse_at_the_users_widths_is_refused(options, tmp_path):
-    with pytest.raises(onnxq.AccuracyError, match="ruined"):
+    with pytest.raises(onnxq.AccuracyError, match="collapsed"):
         onnxq.quantize(cancelling(0.005), ROWS, tmp_path / "q.onnx", **options)
     assert not list(tmp_path.iterdir())
 

@@ -51,11 +51,11 @@ def test_a_small_part_of_an_output_is_watched_beside_a_large_one():
     assert "part 2 of 2" in result.weakest_part.part
 
 
-def test_a_ruined_model_is_not_written_unless_forced_and_the_users_plan_holds(tmp_path):
+def test_a_collapsed_model_is_not_written_unless_forced_and_the_users_plan_holds(tmp_path):
     model, plan, out = fragile(3000), tmp_path / "plan.json", tmp_path / "q.onnx"
     plan.write_text(json.dumps({"version": 1, "layers": {"weak": {"input_bits": 8}}}))
     data = normal(32, 32, 8, 8)
-    with pytest.raises(onnxq.AccuracyError, match=r"ruined.*enters at 'weak'"):
+    with pytest.raises(onnxq.AccuracyError, match=r"collapsed.*enters at 'weak'"):
         onnxq.quantize(model, data, out, plan=plan)
     assert [file.name for file in tmp_path.iterdir()] == ["plan.json"]
     forced = onnxq.quantize(model, data, out, plan=plan, force=True)
@@ -89,7 +89,7 @@ def test_features_of_very_different_sizes_are_evened_out_or_named():
     data = normal(256, 96) * sizes
     for options in ({}, {"all_integer": True}):
         assert onnxq.quantize(model, data, **options).sqnr_db > 25
-    with pytest.raises(onnxq.AccuracyError, match="grid of 'x', which --integer-io asks for"):
+    with pytest.raises(onnxq.AccuracyError, match="--integer-io quantizes 'x'"):
         onnxq.quantize(model, data, integer_io=True)
 
 
@@ -100,7 +100,7 @@ def test_random_draws_excuse_no_error():
         w=weight(96, 96),
         pitch=50.0,
     )
-    with pytest.raises(onnxq.AccuracyError, match="ruined"):
+    with pytest.raises(onnxq.AccuracyError, match="collapsed"):
         onnxq.quantize(model, normal(256, 96), all_integer=True)
     assert onnxq.quantize(model, normal(256, 96)).weakest_part.error_db > 20
 
