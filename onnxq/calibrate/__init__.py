@@ -1,4 +1,8 @@
-"""The calibrate stage: the float model's statistics on the user's samples."""
+"""The calibrate stage: the float model's statistics on the user's samples.
+
+`calibrate` draws the samples, and collects what no plan changes. What depends on the lowered graph
+is collected on demand by `statistics.observe`, and kept between plans.
+"""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -8,7 +12,6 @@ from pathlib import Path
 import onnx
 import onnx_graphsurgeon as gs
 
-from onnxq.backends.onnx import write_onnx as write_onnx
 from onnxq.calibrate.samples import (
     Samples,
     choose_batch_size,
@@ -17,64 +20,17 @@ from onnxq.calibrate.samples import (
     float_shapes,
     in_runnable_batches,
 )
-from onnxq.calibrate.sensitivity import Fisher as Fisher
 from onnxq.calibrate.specs import check_kinds
 from onnxq.calibrate.statistics import collect_statistics
+from onnxq.calibrate.tuning import TUNING
 from onnxq.data import Dataset, DataSource, Preprocess, is_preprocessed, open_data
-from onnxq.errors import InputError as InputError
-from onnxq.errors import nearest as nearest
-from onnxq.graph.edit import all_nodes as all_nodes
 from onnxq.graph.interface import Feed, Shapes, input_specs
-from onnxq.graph.layers import Layer as Layer
-from onnxq.graph.layers import all_layers_of as all_layers_of
-from onnxq.graph.layers import find_layers as find_layers
-from onnxq.graph.outputs import pinned_tensors as pinned_tensors
 from onnxq.graph.pinning import narrowed
-from onnxq.graph.pinning import pin_inputs as pin_inputs
-from onnxq.graph.pinning import pin_outputs as pin_outputs
 from onnxq.graph.program import Program
-from onnxq.graph.program import model_nodes as model_nodes
-from onnxq.graph.read import ModelSource as ModelSource
-from onnxq.graph.read import model_files as model_files
-from onnxq.graph.read import read_model as read_model
-from onnxq.numerics.qparams import ScaleForm as ScaleForm
-from onnxq.options.base import flag_name as flag_name
 from onnxq.options.commands import TrainingOptions
-from onnxq.options.groups import (
-    IMAGE_OPTIONS,
-    SAMPLES,
-    ConversionOptions,
-    DataOptions,
-)
-from onnxq.options.groups import SchemeOptions as SchemeOptions
-from onnxq.prepare import load_standard as load_standard
-from onnxq.prepare import prepare as prepare
-from onnxq.prepare import run_passes as run_passes
+from onnxq.options.groups import IMAGE_OPTIONS, SAMPLES, ConversionOptions, DataOptions
 from onnxq.progress import announce
-from onnxq.spec.model import Lowered as Lowered
-from onnxq.spec.model import Placement as Placement
-from onnxq.spec.model import QuantizedModel as QuantizedModel
-from onnxq.spec.model import Quantizer as Quantizer
-from onnxq.spec.plan import FLOAT as FLOAT
-from onnxq.spec.plan import LayerPlan as LayerPlan
-from onnxq.spec.plan import Plan as Plan
-from onnxq.spec.plan import widths_used as widths_used
-from onnxq.spec.plan_file import load_plan as load_plan
-from onnxq.spec.plan_file import masks_path as masks_path
 from onnxq.spec.statistics import Statistics
-from onnxq.spec.targets import Scheme as Scheme
-from onnxq.spec.targets import find_target as find_target
-
-
-@dataclass(frozen=True)
-class SamplingTuning:
-    fast: int = 32  # samples under --effort fast
-    # A model that computes few values per sample gets few patches from each, and can afford more.
-    small_model_values: int = 2**19
-    small_model_samples: int = 1024
-
-
-TUNING = SamplingTuning()
 
 
 @dataclass(frozen=True)
@@ -120,7 +76,9 @@ def calibrate(
     data = data if training else data.take(most)
     data.check_varies()
     seen, held_out = data.hold_out(options.seed)
-    drawn = seen.take(count or (min(most, TUNING.fast) if options.effort == "fast" else most))
+    drawn = seen.take(
+        count or (min(most, TUNING.fast_samples) if options.effort == "fast" else most)
+    )
     batch_size = batch_size or choose_batch_size(graph, shapes, drawn)
     read = partial(Samples.read, graph, shapes, batch_size=batch_size, seed=options.seed)
     samples = read(drawn, kinds=options.output_kind)

@@ -28,12 +28,10 @@ class Watched:
     def kind(self) -> OutputKind:
         return self.spec.kind
 
-    def noise(self, batch: int, got: Array) -> float:
+    def noise(self, batch: int, error: Array) -> float:
         """The mean square of a probe along the error. Other shapes cannot be compared."""
-        expected = self.values[batch]
-        if got.shape != expected.shape:
+        if error.shape != self.values[batch].shape:
             return 0.0
-        error = expected - np.nan_to_num(got, posinf=0, neginf=0)
         return float(np.square(error * self._weights(batch), dtype=np.float64).sum())
 
     def probe(self, batch: int, rng: np.random.Generator) -> Array:
@@ -108,7 +106,7 @@ def watch_outputs(graph: gs.Graph, samples: Samples) -> dict[str, Watched]:
 def _softened(values: Array, kind: OutputKind) -> Array:
     """Logits with the top one no further than 1 ahead, as if every sample were a close call.
 
-    Otherwise the few samples that the model is unsure of would decide all gains.
+    Otherwise the few samples that the model is unsure of would decide every sensitivity.
     """
     if kind is not OutputKind.LOGITS or values.shape[-1] < 2:
         return values

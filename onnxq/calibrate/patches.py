@@ -4,29 +4,95 @@ import math
 
 import numpy as np
 
+from onnxq.calibrate.samples import Column, MemoryLimit, Samples
+from onnxq.calibrate.stream import over_batches
+from onnxq.calibrate.tuning import TUNING
 from onnxq.graph.interface import Array
 from onnxq.graph.layers import Layer
 from onnxq.graph.windows import layer_windows, output_sizes
+from onnxq.numerics.gptq import LayerSamples
+from onnxq.numerics.qparams import QParams
 
-_PATCH_VALUES = 48 * 2**20
+_LARGEST_VALUE = 1e15  # whose squares can still be summed in float32
+_OUTPUT_BYTES = 80 * 2**20  # in memory; the rest goes to disk
 
 
-def patches_wanted(layer: Layer, correcting: bool) -> int:
-    """Enough to estimate the columns' covariance, or only their means."""
-    least = 2048 if layer.depthwise else 4096
-    wanted = min(max(16 * layer.columns, least), 12288) if correcting else 1024
-    return max(min(wanted, _PATCH_VALUES // (layer.groups * layer.columns)), 256)
+class LayerOutputs:
+    """The layers' float outputs at sampled positions, by layer and batch."""
+
+    def __init__(self) -> None:
+        self.shapes: dict[tuple[str, int], tuple[int, ...]] = {}
+        self.positions: dict[tuple[str, int], Array] = {}
+        self.values = Column(MemoryLimit(_OUTPUT_BYTES))
+
+    def add(self, layer: Layer, batch: int, output: Array, positions: Array) -> None:
+        key = layer.name, batch
+        self.shapes[key], self.positions[key] = output.shape, positions
+        self.values[key] = values_at(layer, output, positions)
+
+
+def gather_samples(
+    layer: Layer,
+    inputs: Column,
+    samples: Samples,
+    outputs: LayerOutputs | None = None,
+    held: QParams | None = None,
+    read: QParams | None = None,
+) -> LayerSamples | None:
+    """`inputs` holds floats, or values quantized with `held`. The layer rounds them with `read`."""
+    quota = patch_quota(layer, samples, correcting=True)
+
+    def gather(batch: int) -> tuple[Array, Array, bool]:
+        tensor = inputs[batch]
+        shape = output_shape(layer, tensor.shape)
+        aligned = outputs is not None and outputs.shapes[layer.name, batch] == shape
+        if outputs and aligned:
+            positions = outputs.positions[layer.name, batch]
+        else:
+            positions = draw_positions(layer, shape, quota, samples.rng(batch))
+        patches = patches_at(layer, tensor, positions, held.zero_point if held else 0)
+        count = max(position_count(layer, shape), 1)
+        sample = positions * samples.counts[batch] // count if len(shape) > 2 else positions
+        return patches, np.diff(sample, prepend=-1) > 0, aligned
+
+    patches, firsts, aligned = zip(*over_batches(gather, samples.batches), strict=True)
+    if not any(part.size for part in patches):
+        return None
+    values = np.ascontiguousarray(by_group(layer, np.concatenate(patches)))  # before they grow
+    del patches
+    values = held.dequantize(values) if held else values
+    values = read.dequantize(read.quantize(values)) if read and read != held else values
+    wanted = None
+    if outputs and all(aligned):
+        stacked = np.concatenate([outputs.values[layer.name, b] for b in range(samples.batches)])
+        wanted = by_group(layer, stacked[:, None])
+    for array in (values, wanted):  # NaN fails too
+        if array is not None and not -_LARGEST_VALUE < array.min() <= array.max() < _LARGEST_VALUE:
+            return None
+    return LayerSamples(values, wanted, np.flatnonzero(np.concatenate(firsts)))
+
+
+def patch_quota(layer: Layer, samples: Samples, correcting: bool) -> int:
+    """Patches per batch: enough to estimate the columns' covariance, or only their means."""
+    fewest, most = TUNING.patches
+    fewest = TUNING.depthwise_patches if layer.depthwise else fewest
+    wanted = min(max(TUNING.patches_per_column * layer.columns, fewest), most)
+    affordable = TUNING.patch_values // (layer.groups * layer.columns)
+    count = max(min(wanted if correcting else TUNING.mean_patches, affordable), 256)
+    return -(-count // samples.batches)
 
 
 def position_count(layer: Layer, output_shape: tuple[int, ...]) -> int:
     return math.prod(output_shape) // layer.channels
 
 
-def draw_positions(count: int, wanted: int, rng: np.random.Generator) -> Array:
+def draw_positions(
+    layer: Layer, output_shape: tuple[int, ...], wanted: int, rng: np.random.Generator
+) -> Array:
     """Sorted output positions, numbered over the batch and every axis but the channels."""
-    return (
-        np.arange(count) if count <= wanted else np.sort(rng.choice(count, wanted, replace=False))
-    )
+    if (count := position_count(layer, output_shape)) <= wanted:
+        return np.arange(count)
+    return np.sort(rng.choice(count, wanted, replace=False))
 
 
 def output_shape(layer: Layer, input_shape: tuple[int, ...]) -> tuple[int, ...]:

@@ -3,7 +3,7 @@
 import math
 import threading
 import weakref
-from collections.abc import Mapping
+from collections.abc import Hashable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -15,6 +15,7 @@ import onnx_graphsurgeon as gs
 
 from onnxq.autodiff import trace
 from onnxq.calibrate.specs import Kinds, output_specs
+from onnxq.calibrate.tuning import TUNING
 from onnxq.data import Dataset
 from onnxq.data.stored import Spool, Stored
 from onnxq.graph.builder import Builder, as_program, tensor_info, value_info
@@ -24,8 +25,13 @@ from onnxq.graph.outputs import pinned_tensors, watched_tensors
 from onnxq.graph.program import Program
 from onnxq.runtime.session import RuntimeFailure, Session
 
+_FEED_BYTES = 192 * 2**20  # in memory; the rest goes to disk
+_FEWEST_UNSQUEEZED, _LARGEST_BUILT_IN = 4, 256  # batch sizes that a model may silently need
 
-class Budget:
+
+class MemoryLimit:
+    """Bytes that several columns share."""
+
     def __init__(self, free_bytes: int) -> None:
         self._free, self._lock = free_bytes, threading.RLock()
 
@@ -40,30 +46,24 @@ class Budget:
 
 
 class Column:
-    """One tensor's value in each batch. Threads may use it at the same time."""
+    """Values by batch, in memory up to a limit and then on disk. Threads may share it."""
 
-    def __init__(self, budget: Budget) -> None:
-        self._budget, self._spool = budget, Spool()
-        self._values: dict[int, Any] = {}
+    def __init__(self, memory: MemoryLimit) -> None:
+        self._memory, self._spool = memory, Spool()
+        self._values: dict[Hashable, Any] = {}
 
-    def __setitem__(self, batch: int, value: Any) -> None:
+    def __setitem__(self, batch: Hashable, value: Any) -> None:
         if not isinstance(value, np.ndarray) or value.dtype.hasobject or not value.size:
             self._values[batch] = value
-        elif self._budget.take(value.nbytes):
-            weakref.finalize(self, self._budget.give_back, value.nbytes)
+        elif self._memory.take(value.nbytes):
+            weakref.finalize(self, self._memory.give_back, value.nbytes)
             self._values[batch] = value
         else:
             self._values[batch] = self._spool.add([value.tobytes()], value.shape, value.dtype)
 
-    def __getitem__(self, batch: int) -> Any:
+    def __getitem__(self, batch: Hashable) -> Any:
         value = self._values.get(batch)
         return value.whole() if isinstance(value, Stored) else value
-
-
-_FEED_BYTES = 192 * 2**20
-_VALUES_PER_BATCH = 32 * 2**20  # over all of the model's tensors
-_LARGEST_BATCH = 32
-_FEWEST_UNSQUEEZED, _LARGEST_BUILT_IN = 4, 256
 
 
 @dataclass(frozen=True)
@@ -77,6 +77,8 @@ class Samples:
     seed: int
     values: int = 0  # how many the model computes for one sample
     specs: Mapping[str, OutputSpec] = field(default_factory=dict)  # of the watched tensors
+    # What `observe` keeps between plans. A copy, as `first` makes, starts with none.
+    observations: dict[Hashable, Any] = field(default_factory=dict, init=False, compare=False)
 
     @classmethod
     def read(
@@ -90,12 +92,12 @@ class Samples:
         specs: Mapping[str, OutputSpec] | None = None,
     ) -> "Samples":
         """`specs` are those of other samples, so that all of a run's are judged alike."""
-        budget, inputs, counts = Budget(_FEED_BYTES), dict[str, Column](), []
+        memory, inputs, counts = MemoryLimit(_FEED_BYTES), dict[str, Column](), []
         pinned = [tensor.name for tensor in pinned_tensors(graph)]
         session = Session(as_program(graph, pinned)) if pinned else None
         for index, batch in enumerate(data.batches(batch_size)):
             for name, value in (batch.feed | (session.run(batch.feed) if session else {})).items():
-                inputs.setdefault(name, Column(budget))[index] = value
+                inputs.setdefault(name, Column(memory))[index] = value
             counts.append(batch.count)
         declared = [value_info(tensor) for tensor in graph.inputs]
         declared += [declare(name, inputs[name][0]) for name in pinned]
@@ -117,6 +119,11 @@ class Samples:
     @property
     def count(self) -> int:
         return sum(self.counts)
+
+    @property
+    def histogram_quota(self) -> int:
+        """How many of a tensor's values to sample from each batch."""
+        return max(TUNING.histogram_values // self.batches, 256)
 
     def feed(self, batch: int) -> Feed:
         values = {name: column[batch] for name, column in self.inputs.items()}
@@ -153,7 +160,7 @@ def float_shapes(graph: gs.Graph, feed: Feed) -> Shapes:
 
 def choose_batch_size(graph: gs.Graph, shapes: Shapes, data: Dataset) -> int:
     """From the model's size alone, so that a conversion is the same on every machine."""
-    size = min(_VALUES_PER_BATCH // max(computed_values(graph, shapes), 1), _LARGEST_BATCH)
+    size = min(TUNING.batch_values // max(computed_values(graph, shapes), 1), TUNING.largest_batch)
     return size if size > 1 and takes_batches(as_program(graph), data) else 1
 
 

@@ -1,10 +1,15 @@
-"""Gains: how much noise at a tensor reaches the outputs.
+"""Sensitivity: how much noise at an activation, or a change of weights, reaches the outputs.
 
-A tensor's gain, times its squared error summed over a batch, is the noise that it adds to the
-outputs, relative to their power. For a classifier it is twice the KL divergence.
+The outputs get a random probe, whose gradient g is taken at each tensor. A change d then costs the
+mean of (g·d)²: the noise that it adds to the outputs, relative to their power, which for a
+classifier is twice the KL divergence. For independent errors only the mean of g² counts, and that
+is the Fisher diagonal.
+
+A tensor is blocked where an op with no gradient rule lies between it and the outputs. The fallback
+is to change each blocked tensor in turn, run the model, and measure what the outputs do.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -13,96 +18,268 @@ import onnx_graphsurgeon as gs
 from onnxq.autodiff import Backprop
 from onnxq.calibrate.outputs import watch_outputs
 from onnxq.calibrate.samples import Samples
+from onnxq.calibrate.tuning import TUNING
 from onnxq.graph.builder import Builder, tensor_info
-from onnxq.graph.edit import producer, readers
+from onnxq.graph.edit import Editor, producer, readers
 from onnxq.graph.interface import Array
-from onnxq.graph.layers import find_layers, layers_of
+from onnxq.graph.layers import Layer, find_layers, layers_of
+from onnxq.numerics.ranges import Histogram
 from onnxq.progress import track
 from onnxq.runtime.session import Session
 
+Tensors = dict[str, Array]
+
+MEASURING = "Measuring each layer's error"
 _TINY = 1e-30
-_FEWEST_SAMPLES, _MOST_SAMPLES, _MOST_SHAPES = 3, 32, 3
-_GRADIENT_VALUES = 2**29
-_LARGEST_MODEL = 512 * 2**20  # the backward pass holds several copies of the weights at once
-_MEASURING_SAMPLES = 2  # each tensor with no gradient costs a run on them
-_MEASURING_LEVELS = 16  # steps per RMS in the rounding that is injected
+
+
+class Probed:
+    """The float model with a backward pass from its watched outputs to some tensors."""
+
+    def __init__(
+        self, graph: gs.Graph, samples: Samples, names: Sequence[str], values: bool = False
+    ) -> None:
+        """With `values`, each run also gives the tensors themselves."""
+        self.outputs, self._samples = watch_outputs(graph, samples), samples
+        builder, also = Builder.holding(graph), names if values else ()
+        self.backprop = Backprop(builder, samples.declared, list(self.outputs), names, also)
+
+    def runs(
+        self, stage: str, fewest: int = 1
+    ) -> Iterator[tuple[Tensors, Tensors, np.random.Generator]]:
+        """The gradients of one probe, the values, and its generator. Each batch gets as many."""
+        samples = self._samples
+        count = samples.batches * -(-fewest // samples.batches)
+        for run in track(range(count), stage):
+            batch, rng = run * samples.batches // count, samples.rng(run)
+            probes = {name: watched.probe(batch, rng) for name, watched in self.outputs.items()}
+            yield *self.backprop.run(samples.feed(batch), probes), rng
+
+    def blocked_layers(self, layers: Iterable[Layer]) -> dict[str, str]:
+        """The op in the way of each layer whose weights are blocked. Known after the runs."""
+        causes = {n.name: self.backprop.blocked.get(n.weight_tensor.name) for n in layers}
+        return {name: cause for name, cause in causes.items() if cause}
+
+
+class Nudged:
+    """The float model with more inputs, which rest at given values until they are changed."""
+
+    def __init__(
+        self, builder: Builder, samples: Samples, resting: Tensors, also: Iterable[str] = ()
+    ) -> None:
+        inputs = [tensor_info(name, v.dtype, v.shape) for name, v in resting.items()]
+        program = builder.finish([*samples.declared, *inputs], [*samples.watched, *also])
+        self._session, self._samples, self._resting = Session(program), samples, resting
+        # From this session: another's rounding of floats would pass for an effect.
+        self.still = [self._run(batch, {}) for batch in range(samples.batches)]
+
+    @classmethod
+    def at(cls, constants: Iterable[gs.Tensor], graph: gs.Graph, samples: Samples) -> "Nudged":
+        return cls(Builder.holding(graph), samples, {t.name: t.values for t in constants})
+
+    def moved(self, batch: int, changes: Mapping[str, Array]) -> Tensors:
+        """What adding `changes` does to each watched tensor that keeps its shape."""
+        still, got = self.still[batch], self._run(batch, changes)
+        return {
+            n: got[n] - still[n] for n in self._samples.watched if got[n].shape == still[n].shape
+        }
+
+    def _run(self, batch: int, changes: Mapping[str, Array]) -> Tensors:
+        changed = {name: np.asarray(self._resting[name] + by) for name, by in changes.items()}
+        got = self._session.run(self._samples.feed(batch) | self._resting | changed)
+        return {name: np.nan_to_num(values, posinf=0, neginf=0) for name, values in got.items()}
 
 
 @dataclass(frozen=True)
 class Fisher:
-    of: dict[str, Array]  # one per channel, shaped to broadcast against the tensor
+    of: Tensors  # one per channel, shaped to broadcast against the tensor
     blocked: dict[str, str]  # tensors with no gradient, and the op in the way
 
 
 def gradient_fisher(graph: gs.Graph, tensors: Sequence[gs.Tensor], samples: Samples) -> Fisher:
     by_name = {tensor.name: tensor for tensor in tensors}
     weights = sum(layer.weight.nbytes for layer in find_layers(graph).values())
-    if weights > _LARGEST_MODEL or not tensors:
+    if weights > TUNING.gradient_model_bytes or not tensors:
         return Fisher({}, dict.fromkeys(by_name, "the model's size"))
-    samples = _affordable(samples)
-    outputs = watch_outputs(graph, samples)
-    backprop = Backprop(Builder.holding(graph), samples.declared, list(outputs), list(by_name))
-    seen: dict[str, list[Array]] = {}
-    for batch in track(range(samples.batches), "Taking gradients"):
-        rng = samples.rng(batch)
-        probes = {name: watched.probe(batch, rng) for name, watched in outputs.items()}
-        gradients, _ = backprop.run(samples.feed(batch), probes)
+    model, seen = Probed(graph, _affordable(samples), list(by_name)), dict[str, list[Array]]()
+    for gradients, _, _ in model.runs("Taking gradients"):
         for name, gradient in gradients.items():
             if gradient.size:
                 seen.setdefault(name, []).append(_mean_square(gradient, by_name[name]))
     means = {name: _averaged(values) for name, values in seen.items()}
-    usable = {name: gain for name, gain in means.items() if np.isfinite(gain).all() and gain.any()}
-    return Fisher(usable, backprop.blocked)
-
-
-def _affordable(samples: Samples) -> Samples:
-    """Large samples hold many positions, so few do. Each new shape needs a new backward pass."""
-    count = min(max(_GRADIENT_VALUES // max(samples.values, 1), _FEWEST_SAMPLES), _MOST_SAMPLES)
-    samples, shapes = samples.first(count), set()
-    for batch in range(samples.batches):
-        shapes.add(tuple(getattr(value, "shape", ()) for value in samples.feed(batch).values()))
-        if len(shapes) > _MOST_SHAPES:
-            return samples.first(sum(samples.counts[:batch]))
-    return samples
+    usable = {name: mean for name, mean in means.items() if np.isfinite(mean).all() and mean.any()}
+    return Fisher(usable, model.backprop.blocked)
 
 
 def measured_fisher(
     graph: gs.Graph, tensors: Sequence[gs.Tensor], samples: Samples
 ) -> dict[str, float]:
-    """For tensors with no gradient: round each in turn, and see what the outputs do."""
-    samples = samples.first(_MEASURING_SAMPLES)
+    """The fallback for activations: one value for each tensor, from rounding it."""
+    samples = samples.first(TUNING.measured_activation_samples)
     if not tensors or not (outputs := watch_outputs(graph, samples)):
         return {}
     builder, switch, errors = _with_switched_rounding(graph, [tensor.name for tensor in tensors])
-    inputs = [*samples.declared, tensor_info(switch, np.int64, ())]
-    session = Session(builder.finish(inputs, [*outputs, *errors.values()]))
-    feeds = [samples.feed(batch) for batch in range(samples.batches)]
-    fisher = {}
-    for number, tensor in enumerate(track(tensors, "Measuring each layer's error")):
-        runs = [session.run(feed | {switch: np.array(number, np.int64)}) for feed in feeds]
-        injected = np.mean([run[errors[tensor.name]] for run in runs])
-        noise = np.mean(
-            [sum(w.noise(i, run[n]) for n, w in outputs.items()) for i, run in enumerate(runs)]
+    model, fisher = Nudged(builder, samples, {switch: np.zeros((), np.int64)}, errors.values()), {}
+    for number, tensor in enumerate(track(tensors, MEASURING), 1):
+        injected = sum(still[errors[tensor.name]] for still in model.still)
+        noise = sum(
+            outputs[name].noise(batch, moved)
+            for batch in range(samples.batches)
+            for name, moved in model.moved(batch, {switch: np.array(number)}).items()
         )
         fisher[tensor.name] = float(noise / injected) if injected > _TINY else 0.0
     return fisher
 
 
+def sensitive_histograms(
+    graph: gs.Graph, tensors: Sequence[gs.Tensor], samples: Samples
+) -> tuple[dict[str, Histogram], dict[str, str]]:
+    """Histograms per batch in which each value counts by its own gradient, and what is blocked."""
+    parts: dict[str, list[Histogram]] = {tensor.name: [] for tensor in tensors}
+    model = Probed(graph, samples, list(parts), values=True)
+    blocked = model.backprop.blocked
+    for gradients, values, rng in model.runs("Weighing inputs"):
+        for name, value in values.items():
+            squares = None if name in blocked else np.square(gradients.get(name, 0), dtype=float)
+            parts[name].append(Histogram.sampled(value, samples.histogram_quota, rng, squares))
+    measured = measured_fisher(graph, [t for t in tensors if t.name in blocked], samples)
+    joined = {name: Histogram.joined(part) for name, part in parts.items()}
+    return {
+        name: Histogram(whole.values, whole.weights * (measured.get(name, 1) / samples.batches))
+        for name, whole in joined.items()
+    }, blocked
+
+
+@dataclass(frozen=True)
+class Trial:
+    """One rounding of some of a layer's channels."""
+
+    quantized: Array  # [groups, tried channels, columns]
+    scales: Array  # [groups, tried channels, 1]
+    shift: Array | None  # what is added to each bias, like `scales`; None where it is not corrected
+
+
+@dataclass(frozen=True)
+class LayerTrials:
+    layer: Layer
+    tried: Array  # channels within each group, evenly spread over `ranking` if there is one
+    trials: list[Trial]
+    ranking: Array | None = None  # a large layer's channels, the most sensitive first
+
+    @property
+    def stands_for(self) -> float:
+        """How many channels each tried one stands for."""
+        return self.layer.channels / self.layer.groups / len(self.tried)
+
+    @property
+    def constants(self) -> list[gs.Tensor]:
+        """The weight, and the bias where the trials move it."""
+        bias = [] if self.trials[0].shift is None else [self.layer.node.inputs[2]]
+        return [self.layer.weight_tensor, *bias]
+
+    def changes(self) -> Iterator[tuple[Array, Array | None]]:
+        """For each trial, what is added to the tried rows and to their biases."""
+        rows = self.layer.rows()[:, self.tried]
+        return ((one.quantized * one.scales - rows, one.shift) for one in self.trials)
+
+    def whole_changes(self) -> Iterator[Tensors]:
+        """The same by constant, with zeros in the channels that were not tried."""
+        layer, names = self.layer, [tensor.name for tensor in self.constants]
+        for change, shift in self.changes():
+            rows = np.zeros_like(layer.rows())
+            bias = np.zeros_like(rows[..., :1])
+            rows[:, self.tried], bias[:, self.tried] = change, 0 if shift is None else shift
+            yield dict(zip(names, (layer.from_rows(rows), bias.reshape(-1)), strict=False))
+
+    def effects(self, weight: Array, bias: Array | None) -> Iterator[Array]:
+        """For each trial, g·d of each tried channel, from the gradients at the constants."""
+        rows = self.layer.rows(weight)[:, self.tried]
+        for change, shift in self.changes():
+            effect = np.vecdot(rows, change)
+            if shift is not None and bias is not None:
+                effect += bias.reshape(len(rows), -1)[:, self.tried] * shift[..., 0]
+            yield effect.reshape(-1)
+
+
+def trial_losses(
+    graph: gs.Graph, layers: Sequence[LayerTrials], samples: Samples
+) -> tuple[Tensors, dict[str, str]]:
+    """Each layer's losses as [trials, tried channels], and the op in the way of blocked layers.
+
+    Channels round independently, so their losses add up. A blocked layer is measured whole, as one
+    channel. Edits `graph`.
+    """
+    editor = Editor(graph)
+    for one in layers:  # a bias of its own, to take a gradient at
+        if one.trials[0].shift is not None:
+            editor.set_operand(one.layer.node, 2, one.layer.bias)
+    model = Probed(graph, samples, sorted({t.name for one in layers for t in one.constants}))
+    if not (model.outputs and layers):
+        return {}, {}
+    totals, runs = Tensors(), 0
+    for gradients, _, _ in model.runs("Weighing widths", TUNING.weight_probes):
+        runs += 1
+        for one in layers:
+            own = [gradients.get(tensor.name) for tensor in one.constants]
+            if own[0] is not None:
+                losses = np.square(list(one.effects(own[0], own[-1])), dtype=np.float64)
+                totals[one.layer.name] = totals.get(one.layer.name, 0) + losses * one.stands_for
+    blocked = model.blocked_layers(one.layer for one in layers)
+    measured = _measured_losses(graph, [n for n in layers if n.layer.name in blocked], samples)
+    return {name: total / runs for name, total in totals.items()} | measured, blocked
+
+
+def _measured_losses(graph: gs.Graph, layers: Sequence[LayerTrials], samples: Samples) -> Tensors:
+    """The fallback for weights: the same measure, from the outputs' real change."""
+    samples = samples.first(TUNING.measured_weight_samples)
+    if not layers:
+        return {}
+    outputs = watch_outputs(graph, samples)
+    model = Nudged.at((tensor for one in layers for tensor in one.constants), graph, samples)
+
+    def loss(changes: Tensors) -> float:
+        total = 0.0
+        for batch in range(samples.batches):
+            rng = samples.rng(batch)
+            for name, moved in model.moved(batch, changes).items():
+                for _ in range(TUNING.measured_probes):  # a probe's rows are independent
+                    effects = np.atleast_1d(outputs[name].probe(batch, rng) * moved).sum(-1)
+                    total += float(np.sum(effects**2))
+        return total / samples.batches / TUNING.measured_probes
+
+    return {
+        one.layer.name: one.stands_for * np.array([[loss(each)] for each in one.whole_changes()])
+        for one in track(layers, MEASURING)
+    }
+
+
+def _affordable(samples: Samples) -> Samples:
+    """Large samples hold many positions, so few do. Each new shape needs a new backward pass."""
+    fewest, most = TUNING.gradient_samples
+    count = min(max(TUNING.gradient_values // max(samples.values, 1), fewest), most)
+    samples, shapes = samples.first(count), set()
+    for batch in range(samples.batches):
+        shapes.add(tuple(getattr(value, "shape", ()) for value in samples.feed(batch).values()))
+        if len(shapes) > TUNING.gradient_shapes:
+            return samples.first(sum(samples.counts[:batch]))
+    return samples
+
+
 def _with_switched_rounding(
     graph: gs.Graph, names: list[str]
 ) -> tuple[Builder, str, dict[str, str]]:
-    """The graph with an input that picks the tensor to round, and each one's squared error."""
+    """The graph with an input that numbers the tensor to round, and each one's squared error."""
     builder = Builder.beside(graph)
     switch = builder.names.fresh("switch")
-    numbers = {name: number for number, name in enumerate(names)}
+    numbers = {name: number for number, name in enumerate(names, 1)}
     errors: dict[str, str] = {}
     renamed: dict[str, str] = {}
 
     def disturb(name: str, clean: str, out: str) -> str:
         power = builder.op("ReduceMean", builder.op("Mul", clean, clean), keepdims=0)
         rms = builder.op("Add", builder.op("Sqrt", power), np.float32(_TINY))
-        step = builder.op("Div", rms, np.float32(_MEASURING_LEVELS))
-        rounded = builder.op("Mul", builder.op("Round", builder.op("Div", clean, step)), step)
+        scale = builder.op("Div", rms, np.float32(TUNING.measured_levels))
+        rounded = builder.op("Mul", builder.op("Round", builder.op("Div", clean, scale)), scale)
         error = builder.op("Sub", rounded, clean)
         errors[name] = builder.op("ReduceSumSquare", error, keepdims=0)
         chosen = builder.op("Equal", switch, np.int64(numbers[name]))

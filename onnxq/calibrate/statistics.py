@@ -1,58 +1,53 @@
 """Statistics of the float model: channel ranges, histograms, and samples of layers' outputs."""
 
+import hashlib
 import math
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
 import onnx_graphsurgeon as gs
 
-from onnxq.calibrate.patches import draw_positions, patches_wanted, position_count, values_at
-from onnxq.calibrate.samples import Budget, Column, Samples
+from onnxq.calibrate.patches import LayerOutputs, draw_positions, patch_quota
+from onnxq.calibrate.samples import Samples
+from onnxq.calibrate.sensitivity import Fisher, gradient_fisher
 from onnxq.calibrate.stream import watch_floats
+from onnxq.calibrate.tuning import TUNING
+from onnxq.graph.builder import as_program
 from onnxq.graph.interface import Array
 from onnxq.graph.layers import Layer, find_layers
-from onnxq.numerics.ranges import Histogram, batch_quota, sample_values
+from onnxq.graph.paging import release_pages
+from onnxq.numerics.ranges import Histogram
 from onnxq.progress import announce
 from onnxq.spec.statistics import Channels, Statistics
 
-_SAMPLES = 32
-
 
 def collect_statistics(graph: gs.Graph, samples: Samples) -> Statistics:
-    announce("Surveying channels")
-    samples = samples.first(_SAMPLES)
+    """Each channel's range and variance, at every layer's input and output."""
+    announce("Collecting channel statistics")
+    samples = samples.first(TUNING.channel_samples)
     layers = [layer for layer in find_layers(graph).values() if layer.weight_only is None]
-    tensors = {t.name: t for layer in layers for t in (layer.input, layer.output)}
+    inputs = {layer.name: (layer.input.name, layer.channel_axis) for layer in layers}
+    outputs = {layer.name: (layer.output.name, layer.channel_axis) for layer in layers}
     axes: dict[str, set[int]] = defaultdict(set)
-    for layer in layers:
-        for tensor in (layer.input, layer.output):
-            axes[tensor.name].add(layer.channel_axis)
-    seen: dict[tuple[str, int], dict[int, list[Array]]] = {
-        (n, a): {} for n in axes for a in axes[n]
-    }
+    for name, axis in [*inputs.values(), *outputs.values()]:
+        axes[name].add(axis)
+    seen: list[dict[tuple[str, int], list[Array]]] = [{} for _ in range(samples.batches)]
 
     def watch(batch: int, values: Mapping[str, Array]) -> None:
         for name, value in values.items():
             for axis in axes[name] if value.size else ():
                 alone = samples.batches == 1 and value.ndim > 1 and len(value) > 1
                 pieces = np.array_split(value, 2) if alone else [value]
-                seen[name, axis][batch] = [_summary(piece, axis) for piece in pieces]
+                seen[batch][name, axis] = [_summary(piece, axis) for piece in pieces]
 
-    watch_floats(graph, samples, list(tensors.values()), watch)
-    found = {
-        key: _merged([row for b in sorted(rows) for row in rows[b]])
-        for key, rows in seen.items()
-        if rows
-    }
+    def merged(keys: Mapping[str, tuple[str, int]]) -> dict[str, Channels]:
+        rows = {n: [row for batch in seen for row in batch.get(key, ())] for n, key in keys.items()}
+        return {name: _merged(summaries) for name, summaries in rows.items() if summaries}
 
-    def at(tensors: Mapping[str, gs.Tensor]) -> dict[str, Channels]:
-        keys = {layer.name: (tensors[layer.name].name, layer.channel_axis) for layer in layers}
-        return {name: found[key] for name, key in keys.items() if key in found}
-
-    inputs = at({layer.name: layer.input for layer in layers})
-    return Statistics(inputs, at({layer.name: layer.output for layer in layers}), samples.count)
+    watch_floats(graph, samples, axes, watch)
+    return Statistics(merged(inputs), merged(outputs), samples.count)
 
 
 def _summary(value: Array, axis: int) -> Array:
@@ -74,69 +69,86 @@ def _merged(summaries: list[Array]) -> Channels:
     return Channels(low.min(0), high.max(0), variance, seen, early)
 
 
-_TARGET_BYTES = 160 * 2**20
-# A channel that the gradients found idle may still matter on other samples.
-_LEAST_GAIN = 0.02
-
-
-@dataclass(frozen=True)
-class Targets:
-    """A layer's float outputs at sampled positions, by batch."""
-
-    positions: dict[int, Array]
-    shapes: dict[int, tuple[int, ...]]
-    values: Column
-
-
 @dataclass(frozen=True)
 class Observed:
-    histograms: dict[str, Histogram]  # weighted by gain, and per batch
-    targets: dict[str, Targets]
+    """All that the fit needs from the float model."""
+
+    fisher: Fisher
+    histograms: dict[str, Histogram]  # weighted by `fisher`, and per batch
+    outputs: LayerOutputs
 
 
 def observe(
     graph: gs.Graph,
     samples: Samples,
-    tensors: Sequence[gs.Tensor],
-    gains: Mapping[str, Array],
+    judged: Mapping[str, gs.Tensor],
     layers: Sequence[Layer],
-    correcting: bool,
+    thorough: bool,
 ) -> Observed:
-    budget = Budget(_TARGET_BYTES)
-    making = {layer.output.name: layer for layer in layers}
-    targets = {layer.name: Targets({}, {}, Column(budget)) for layer in making.values()}
-    parts: dict[str, dict[int, Histogram]] = {tensor.name: {} for tensor in tensors}
-    quota = batch_quota(samples.batches)
+    """`judged` names the tensors that need a histogram, and where the error of each is judged.
+
+    The result is kept with the samples. It is used again only for the very same request, so that a
+    plan gives one model, whatever plans were tried before it.
+    """
+    kept = samples.observations
+    places = tuple((name, at.name) for name, at in judged.items())
+    key = _digest(graph), places, tuple(layer.name for layer in layers), thorough
+    if key not in kept:
+        if len(kept) >= TUNING.kept_observations:
+            del kept[next(iter(kept))]
+        fisher = gradient_fisher(graph, list(judged.values()) if thorough else [], samples)
+        weights = {name: fisher.of[at] for name, at in places if at in fisher.of}
+        found = sample_tensors(graph, samples, judged, weights, layers, thorough)
+        kept[key] = Observed(fisher, *found)
+    observed: Observed = kept.pop(key)
+    kept[key] = observed  # as the most recent
+    return observed
+
+
+def sample_tensors(
+    graph: gs.Graph,
+    samples: Samples,
+    names: Iterable[str],
+    fisher: Mapping[str, Array],
+    layers: Sequence[Layer] = (),
+    correcting: bool = False,
+) -> tuple[dict[str, Histogram], LayerOutputs]:
+    """One float pass, for the named tensors' histograms and the layers' outputs."""
+    making, outputs = {layer.output.name: layer for layer in layers}, LayerOutputs()
+    parts: dict[str, dict[int, Histogram]] = {name: {} for name in names}
 
     def watch(batch: int, values: Mapping[str, Array]) -> None:
         rng = samples.rng(batch)
         for name, value in values.items():
             if name in parts:
-                parts[name][batch] = _spread(value, gains.get(name), quota, rng)
+                weights = _importance(fisher[name], value) if name in fisher else None
+                parts[name][batch] = Histogram.sampled(value, samples.histogram_quota, rng, weights)
             if layer := making.get(name):
-                wanted = -(-patches_wanted(layer, correcting) // samples.batches)
-                positions = draw_positions(position_count(layer, value.shape), wanted, rng)
-                found = targets[layer.name]
-                found.positions[batch], found.shapes[batch] = positions, value.shape
-                found.values[batch] = values_at(layer, value, positions)
+                quota = patch_quota(layer, samples, correcting)
+                outputs.add(layer, batch, value, draw_positions(layer, value.shape, quota, rng))
 
     announce("Observing the float model")
-    watch_floats(graph, samples, [*tensors, *(layer.output for layer in making.values())], watch)
-    joined = {
-        n: Histogram.joined([by[b] for b in sorted(by)]).condensed() for n, by in parts.items()
-    }
-    return Observed(
-        {n: Histogram(s.values, s.weights / samples.batches) for n, s in joined.items()}, targets
-    )
+    watch_floats(graph, samples, {*parts, *making}, watch)
+    histograms = {}
+    for name, by_batch in parts.items():
+        whole = Histogram.joined([by_batch[batch] for batch in sorted(by_batch)])
+        histograms[name] = Histogram(whole.values, whole.weights / samples.batches)
+    return histograms, outputs
 
 
-def _spread(value: Array, gain: Array | None, quota: int, rng: np.random.Generator) -> Histogram:
-    indices, weights = sample_values(value, quota, rng)
-    if gain is not None and value.ndim:
-        floored = gain + _LEAST_GAIN * gain.mean()
-        fits = all(g in (1, v) for g, v in zip(gain.shape, value.shape, strict=True))
-        stretched = np.broadcast_to(floored if fits else floored.mean(), value.shape)
-        weights = weights * stretched[np.unravel_index(indices, value.shape)]
-    values = value.reshape(-1)[indices]
-    finite = np.isfinite(values)
-    return Histogram(values[finite], weights[finite])
+def _importance(fisher: Array, value: Array) -> Array | None:
+    if not value.ndim:
+        return None
+    floored = fisher + TUNING.least_sensitivity * fisher.mean()
+    fits = all(own in (1, size) for own, size in zip(fisher.shape, value.shape, strict=True))
+    return floored if fits else floored.mean()
+
+
+def _digest(graph: gs.Graph) -> bytes:
+    """Equal for two graphs that have the same nodes, names and weights."""
+    program = as_program(graph)
+    digest = hashlib.sha256(program.proto.SerializeToString(deterministic=True))
+    for values in program.weights.values():
+        digest.update(np.ascontiguousarray(values).reshape(-1).view(np.uint8).data)
+        release_pages()
+    return digest.digest()

@@ -1,24 +1,25 @@
 """Running a graph one segment at a time over all batches, keeping only the live tensors."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import TypeVar
 
 import onnx_graphsurgeon as gs
 
 from onnxq.backends.onnx.writer import Writer
-from onnxq.calibrate.samples import Budget, Column, Samples, declare
+from onnxq.calibrate.samples import Column, MemoryLimit, Samples, declare
 from onnxq.graph.builder import Builder
 from onnxq.graph.edit import constant, reads, variables
 from onnxq.graph.interface import Array
+from onnxq.graph.layers import Layer
 from onnxq.runtime.session import Session, usable_cores
-from onnxq.spec.model import Encodings, Lowered, Placement
+from onnxq.spec.model import Encodings, Lowered, Placement, QuantizedModel
 from onnxq.spec.targets import Scheme
 
 Result = TypeVar("Result")
 Watcher = Callable[[int, Mapping[str, Array]], None]  # gets a batch's number and its tensors
 
-_LIVE_BYTES = 288 * 2**20
+_LIVE_BYTES = 288 * 2**20  # in memory; the rest goes to disk
 _SEGMENT_WEIGHT_BYTES = 128 * 2**20  # a session holds its own copy of the weights
 _WORKERS = min(usable_cores(), 4)  # each holds one batch's tensors
 
@@ -34,20 +35,33 @@ def over_batches(
 
 
 class Stream:
-    """Segments go through the emitter and run on the real kernels, so nothing is simulated."""
+    """Segments are written and run on the real kernels, so nothing is simulated.
 
-    def __init__(
-        self, graph: gs.Graph, samples: Samples, writer: Callable[[Builder], Writer]
-    ) -> None:
-        self._graph, self._batches, self._writer = graph, samples.batches, writer
+    The model's encodings may still grow: a layer needs its own only when the stream passes it.
+    """
+
+    def __init__(self, model: QuantizedModel, scheme: Scheme, samples: Samples) -> None:
+        self._graph = graph = model.lowered.graph
+        self._model, self._scheme, self._batches = model, scheme, samples.batches
+        self._positions = {node.name: position for position, node in enumerate(graph.nodes)}
         self._template = Builder.beside(graph)
-        self._budget, self._position = Budget(_LIVE_BYTES), 0
+        self._memory, self._position = MemoryLimit(_LIVE_BYTES), 0
         self._last_read = {t.name: i for i, node in enumerate(graph.nodes) for t in reads(node)}
         self._declared = {value.name: value for value in samples.declared}
-        # Coded tensors are held as codes.
-        self.live = {
-            name: samples.inputs.get(name, Column(self._budget)) for name in self._declared
+        # A quantized tensor is held as integers.
+        self._live = {
+            name: samples.inputs.get(name, Column(self._memory)) for name in self._declared
         }
+
+    @classmethod
+    def of_floats(cls, graph: gs.Graph, samples: Samples) -> "Stream":
+        model = QuantizedModel(Lowered(graph), Placement({}, {}), Encodings({}, {}))
+        return cls(model, Scheme(), samples)
+
+    def input_of(self, layer: Layer) -> Column:
+        """Run up to the layer. Layers must be asked for in the graph's order."""
+        self.advance(self._positions[layer.name])
+        return self._live[layer.input.name]
 
     def advance(
         self, stop: int, watched: Sequence[gs.Tensor] = (), watcher: Watcher | None = None
@@ -57,13 +71,13 @@ class Stream:
         nodes = [node for node in due if not any(t.name in self._declared for t in node.outputs)]
         made = variables(tensor for node in nodes for tensor in node.outputs)
         needed = variables([*(tensor for node in nodes for tensor in reads(node)), *watched])
-        given = list({t.name: t for t in needed if t.name in self.live}.values())
+        given = list({t.name: t for t in needed if t.name in self._live}.values())
         kept = {
-            t.name: Column(self._budget) for t in made if self._last_read.get(t.name, 0) >= stop
+            t.name: Column(self._memory) for t in made if self._last_read.get(t.name, 0) >= stop
         }
 
         builder = self._template.branch()
-        writer = self._writer(builder)
+        writer = Writer(builder, self._model, self._scheme)
         for tensor in given:
             writer.resume(tensor)
         writer.write(nodes)
@@ -72,7 +86,7 @@ class Stream:
             for t in [*given, *watched, *(t for t in made if t.name in kept)]
         }
         inputs = [
-            self._declared.get(t.name) or declare(names[t.name], self.live[t.name][0])
+            self._declared.get(t.name) or declare(names[t.name], self._live[t.name][0])
             for t in given
         ]
         outputs = sorted(set(names.values()) - {value.name for value in inputs})
@@ -80,7 +94,7 @@ class Stream:
         session = Session(builder.finish(inputs, outputs), threads) if outputs else None
 
         def run(batch: int) -> None:
-            values = {names[tensor.name]: self.live[tensor.name][batch] for tensor in given}
+            values = {names[tensor.name]: self._live[tensor.name][batch] for tensor in given}
             if session:
                 values |= session.run(
                     {n: value for n, value in values.items() if value is not None}
@@ -92,26 +106,17 @@ class Stream:
 
         if session or watched:
             over_batches(run, self._batches, in_order=session is not None and session.random)
-        still_read = {n: c for n, c in self.live.items() if self._last_read.get(n, 0) >= stop}
-        self.live = still_read | kept
+        still_read = {n: c for n, c in self._live.items() if self._last_read.get(n, 0) >= stop}
+        self._live = still_read | kept
 
 
-def float_stream(graph: gs.Graph, samples: Samples) -> Stream:
-    """A stream in which nothing is quantized."""
-    unquantized = Lowered(graph), Placement({}, {}), Encodings({}, {}), Scheme()
-    return Stream(graph, samples, lambda builder: Writer(builder, *unquantized))
-
-
-def watch_floats(
-    graph: gs.Graph, samples: Samples, tensors: Sequence[gs.Tensor], watcher: Watcher
-) -> None:
-    """Show `watcher` each of the float graph's `tensors` once per batch, some at a time."""
-    stream = float_stream(graph, samples)
-    waiting = {tensor.name: tensor for tensor in tensors}
-    start = 0
+def watch_floats(graph: gs.Graph, samples: Samples, names: Iterable[str], watcher: Watcher) -> None:
+    """Show `watcher` each of the float graph's named tensors once per batch, some at a time."""
+    stream, wanted, start = Stream.of_floats(graph, samples), set(names), 0
     for stop in _segment_ends(graph):
-        ready = [*graph.inputs, *(t for node in graph.nodes[start:stop] for t in node.outputs)]
-        stream.advance(stop, [waiting.pop(t.name) for t in ready if t.name in waiting], watcher)
+        made = [tensor for node in graph.nodes[start:stop] for tensor in node.outputs]
+        ready = made if start else [*graph.inputs, *made]
+        stream.advance(stop, [tensor for tensor in ready if tensor.name in wanted], watcher)
         start = stop
 
 

@@ -11,7 +11,7 @@ import numpy as np
 
 from onnxq.numerics import Array
 
-# Factors are weight^b / reach^a, for each of these (a, b).
+# Factors are weight^b / absmax^a, for each of these (a, b).
 _STRENGTHS = [
     (0.25, 0), (0.5, 0), (0.75, 0), (1, 0), (0.25, 0.25), (0.5, 0.25), (0.75, 0.25), (0.5, 0.5),
     (0, 0.25), (0, 0.5), (0.25, 0.5),
@@ -37,9 +37,9 @@ class Reader:
         span = (self.high * factors).max(initial=0) - (self.low * factors).min(initial=0)
         from_inputs = (span / self.input_levels) ** 2 * (self.energy / factors**2).sum()
         grouped = factors.reshape(len(self.peaks), 1, -1).astype(np.float32)
-        steps = (self.peaks / grouped).max(-1) / self.weight_levels
+        scales = (self.peaks / grouped).max(-1) / self.weight_levels
         power = (self.variance * factors**2).reshape(len(self.peaks), -1).sum(-1)
-        return float(from_inputs + self.taps * np.square(steps, dtype=np.float64).sum(-1) @ power)
+        return float(from_inputs + self.taps * np.square(scales, dtype=np.float64).sum(-1) @ power)
 
 
 @dataclass(frozen=True)
@@ -49,14 +49,14 @@ class Equalization:
     noise: float  # without them, as a share of the outputs' power
 
 
-def best_equalization(readers: Sequence[Reader], reach: Array, doubt: float) -> Equalization:
+def best_equalization(readers: Sequence[Reader], absmax: Array, doubt: float) -> Equalization:
     """The factors with the least noise.
 
     A narrow channel is left `doubt` times the room that it was seen to need.
     """
     weight = np.max([_relative(reader.peaks.max(1).reshape(-1)) for reader in readers], axis=0)
-    reach = _relative(np.minimum(reach * doubt, reach.max()))
-    trials = [np.ones(len(reach)), *(weight**b / reach**a for a, b in _STRENGTHS)]
+    absmax = _relative(np.minimum(absmax * doubt, absmax.max()))
+    trials = [np.ones(len(absmax)), *(weight**b / absmax**a for a, b in _STRENGTHS)]
     noise = [sum(reader.noise(factors) for reader in readers) for factors in trials]
     best = int(np.argmin(noise))
     outputs = sum(reader.peaks[..., 0].size for reader in readers)

@@ -1,23 +1,31 @@
-"""Error-correcting rounding in closed form (GPTQ, Frantar et al. 2022).
+"""GPTQ (Frantar et al. 2022): rounding a layer's weights so that its outputs change least.
 
 Columns are rounded one at a time, and each takes up the error of those before it. With
 H = (I + F) D (I + F)ᵀ and F strictly upper triangular, the best value for column j is
 w[j] + Σ (w[i] − q[i]) F[i, j] over i < j. That needs one Cholesky factor and no inverse. A
-further sweep can then move each code to its best value given all the others, with H in place of F.
+further sweep can then move each weight to its best value given the others, with H in place of F.
+
+`fit_rows` is the entry. It also corrects the bias, and the error that earlier layers left.
 """
 
-from dataclasses import dataclass
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
 
 import numpy as np
 import scipy.linalg
 
-from onnxq.numerics import Array
-from onnxq.numerics.weights import WeightQParams, beside, snap
+from onnxq.numerics import TUNING, Array
+from onnxq.numerics.weights import (
+    WeightQParams,
+    WeightRules,
+    beside,
+    choose_weight_qparams,
+    snap,
+    tie,
+)
 
-_BLOCK = 64
+_BLOCK = 64  # columns whose errors are passed on in one matrix product
 _SILENT = 1e-30
-_BASE_DAMPING = 0.01
-_DAMPING_PER_COLUMN = 0.1  # times columns / samples: a thin sample says little about correlations
 
 
 @dataclass(frozen=True)
@@ -38,7 +46,7 @@ class Hessian:
         typical = variance.mean(-1, keepdims=True)
         typical = np.where(typical > _SILENT, typical, np.float32(1))
         order = np.argsort(-(variance / typical).sum(0), kind="stable")
-        damping = _BASE_DAMPING + _DAMPING_PER_COLUMN * columns / independent
+        damping = TUNING.damping + TUNING.damping_per_column * columns / independent
         np.einsum("gii->gi", moments)[...] += damping * (variance + typical) / 2
         moments = moments[:, order].take(order, axis=2)
         # The lower factor of the reversed matrix, reversed again, is the upper one.
@@ -67,11 +75,11 @@ def _cholesky(moments: Array) -> Array:
 
 
 def round_correcting(
-    rows: Array, lattice: WeightQParams, hessian: Hessian, earlier: Array | None = None
+    rows: Array, qparams: WeightQParams, hessian: Hessian, earlier: Array | None = None
 ) -> Array:
-    """Codes for `rows` [groups, channels, columns] that keep the layer's outputs close.
+    """Quantized values for `rows` [groups, channels, columns] that keep the layer's outputs close.
 
-    Given the `earlier` codes, it improves on those.
+    Given `earlier` ones, it improves on those.
     """
     order, columns = hessian.order, len(hessian.order)
     coupling = hessian.factor if earlier is None else hessian.moments
@@ -82,10 +90,10 @@ def round_correcting(
         whole = (columns, *moved.shape[1:])
         return moved[order] if len(moved) == columns else np.broadcast_to(moved, whole)
 
-    wanted = np.ascontiguousarray(by_column(rows / lattice.scales))
-    low, high, strides = (by_column(values) for values in (*lattice.bounds(), lattice.strides))
-    codes = np.zeros_like(wanted) if earlier is None else by_column(earlier).copy()
-    errors = ((wanted - codes) * (earlier is not None)).transpose(1, 0, 2).copy()
+    wanted = np.ascontiguousarray(by_column(rows / qparams.scales))
+    low, high, strides = (by_column(values) for values in (*qparams.bounds(), qparams.strides))
+    quantized = np.zeros_like(wanted) if earlier is None else by_column(earlier).copy()
+    errors = ((wanted - quantized) * (earlier is not None)).transpose(1, 0, 2).copy()
     turn = np.argsort(order)
     partner_turn = np.append(turn, columns)[order ^ 1]  # an odd last column has no partner
 
@@ -100,9 +108,143 @@ def round_correcting(
         for offset, j in enumerate(range(block.start, block.stop)):
             recent = inside[:, offset, None] @ errors[:, block]
             bounds = low[j], high[j]
-            if lattice.pairs and partner_turn[j] < (j if earlier is None else columns):
-                bounds = beside(codes[partner_turn[j]], *bounds)
+            if qparams.pairs and partner_turn[j] < (j if earlier is None else columns):
+                bounds = beside(quantized[partner_turn[j]], *bounds)
             target = wanted[j] + carried[:, offset] + recent[:, 0]
-            codes[j] = snap(target, *bounds, strides[j])
-            errors[:, j] = wanted[j] - codes[j]
-    return np.moveaxis(codes[turn], 0, -1)
+            quantized[j] = snap(target, *bounds, strides[j])
+            errors[:, j] = wanted[j] - quantized[j]
+    return np.moveaxis(quantized[turn], 0, -1)
+
+
+@dataclass(frozen=True)
+class LayerSamples:
+    """What a layer reads in the quantized model, and what it gives in the float one."""
+
+    inputs: Array  # [groups, patches, columns]
+    outputs: Array | None  # [groups, patches, channels]; None where the two cannot be lined up
+    sample_starts: Array  # the first patch of each sample
+
+
+@dataclass(frozen=True)
+class FittedRows:
+    quantized: Array  # [groups, channels, columns]
+    qparams: WeightQParams
+    bias: Array  # [groups, channels, 1], real-valued
+
+
+def fit_rows(
+    rows: Array,
+    bias: Array,
+    bits: Array,
+    rules: WeightRules,
+    samples: LayerSamples,
+    least_scales: Array | float = 0.0,
+    correcting: bool = True,
+) -> FittedRows:
+    """Round `rows` and correct `bias`. Centres `samples.inputs` in place."""
+    inputs, starts = samples.inputs, samples.sample_starts
+    residual = None
+    if samples.outputs is not None:
+        residual = samples.outputs - inputs @ rows.mT - bias.mT
+        drift = trusted_mean(residual, starts)
+        residual -= drift
+        bias = bias + drift.mT
+    # Centred before multiplying: float32 cancellation would make H indefinite.
+    centre = trusted_mean(inputs, starts)
+    inputs -= centre
+    independent = min(inputs.shape[1], len(starts) * TUNING.patches_per_sample)
+
+    moved, hessians = rows, []
+    if correcting:
+        moved = rows.copy()
+        for block in _blocks(rows.shape[-1]):
+            hessians.append((block, Hessian.of(inputs[..., block], independent)))
+            if residual is not None:
+                pull = residual.mT @ inputs[..., block] / inputs.shape[1]
+                trust = TUNING.correction * independent / (independent + rows.shape[-1])
+                move = trust * hessians[-1][1].solve(pull)
+                moved[..., block] += move
+                residual -= inputs[..., block] @ move.mT
+
+    power = np.einsum("gpc,gpc->gc", inputs, inputs)[:, None]
+    importance = power + power.mean(-1, keepdims=True) * (0.01 + 4 / independent)
+    qparams = choose_weight_qparams(
+        moved, bits, rules, importance, least_scales, TUNING.slack if correcting else 1
+    )
+    if correcting:
+        quantized, qparams = _round(moved, qparams, hessians, rules, least_scales)
+    else:
+        quantized = qparams.nearest(moved)
+    return FittedRows(quantized, qparams, bias + (rows - quantized * qparams.scales) @ centre.mT)
+
+
+def _round(
+    rows: Array,
+    qparams: WeightQParams,
+    hessians: list[tuple[slice, Hessian]],
+    rules: WeightRules,
+    least_scales: Array | float,
+) -> tuple[Array, WeightQParams]:
+    """Narrow weights and their scales are then fitted to each other in turn."""
+
+    def sweep(qparams: WeightQParams, earlier: Array | None) -> Array:
+        parts = []
+        for block, hessian in hessians:
+            start = None if earlier is None else earlier[..., block]
+            parts.append(round_correcting(rows[..., block], _cut(qparams, block), hessian, start))
+        return np.concatenate(parts, axis=-1)
+
+    def product(left: Array, right: Array) -> Array:
+        """left × H × rightᵀ, for each channel."""
+        parts = [np.vecdot(h.apply(left[..., b]), right[..., b]) for b, h in hessians]
+        return tie(np.sum(parts, axis=0)[..., None], rules.tied, np.add)
+
+    def rescaled(qparams: WeightQParams, top: Array, bottom: Array) -> WeightQParams:
+        ratio = np.divide(top, bottom, out=np.ones_like(top), where=bottom > 0)
+        wanted = np.maximum(qparams.scales * np.clip(ratio, 0.7, 1.4), least_scales)
+        scales = rules.form.snap_layer(tie(wanted, rules.tied, np.maximum))
+        return replace(qparams, scales=scales) if rules.form.fine else qparams
+
+    quantized = sweep(qparams, None)
+    if qparams.bits.min() == rules.spec.storage_bits:
+        return quantized, qparams
+    for _ in range(TUNING.sweeps):
+        values = quantized * qparams.scales
+        qparams = rescaled(qparams, product(values, rows), product(values, values))
+        quantized = sweep(qparams, quantized)
+    # The least error shrinks every channel a little, and that adds up through the network.
+    return quantized, rescaled(
+        qparams, product(rows, rows), product(rows, quantized * qparams.scales)
+    )
+
+
+def trusted_mean(values: Array, sample_starts: Array) -> Array:
+    """The mean over patches, shrunk by as much of it as chance explains (James and Stein)."""
+    sample_starts = sample_starts[:: -(-len(sample_starts) // TUNING.mean_groups)]
+    samples = len(sample_starts)
+    if samples < 2:
+        return np.zeros_like(values[:, :1])
+    sizes = np.diff(sample_starts, append=values.shape[1])
+    means = np.stack(
+        [values[:, s : s + n].mean(1) for s, n in zip(sample_starts, sizes, strict=True)], 1
+    )
+    mean = (sizes / sizes.sum()).astype(np.float32)[None, None] @ means
+    chance = means.var(1, ddof=1, keepdims=True) / samples
+    # Each column in units of its own spread, or the widest would decide for all.
+    explained = np.square(mean) / (np.square(mean) + chance + np.finfo(np.float32).tiny)
+    pooled = max(1 - (1 - explained).sum() / max(explained.sum(), 1e-30), 0.0)
+    own = np.maximum(1 - 4 * chance / (np.square(mean) + np.finfo(np.float32).tiny), 0)
+    return (mean * np.maximum(own, pooled)).astype(np.float32)
+
+
+def _blocks(columns: int) -> Iterator[slice]:
+    count = -(-columns // TUNING.hessian_columns)
+    width = -(-columns // (2 * count)) * 2  # even, so that no pair is split
+    return (slice(start, start + width) for start in range(0, columns, width))
+
+
+def _cut(qparams: WeightQParams, block: slice) -> WeightQParams:
+    bits, strides = (
+        a[..., block] if a.shape[-1] > 1 else a for a in (qparams.bits, qparams.strides)
+    )
+    return replace(qparams, bits=bits, strides=strides)

@@ -12,7 +12,7 @@ from onnxq.numerics import Array
 Scales = Literal["fixed", "pow2", "float"]
 Rounding = Callable[[Array], Array]
 
-# The product of two steps is a bias's step, and must stay a normal float32.
+# The product of two scales is a bias's scale, and must stay a normal float32.
 SMALLEST_SCALE = 2.0**-60
 _LEAST_SHARED_M = 4  # rounding up a smaller one would cost its channel much of its precision
 _FINEST_SHARE = 2.0**-32
@@ -71,35 +71,35 @@ class ScaleForm:
     """The scales that a device can apply: M × 2^-n ("fixed"), powers of two, or any float."""
 
     scales: Scales = "fixed"
-    bits: int = 12  # of M, for fixed steps
+    bits: int = 12  # of M, for fixed scales
 
     @property
     def fine(self) -> bool:
-        """Whether any value has a step of this form within 1%."""
+        """Whether any value has a scale of this form within 1%."""
         return self.scales == "float" or (self.scales == "fixed" and self.bits >= 8)
 
-    def snap(self, steps: ArrayLike, rounding: Rounding = np.ceil) -> Array:
-        """Each step as the next one of this form, with an exponent of its own."""
-        wanted = np.maximum(np.asarray(steps, np.float64), SMALLEST_SCALE)
+    def snap(self, scales: ArrayLike, rounding: Rounding = np.ceil) -> Array:
+        """Each scale as the next one of this form, with an exponent of its own."""
+        wanted = np.maximum(np.asarray(scales, np.float64), SMALLEST_SCALE)
         if self.scales == "float":
             return wanted.astype(np.float32)
         bits = 1 if self.scales == "pow2" else self.bits
         fraction, exponent = np.frexp(wanted)
         return np.ldexp(rounding(np.ldexp(fraction, bits)), exponent - bits).astype(np.float32)
 
-    def snap_layer(self, steps: Array) -> Array:
-        """A layer's steps, rounded up. Fixed ones share one n, unless it would swamp them."""
+    def snap_layer(self, scales: Array) -> Array:
+        """A layer's scales, rounded up. Fixed ones share one n, unless it would swamp them."""
         if self.scales != "fixed":
-            return self.snap(steps)
-        _, exponent = np.frexp(self.snap(steps.max()))
+            return self.snap(scales)
+        _, exponent = np.frexp(self.snap(scales.max()))
         unit = np.ldexp(1.0, exponent - self.bits)
-        shared = (np.ceil(steps / unit) * unit).astype(np.float32)
-        own = self.snap(np.maximum(steps, unit * _FINEST_SHARE))
-        return np.where(steps < _LEAST_SHARED_M * unit, own, shared)
+        shared = (np.ceil(scales / unit) * unit).astype(np.float32)
+        own = self.snap(np.maximum(scales, unit * _FINEST_SHARE))
+        return np.where(scales < _LEAST_SHARED_M * unit, own, shared)
 
 
 def as_fixed_point(scale: float) -> tuple[int, int]:
-    """The smallest whole M, and the n, with step = M × 2^-n."""
+    """The smallest whole M, and the n, with scale = M × 2^-n."""
     multiplier, power = scale.as_integer_ratio()
     spare = (multiplier & -multiplier).bit_length() - 1 if multiplier else 0
     return multiplier >> spare, power.bit_length() - 1 - spare
@@ -118,7 +118,7 @@ class QParams:
         rounded = np.rint(values / np.float32(self.scale)) + self.zero_point
         return np.clip(rounded, self.spec.lowest, self.spec.highest).astype(self.spec.dtype)
 
-    def dequantize(self, codes: Array) -> Array:
-        values = np.subtract(codes, self.zero_point, dtype=np.float32)
+    def dequantize(self, quantized: Array) -> Array:
+        values = np.subtract(quantized, self.zero_point, dtype=np.float32)
         values *= np.float32(self.scale)
         return values

@@ -1,19 +1,16 @@
-"""Choosing an activation's grid: the range with the least squared error."""
+"""Choosing an activation's qparams: the range with the least squared error."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 import numpy as np
+from numpy.typing import ArrayLike
 
-from onnxq.numerics import Array
+from onnxq.numerics import TUNING, Array
 from onnxq.numerics.qparams import QParams, QuantSpec, ScaleForm
 
 Response = Callable[[Array], Array]  # the function that a tensor's reader applies to it
 
-_BINS = 2048
-_VALUES_PER_TENSOR = 2**16
-# Bounds to try, as shares of the observed one. The widest comes first, and wins a tie.
-_SHARES = np.geomspace(1, 0.02, 64)
 # With nothing to measure, assume values of about unit size.
 _BLIND_BOUND = 4.0
 
@@ -26,31 +23,34 @@ class Histogram:
     weights: Array
 
     @classmethod
-    def joined(cls, parts: Sequence["Histogram"]) -> "Histogram":
-        return cls(
-            *(
-                np.concatenate(side)
-                for side in zip(*((p.values, p.weights) for p in parts), strict=True)
-            )
-        )
+    def sampled(
+        cls, tensor: Array, count: int, rng: np.random.Generator, importance: ArrayLike | None
+    ) -> "Histogram":
+        """About `count` of the finite values. `importance` broadcasts against the tensor."""
+        indices, weights = sample_values(tensor, count, rng)
+        if importance is not None:
+            weights = weights * np.broadcast_to(importance, tensor.shape).flat[indices]
+        values = tensor.reshape(-1)[indices]
+        finite = np.isfinite(values) & np.isfinite(weights)
+        return cls(values[finite], weights[finite])
 
-    def condensed(self) -> "Histogram":
-        """One value per histogram bin. It is the bin's mean, so that whole numbers stay whole."""
-        if self.values.size <= _BINS:
+    @classmethod
+    def joined(cls, parts: Sequence["Histogram"]) -> "Histogram":
+        values = np.concatenate([part.values for part in parts])
+        return cls(values, np.concatenate([part.weights for part in parts]))._condensed()
+
+    def _condensed(self) -> "Histogram":
+        """One value per bin. It is the bin's mean, so that whole numbers stay whole."""
+        if self.values.size <= TUNING.bins:
             return self
         values = self.values.astype(np.float64)
-        width = np.ptp(values) / _BINS or 1.0
-        # Bin 0 holds the exact zeros, which every grid represents.
+        width = np.ptp(values) / TUNING.bins or 1.0
+        # Bin 0 holds the exact zeros, which any qparams represent.
         bins = np.where(values == 0, 0, 1 + (values - values.min()) // width).astype(np.intp)
         counts = np.bincount(bins)
         used = counts > 0
         means = np.bincount(bins, values)[used] / counts[used]
         return Histogram(means, np.bincount(bins, self.weights)[used])
-
-
-def batch_quota(batches: int) -> int:
-    """How many of a tensor's values to sample from each batch."""
-    return max(_VALUES_PER_TENSOR // batches, 256)
 
 
 def sample_values(values: Array, count: int, rng: np.random.Generator) -> tuple[Array, Array]:
@@ -79,25 +79,14 @@ def sample_values(values: Array, count: int, rng: np.random.Generator) -> tuple[
 
 
 def rounding_errors(
-    activations: Sequence[QParams], spread: Histogram, response: Response | None = None
+    candidates: Sequence[QParams], histogram: Histogram, response: Response | None = None
 ) -> Array:
-    """The weighted squared error that each grid causes, after `response`."""
-    step, zero = np.array([(qparams.scale, qparams.zero_point) for qparams in activations]).T[
-        ..., None
-    ]
-    codes = np.clip(
-        np.rint(spread.values / step),
-        activations[0].spec.lowest - zero,
-        activations[0].spec.highest - zero,
-    )
+    """The weighted squared error after `response`, for each of some qparams of one spec."""
+    scales = np.array([[qparams.scale] for qparams in candidates])
+    zeros, spec = np.array([[q.zero_point] for q in candidates]), candidates[0].spec
+    rounded = np.clip(np.rint(histogram.values / scales), spec.lowest - zeros, spec.highest - zeros)
     respond = response or (lambda values: values)
-    return np.square(respond(step * codes) - respond(spread.values)) @ spread.weights
-
-
-def best_of(
-    activations: Sequence[QParams], spread: Histogram, response: Response | None = None
-) -> QParams:
-    return activations[int(np.argmin(rounding_errors(activations, spread, response)))]
+    return np.square(respond(scales * rounded) - respond(histogram.values)) @ histogram.weights
 
 
 def qparams_between(low: float, high: float, spec: QuantSpec, form: ScaleForm) -> QParams:
@@ -112,19 +101,22 @@ def qparams_between(low: float, high: float, spec: QuantSpec, form: ScaleForm) -
 
 
 def search_qparams(
-    spread: Histogram, spec: QuantSpec, form: ScaleForm, response: Response | None = None
+    histogram: Histogram, spec: QuantSpec, form: ScaleForm, response: Response | None = None
 ) -> QParams:
     """Move one bound at a time to where the error is least."""
-    extremes = np.array([spread.values.min(initial=0), spread.values.max(initial=0)], np.float64)
+    extremes = np.array(
+        [histogram.values.min(initial=0), histogram.values.max(initial=0)], np.float64
+    )
     if not extremes.any():
         return qparams_between(-_BLIND_BOUND, _BLIND_BOUND, spec, form)
-    # Both bounds first shrink together: one alone may not reach the next allowed step.
+    # Both bounds first shrink together: one alone may not reach the next allowed scale.
     moves = [(True, True), (True, False), (False, True), (True, False)]
+    shares = np.geomspace(1, TUNING.least_range, TUNING.range_trials)  # the widest wins a tie
     bounds = extremes
     for moving in moves if extremes.all() and not spec.symmetric else moves[:1]:
-        trials = np.where(moving, _SHARES[:, None] * extremes, bounds)
+        trials = np.where(moving, shares[:, None] * extremes, bounds)
         trials = np.vstack([bounds, trials])
-        activations = [qparams_between(low, high, spec, form) for low, high in trials]
-        best = int(np.argmin(rounding_errors(activations, spread, response)))
+        candidates = [qparams_between(low, high, spec, form) for low, high in trials]
+        best = int(np.argmin(rounding_errors(candidates, histogram, response)))
         bounds = trials[best]
-    return activations[best]
+    return candidates[best]

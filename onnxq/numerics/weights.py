@@ -1,4 +1,4 @@
-"""The codes that a layer's weights may take, and the choice of each channel's step.
+"""The quantized values that a layer's weights may take, and the choice of each channel's scale.
 
 Weights are rows of shape [groups, channels, columns].
 """
@@ -34,7 +34,7 @@ class WeightRules:
 class WeightQParams:
     scales: Array  # [groups, channels, 1]
     bits: Array  # [groups, channels, 1], or one per weight
-    strides: Array  # a weight with fewer bits than its channel's others takes every n-th code
+    strides: Array  # a weight with fewer bits than its channel's others takes every n-th value
     pairs: bool
     spec: QuantSpec = INT8_PER_CHANNEL
 
@@ -47,15 +47,15 @@ class WeightQParams:
     def nearest(self, rows: Array) -> Array:
         low, high = self.bounds()
         wanted = rows / self.scales
-        codes = snap(wanted, low, high, self.strides)
+        quantized = snap(wanted, low, high, self.strides)
         if self.pairs and rows.shape[-1] > 1:
             second = np.s_[..., 1::2]
             low, high, strides = (
                 np.broadcast_to(a, rows.shape)[second] for a in (low, high, self.strides)
             )
-            first = codes[..., : 2 * low.shape[-1] : 2]
-            codes[second] = snap(wanted[second], *beside(first, low, high), strides)
-        return codes
+            first = quantized[..., : 2 * low.shape[-1] : 2]
+            quantized[second] = snap(wanted[second], *beside(first, low, high), strides)
+        return quantized
 
 
 def snap(wanted: Array, low: Array, high: Array, strides: Array) -> Array:
@@ -66,7 +66,7 @@ def snap(wanted: Array, low: Array, high: Array, strides: Array) -> Array:
 
 
 def beside(partner: Array, low: Array, high: Array) -> tuple[Array, Array]:
-    """The bounds of a code whose partner in the pair is already chosen."""
+    """The bounds of a weight whose partner in the pair is already chosen."""
     return np.maximum(low, -PAIR_LIMIT - partner), np.minimum(high, PAIR_LIMIT - partner)
 
 
@@ -78,56 +78,56 @@ def choose_weight_qparams(
     least_scales: Array | float = 0.0,
     slack: float = 1.0,
 ) -> WeightQParams:
-    """Each channel's step: from its largest magnitude, and below 8 bits shrunk to the least error.
+    """Each channel's scale: from its absolute maximum, and if narrow, shrunk to the least error.
 
-    `importance` [groups, 1, columns] weighs each column's error. A step is shrunk by `slack` less.
+    `importance` [groups, 1, columns] weighs each column's error. A scale is shrunk by `slack` less.
     """
     widest = bits.max(-1, keepdims=True)
     uniform = bool((bits == widest).all())
-    lattice = rules.qparams(np.ones((1, 1, 1), np.float32), widest)
-    low, high = lattice.bounds()
-    steps = np.maximum(rows.max(-1, keepdims=True) / high, rows.min(-1, keepdims=True) / low)
-    if lattice.pairs and rows.shape[-1] > 1:
+    qparams = rules.qparams(np.ones((1, 1, 1), np.float32), widest)
+    low, high = qparams.bounds()
+    scales = np.maximum(rows.max(-1, keepdims=True) / high, rows.min(-1, keepdims=True) / low)
+    if qparams.pairs and rows.shape[-1] > 1:
         sums = rows[..., :-1:2] + rows[..., 1::2]
-        steps = np.maximum(steps, np.abs(sums).max(-1, keepdims=True) / (PAIR_LIMIT - 0.01))
-    # An all-zero channel takes the layer's largest step, so that its bias fits as the others' do.
-    steps = np.where(steps > 0, steps, steps.max() or 1 / np.iinfo(rules.spec.dtype).max)
+        scales = np.maximum(scales, np.abs(sums).max(-1, keepdims=True) / (PAIR_LIMIT - 0.01))
+    # An all-zero channel takes the layer's largest scale, so that its bias fits as the others' do.
+    scales = np.where(scales > 0, scales, scales.max() or 1 / np.iinfo(rules.spec.dtype).max)
 
     def settled(wanted: Array) -> WeightQParams:
         wanted = np.maximum(wanted, np.maximum(least_scales, SMALLEST_SCALE))
-        return replace(lattice, scales=rules.form.snap_layer(tie(wanted, rules.tied, np.maximum)))
+        return replace(qparams, scales=rules.form.snap_layer(tie(wanted, rules.tied, np.maximum)))
 
     free = (widest < rules.spec.storage_bits) | (rules.form.scales == "pow2")
     if free.any():
         shrinks = _shrinks(rules.spec.storage_bits - int(widest.min()), rules.form)
         errors = [
-            tie(_error(settled(steps * shrink), rows, importance), rules.tied, np.add)
+            tie(_error(settled(scales * shrink), rows, importance), rules.tied, np.add)
             for shrink in shrinks
         ]
         best = shrinks[np.argmin(errors, axis=0)] * (slack if rules.form.fine else 1)
-        steps = steps * np.where(free, np.minimum(best, 1), 1)
-    lattice = settled(steps)
-    return lattice if uniform else _with_strides(replace(lattice, bits=bits), rows, importance)
+        scales = scales * np.where(free, np.minimum(best, 1), 1)
+    qparams = settled(scales)
+    return qparams if uniform else _with_strides(replace(qparams, bits=bits), rows, importance)
 
 
 def _shrinks(spare_bits: int, form: ScaleForm) -> Array:
-    """The shares of the widest step that are worth a try. Fewer bits call for more clipping."""
+    """The shares of the largest scale that are worth a try. Fewer bits call for more clipping."""
     if form.scales == "pow2":
         return np.array([1, 0.5, 0.25])
     return np.geomspace(1, 1 / (spare_bits + 1), 4 * spare_bits + 2)
 
 
-def _with_strides(lattice: WeightQParams, rows: Array, importance: Array | None) -> WeightQParams:
-    """Put each channel's low-precision weights on the sub-grid where they have the least error."""
-    widest = lattice.bits.max(-1, keepdims=True)
-    coarse = lattice.bits < widest
-    longest = np.exp2(widest - lattice.bits.min(-1, keepdims=True), dtype=np.float32)
+def _with_strides(qparams: WeightQParams, rows: Array, importance: Array | None) -> WeightQParams:
+    """Give each channel's narrower weights the stride at which they have the least error."""
+    widest = qparams.bits.max(-1, keepdims=True)
+    coarse = qparams.bits < widest
+    longest = np.exp2(widest - qparams.bits.min(-1, keepdims=True), dtype=np.float32)
     # Keep clear of the storage type's minimum.
-    longest = np.where(widest == lattice.spec.storage_bits, np.maximum(longest - 1, 1), longest)
+    longest = np.where(widest == qparams.spec.storage_bits, np.maximum(longest - 1, 1), longest)
 
     def strided(strides: Array) -> WeightQParams:
         return replace(
-            lattice, strides=np.where(coarse, np.minimum(strides, longest), np.float32(1))
+            qparams, strides=np.where(coarse, np.minimum(strides, longest), np.float32(1))
         )
 
     choices = np.arange(1, longest.max() + 1, dtype=np.float32)
@@ -135,9 +135,9 @@ def _with_strides(lattice: WeightQParams, rows: Array, importance: Array | None)
     return strided(choices[np.argmin(errors, axis=0)])
 
 
-def _error(lattice: WeightQParams, rows: Array, importance: Array | None) -> Array:
-    error = lattice.nearest(rows)
-    error *= lattice.scales
+def _error(qparams: WeightQParams, rows: Array, importance: Array | None) -> Array:
+    error = qparams.nearest(rows)
+    error *= qparams.scales
     error -= rows
     error *= error
     return error.sum(-1, keepdims=True) if importance is None else error @ importance.mT

@@ -7,8 +7,7 @@ from typing import Any
 
 import onnx_graphsurgeon as gs
 
-from onnxq.calibrate.sensitivity import gradient_fisher, measured_fisher
-from onnxq.fit import FittedModel, judged_tensors
+from onnxq.fit import FittedModel, quantizer_noise
 from onnxq.graph.edit import producer, variables
 from onnxq.graph.ops import Writes, op_of
 from onnxq.graph.outputs import pinned_tensors
@@ -174,20 +173,8 @@ class QuantizerNoise:
 
 
 def attribute_noise(job: Job, model: FittedModel) -> list[QuantizerNoise]:
-    graph, fisher = model.lowered.graph, model.fisher
-    judged = judged_tensors(graph, model.placement)
-    if not job.thorough:  # its errors are not weighted yet
-        fisher = gradient_fisher(graph, list(judged.values()), job.samples)
-    blocked = {at.name: at for at in judged.values() if at.name in fisher.blocked}
-    missing = measured_fisher(graph, list(blocked.values()), job.samples)
-    found = []
-    for quantizer, owners in _owners(model).items():
-        names = [judged[tensor.name].name for tensor in variables(quantizer.tensors)]
-        known = [1.0 if job.thorough else fisher.of[n].mean() for n in names if n in fisher.of]
-        weight = max([*known, *(missing.get(name, 0.0) for name in names)], default=0.0)
-        noise = float(weight * model.errors[quantizer])
-        found.append(QuantizerNoise(quantizer, frozenset(owners), noise))
-    return found
+    noise = quantizer_noise(model, job.samples, job.thorough)
+    return [QuantizerNoise(q, frozenset(owners), noise[q]) for q, owners in _owners(model).items()]
 
 
 def _owners(model: FittedModel) -> dict[Quantizer, set[str]]:

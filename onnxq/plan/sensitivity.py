@@ -8,26 +8,29 @@ from typing import Literal
 import numpy as np
 import onnx_graphsurgeon as gs
 
-from onnxq.autodiff import Backprop
 from onnxq.autodiff.probes import cross_entropy_gradient, fisher_probe, mse_gradient
-from onnxq.calibrate.outputs import Watched, watch_outputs
+from onnxq.calibrate.outputs import Watched
 from onnxq.calibrate.samples import Samples
+from onnxq.calibrate.sensitivity import MEASURING, Nudged, Probed, Tensors
 from onnxq.data import Batch, Dataset
 from onnxq.data.labels import IGNORED
 from onnxq.errors import InputError
-from onnxq.graph.builder import Builder
 from onnxq.graph.interface import Array
 from onnxq.graph.layers import Layer, find_layers
 from onnxq.graph.output_kinds import OutputKind
-from onnxq.plan.trials import Nudged, blocked_layers
 from onnxq.progress import track
 from onnxq.verify.fidelity import Classes
 
 Loss = Literal["cross-entropy", "mse", "fisher"]
-Slopes = dict[str, Array]  # by output
+Reduction = Literal["mean", "max", "min"]
+Granularity = Literal["layer", "channel", "weight"]
+
+_JOINS: dict[Reduction, np.ufunc] = {"mean": np.add, "max": np.maximum, "min": np.minimum}
+_MEASURED_SAMPLES = 16  # each layer with no gradient costs a run on each of them
+_NUDGE = 0.01  # of a weight's typical size
 
 
-def choose_loss(asked: Loss | Literal["auto"], first: Array, labels: Array | None) -> Loss:
+def _choose_loss(asked: Loss | Literal["auto"], first: Array, labels: Array | None) -> Loss:
     """`first` is a batch of the first output."""
     classified = labels is not None and _class_axis(first, labels) is not None
     if asked == "cross-entropy" and not classified:
@@ -38,23 +41,23 @@ def choose_loss(asked: Loss | Literal["auto"], first: Array, labels: Array | Non
     return asked if asked != "auto" else "cross-entropy" if classified else "fisher"
 
 
-def sample_slopes(
+def _output_gradients(
     loss: Loss, outputs: Mapping[str, Watched], index: int, batch: Batch, rng: np.random.Generator
-) -> Iterator[Slopes]:
-    """One for each sample of a batch, which has several only if the model's batch size is fixed."""
+) -> Iterator[Tensors]:
+    """The loss's gradients at the outputs, for each sample. Only a fixed batch size has several."""
     values = {name: watched.values[index] for name, watched in outputs.items()}
     rows, first = batch.count + batch.padding, next(iter(values))
     if loss == "fisher" or batch.labels is None:
-        slopes = {name: _probe(loss, watched, index, rng) for name, watched in outputs.items()}
+        seeds = {name: _probe(loss, watched, index, rng) for name, watched in outputs.items()}
     else:
         labels = batch.labels[np.arange(rows) % batch.count] if batch.padding else batch.labels
-        slopes = {name: np.zeros_like(value) for name, value in values.items()}
-        slopes[first] = _from_labels(loss, values[first], labels, outputs[first].kind)
+        seeds = {name: np.zeros_like(value) for name, value in values.items()}
+        seeds[first] = _from_labels(loss, values[first], labels, outputs[first].kind)
     if any(value.shape[:1] != (rows,) for value in values.values()):
-        yield slopes
+        yield seeds
         return
     for chosen in np.eye(rows, dtype=np.float32)[: batch.count]:
-        yield {name: (slope.T * chosen).T for name, slope in slopes.items()}
+        yield {name: (seed.T * chosen).T for name, seed in seeds.items()}
 
 
 def _probe(loss: Loss, watched: Watched, index: int, rng: np.random.Generator) -> Array:
@@ -91,14 +94,6 @@ def _class_axis(values: Array, labels: Array) -> int | None:
     )
 
 
-Reduction = Literal["mean", "max", "min"]
-Granularity = Literal["layer", "channel", "weight"]
-
-_JOINS: dict[Reduction, np.ufunc] = {"mean": np.add, "max": np.maximum, "min": np.minimum}
-_MEASURED_SAMPLES = 16  # each layer with no gradient costs a run on each of them
-_NUDGE = 0.01  # of a weight's typical size
-
-
 @dataclass(frozen=True)
 class Derivatives:
     loss: Loss
@@ -114,23 +109,22 @@ def weight_derivatives(
     reduction: Reduction,
 ) -> Derivatives:
     """`samples` holds `data` in batches of one."""
-    if not (outputs := watch_outputs(graph, samples)):
-        raise InputError("The model has no float output to take a derivative of.")
-    loss = choose_loss(asked, next(iter(outputs.values())).values[0], next(data.batches(1)).labels)
     layers = find_layers(graph)
-    weights = sorted({layer.weight_tensor.name for layer in layers.values()})
-    backprop = Backprop(Builder.holding(graph), samples.declared, list(outputs), weights)
+    model = Probed(graph, samples, sorted({layer.weight_tensor.name for layer in layers.values()}))
+    if not (outputs := model.outputs):
+        raise InputError("The model has no float output to take a derivative of.")
+    loss = _choose_loss(asked, next(iter(outputs.values())).values[0], next(data.batches(1)).labels)
 
-    def slopes() -> Iterator[tuple[int, Slopes]]:
+    def seeds() -> Iterator[tuple[int, Tensors]]:
         for index, batch in enumerate(data.batches(1)):
-            for slope in sample_slopes(loss, outputs, index, batch, samples.rng(index)):
-                yield index, slope
+            for seed in _output_gradients(loss, outputs, index, batch, samples.rng(index)):
+                yield index, seed
 
-    runs = track(slopes(), "Taking gradients", len(data))
-    found = _joined((backprop.run(samples.feed(i), slope)[0] for i, slope in runs), reduction)
-    blocked = blocked_layers(layers.values(), backprop.blocked)
+    runs = track(seeds(), "Taking gradients", len(data))
+    found = _joined((model.backprop.run(samples.feed(i), seed)[0] for i, seed in runs), reduction)
+    blocked = model.blocked_layers(layers.values())
     if stuck := [layers[name] for name in blocked]:
-        few = track(islice(slopes(), _MEASURED_SAMPLES), "Measuring each layer's error")
+        few = track(islice(seeds(), _MEASURED_SAMPLES), MEASURING)
         found |= _joined(_measured(graph, samples.first(_MEASURED_SAMPLES), stuck, few), reduction)
     values = {
         name: np.broadcast_to(
@@ -168,17 +162,17 @@ def _measured(
     graph: gs.Graph,
     samples: Samples,
     layers: Sequence[Layer],
-    slopes: Iterable[tuple[int, Slopes]],
+    seeds: Iterable[tuple[int, Tensors]],
 ) -> Iterator[dict[str, Array]]:
     """Move all of a layer's weights at random. The loss moves by about that × one derivative."""
     tensors = {layer.weight_tensor.name: layer.weight_tensor for layer in layers}
-    model, rng = Nudged(graph, samples, tensors.values()), samples.rng()
-    for index, slope in slopes:
+    model, rng = Nudged.at(tensors.values(), graph, samples), samples.rng()
+    for index, seed in seeds:
         found = {}
         for name, tensor in tensors.items():
             size = np.float32(_NUDGE * (np.abs(tensor.values).mean() or 1))
             change = rng.choice([-size, size], tensor.values.shape)
             moved = model.moved(index, {name: change})
-            effect = sum(np.vdot(slope[output], values) for output, values in moved.items())
+            effect = sum(np.vdot(seed[output], values) for output, values in moved.items())
             found[name] = np.array(effect / (size * np.sqrt(change.size)))
         yield found

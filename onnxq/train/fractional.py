@@ -10,7 +10,7 @@ import numpy as np
 
 from onnxq.calibrate.samples import float_shapes
 from onnxq.calibrate.sensitivity import Fisher
-from onnxq.calibrate.statistics import observe
+from onnxq.calibrate.statistics import sample_tensors
 from onnxq.graph.builder import Builder
 from onnxq.graph.interface import Array
 from onnxq.numerics.qparams import QParams
@@ -155,7 +155,9 @@ class QParamsByWidth:
 def qparams_by_width(base: QatTrainer, space: SearchSpace, fisher: Fisher) -> QParamsByWidth:
     job, graph = base.run.job, base.origin.model.lowered.graph
     tensors = {name: base.layers[name].layer.input for name in space.layers(INPUT)}
-    histograms = observe(graph, job.samples, [*tensors.values()], fisher.of, [], False).histograms
+    histograms, _ = sample_tensors(
+        graph, job.samples, (t.name for t in tensors.values()), fisher.of
+    )
 
     def scales(name: str, bits: int) -> Array:
         layer, widths = base.layers[name], np.full((1, 1, 1), bits, np.uint8)

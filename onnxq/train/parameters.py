@@ -10,13 +10,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from onnxq.calibrate.patches import (
-    by_group,
-    draw_positions,
-    output_shape,
-    patches_at,
-    position_count,
-)
+from onnxq.calibrate.patches import by_group, draw_positions, output_shape, patches_at
 from onnxq.calibrate.samples import Samples
 from onnxq.calibrate.stream import watch_floats
 from onnxq.fit.layers import LayerForm, quantized_weights
@@ -57,9 +51,9 @@ def measure_stats(lowered: Lowered, samples: Samples) -> dict[str, LayerStats]:
 
     def watch(batch: int, values: Mapping[str, Array]) -> None:
         for layer, tensor in ((layer, v) for n, v in values.items() for layer in readers[n]):
-            count = position_count(layer, output_shape(layer, tensor.shape))
-            if count and np.isfinite(tensor).all():
-                positions = draw_positions(count, quota, samples.rng(batch))
+            shape = output_shape(layer, tensor.shape)
+            if all(shape) and np.isfinite(tensor).all():
+                positions = draw_positions(layer, shape, quota, samples.rng(batch))
                 patches = by_group(layer, patches_at(layer, tensor, positions)).mT
                 found = patches.mean(-1, keepdims=True), layer.rows() @ patches
                 seen.setdefault(layer.name, {})[batch] = found
@@ -68,7 +62,7 @@ def measure_stats(lowered: Lowered, samples: Samples) -> dict[str, LayerStats]:
         means, outputs = zip(*(batches[batch] for batch in sorted(batches)), strict=True)
         return LayerStats(np.mean(means, 0), np.concatenate(outputs, -1).std(-1, keepdims=True))
 
-    watch_floats(lowered.graph, samples, [found[0].input for found in readers.values()], watch)
+    watch_floats(lowered.graph, samples, readers, watch)
     return {name: joined(seen[name]) for name in sorted(seen)}
 
 

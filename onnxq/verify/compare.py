@@ -16,7 +16,7 @@ from onnxq.autodiff.tracing import sizing_tensors
 from onnxq.backends import BACKENDS, Backend
 from onnxq.backends.onnx import load_onnx
 from onnxq.backends.onnx.records import IntegerIO
-from onnxq.calibrate.samples import Budget, Column, example_feed, takes_batches, values_in
+from onnxq.calibrate.samples import Column, MemoryLimit, example_feed, takes_batches, values_in
 from onnxq.calibrate.specs import Kinds, check_kinds, output_specs
 from onnxq.data import Batch, Dataset
 from onnxq.errors import InputError, LabelError
@@ -176,7 +176,7 @@ class Evaluation:
                 yield batch, {name: column[index] for name, column in self._kept.items()}
             return
         run, room = self.reference.runner(), _KEPT_IN_ALL if self.keeps_outputs else 0
-        kept = defaultdict[str, Column](partial(Column, Budget(_KEPT_IN_MEMORY)))
+        kept = defaultdict[str, Column](partial(Column, MemoryLimit(_KEPT_IN_MEMORY)))
         for index, batch in batches:
             outputs = run(batch)
             room -= sum(values.nbytes for values in outputs.values())

@@ -1,3 +1,5 @@
+from dataclasses import replace
+
 import numpy as np
 import onnx
 import pytest
@@ -147,7 +149,7 @@ def test_the_draw_is_limited_and_seeded():
 def test_a_small_model_draws_more_samples_by_default(monkeypatch):
     data = digits(DIGITS_EVAL, 400)
     assert onnxq.quantize(DIGITS, data, effort="fast").held_back == 400 // 8
-    monkeypatch.setattr(calibrate, "TUNING", calibrate.SamplingTuning(small_model_values=100))
+    monkeypatch.setattr(calibrate, "TUNING", replace(calibrate.TUNING, small_model_values=100))
     assert onnxq.quantize(DIGITS, data, effort="fast").held_back == 256 // 8
 
 

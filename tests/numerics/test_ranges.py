@@ -9,7 +9,7 @@ TAILED = RNG.laplace(0.5, 1, 20_000).astype(np.float32)
 
 
 def spread_of(values):
-    return Histogram(values, np.ones(values.size)).condensed()
+    return Histogram.joined([Histogram(values, np.ones(values.size))])
 
 
 def error(qparams, values):

@@ -3,9 +3,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from onnxq.numerics.gptq import Hessian, round_correcting
+from onnxq.numerics.gptq import Hessian, LayerSamples, fit_rows, round_correcting, trusted_mean
 from onnxq.numerics.qparams import ScaleForm
-from onnxq.numerics.regression import LayerSamples, fit_rows, trusted_mean
 from onnxq.numerics.weights import WeightRules, choose_weight_qparams
 from tests.support import normal
 
@@ -21,10 +20,10 @@ def correlated(groups, samples, columns, seed=0):
 
 def test_the_step_comes_from_the_largest_magnitude_or_the_largest_pair():
     rows = np.float32([[[1.27, -1, 0.2, 0.1], [1, 1, 0, 0], [0, 1, 1, 0]]])
-    lattice = choose_weight_qparams(
+    qparams = choose_weight_qparams(
         rows, widths(rows, 8), WeightRules(ScaleForm("float"), pairs=True)
     )
-    assert lattice.scales.ravel() == pytest.approx([0.01, 2 / 127.99, 1 / 127])
+    assert qparams.scales.ravel() == pytest.approx([0.01, 2 / 127.99, 1 / 127])
 
 
 @given(st.integers(0, 99), st.integers(1, 40), st.sampled_from(["fixed", "pow2"]), st.booleans())
@@ -33,41 +32,41 @@ def test_final_codes_keep_their_width_and_the_pair_rule(seed, columns, scales, c
     bits = np.uint8([8, 8, 3])[None, :, None].repeat(2, 0)
     evidence = LayerSamples(correlated(2, 64, columns), None, np.arange(64))
     rules, bias = WeightRules(ScaleForm(scales), pairs=True), np.zeros((2, 3, 1), np.float32)
-    codes = fit_rows(rows, bias, bits, rules, evidence, correcting=correcting).codes
-    assert (codes == np.rint(codes)).all()
-    assert abs(codes).max() <= 127
-    assert -4 <= codes[:, 2].min() <= codes[:, 2].max() <= 3
-    assert abs(codes[..., :-1:2] + codes[..., 1::2]).max(initial=0) <= 128
+    quantized = fit_rows(rows, bias, bits, rules, evidence, correcting=correcting).quantized
+    assert (quantized == np.rint(quantized)).all()
+    assert abs(quantized).max() <= 127
+    assert -4 <= quantized[:, 2].min() <= quantized[:, 2].max() <= 3
+    assert abs(quantized[..., :-1:2] + quantized[..., 1::2]).max(initial=0) <= 128
 
 
 def test_rounding_equals_the_textbook_update_with_explicit_inverses():
     rows, inputs = normal(1, 4, 150), correlated(1, 600, 150)
-    lattice = choose_weight_qparams(rows, widths(rows, 4), WeightRules(ScaleForm()))
+    qparams = choose_weight_qparams(rows, widths(rows, 4), WeightRules(ScaleForm()))
     hessian = Hessian.of(inputs, 600)
     factor = hessian.factor[0].astype(np.float64)
-    moments, left = factor @ factor.T, (rows / lattice.scales)[0][:, hessian.order].astype(float)
+    moments, left = factor @ factor.T, (rows / qparams.scales)[0][:, hessian.order].astype(float)
     for j in range(150):
         inverse = np.linalg.inv(moments[j:, j:])
         code = np.clip(np.rint(left[:, j]), -8, 7)
         left[:, j:] -= np.outer(left[:, j] - code, inverse[0] / inverse[0, 0])
-    codes = round_correcting(rows, lattice, hessian)[0][:, hessian.order]
-    assert np.mean(codes == np.rint(left)) > 0.99
+    quantized = round_correcting(rows, qparams, hessian)[0][:, hessian.order]
+    assert np.mean(quantized == np.rint(left)) > 0.99
 
 
 def test_further_sweeps_end_where_no_single_code_can_do_better():
     rows, hessian = normal(2, 4, 70), Hessian.of(correlated(2, 600, 70), 600)
-    lattice = choose_weight_qparams(rows, widths(rows, 2), WeightRules(ScaleForm()))
+    qparams = choose_weight_qparams(rows, widths(rows, 2), WeightRules(ScaleForm()))
 
-    def loss(codes):
-        error = (codes * lattice.scales - rows).astype(np.float64)[..., hessian.order]
+    def loss(quantized):
+        error = (quantized * qparams.scales - rows).astype(np.float64)[..., hessian.order]
         return np.square(error @ hessian.factor).sum(-1)
 
-    first = codes = round_correcting(rows, lattice, hessian)
+    first = quantized = round_correcting(rows, qparams, hessian)
     for _ in range(20):
-        codes = round_correcting(rows, lattice, hessian, codes)
-    assert loss(codes).sum() < loss(first).sum()
+        quantized = round_correcting(rows, qparams, hessian, quantized)
+    assert loss(quantized).sum() < loss(first).sum()
     for move in [*np.eye(70), *-np.eye(70)]:
-        assert (loss(np.clip(codes + move, -2, 1)) > loss(codes) - 1e-4).all()
+        assert (loss(np.clip(quantized + move, -2, 1)) > loss(quantized) - 1e-4).all()
 
 
 @pytest.mark.parametrize("groups", [1, 3])
@@ -81,7 +80,7 @@ def test_the_fit_beats_nearest_rounding_on_unseen_inputs(groups):
         fitted = fit_rows(
             rows, bias, widths(rows, 4), WeightRules(ScaleForm()), evidence, 0, correcting
         )
-        got = (0.9 * unseen + 0.2) @ (fitted.codes * fitted.lattice.scales).mT + fitted.bias.mT
+        got = (0.9 * unseen + 0.2) @ (fitted.quantized * fitted.qparams.scales).mT + fitted.bias.mT
         return got - (unseen @ rows.mT + bias.mT)
 
     assert np.square(error(True)).mean() < 0.4 * np.square(error(False)).mean()
@@ -100,7 +99,7 @@ def test_a_mean_is_kept_only_where_it_is_more_than_chance():
 def test_narrow_weights_lie_on_a_sub_grid_of_their_channel():
     rows = normal(1, 4, 64)
     bits = np.broadcast_to(np.where(np.arange(64) % 8, 3, 8).astype(np.uint8), rows.shape)
-    lattice = choose_weight_qparams(rows, bits, WeightRules(ScaleForm(), pairs=True))
-    narrow = (lattice.nearest(rows) / lattice.strides)[bits == 3]
+    qparams = choose_weight_qparams(rows, bits, WeightRules(ScaleForm(), pairs=True))
+    narrow = (qparams.nearest(rows) / qparams.strides)[bits == 3]
     assert set(narrow) <= set(range(-4, 4))
     assert len(set(narrow)) >= 7

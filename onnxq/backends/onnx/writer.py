@@ -14,14 +14,7 @@ from onnxq.graph.layers import Layer, StoredOperand, all_layers_of, layers_of
 from onnxq.graph.ops import Kernel, op_of
 from onnxq.numerics.qparams import QParams
 from onnxq.place.kernels import value_readers
-from onnxq.spec.model import (
-    Encodings,
-    Lowered,
-    Placement,
-    QuantizedModel,
-    QuantizedWeights,
-    Quantizer,
-)
+from onnxq.spec.model import Lowered, QuantizedModel, QuantizedWeights, Quantizer
 from onnxq.spec.targets import Scheme
 
 
@@ -29,7 +22,7 @@ def emit(model: QuantizedModel, scheme: Scheme) -> Builder:
     """The whole quantized model."""
     lowered = model.lowered
     builder = Builder.beside(lowered.graph)
-    writer = Writer(builder, lowered, model.placement, model.encodings, scheme)
+    writer = Writer(builder, model, scheme)
     for tensor in lowered.graph.inputs:
         writer.floats(tensor)
     writer.write(lowered.graph.nodes)
@@ -52,23 +45,17 @@ def _check_writable(lowered: Lowered) -> None:
 class Writer:
     """A tensor's own name holds its float value: for a coded tensor, the output of its DQ."""
 
-    def __init__(
-        self,
-        builder: Builder,
-        lowered: Lowered,
-        placement: Placement,
-        encodings: Encodings,
-        scheme: Scheme,
-    ) -> None:
-        _check_writable(lowered)
-        self.builder, self.lowered, self.placement = builder, lowered, placement
-        self.encodings, self.scheme = encodings, scheme
+    def __init__(self, builder: Builder, model: QuantizedModel, scheme: Scheme) -> None:
+        _check_writable(model.lowered)
+        self.builder, self.scheme = builder, scheme
+        self.lowered, self.placement = model.lowered, model.placement
+        self.encodings = model.encodings
         self._unrounded: dict[str, str] = {}
         self._codes: dict[tuple[str, Quantizer], str] = {}
         self._values: dict[tuple[str, Quantizer], str] = {}
         self._rows: dict[tuple[str, Quantizer], tuple[str, str]] = {}
         self._weights: dict[str, list[tuple[Layer, QuantizedWeights, str]]] = {}
-        self._guards = Barriers(builder, placement, scheme.target)
+        self._guards = Barriers(builder, model.placement, scheme.target)
 
     def write(self, nodes: Iterable[gs.Node]) -> None:
         for node in nodes:

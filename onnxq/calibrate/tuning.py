@@ -1,0 +1,37 @@
+"""The constants that steer the accuracy and the time of calibration."""
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class CalibrationTuning:
+    fast_samples: int = 32  # under --effort fast
+    # A model that computes few values per sample gets few patches from each, and can afford more.
+    small_model_values: int = 2**19
+    small_model_samples: int = 1024
+    batch_values: int = 32 * 2**20  # that the model computes for one batch, over all its tensors
+    largest_batch: int = 32
+    channel_samples: int = 32  # for the channel statistics
+    histogram_values: int = 2**16  # that are sampled from each tensor
+    # Input patches of a layer: for GPTQ, by its columns but within bounds; for its means alone.
+    patches_per_column: int = 16
+    patches: tuple[int, int] = (4096, 12288)
+    depthwise_patches: int = 2048  # the fewest
+    mean_patches: int = 1024
+    patch_values: int = 48 * 2**20  # the most, in all of a layer's patches
+    gradient_samples: tuple[int, int] = (3, 32)  # the fewest and the most, for the Fisher diagonal
+    gradient_values: int = 2**29  # that the model may compute on those samples
+    gradient_shapes: int = 3  # each shape of input needs a backward pass of its own
+    gradient_model_bytes: int = 512 * 2**20  # the backward pass holds several copies of the weights
+    # As a share of the mean: a channel that the gradients found idle may matter on other samples.
+    least_sensitivity: float = 0.02
+    weight_probes: int = 16  # with fewer batches, each gets several probes
+    # Without gradients, each activation, or each change of a layer's weights, costs a run on these.
+    measured_activation_samples: int = 2
+    measured_weight_samples: int = 8
+    measured_probes: int = 8  # of each such run's outputs
+    measured_levels: int = 16  # per RMS, in the rounding that an activation is measured with
+    kept_observations: int = 2  # the plans of one search come back to few lowered graphs
+
+
+TUNING = CalibrationTuning()
