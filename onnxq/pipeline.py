@@ -6,7 +6,7 @@ from onnxq.graph.read import ModelSource, read_model
 from onnxq.job import Job
 from onnxq.lower import lower
 from onnxq.options.groups import ConversionOptions
-from onnxq.place.quantizers import place
+from onnxq.place import place
 from onnxq.plan.defaults import default_choices
 from onnxq.plan.judge import Selection, Strategy
 from onnxq.plan.scheme import scheme_for

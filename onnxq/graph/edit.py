@@ -100,6 +100,11 @@ def readers(tensor: gs.Tensor) -> list[gs.Node]:
     return list({id(node): node for node in tensor.outputs}.values())
 
 
+def value_readers(tensor: gs.Tensor) -> list[gs.Node]:
+    """The readers that need more than the tensor's shape."""
+    return [node for node in readers(tensor) if not op_of(node).shape_only]
+
+
 def reads(node: gs.Node) -> list[gs.Tensor]:
     """Everything that the node needs: its inputs, and what its bodies take from outside."""
     found = {tensor.name: tensor for tensor in node.inputs if tensor.name}

@@ -1,7 +1,7 @@
 """Layers: the nodes that hold weights, and one matrix view of every kind of weight.
 
 Rounding adds noise of about 1% of a row's size. To learned weights that is little. To a mask, a
-grid, a list of anchors or a table of sines it is an error, which an output's SQNR may not show.
+mesh, a list of anchors or a table of sines it is an error, which an output's SQNR may not show.
 """
 
 import math
@@ -22,6 +22,8 @@ _SAMPLE_SIDE, _SHORTEST_RUN = 256, 8
 _RARER_SIGN = 0.1  # the least share of the values that it has in learned weights
 _MOST_LOST = 0.1  # the share of the values that 8 bits may round to zero
 _ROUGHNESS = 0.25  # 1 for independent neighbours, and 0 for equal ones
+# A Gather from a smaller table is a look-up of exact values, not an embedding.
+_SMALLEST_TABLE, _SHORTEST_TABLE_ROW = 256, 8
 
 
 @dataclass(frozen=True)
@@ -63,9 +65,9 @@ def _measure(values: Array) -> Profile:
     # Rows are the output channels of most weights, so they win a near tie.
     finer = len(matrix) >= _SHORTEST_CHANNEL and column_size < row_size - 0.2
     by_column = bool(finer or width < _SHORTEST_CHANNEL)
-    spread = tuple(slice(None, None, -(-size // _SAMPLE_SIDE)) for size in matrix.shape)
-    sample, reach = matrix[spread], np.broadcast_to(peaks[by_column], matrix.shape)[spread]
-    learned = _bears_rounding(sample[sample != 0], reach[sample != 0]) and _is_rough(values)
+    picks = tuple(slice(None, None, -(-size // _SAMPLE_SIDE)) for size in matrix.shape)
+    sample, absmax = matrix[picks], np.broadcast_to(peaks[by_column], matrix.shape)[picks]
+    learned = _bears_rounding(sample[sample != 0], absmax[sample != 0]) and _is_rough(values)
     return Profile(len(matrix), by_column, finite=True, learned=learned)
 
 
@@ -78,7 +80,7 @@ def _bears_rounding(values: Array, peaks: Array) -> bool:
 
 
 def _is_rough(values: Array) -> bool:
-    """Grids and tables of sines change little from one position to the next."""
+    """Meshes and tables of sines change little from one position to the next."""
     for axis in (axis for axis, size in enumerate(values.shape) if size >= _SHORTEST_RUN):
         runs = np.moveaxis(values, axis, 0)[:_SAMPLE_SIDE]
         runs = runs.reshape(len(runs), -1)
@@ -86,11 +88,6 @@ def _is_rough(values: Array) -> bool:
         if np.mean(np.diff(runs, axis=0) ** 2) < _ROUGHNESS * 2 * np.mean(runs**2):
             return False
     return True
-
-
-# A Gather from a smaller table is a look-up of exact values, not an embedding.
-_SMALLEST_TABLE = 256
-_SHORTEST_TABLE_ROW = 8
 
 
 @dataclass(frozen=True, eq=False)
@@ -135,11 +132,11 @@ class Layer:
     @property
     def channel_axis(self) -> int:
         """Where the channels are in the layer's input and output."""
-        return 1 if self.op in ("Conv", "ConvTranspose") else -1
+        return 1 if op_of(self.node).convolves else -1
 
     @property
     def batched(self) -> bool:
-        """A MatMul with a stack of matrices. Integer kernels take only one step for it."""
+        """A MatMul with a stack of matrices. Integer kernels take only one scale for it."""
         return self.op == "MatMul" and self.weight.ndim > 2
 
     @property
@@ -158,7 +155,7 @@ class Layer:
 
     @property
     def channels(self) -> int:
-        return self.groups * self.view_shape[self._view[1][1]]
+        return self.groups * self.view_shape[self.view_order[1]]
 
     @property
     def columns(self) -> int:
@@ -180,17 +177,12 @@ class Layer:
     @property
     def view_shape(self) -> tuple[int, ...]:
         """The weight's shape with its groups on an axis of their own."""
-        return self._view[0]
+        return self.layout[0]
 
     @property
     def view_order(self) -> tuple[int, ...]:
         """The axes of `view_shape` in the order of `rows`."""
-        return self._view[1]
-
-    @property
-    def layout(self) -> tuple[tuple[int, ...], tuple[int, ...]]:
-        """Equal for two layers that see one weight as the same channels."""
-        return self.view_shape, self.view_order
+        return self.layout[1]
 
     @property
     def weight_only(self) -> str | None:
@@ -198,7 +190,7 @@ class Layer:
         bias = operand(self.node, 2)
         if self.nested:
             return "it is inside an If, Loop or Scan body"
-        if self.op == "Gather":
+        if op_of(self.node).lookup:
             return "it is a table look-up"
         if not op_of(self.node).product:
             return f"standard ONNX has no integer {self.op}"
@@ -215,25 +207,23 @@ class Layer:
 
     def rows(self, like_weight: Array | None = None) -> Array:
         """The weight, or another array of its shape, as [groups, channels per group, columns]."""
-        shape, order = self._view
+        shape, order = self.layout
         values = self.weight if like_weight is None else like_weight
         return values.reshape(shape).transpose(order).reshape(self.groups, -1, self.columns)
 
     def from_rows(self, rows: Array) -> Array:
-        shape, order = self._view
+        shape, order = self.layout
         viewed = rows.reshape([shape[axis] for axis in order]).transpose(np.argsort(order))
         return np.ascontiguousarray(viewed).reshape(self.weight.shape)
 
     def along_channels(self, vector: Array) -> Array:
         """One value per output channel, shaped to broadcast against `view_shape`."""
-        shape, order = self._view
+        shape, order = self.layout
         return vector.reshape([size if axis in order[:2] else 1 for axis, size in enumerate(shape)])
 
-    def along_inputs(self, vector: Array) -> Array:
-        """One value per input channel, shaped to broadcast against `view_shape`."""
-        shape, order = self._view
-        kept = (0, order[-1])
-        return vector.reshape([size if axis in kept else 1 for axis, size in enumerate(shape)])
+    def per_channel(self, vector: Array) -> Array:
+        """One value per channel, shaped to broadcast against the layer's input or output."""
+        return vector.reshape(-1, *[1] * (self.weight.ndim - 2 if self.channel_axis == 1 else 0))
 
     def spread(self, vector: Array) -> Array:
         """One value per output channel, repeated to the weight's shape."""
@@ -242,25 +232,30 @@ class Layer:
 
     def scaled(self, outputs: Array | None = None, inputs: Array | None = None) -> Array:
         """The weight times a factor per output channel and one per input channel."""
-        values = self.weight.reshape(self.view_shape)
+        shape, order = self.layout
+        values = self.weight.reshape(shape)
         if outputs is not None:
             values = values * self.along_channels(outputs)
         if inputs is not None:
-            values = values * self.along_inputs(inputs)
+            kept = (0, order[-1])
+            values = values * inputs.reshape([n if a in kept else 1 for a, n in enumerate(shape)])
         return values.reshape(self.weight.shape).astype(np.float32, copy=False)
 
     @property
-    def _view(self) -> tuple[tuple[int, ...], tuple[int, ...]]:
-        """A shape for the weight, and the order of its axes: group, channel, then the columns."""
+    def layout(self) -> tuple[tuple[int, ...], tuple[int, ...]]:
+        """A shape for the weight, and the order of its axes: group, channel, then the columns.
+
+        It is equal for two layers that see one weight as the same channels.
+        """
         shape, attrs = self.weight.shape, self.node.attrs
-        if self.op in ("Conv", "ConvTranspose"):
+        if op_of(self.node).convolves:
             groups = attrs.get("group", 1)
             channel, column = (1, 2) if self.op == "Conv" else (2, 1)
             view = (groups, shape[0] // groups, *shape[1:])
             return view, (0, channel, *range(3, len(view)), column)
         if len(shape) == 1:
             return (1, 1, shape[0]), (0, 1, 2)
-        if self.op == "Gather":
+        if op_of(self.node).lookup:
             return (1, shape[0], math.prod(shape[1:])), (0, 1, 2)
         by_column = op_of(self.node).product and self.slot == 1 and not attrs.get("transB", 0)
         return (math.prod(shape[:-2]), *shape[-2:]), (0, 2, 1) if by_column else (0, 1, 2)
@@ -285,11 +280,11 @@ class StoredOperand(Layer):
         return "its weights are not the matrix of a plain product"
 
     @property
-    def _view(self) -> tuple[tuple[int, ...], tuple[int, ...]]:
+    def layout(self) -> tuple[tuple[int, ...], tuple[int, ...]]:
         for node in readers(self.weight_tensor) if self.shared else ():
             for layer in layers_of(node):
                 if layer.weight_tensor is self.weight_tensor:
-                    return layer._view
+                    return layer.layout
         found = profile(self.weight)
         shape = (1, found.rows, self.weight.size // found.rows)
         return shape, (0, 2, 1) if found.by_column else (0, 1, 2)
@@ -344,7 +339,7 @@ def is_weight(node: gs.Node, values: Array) -> bool:
     """Whether floats in one of the op's weight slots make it a layer."""
     if values.size == 0 or values.ndim == 0:
         return False
-    if node.op != "Gather":
+    if not op_of(node).lookup:
         return True
     by_row = node.attrs.get("axis", 0) == 0 and values[0].size >= _SHORTEST_TABLE_ROW
     return by_row and values.size >= _SMALLEST_TABLE and profile(values).finite

@@ -1,82 +1,71 @@
-"""Scaling a tensor's channels to a like range, and its readers' weights by the inverse."""
+"""Rescaling channels, so that one scale for a whole tensor suits each of them."""
 
 import math
-from collections.abc import Set
 from dataclasses import dataclass
 from functools import partial
 
 import numpy as np
 import onnx_graphsurgeon as gs
 
-from onnxq.graph.edit import Editor, constant, operand, pads_with_zeros, readers, tidy, variables
+from onnxq.graph.edit import (
+    constant,
+    nodes_inside,
+    operand,
+    pads_with_zeros,
+    readers,
+    reads,
+    variables,
+)
 from onnxq.graph.interface import Array, Shapes
-from onnxq.graph.layers import Layer, find_layers, layers_of
+from onnxq.graph.layers import Layer, layers_of
 from onnxq.graph.ops import op_of
-from onnxq.lower.channels import ChannelGroup, channel_group, editable_layer, may_move_channels
-from onnxq.numerics.equalization import Equalization, Reader, best_equalization
-from onnxq.spec.model import Lowered
-from onnxq.spec.statistics import Statistics
-
-_FEWEST_VALUES = 8  # per channel, for its range to mean anything
-# By how many times the noise must fall. A Mul of its own costs time; a folded factor does not.
-_WORTH_FOLDING, _WORTH_A_MUL, _WORTH_A_RESCUE = 1.1, 1.5, 4.0
-_HARMFUL_NOISE = 1e-3
-# A channel that a Relu kept shut may open on other samples, by a share of its swing before it.
-_DORMANT_REACH = 0.25
+from onnxq.lower.lowering import TUNING, Lowering, may_move_channels
+from onnxq.numerics.equalization import Reader, best_equalization
+from onnxq.prepare.regions import TiedGroup, tied_group
+from onnxq.spec.statistics import Channels
 
 
 @dataclass(frozen=True)
-class _Change:
+class _Rescaling:
     factors: Array
     users: list[Layer]
     makers: list[gs.Node] | None  # None where a Mul has to apply the factors
 
 
-def equalize(
-    lowered: Lowered, statistics: Statistics, shapes: dict[str, tuple[int, ...]], closed: Set[str]
-) -> bool:
-    """`closed` names the tensors after which no float Mul may be put. New ones join `shapes`."""
-    editor, layers = Editor(lowered.graph), find_layers(lowered.graph)
-    changes: list[_Change | None] = []
+def equalize(work: Lowering) -> bool:
+    """Scale a tensor's channels to a like range, and its readers' weights by the inverse."""
+    changes: list[_Rescaling | None] = []
     foldable: dict[str, bool] = {}
-    given_a_mul: set[str] = set()
-    for layer in layers.values():
+    # No float Mul may follow a tensor that exists only quantized, and none gets two.
+    closed = {*work.placement.quantized, *work.placement.entries}
+    for layer in work.layers.values():
         tensor = layer.input
-        if editable_layer(layer.node, layers) is None or tensor.name not in shapes:
+        if work.editable(layer.node) is None or tensor.name not in work.shapes:
             continue
         if tensor.name not in foldable:
             axis = -1 if layer.op == "MatMul" else 1
-            group = channel_group(tensor, partial(_ties, shapes=shapes, axis=axis), editor)
-            users = _users(group, layers, shapes, axis)
+            group = tied_group(tensor, partial(_ties, shapes=work.shapes, axis=axis))
+            users = _users(work, group, axis)
             foldable |= dict.fromkeys(group.tensors, users is not None)
             if users is not None:
-                changes.append(_change(users, list(group.makers.values()), lowered, statistics))
-        if (
-            not foldable[tensor.name]
-            and tensor.name not in closed
-            and tensor.name not in given_a_mul
-        ):
-            given_a_mul.add(tensor.name)
-            found = (editable_layer(node, layers) for node in readers(tensor))
+                changes.append(_rescaling(work, users, list(group.makers.values())))
+        if not foldable[tensor.name] and tensor.name not in closed:
+            closed.add(tensor.name)
+            found = map(work.editable, readers(tensor))
             alike = [u for u in found if u and u.channel_axis == layer.channel_axis]
-            integer = [user for user in alike if user.name in lowered.input_specs]
-            small = [user for user in alike if user.name in lowered.weight_bits]
-            changes.append(_change(integer or small, None, lowered, statistics))
-    # All factors were chosen on the weights that the survey saw.
+            integer = [user for user in alike if user.name in work.lowered.input_specs]
+            small = [user for user in alike if user.name in work.lowered.weight_bits]
+            changes.append(_rescaling(work, integer or small, None))
+    # All factors were chosen on the weights that calibration saw.
     for change in filter(None, changes):
-        _apply(change, editor, shapes)
-    tidy(lowered.graph)
+        _apply(work, change)
     return any(changes)
 
 
 def _ties(node: gs.Node, shapes: Shapes, axis: int) -> list[gs.Tensor]:
     """The tensors that a positive factor per channel passes between, unchanged."""
     inputs, output = variables(node.inputs), node.outputs[0]
-    if (
-        len(node.outputs) > 1
-        or not inputs
-        or any(t.name not in shapes for t in (inputs[0], output))
-    ):
+    if len(node.outputs) > 1 or not inputs or not {inputs[0].name, output.name} <= shapes.keys():
         return []
     before, after = shapes[inputs[0].name], shapes[output.name]
     whole = [tensor for tensor in inputs if shapes.get(tensor.name) == after]
@@ -92,7 +81,7 @@ def _ties(node: gs.Node, shapes: Shapes, axis: int) -> list[gs.Tensor]:
         or before[axis] != after[axis]
     ):
         return []
-    if node.op in ("Flatten", "Reshape", "Squeeze"):
+    if op_of(node).reshapes:
         pooled = axis == 1 and len(after) == 2 and math.prod(before[2:]) == 1
         # At another size a Flatten or Squeeze would fail, but a Reshape would mix the channels.
         always = node.op != "Reshape" or set((inputs[0].shape or [0] * 3)[2:]) <= {1}
@@ -103,74 +92,65 @@ def _ties(node: gs.Node, shapes: Shapes, axis: int) -> list[gs.Tensor]:
     return [inputs[0], output] if passes else []
 
 
-def _users(
-    group: ChannelGroup, layers: dict[str, Layer], shapes: Shapes, axis: int
-) -> list[Layer] | None:
+def _users(work: Lowering, group: TiedGroup, axis: int) -> list[Layer] | None:
     """The layers that read the group, if every node around it can take the factors."""
 
     def on_axis(tensor: gs.Tensor, own: int) -> bool:
-        rank = len(shapes[tensor.name])
+        rank = len(work.shapes[tensor.name])
         return own % rank == axis % rank
 
     for node in group.makers.values():
-        layer = editable_layer(node, layers)
-        own = layer.channel_axis if layer else _normalized_axis(node, shapes)
+        layer = work.editable(node)
+        own = layer.channel_axis if layer else _normalized_axis(node, work.shapes)
         if own is None or not on_axis(node.outputs[0], own):
             return None
-    users = [editable_layer(n, layers) for n in group.users.values() if not op_of(n).shape_only]
+    users = [work.editable(n) for n in group.users.values() if not op_of(n).shape_only]
     fitting = [user for user in users if user and on_axis(user.input, user.channel_axis)]
-    return fitting if len(fitting) == len(users) and not group.exposed else None
+    return fitting if len(fitting) == len(users) and not work.is_exposed(group) else None
 
 
 def _normalized_axis(node: gs.Node, shapes: Shapes) -> int | None:
     """The axis of a normalization's constant gain and offset."""
-    axis = {"LayerNormalization": -1, "BatchNormalization": 1}.get(node.op)
+    axis = op_of(node).gain_axis
     if axis is None or len(node.outputs) > 1 or variables(node.inputs[1:3]):
         return None
     channels = shapes[node.outputs[0].name][axis]
     return axis if all(t.shape == (channels,) for t in node.inputs[1:3] if t.name) else None
 
 
-def _change(
-    users: list[Layer], makers: list[gs.Node] | None, lowered: Lowered, statistics: Statistics
-) -> _Change | None:
-    seen = [statistics.inputs.get(user.name) for user in users] + [
-        statistics.outputs.get(u.name) for u in users
-    ]
-    if not users or not all(
-        s and s.count >= _FEWEST_VALUES and np.isfinite(s.variance).all() for s in seen
-    ):
+def _rescaling(
+    work: Lowering, users: list[Layer], makers: list[gs.Node] | None
+) -> _Rescaling | None:
+    """The best factors, if they are worth applying."""
+    inputs, outputs = work.statistics.inputs, work.statistics.outputs
+    seen = [side.get(user.name) for side in (inputs, outputs) for user in users]
+    known = (s and s.count >= TUNING.fewest_values and np.isfinite(s.variance).all() for s in seen)
+    if not users or not all(known):
         return None
-    reaches = [statistics.inputs[user.name].early_absmax for user in users]
-    reaches += [
-        _DORMANT_REACH * statistics.outputs[n.name].early_absmax
-        for n in makers or ()
-        if n.name in statistics.outputs
-    ]
-    described = [_reader(user, lowered, statistics) for user in users]
-    # Unseen samples may reach this many times further in a channel than the seen ones did.
-    values = min(statistics.inputs[user.name].count for user in users)
-    doubt = 1 + 2 / statistics.samples + 20 / math.sqrt(values)
-    balance = best_equalization(described, np.max(reaches, axis=0), doubt)
-    worth = balance.gain >= _WORTH_FOLDING if makers else _worth_a_mul(balance, users[0], lowered)
+    swings = [outputs[node.name].early_absmax for node in makers or () if node.name in outputs]
+    peaks = [inputs[user.name].early_absmax for user in users]
+    peaks += [TUNING.dormant_share * swing for swing in swings]
+    # Unseen samples may go this many times further in a channel than the seen ones did.
+    values = min(inputs[user.name].count for user in users)
+    doubt = 1 + 2 / work.statistics.samples + 20 / math.sqrt(values)
+    best = best_equalization([_reader(work, user) for user in users], np.max(peaks, axis=0), doubt)
+    if makers:
+        worth = best.gain >= TUNING.worth_folding
+    elif users[0].name in work.lowered.input_specs and users[0].input.inputs:
+        worth = best.gain >= TUNING.worth_a_mul
+    else:
+        worth = best.gain >= TUNING.worth_a_float_mul and best.noise >= TUNING.harmful_noise
     # Among few values, chance alone makes some channels look narrow.
-    return _Change(balance.factors, users, makers) if worth and balance.gain**2 >= doubt else None
+    return _Rescaling(best.factors, users, makers) if worth and best.gain**2 >= doubt else None
 
 
-def _worth_a_mul(balance: Equalization, user: Layer, lowered: Lowered) -> bool:
-    """Before a float layer, or on the model's own input, only to avert real damage."""
-    if user.name in lowered.input_specs and user.input.inputs:
-        return balance.gain >= _WORTH_A_MUL
-    return balance.gain >= _WORTH_A_RESCUE and balance.noise >= _HARMFUL_NOISE
-
-
-def _reader(layer: Layer, lowered: Lowered, statistics: Statistics) -> Reader:
-    seen, made = statistics.inputs[layer.name], statistics.outputs[layer.name]
+def _reader(work: Lowering, layer: Layer) -> Reader:
+    seen, made = work.statistics.inputs[layer.name], work.statistics.outputs[layer.name]
     # An output that hardly varies is mostly its bias, and its noise matters no more for that.
-    spread = np.sqrt(made.variance + 0.01 * np.square(made.absmax) + 1e-30).astype(np.float32)
+    deviation = np.sqrt(made.variance + 0.01 * np.square(made.absmax) + 1e-30).astype(np.float32)
     weights = layer.rows().reshape(layer.groups, -1, layer.taps, layer.columns // layer.taps)
-    weights = np.abs(weights) / spread.reshape(layer.groups, -1, 1, 1)
-    bits = lowered.weight_bits.get(layer.name)
+    weights = np.abs(weights) / deviation.reshape(layer.groups, -1, 1, 1)
+    bits, spec = work.lowered.weight_bits.get(layer.name), work.lowered.input_specs.get(layer.name)
     return Reader(
         peaks=weights.max(2),
         energy=np.einsum("gotc,gotc->gc", weights, weights).reshape(-1),
@@ -178,28 +158,82 @@ def _reader(layer: Layer, lowered: Lowered, statistics: Statistics) -> Reader:
         low=seen.low,
         high=seen.high,
         variance=seen.variance,
-        input_levels=2.0**spec.bits if (spec := lowered.input_specs.get(layer.name)) else np.inf,
+        input_levels=2.0**spec.bits if spec else np.inf,
         weight_levels=np.inf if bits is None else 2 ** (float(bits.mean()) - 1),
     )
 
 
-def _apply(change: _Change, editor: Editor, shapes: dict[str, tuple[int, ...]]) -> None:
+def _apply(work: Lowering, change: _Rescaling) -> None:
+    factors, first = change.factors, change.users[0]
     for user in change.users:
-        editor.set_operand(user.node, 1, user.scaled(inputs=1 / change.factors))
+        work.set_operand(user.node, 1, user.scaled(inputs=1 / factors))
     if change.makers is None:
-        first = change.users[0]
-        spatial = first.weight.ndim - 2 if first.channel_axis == 1 else 0
-        scaled = editor.add("Mul", first.input, change.factors.reshape(-1, *[1] * spatial))
-        shapes[scaled.name] = shapes[first.input.name]
+        scaled = work.add("Mul", first.input, first.per_channel(factors))
+        work.shapes[scaled.name] = work.shapes[first.input.name]
         for user in change.users:
             user.node.inputs[0] = scaled
     for node in change.makers or ():
-        layers = layers_of(node)
-        gain = (
-            layers[0].scaled(outputs=change.factors)
-            if layers
-            else node.inputs[1].values * change.factors
-        )
-        editor.set_operand(node, 1, gain)
+        layer = work.editable(node)
+        weight = layer.scaled(outputs=factors) if layer else node.inputs[1].values * factors
+        work.set_operand(node, 1, weight)
         if (offset := constant(operand(node, 2))) is not None:
-            editor.set_operand(node, 2, offset * change.factors)
+            work.set_operand(node, 2, offset * factors)
+
+
+def normalize_outputs(work: Lowering) -> bool:
+    """Bring a last layer's channels to one range, and give them their own again in float.
+
+    A Conv's integer kernel writes all channels with one scale and zero point. A small channel next
+    to a large one would come out as zeros, and one that varies about a large mean as a few values.
+    """
+    if work.scheme.quantize_outputs:  # the caller asked for one scale, which would undo this
+        return False
+    changed, levels = False, 2**work.scheme.target.activations.bits - 1
+    for node in _last_layers(work.graph):
+        layer, seen = work.editable(node), work.statistics.outputs.get(node.name)
+        if layer is None or seen is None or layer.name not in work.lowered.input_specs:
+            continue
+        # A matrix product writes floats, but a target may have one scale for all of its weights.
+        shared = layer.channel_axis == 1 or work.scheme.target.weights.granularity == "tensor"
+        if shared and (terms := _centre_and_range(seen, levels)):
+            centre, room = (values.astype(np.float32) for values in terms)
+            work.set_operand(node, 2, (layer.bias - centre) / room)
+            work.set_operand(node, 1, layer.scaled(outputs=1 / room))
+            work.follow(node, "Add", layer.per_channel(centre))
+            work.follow(node, "Mul", layer.per_channel(room))
+            changed = True
+    return changed
+
+
+def _last_layers(graph: gs.Graph) -> list[gs.Node]:
+    """Those whose results reach no other layer."""
+    feeding, last = set[str](), []
+    for node in reversed(graph.nodes):
+        feeds = any(tensor.name in feeding for tensor in node.outputs)
+        if not feeds and layers_of(node):
+            last.append(node)
+        weighted = any(op_of(n).product or layers_of(n) for n in [node, *nodes_inside(node)])
+        if (feeds or weighted) and not op_of(node).shape_only:
+            feeding.update(tensor.name for tensor in reads(node))
+    return last
+
+
+def _centre_and_range(seen: Channels, levels: int) -> tuple[Array, Array] | None:
+    """Of each channel, if one scale for all would cost some channel much."""
+    finite = np.isfinite([seen.low, seen.high, seen.variance]).all()
+    if seen.count < TUNING.fewest_values or not finite:
+        return None
+    half = (seen.high - seen.low) / 2
+    varies = half > 1e-6 * seen.absmax + 1e-12
+    if not varies.any():
+        return None
+    # Sums of squares lose a small variance beside a large mean, and the range does not.
+    deviation = np.clip(np.sqrt(seen.variance), half / 100, half)
+    room = np.maximum(half, TUNING.output_deviations * deviation)
+    span = seen.high.max(initial=0) - seen.low.min(initial=0)
+    before, after = (
+        np.max((width / levels / deviation[varies]) ** 2) / 12 for width in (span, 2 * room[varies])
+    )
+    if before < max(TUNING.harmless_output_noise, TUNING.worth_normalizing * after):
+        return None
+    return (seen.high + seen.low) / 2, np.where(varies, room, room[varies].min())

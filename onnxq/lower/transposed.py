@@ -9,22 +9,19 @@ import math
 import numpy as np
 import onnx_graphsurgeon as gs
 
-from onnxq.graph.edit import Editor, operand, tidy
-from onnxq.graph.interface import Array, Shapes, fixed_sizes
-from onnxq.graph.layers import Layer, find_layers
+from onnxq.graph.edit import Editor, operand
+from onnxq.graph.interface import Array, fixed_sizes
+from onnxq.graph.layers import Layer
 from onnxq.graph.windows import Window, layer_windows
-from onnxq.spec.model import Lowered
+from onnxq.lower.lowering import Lowering
 
 _TO_THE_END = np.iinfo(np.int64).max
 
 
-def transposed_as_conv(lowered: Lowered, shapes: Shapes) -> bool:
-    editor, layers = Editor(lowered.graph), find_layers(lowered.graph)
-    found = [layers[name] for name in lowered.input_specs if layers[name].op == "ConvTranspose"]
-    found = [layer for layer in found if has_fixed_padding(layer)]
+def transposed_as_conv(work: Lowering) -> bool:
+    found = [n for n in work.integer_layers if n.op == "ConvTranspose" and has_fixed_padding(n)]
     for layer in found:
-        _rewrite(layer, shapes[layer.input.name][2:], lowered, editor)
-    tidy(lowered.graph)
+        _rewrite(work, layer)
     return bool(found)
 
 
@@ -47,7 +44,8 @@ def _taps(windows: list[Window]) -> Array:
     return np.array([-(-w.extent // w.stride) for w in windows])
 
 
-def _rewrite(layer: Layer, spatial: tuple[int, ...], lowered: Lowered, editor: Editor) -> None:
+def _rewrite(work: Lowering, layer: Layer) -> None:
+    lowered, spatial = work.lowered, work.shapes[layer.input.name][2:]
     windows, node, channels = layer_windows(layer, spatial), layer.node, layer.channels
     strides, taps = np.array([w.stride for w in windows]), _taps(windows)
     phases = int(strides.prod())
@@ -57,8 +55,8 @@ def _rewrite(layer: Layer, spatial: tuple[int, ...], lowered: Lowered, editor: E
     lowered.phases[layer.name] = phases
     weight = _by_phase(layer, layer.weight, windows, np.zeros(narrowest.shape, np.float32))
     if operand(node, 2) is not None:
-        editor.set_operand(node, 2, np.repeat(layer.bias, phases))
-    editor.set_operand(node, 1, weight)
+        work.set_operand(node, 2, np.repeat(layer.bias, phases))
+    work.set_operand(node, 1, weight)
 
     # Whole strides of the cut at each end come off the Conv's padding, and a Slice takes the rest.
     full = (spatial + taps - 1) * strides
@@ -67,17 +65,15 @@ def _rewrite(layer: Layer, spatial: tuple[int, ...], lowered: Lowered, editor: E
     starts, ends = cuts - whole * strides
     node.op = "Conv"
     node.attrs = {"group": layer.groups, "pads": (taps - 1 - whole).reshape(-1).tolist()}
-    output, node.outputs[0] = node.outputs[0], editor.variable()
+    output, node.outputs[0] = node.outputs[0], work.variable()
     if (sizes := _spatial_sizes(layer.input)) is not None:
         node.outputs[0].shape = (None, None, *(sizes + taps - 1 - whole.sum(0)).tolist())
-    result = (
-        _interleave(node.outputs[0], channels, strides.tolist(), editor)
-        if phases > 1
-        else node.outputs[0]
-    )
+    result = node.outputs[0]
+    if phases > 1:
+        result = _interleave(result, channels, strides.tolist(), work)
     if starts.any() or ends.any():
         stops = np.where(ends > 0, -ends, _TO_THE_END)
-        result = editor.add("Slice", result, starts, stops, np.arange(2, 2 + len(strides)))
+        result = work.add("Slice", result, starts, stops, np.arange(2, 2 + len(strides)))
     result.inputs[0].outputs[0] = output
 
 
@@ -100,11 +96,9 @@ def _interleave(phased: gs.Tensor, channels: int, strides: list[int], editor: Ed
         return editor.add("DepthToSpace", phased, blocksize=strides[0], mode="CRD")
     if (sizes := _spatial_sizes(phased)) is None:
         sizes = editor.add("Shape", phased)
-        sizes = editor.add("Slice", sizes, np.array([2]), np.array([2 + rank]))
-    apart = editor.add("Concat", np.array([0, channels, *strides]), sizes, axis=0)
+        sizes = editor.add("Slice", sizes, [2], [2 + rank])
+    apart = editor.add("Concat", [0, channels, *strides], sizes, axis=0)
     order = [0, 1, *(axis for a in range(rank) for axis in (2 + rank + a, 2 + a))]
     moved = editor.add("Transpose", editor.add("Reshape", phased, apart), perm=order)
-    grown = editor.add("Mul", sizes, np.array(strides))
-    return editor.add(
-        "Reshape", moved, editor.add("Concat", np.array([0, channels]), grown, axis=0)
-    )
+    grown = editor.add("Mul", sizes, strides)
+    return editor.add("Reshape", moved, editor.add("Concat", [0, channels], grown, axis=0))

@@ -11,11 +11,11 @@ import numpy as np
 import onnx_graphsurgeon as gs
 from scipy.sparse import csgraph, csr_array
 
-from onnxq.graph.edit import producer, variables
+from onnxq.graph.edit import producer, value_readers, variables
 from onnxq.graph.interface import Array, Shapes
 from onnxq.graph.layers import Layer, layers_of
 from onnxq.graph.ops import Kernel, op_of
-from onnxq.place.kernels import integer_capable, size, value_readers
+from onnxq.place.kernels import integer_capable, size
 from onnxq.spec.targets import Scheme
 
 
@@ -32,7 +32,9 @@ class Cost:
 
 
 @dataclass(frozen=True)
-class Rates:
+class PlaceTuning:
+    """The modelled time of each piece of work, in nanoseconds."""
+
     per_mac: Cost
     per_depthwise_mac: Cost
     per_weight: Cost  # fetching it, which decides the time at small batches
@@ -41,11 +43,17 @@ class Rates:
     per_other_value: Cost
     conversion: float  # a Q or a DQ, per value
     relayout: float  # float and integer convolutions keep their channels in different places
+    # An integer Conv over three axes copies each tap of each position.
+    per_volume_tap: Cost = Cost(0.0, 2.5)
+    per_scattered_output: Cost = Cost(2.0, 1.0)  # of a ConvTranspose
+    start: float = 2000.0  # of a conversion's nodes
+    start_share: float = 0.001  # its most, of the model's time: in a tiny one the call hides it
 
 
-RATES = {
+# By the name that a target gives in `costs`.
+TUNING = {
     # Between what x86 gives with and without VNNI.
-    "native": Rates(
+    "native": PlaceTuning(
         per_mac=Cost(0.024, 0.010),
         per_depthwise_mac=Cost(0.05, 0.07),
         per_weight=Cost(0.05, 0.015),
@@ -63,7 +71,7 @@ RATES = {
         relayout=0.6,
     ),
     # On WebAssembly, integer products are quick, but rescaling and depthwise sums are slow.
-    "wasm": Rates(
+    "wasm": PlaceTuning(
         per_mac=Cost(0.095, 0.033),
         per_depthwise_mac=Cost(0.8, 1.25),
         per_weight=Cost(0.2, 0.2),
@@ -79,15 +87,13 @@ RATES = {
         relayout=0.7,
     ),
 }
-_VOLUME_TAP = Cost(0.0, 2.5)  # an integer Conv over three axes copies each tap of each position
-_SCATTER = Cost(2.0, 1.0)  # per output of a ConvTranspose
-# Starting a conversion's nodes. In a tiny model that is lost in the cost of the call itself.
-_START, _START_SHARE = 2000.0, 0.001
+_INTEGER, _FLOAT = 0, 1  # the two ends of the cut
+_CAPACITY = 2**29  # scipy's flows are int32
 
 
 def macs(layer: Layer, shapes: Shapes) -> int:
     """Multiply-accumulates in one run. A look-up has none."""
-    if layer.op == "Gather":
+    if op_of(layer.node).lookup:
         return 0
     if layer.op == "ConvTranspose":
         return size(layer.input, shapes) * layer.weight.size // layer.input_channels
@@ -96,7 +102,7 @@ def macs(layer: Layer, shapes: Shapes) -> int:
     return size(layer.output, shapes) * layer.columns
 
 
-def node_cost(node: gs.Node, shapes: Shapes, rates: Rates) -> Cost:
+def _node_cost(node: gs.Node, shapes: Shapes, rates: PlaceTuning) -> Cost:
     if layers := layers_of(node):
         return sum((_layer_cost(layer, shapes, rates) for layer in layers), Cost(0, 0))
     if op_of(node).shape_only or op_of(node).kernel is Kernel.CLAMPS:
@@ -108,28 +114,16 @@ def node_cost(node: gs.Node, shapes: Shapes, rates: Rates) -> Cost:
     return rates.per_value.get(node.op, rates.per_other_value) * values
 
 
-def conversion_cost(
-    tensor: gs.Tensor, shapes: Shapes, convolved: bool, rates: Rates, float_time: float
-) -> float:
-    """Of passing the tensor between float and integer arithmetic."""
-    start = min(_START, _START_SHARE * float_time)
-    return start + size(tensor, shapes) * (rates.conversion + rates.relayout * convolved)
-
-
-def _layer_cost(layer: Layer, shapes: Shapes, rates: Rates) -> Cost:
+def _layer_cost(layer: Layer, shapes: Shapes, rates: PlaceTuning) -> Cost:
     outputs = size(layer.output, shapes)
-    if layer.op == "Gather":
+    if op_of(layer.node).lookup:
         return rates.per_other_value * outputs
     per_mac = rates.per_depthwise_mac if layer.depthwise else rates.per_mac
-    per_output = _SCATTER if layer.op == "ConvTranspose" else rates.per_output
+    per_output = rates.per_scattered_output if layer.op == "ConvTranspose" else rates.per_output
     cost = per_mac * macs(layer, shapes) + rates.per_weight * layer.weight.size
     if layer.op == "Conv" and layer.weight.ndim > 4 and layer.taps > 1:
-        cost += _VOLUME_TAP * (outputs // layer.channels * layer.taps)
+        cost += rates.per_volume_tap * (outputs // layer.channels * layer.taps)
     return cost + per_output * outputs
-
-
-_INTEGER, _FLOAT = 0, 1  # the two ends of the cut
-_CAPACITY = 2**29  # scipy's flows are int32
 
 
 @dataclass(frozen=True)
@@ -146,7 +140,7 @@ class ArithmeticChoice:
     ) -> None:
         """`layers` says of each layer whether it is integer, or None where that is open."""
         free = integer_capable(graph, shapes, scheme) | {n for n, v in layers.items() if v is None}
-        self.layers, self.rates = layers, RATES[scheme.target.costs]
+        self.layers, self.rates = layers, TUNING[scheme.target.costs]
         self.vertex = {
             node.name: _INTEGER if layers.get(node.name) else _FLOAT for node in graph.nodes
         }
@@ -156,7 +150,7 @@ class ArithmeticChoice:
         self.edges: list[tuple[int, int, float]] = []
         self.float_time = 1e-9
         for node in graph.nodes:
-            cost, vertex = node_cost(node, shapes, self.rates), self.vertex[node.name]
+            cost, vertex = _node_cost(node, shapes, self.rates), self.vertex[node.name]
             self.float_time += cost.in_float
             self.edges += [(_INTEGER, vertex, cost.in_float), (vertex, _FLOAT, cost.in_integers)]
         returned = {tensor.name for tensor in graph.outputs}
@@ -180,9 +174,9 @@ class ArithmeticChoice:
         convolved = len(shapes[tensor.name]) > 3 and shapes[tensor.name][-1] > 1
         convolved &= not any(node is not None and node.op == "MatMul" for node in [maker, *users])
         targets = [self.vertex.get(node.name, _FLOAT) for node in users] + [_FLOAT] * returned
-        cost = conversion_cost(tensor, shapes, convolved, self.rates, self.float_time) / max(
-            len(targets), 1
-        )
+        per_value = self.rates.conversion + self.rates.relayout * convolved
+        start = min(self.rates.start, self.rates.start_share * self.float_time)
+        cost = (start + size(tensor, shapes) * per_value) / max(len(targets), 1)
         # A matrix product writes floats at no extra cost, and a MatMul writes nothing else.
         source = _FLOAT if maker is None or maker.op == "MatMul" else self.vertex[maker.name]
         for target in targets:

@@ -1,11 +1,19 @@
-"""Which nodes have an integer kernel, and which of their operands it reads as codes."""
+"""Which nodes have an integer kernel, and which of their operands it reads quantized."""
 
 import math
 
 import numpy as np
 import onnx_graphsurgeon as gs
 
-from onnxq.graph.edit import clamp_bounds, constant, operand, pads_with_zeros, readers, variables
+from onnxq.graph.edit import (
+    clamp_bounds,
+    constant,
+    constants,
+    operand,
+    pads_with_zeros,
+    value_readers,
+    variables,
+)
 from onnxq.graph.interface import Shapes
 from onnxq.graph.ops import Kernel, op_of
 from onnxq.prepare.affine import rounds_away
@@ -17,13 +25,8 @@ def size(tensor: gs.Tensor, shapes: Shapes) -> int:
     return math.prod(shapes.get(tensor.name, (0,)))
 
 
-def value_readers(tensor: gs.Tensor) -> list[gs.Node]:
-    """The readers that need more than the tensor's shape."""
-    return [node for node in readers(tensor) if not op_of(node).shape_only]
-
-
 def data_operands(node: gs.Node) -> list[int]:
-    """The operands that an integer kernel reads from a grid."""
+    """The operands that an integer kernel reads quantized."""
     every = op_of(node).kernel is Kernel.COMPUTES
     return list(range(len(node.inputs))) if every else [0]
 
@@ -37,7 +40,7 @@ def integer_capable(graph: gs.Graph, shapes: Shapes, scheme: Scheme) -> set[str]
         if node.name in capable and op_of(node).elementwise:
             for tensor in variables(node.inputs):
                 region = elementwise_region(tensor, returned)
-                if region and len(readers(tensor)) > 1:
+                if region and len(value_readers(tensor)) > 1:
                     names = {member.name for member in region.nodes}
                     capable -= set() if names <= capable else names
     return capable
@@ -64,21 +67,17 @@ def keeps_own_layout(node: gs.Node) -> bool:
 
 def _has_kernel(node: gs.Node, shapes: Shapes, scheme: Scheme, returned: set[str]) -> bool:
     kernel = op_of(node).kernel
-    if (
-        kernel is Kernel.FLOAT
-        or node.op in scheme.target.float_ops
-        or node.name in scheme.float_nodes
-        or keeps_own_layout(node)
-    ):
+    ruled_out = node.op in scheme.target.float_ops or node.name in scheme.float_nodes
+    if kernel is Kernel.FLOAT or ruled_out or keeps_own_layout(node):
         return False
     data = [node.inputs[index] for index in data_operands(node)]
     if not all(tensor.name in shapes for tensor in variables([*data, *node.outputs])):
         return False
-    fixed = [values for tensor in data if (values := constant(tensor)) is not None]
+    fixed = constants(data)
     if not variables(data) or not all(np.isfinite(values).all() for values in fixed):
         return False
     if kernel is Kernel.GATES:
-        # The gate dictates its input's grid, which would clip what other readers need.
+        # The gate dictates its input's qparams, which would clip what other readers need.
         alone = len(value_readers(data[0])) == 1 and data[0].name not in returned
         rising = node.attrs.get("alpha", 0.2) > 0 and 0 <= node.attrs.get("beta", 0.5) <= 1
         return scheme.integer_gates and alone and rising
@@ -86,7 +85,7 @@ def _has_kernel(node: gs.Node, shapes: Shapes, scheme: Scheme, returned: set[str
         bounds = clamp_bounds(node)
         return bounds is not None and bounds[0] <= 0 <= bounds[1]
     match node.op:
-        case "Mul":  # one grid would lose the small ones among several factors
+        case "Mul":  # one scale would lose the small ones among several factors
             return all(values.size == 1 for values in fixed)
         case "Add":
             return not any(map(rounds_away, fixed))
@@ -94,7 +93,7 @@ def _has_kernel(node: gs.Node, shapes: Shapes, scheme: Scheme, returned: set[str
             return "dilations" not in node.attrs
         case "Pad":
             return pads_with_zeros(node)
-        case "Resize":  # the other modes blend values, and so need more than the grid they make
+        case "Resize":  # the other modes blend values, and would have to round again
             picks = node.attrs.get("mode", "nearest") == "nearest"
             return picks and node.attrs.get("extrapolation_value", 0) == 0
     return True

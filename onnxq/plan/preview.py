@@ -13,8 +13,8 @@ from onnxq.graph.layers import find_layers
 from onnxq.graph.load import load_graph
 from onnxq.graph.program import Program
 from onnxq.graph.read import is_quantized
+from onnxq.place import float_ops, place
 from onnxq.place.arithmetic import macs
-from onnxq.place.quantizers import float_ops, place
 from onnxq.plan.defaults import complete_plan
 from onnxq.prepare import prepare
 from onnxq.runtime.session import RuntimeFailure

@@ -4,8 +4,8 @@ A zone is a connected group of nodes that work in any order of axes. It is switc
 side of a neighbouring Transpose where that leaves fewer Transposes, or brings it next to a layer.
 """
 
-from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
 import onnx_graphsurgeon as gs
@@ -27,6 +27,7 @@ from onnxq.graph.edit import (
 from onnxq.graph.interface import Shape
 from onnxq.graph.layers import layers_of
 from onnxq.graph.ops import op_of
+from onnxq.prepare.regions import tied_group
 
 
 def merge_transposes(graph: gs.Graph) -> bool:
@@ -72,25 +73,29 @@ def keeps_order(shape: Shape | None, perm: list[int]) -> bool:
     return moved == sorted(moved)
 
 
-@dataclass
+@dataclass(frozen=True)
 class _Zone:
     """Each tensor is now `transpose(t, perm)`, and would become `t`."""
 
     perm: list[int]
-    tensors: dict[str, gs.Tensor] = field(default_factory=dict)
-    nodes: dict[int, gs.Node] = field(default_factory=dict)
+    tensors: dict[str, gs.Tensor]
+    nodes: dict[str, gs.Node]
 
     @property
     def inverse(self) -> list[int]:
         return np.argsort(self.perm).tolist()
 
     def is_entry(self, tensor: gs.Tensor) -> bool:
-        return id(producer(tensor)) not in self.nodes
+        return not any(maker.name in self.nodes for maker in tensor.inputs)
 
 
 def push_transposes(graph: gs.Graph) -> bool:
     seen: set[tuple[str, tuple[int, ...]]] = set()
-    scope_of = {id(node): id(scope) for scope in all_graphs(graph) for node in scope.nodes}
+    scope_of = {node.name: scope for scope in all_graphs(graph) for node in scope.nodes}
+
+    def ties(scope: gs.Graph, perm: list[int], node: gs.Node) -> list[gs.Tensor]:
+        fits = scope_of.get(node.name) is scope and _can_switch(node, perm)
+        return _switched_tensors(node) if fits else []
 
     def push(editor: Editor, node: gs.Node) -> bool:
         if (perm := permutation(node)) is None:
@@ -98,33 +103,19 @@ def push_transposes(graph: gs.Graph) -> bool:
         for start, order in ((node.outputs[0], perm), (node.inputs[0], np.argsort(perm).tolist())):
             if (start.name, tuple(order)) in seen or not variables([start]):
                 continue
-            zone = _grow(start, order, lambda n: scope_of.get(id(n)) == id(editor.graph))
+            group = tied_group(start, partial(ties, editor.graph, order))
+            zone = _Zone(order, group.tensors, group.inner)
             seen.update((name, tuple(order)) for name in zone.tensors)
             if zone.nodes and _is_worth_it(editor, zone, node):
                 _switch(editor, zone)
-                for key in zone.nodes:  # once is enough, until the new Transposes are merged
-                    del scope_of[key]
+                for name in zone.nodes:  # once is enough, until the new Transposes are merged
+                    del scope_of[name]
                 return True
         return False
 
     if changed := rewrite(graph, push, ("Transpose",)):
         merge_transposes(graph)
     return changed
-
-
-def _grow(start: gs.Tensor, perm: list[int], in_scope: Callable[[gs.Node], bool]) -> _Zone:
-    zone = _Zone(perm, {start.name: start})
-    waiting = [start]
-    for tensor in waiting:
-        for node in [*tensor.inputs, *tensor.outputs]:
-            if id(node) in zone.nodes or not in_scope(node) or not _can_switch(node, perm):
-                continue
-            own = _switched_tensors(node)
-            if any(t is tensor for t in own):
-                zone.nodes[id(node)] = node
-                waiting += {t.name: t for t in own if t.name not in zone.tensors}.values()
-                zone.tensors.update((t.name, t) for t in own)
-    return zone
 
 
 def _is_pointwise(node: gs.Node) -> bool:
@@ -182,7 +173,7 @@ def _saving(editor: Editor, zone: _Zone, tensor: gs.Tensor) -> int:
     """How many Transposes at this tensor the switch removes, less those that it adds."""
     if keeps_order(tensor.shape, zone.inverse):
         return 0
-    outside = [n for n in tensor.outputs if id(n) not in zone.nodes and n.op != "Shape"]
+    outside = [n for n in tensor.outputs if n.name not in zone.nodes and n.op != "Shape"]
     perms = [permutation(node) for node in outside]
     stays, undone = editor.escapes(tensor) or None in perms, zone.inverse in perms
     if not zone.is_entry(tensor):

@@ -1,14 +1,14 @@
-"""Groups of nodes that together are one function of one tensor."""
+"""Finding groups of nodes: those that are one function of a tensor, or that change together."""
 
 from collections import Counter
 from collections.abc import Callable, Set
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import numpy as np
 import onnx_graphsurgeon as gs
 
 from onnxq.graph.builder import Builder, tensor_info
-from onnxq.graph.edit import constants, rank, variables
+from onnxq.graph.edit import constants, producer, rank, readers, variables
 from onnxq.graph.interface import Array
 from onnxq.graph.ops import op_of
 from onnxq.runtime.session import Session
@@ -29,6 +29,34 @@ class Region:
     @property
     def ops(self) -> list[str]:
         return [node.op for node in self.nodes]
+
+
+@dataclass(frozen=True)
+class TiedGroup:
+    """Tensors that must all change in the same way, and the nodes around them, by name."""
+
+    tensors: dict[str, gs.Tensor] = field(default_factory=dict)
+    inner: dict[str, gs.Node] = field(default_factory=dict)  # the nodes that tie them
+    makers: dict[str, gs.Node] = field(default_factory=dict)
+    users: dict[str, gs.Node] = field(default_factory=dict)
+
+
+def tied_group(start: gs.Tensor, ties: Callable[[gs.Node], list[gs.Tensor]]) -> TiedGroup:
+    """`ties` gives the tensors that a node ties together, or none."""
+    group, waiting = TiedGroup(), [start]
+    while waiting:
+        tensor = waiting.pop()
+        if tensor.name in group.tensors:
+            continue
+        group.tensors[tensor.name] = tensor
+        for node in [*tensor.inputs, *readers(tensor)]:
+            tied = ties(node)
+            if any(other is tensor for other in tied):
+                group.inner[node.name] = node
+                waiting += tied
+            else:
+                (group.makers if node is producer(tensor) else group.users)[node.name] = node
+    return group
 
 
 def elementwise_region(

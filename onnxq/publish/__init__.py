@@ -13,7 +13,7 @@ from onnxq.graph.outputs import pinned_tensors
 from onnxq.job import Job
 from onnxq.options.commands import FinetuneOptions
 from onnxq.options.groups import ConversionOptions
-from onnxq.place.quantizers import float_ops
+from onnxq.place import float_ops
 from onnxq.plan.budget import stored_average_bits
 from onnxq.plan.judge import Selection
 from onnxq.publish.outputs import check_outputs, weights_outputs

@@ -11,12 +11,11 @@ import onnx_graphsurgeon as gs
 
 from onnxq.autodiff import Backprop, Call, CustomGradient, Tensor
 from onnxq.graph.builder import Builder, Operand, tensor_info
-from onnxq.graph.edit import nodes_inside, variables
+from onnxq.graph.edit import nodes_inside, value_readers, variables
 from onnxq.graph.interface import Array
 from onnxq.graph.layers import all_layers_of
 from onnxq.graph.ops import Kernel, op_of
 from onnxq.numerics.qparams import QParams
-from onnxq.place.kernels import value_readers
 from onnxq.spec.model import Placement, Quantizer
 from onnxq.train.loop import TrainingRun
 from onnxq.train.objective import LossNodes, TrainingBatch

@@ -16,7 +16,7 @@ from onnxq.graph.interface import Array
 from onnxq.numerics.qparams import QParams
 from onnxq.numerics.ranges import search_qparams
 from onnxq.numerics.weights import choose_weight_qparams
-from onnxq.place.quantizers import place
+from onnxq.place import place
 from onnxq.plan.allocator import Losses
 from onnxq.plan.budget import Budget
 from onnxq.spec.model import Encodings, Placement, QuantizedModel, Quantizer

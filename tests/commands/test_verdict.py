@@ -264,7 +264,7 @@ def test_a_rewrite_that_changes_the_result_is_left_out(stage, monkeypatch):
     if stage == "prepare":
         monkeypatch.setattr(prepare, "PASSES", [(1, [wrong_rewrite]), *prepare.PASSES])
     else:
-        monkeypatch.setattr(lower, "pad_inputs", wrong_rewrite)
+        monkeypatch.setattr(lower, "PASSES", [*lower.PASSES, (wrong_rewrite, lambda job: True)])
     assert onnxq.quantize(convolutions(), MAPS, **FAST).model == expected
 
 

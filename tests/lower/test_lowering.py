@@ -6,10 +6,12 @@ from onnxq.calibrate.samples import Samples, float_shapes
 from onnxq.calibrate.statistics import collect_statistics
 from onnxq.data import open_data
 from onnxq.graph.builder import as_program
+from onnxq.graph.edit import tidy
 from onnxq.graph.interface import input_specs
 from onnxq.graph.layers import find_layers
 from onnxq.graph.read import read_model
 from onnxq.lower.equalize import equalize
+from onnxq.lower.lowering import Lowering
 from onnxq.lower.padding import pad_depthwise, pad_inputs
 from onnxq.lower.transposed import transposed_as_conv
 from onnxq.prepare import prepare
@@ -22,18 +24,13 @@ from tests.support import normal, run, sqnr, text_model
 from tests.written import weight
 
 UNEVEN = np.geomspace(0.02, 50, 24).astype(np.float32)
-PASSES = {
-    "equalize": lambda lowered, shapes, seen: equalize(lowered, seen, shapes, set()),
-    "depthwise": lambda lowered, shapes, seen: pad_depthwise(lowered, shapes),
-    "inputs": lambda lowered, shapes, seen: pad_inputs(lowered),
-    "transposed": lambda lowered, shapes, seen: transposed_as_conv(lowered, shapes),
-}
+PASSES = [equalize, pad_depthwise, pad_inputs, transposed_as_conv]
 
 
 def lower(model, x, *passes):
     """The lowered graph, after checking that it keeps the function on other inputs."""
     graph = prepare(read_model(model))
-    layers, shapes = find_layers(graph), dict(float_shapes(graph, {"x": x}))
+    layers, shapes = find_layers(graph), float_shapes(graph, {"x": x})
     plan = {
         name: LayerPlan(8, "float" if layer.weight_only else 8) for name, layer in layers.items()
     }
@@ -41,8 +38,10 @@ def lower(model, x, *passes):
         graph, Samples.read(graph, shapes, open_data(x, input_specs(model)), 32, 0)
     )
     lowered = Lowered.of(graph, plan, Scheme().target)
-    for name in passes:
-        PASSES[name](lowered, shapes, seen)
+    work = Lowering(lowered, shapes, seen, Scheme())
+    for rewrite in passes:
+        rewrite(work)
+        tidy(lowered.graph)
     other = {"x": 3 * normal(*x.shape, seed=9)}
     (expected,), (got,) = run(model, other), run(as_program(lowered.graph).embedded(), other)
     assert got.shape == expected.shape
@@ -56,8 +55,8 @@ def channel_imbalance(graph, x):
     """Of the last layer's input: the widest channel's spread over the narrowest's."""
     layer = list(find_layers(graph).values())[-1]
     (values,) = run(as_program(graph, [layer.input.name]).embedded(), {"x": x})
-    histograms = np.moveaxis(values, layer.channel_axis, 0).reshape(layer.input_channels, -1).std(1)
-    return histograms.max() / histograms.min()
+    deviations = np.moveaxis(values, layer.channel_axis, 0).reshape(layer.input_channels, -1).std(1)
+    return deviations.max() / deviations.min()
 
 
 @pytest.mark.parametrize(
@@ -78,7 +77,7 @@ def test_equalization_folds_through_what_commutes_with_a_scale(between):
         u=weight(8, 24, 1, 1) / UNEVEN[:, None, None],
     )
     x = normal(32, 8, 6, 6)
-    graph = lower(model, x, "equalize")
+    graph = lower(model, x, equalize)
     assert channel_imbalance(graph, x) < 30
     assert len(graph.nodes) == len(model.graph.node)
 
@@ -102,7 +101,7 @@ def test_factors_do_not_cross_what_moves_or_squares_channels(between):
         stretch=[1, 1.04, 2, 1],
         flip=[0, 0.3, 0, 0, 1, 1, 1, 1],
     )
-    lower(model, normal(32, 8, 6, 6), "equalize")
+    lower(model, normal(32, 8, 6, 6), equalize)
 
 
 def test_factors_do_not_cross_a_reshape_that_mixes_channels_at_other_sizes():
@@ -113,7 +112,7 @@ def test_factors_do_not_cross_a_reshape_that_mixes_channels_at_other_sizes():
         u=weight(24, 8) / UNEVEN[:, None],
         rows=np.int64([-1, 24]),
     )
-    graph, other = lower(model, normal(64, 8, 1, 1), "equalize"), {"x": normal(2, 8, 2, 3)}
+    graph, other = lower(model, normal(64, 8, 1, 1), equalize), {"x": normal(2, 8, 2, 3)}
     assert sqnr(run(model, other)[0], run(as_program(graph).embedded(), other)[0]) > 70
 
 
@@ -127,7 +126,7 @@ def test_no_channel_is_added_where_a_pad_would_shift_it_in():
         depth=weight(24, 1, 3, 3),
         u=weight(8, 24, 1, 1),
     )
-    lower(model, normal(4, 8, 6, 6), "depthwise")
+    lower(model, normal(4, 8, 6, 6), pad_depthwise)
 
 
 @pytest.mark.parametrize(("ending", "muls"), [("Identity(m)", 0), ("Add(m, h)", 1)])
@@ -140,7 +139,7 @@ def test_outlier_channels_move_from_a_layer_norm_into_the_weights(ending, muls):
         w=weight(24, 24) / UNEVEN[:, None],
     )
     x = normal(32, 5, 24)
-    graph = lower(model, x, "equalize")
+    graph = lower(model, x, equalize)
     assert channel_imbalance(graph, x) < 30
     assert sum(node.op == "Mul" for node in graph.nodes) == muls
 
@@ -158,7 +157,7 @@ def test_padding_widens_a_depthwise_block_with_its_squeeze_excite():
         grow=weight(24, 8, 1, 1),
         shrink2=weight(8, 24, 1, 1, seed=1),
     )
-    graph = lower(model, normal(4, 3, 6, 6), "depthwise", "inputs")
+    graph = lower(model, normal(4, 3, 6, 6), pad_depthwise, pad_inputs)
     shapes = [layer.weight.shape[:2] for layer in find_layers(graph).values()]
     assert shapes == [(32, 4), (32, 1), (8, 32), (32, 8), (8, 32)]
 
@@ -167,7 +166,8 @@ def test_padding_widens_a_depthwise_block_with_its_squeeze_excite():
 def test_any_conv_transpose_becomes_a_conv(case):
     model, x = case
     assume(run(model, {"x": x})[0].size)
-    assert [layer.op for layer in find_layers(lower(model, x, "transposed")).values()] == ["Conv"]
+    graph = lower(model, x, transposed_as_conv)
+    assert [layer.op for layer in find_layers(graph).values()] == ["Conv"]
 
 
 @settings(phases=[Phase.generate])

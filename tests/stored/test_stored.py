@@ -12,10 +12,10 @@ import pytest
 from scipy.special import log_softmax
 
 import onnxq
-from onnxq import lower, pipeline
+from onnxq import pipeline
 from onnxq.train import loop
 from tests.support import run, sqnr
-from tests.train.tasks import forbid_deciding, shrink_channels
+from tests.train.tasks import forbid_deciding, lower_otherwise, shrink_channels
 
 RELEASES = sorted(path.parent for path in Path(__file__).parent.glob("*/model.onnx"))
 INPUTS = "model.onnx", "data.npz"
@@ -104,7 +104,7 @@ def test_a_finished_checkpoint_gives_its_model_and_then_stands_alone(
 @of_each_run
 def test_under_another_fit_the_score_is_the_new_models_and_no_worse(name, monkeypatch):
     promised = promised_loss(name)
-    monkeypatch.setattr(lower, "equalize", shrink_channels)
+    lower_otherwise(monkeypatch, shrink_channels)
     result = resumed(name)
     assert result.score.loss != promised or name == "integer.onnx"
     assert result.score.loss < 1.1 * promised + 0.01 or "Check it" in " ".join(result.notes)
@@ -122,7 +122,7 @@ def test_an_integer_checkpoint_gives_its_very_model_under_another_fit(steps_take
 
 def test_weights_that_mean_nothing_under_a_new_fit_train_again(release, steps_taken, monkeypatch):
     promised = promised_loss("finetuned.onnx")
-    monkeypatch.setattr(lower, "equalize", shrink_channels)
+    lower_otherwise(monkeypatch, shrink_channels)
     result = resumed("finetuned.onnx")
     assert steps_taken[0] == ("Training", 1) and result.score.loss < 1.3 * promised
     (copy,) = Path().glob("finetune.checkpoint.v?")
@@ -131,7 +131,7 @@ def test_weights_that_mean_nothing_under_a_new_fit_train_again(release, steps_ta
 
 
 def test_a_model_that_stays_worse_than_the_run_had_says_so_every_time(monkeypatch):
-    monkeypatch.setattr(lower, "equalize", shrink_channels)
+    lower_otherwise(monkeypatch, shrink_channels)
     monkeypatch.setattr(loop, "lr_factor_at", lambda *_: 0.0)
     for _ in range(2):
         assert "Check it before you use it." in " ".join(resumed("finetuned.onnx").notes)

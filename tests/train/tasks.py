@@ -6,10 +6,8 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
+from onnxq import lower
 from onnxq.commands.training import plan_course
-from onnxq.graph.edit import Editor
-from onnxq.graph.layers import find_layers
-from onnxq.lower.equalize import equalize
 from onnxq.options.commands import FinetuneOptions
 from onnxq.pipeline import build, start_job
 from onnxq.train.qat import QatTrainer, starting_point
@@ -80,9 +78,8 @@ DECIDERS = {
     "onnxq.numerics.weights": "choose_weight_qparams",
     "onnxq.numerics.ranges": "search_qparams",
     "onnxq.prepare": "prepare",
-    "onnxq.lower.equalize": "equalize",
     "onnxq.lower": "lower",
-    "onnxq.place.quantizers": "place",
+    "onnxq.place": "place",
     "onnxq.plan.allocator": "allocate",
     "onnxq.plan.defaults": "complete_plan",
     "onnxq.plan.losses": "estimate_losses",
@@ -100,14 +97,18 @@ def forbid_deciding(monkeypatch):
             monkeypatch.setattr(module, name, lambda *_, n=name, **__: pytest.fail(f"{n} ran"))
 
 
-def shrink_channels(lowered, *others):
-    """Equalization of another release: the same function, on maps a fifth as large."""
-    equalize(lowered, *others)
-    editor, layers = Editor(lowered.graph), find_layers(lowered.graph)
-    editor.set_operand(layers["first"].node, 1, layers["first"].weight / 5)
-    editor.set_operand(layers["last"].node, 1, layers["last"].weight * 5)
+def lower_otherwise(monkeypatch, rewrite):
+    """Run one more lowering pass, as another release might."""
+    monkeypatch.setattr(lower, "PASSES", [*lower.PASSES, (rewrite, lambda job: True)])
+
+
+def shrink_channels(work):
+    """The same function, on maps a fifth as large."""
+    layers = work.layers
+    work.set_operand(layers["first"].node, 1, layers["first"].weight / 5)
+    work.set_operand(layers["last"].node, 1, layers["last"].weight * 5)
     for name in ("first", "second"):
-        editor.set_operand(layers[name].node, 2, layers[name].bias / 5)
+        work.set_operand(layers[name].node, 2, layers[name].bias / 5)
     return True
 
 

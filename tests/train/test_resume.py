@@ -8,14 +8,17 @@ import numpy as np
 import pytest
 
 import onnxq
-from onnxq import lower
 from onnxq.commands import outcome
-from onnxq.graph.edit import Editor, tidy
-from onnxq.graph.layers import find_layers
 from onnxq.progress import listening
 from onnxq.train import loop
 from tests.support import normal, op_types, run, sqnr, text_model
-from tests.train.tasks import classifier, forbid_deciding, labelled, shrink_channels
+from tests.train.tasks import (
+    classifier,
+    forbid_deciding,
+    labelled,
+    lower_otherwise,
+    shrink_channels,
+)
 
 RUNS = {
     "finetune": (
@@ -106,7 +109,7 @@ def test_only_overwrite_lets_a_checkpoint_replace_another_file(tmp_path):
 
 
 def test_a_state_gives_its_model_and_holds_no_second_copy_of_the_weights(tmp_path, monkeypatch):
-    monkeypatch.setattr(lower, "equalize", shrink_channels)
+    lower_otherwise(monkeypatch, shrink_channels)
     model = trained("integer", export_step=tmp_path).model
     monkeypatch.undo()
     forbid_deciding(monkeypatch)
@@ -139,13 +142,12 @@ def test_integer_training_keeps_a_factor_that_equalization_puts_on_the_input(tmp
 
 
 def test_integer_training_goes_without_a_lowering_that_it_cannot_train(monkeypatch):
-    def add_a_node(lowered, statistics, *_):
-        if statistics.samples:
-            editor, node = Editor(lowered.graph), find_layers(lowered.graph)["second"].node
-            node.inputs[0] = editor.add("Max", node.inputs[0], node.inputs[0])
-            tidy(lowered.graph)
-        return bool(statistics.samples)
+    def add_a_node(work):
+        if work.statistics.samples:
+            node = work.layers["second"].node
+            node.inputs[0] = work.add("Max", node.inputs[0], node.inputs[0])
+        return bool(work.statistics.samples)
 
-    monkeypatch.setattr(lower, "equalize", add_a_node)
+    lower_otherwise(monkeypatch, add_a_node)
     assert "Max" in op_types(trained("finetune", epochs=0).model)
     assert "Max" not in op_types(trained("integer", epochs=0).model)

@@ -6,11 +6,11 @@ import numpy as np
 import onnx_graphsurgeon as gs
 
 from onnxq.graph.builder import Builder
-from onnxq.graph.edit import producer
+from onnxq.graph.edit import producer, value_readers
 from onnxq.graph.interface import fixed_sizes
 from onnxq.graph.layers import Layer
 from onnxq.graph.ops import Kernel, op_of
-from onnxq.place.kernels import keeps_own_layout, value_readers
+from onnxq.place.kernels import keeps_own_layout
 from onnxq.spec.model import Placement, QuantizedWeights
 from onnxq.spec.targets import Target
 

@@ -9,11 +9,10 @@ from onnxq.backends.onnx.weights import folded_weight, integer_operands, look_up
 from onnxq.backends.onnx.workarounds import Barriers, needs_gemm, write_as_gemm
 from onnxq.errors import InputError
 from onnxq.graph.builder import Builder, Operand
-from onnxq.graph.edit import clamp_bounds, constant, nodes_inside, reads, variables
+from onnxq.graph.edit import clamp_bounds, constant, nodes_inside, reads, value_readers, variables
 from onnxq.graph.layers import Layer, StoredOperand, all_layers_of, layers_of
 from onnxq.graph.ops import Kernel, op_of
 from onnxq.numerics.qparams import QParams
-from onnxq.place.kernels import value_readers
 from onnxq.spec.model import Lowered, QuantizedModel, QuantizedWeights, Quantizer
 from onnxq.spec.targets import Scheme
 

@@ -6,10 +6,10 @@ from dataclasses import dataclass
 import numpy as np
 
 from onnxq.autodiff.tensor import Tensor
+from onnxq.graph.edit import value_readers
 from onnxq.graph.interface import Array
 from onnxq.graph.layers import Layer
 from onnxq.graph.windows import layer_windows, window_attributes
-from onnxq.place.kernels import value_readers
 from onnxq.train.integer.builder import StepBuilder, refusal
 from onnxq.train.integer.fixed_point import (
     WIDE_BOUND,

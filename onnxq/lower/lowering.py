@@ -1,0 +1,72 @@
+"""What the lowering passes share: the graph that they edit, and what is known about it."""
+
+from dataclasses import dataclass
+
+import onnx_graphsurgeon as gs
+
+from onnxq.graph.edit import Editor, constant, operand, pad_widths
+from onnxq.graph.interface import Shapes
+from onnxq.graph.layers import Layer, find_layers
+from onnxq.place import place
+from onnxq.prepare.regions import TiedGroup
+from onnxq.spec.model import Lowered
+from onnxq.spec.statistics import Statistics
+from onnxq.spec.targets import Scheme
+
+
+@dataclass(frozen=True)
+class LowerTuning:
+    """When channels are rescaled. A noise is a share of the signal's power."""
+
+    fewest_values: int = 8  # per channel, for its range to mean anything
+    # By how many times equalization must cut the noise.
+    worth_folding: float = 1.1  # where the factors fold into a layer, and so cost no time
+    worth_a_mul: float = 1.5  # where they need a Mul of their own
+    worth_a_float_mul: float = 4.0  # where that Mul is before a float layer or on an input
+    harmful_noise: float = 1e-3  # the least that such a Mul must avert
+    # A channel that a Relu kept shut may open on other samples, by this share of its swing.
+    dormant_share: float = 0.25
+    harmless_output_noise: float = 5e-4  # 33 dB in the weakest channel of a last layer
+    worth_normalizing: float = 8.0  # by how many times that noise must fall
+    output_deviations: float = 3.0  # to either side: the least room that such a channel gets
+
+
+TUNING = LowerTuning()
+
+
+class Lowering(Editor):
+    """Edits the graph of `lowered`. A pass keeps its tables, and `shapes`, up to date."""
+
+    def __init__(
+        self, lowered: Lowered, shapes: Shapes, statistics: Statistics, scheme: Scheme
+    ) -> None:
+        super().__init__(lowered.graph)
+        self.lowered, self.statistics, self.scheme = lowered, statistics, scheme
+        self.shapes, self.layers = dict(shapes), find_layers(lowered.graph)
+        self.integer_layers = [self.layers[name] for name in lowered.input_specs]
+        # Where the quantizers would go without any pass.
+        self.placement = place(lowered.graph, lowered.input_specs, shapes, scheme)
+
+    def editable(self, node: gs.Node) -> Layer | None:
+        """The node's layer, if its rows and columns can change without changing any other."""
+        layer = self.layers.get(node.name)
+        plain = layer and layer.node is node and not (layer.weight_only or layer.batched)
+        return layer if layer and plain and not layer.shared else None
+
+    def is_exposed(self, group: TiedGroup) -> bool:
+        """Whether the caller feeds or receives one of the tensors."""
+        return any(not t.inputs or self.is_output(t) for t in group.tensors.values())
+
+
+def may_move_channels(node: gs.Node) -> bool:
+    """A Pad or a Resize can shift the channels and yet keep their number."""
+    if node.op == "Pad":
+        return (widths := pad_widths(node)) is None or bool(widths[:, 1:2].any())
+    if node.op != "Resize":
+        return False
+    if node.attrs.get("coordinate_transformation_mode") == "tf_crop_and_resize":
+        return True
+    if operand(node, 3) is not None:  # sizes, of which each gives its own axis a scale
+        return node.attrs.get("keep_aspect_ratio_policy", "stretch") != "stretch"
+    scales = constant(operand(node, 2))
+    return scales is None or "axes" in node.attrs or scales[1:2].tolist() != [1]
