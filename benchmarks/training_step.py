@@ -7,11 +7,12 @@ import numpy as np
 import torch
 from torch.nn import functional
 
-from onnxq.commands.training import plan_course
 from onnxq.graph.builder import attributes
 from onnxq.options.commands import FinetuneOptions
 from onnxq.pipeline import build, start_job
+from onnxq.train.checkpoint import Checkpoint
 from onnxq.train.fake_quantization import FakeQuantGraph
+from onnxq.train.loop import start_run
 from onnxq.train.objective import TrainingBatch
 from onnxq.train.qat import QatTrainer, starting_point
 
@@ -124,7 +125,7 @@ def step_seconds(folder, data, batch_size):
     given = {"weight_bits": 4, "activation_bits": 4, "effort": "fast", "max_samples": 32}
     options = FinetuneOptions.checked({"data": folder / data, **given})
     job = start_job(folder / "model.onnx", options)
-    run, samples = plan_course(job, options), job.seen.take(batch_size)
+    run, samples = start_run(job, options, Checkpoint()), job.seen.take(batch_size)
     objective, fitted = run.objective, build(job, job.choices.plan)
     trainer = QatTrainer(run, starting_point(run, fitted), RATE)
     batches = list(objective.batches(samples))

@@ -1,28 +1,23 @@
 """`onnxq finetune`."""
 
-from functools import partial
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from os.path import realpath
+from pathlib import Path
 from typing import Any
 
-from onnxq.commands.integer import finetune_in_integers
-from onnxq.commands.restore import restore
-from onnxq.commands.trained import Ending, deliver_trained
-from onnxq.commands.training import (
-    begin_run,
-    first_trainer,
-    fitted_start,
-    held_back_score,
-    plan_course,
-)
 from onnxq.data import DataSource
+from onnxq.errors import InputError
 from onnxq.files import PathLike
 from onnxq.graph.read import ModelSource
 from onnxq.options.commands import FinetuneOptions
 from onnxq.options.config import resolve
-from onnxq.pipeline import build
+from onnxq.pipeline import convert_state, convert_with_training
+from onnxq.publish.outputs import Output, check_paths
 from onnxq.report.quantize import Quantized, Restored
 from onnxq.report.training import Trained
-from onnxq.train.checkpoint import Score, Validator
-from onnxq.train.loop import run_phase
+from onnxq.train.integer.state_file import STATE_FILE, STEP_FILE, is_step, is_untrained
+from onnxq.train.integer.step import LARGEST_BATCH
 
 
 def finetune(
@@ -31,29 +26,49 @@ def finetune(
     output: PathLike | None = None,
     **options: Any,
 ) -> Trained | Quantized | Restored:
-    """Quantize `model`, train it on `data` at fixed widths, and measure the written file.
+    """Quantize `model`, train it on `data` at fixed bit widths, and measure the written file.
 
     The options are those of the command, with underscores. Without `output`, the result holds the
     model. It is `Trained`, except with `from_state`. Raises InputError for bad input.
     """
     chosen = resolve(FinetuneOptions, {"data": data, "output": output, **options})
     if chosen.from_state:
-        return restore(model, chosen)
-    if chosen.integer:
-        return finetune_in_integers(model, chosen)
-    job, checkpoint = begin_run(model, chosen)
-    choices = job.choices
-    course = plan_course(job, chosen, checkpoint)
-    start = fitted_start(checkpoint, lambda: build(job, choices.plan))
-    trainer = first_trainer(course, start)
-    score = partial(held_back_score, job, course.objective)
-    first = checkpoint.kept("first_score", Score, lambda: score(start))
-    watch = Validator(trainer.model_of, score, first)
-    end = run_phase(trainer, course, chosen.epochs * course.steps_per_epoch, "Training", watch)
+        check_paths(model, chosen, other_inputs=(chosen.from_state,))
+        return convert_state(model, chosen)
+    if chosen.integer and (chosen.batch_size or 0) > LARGEST_BATCH:
+        raise InputError(f"Integer training takes a --batch-size of at most {LARGEST_BATCH}.")
+    chosen.require("data")
+    with _step_folder(chosen):
+        check_paths(model, chosen, _step_outputs(chosen.export_step))
+        return convert_with_training(model, chosen)
 
-    def ending() -> Ending:
-        kept = trainer.model_of(end.best) if end.best else start
-        return Ending(kept, choices, trainer.notes(), trainer.can_learn)
 
-    kind = partial(Trained, lr=trainer.lr)
-    return deliver_trained(kind, job, course, start, first, [end], ending)
+@contextmanager
+def _step_folder(options: FinetuneOptions) -> Iterator[None]:
+    """Makes the step's folder early if other outputs go there, and removes it if none arrives."""
+    folder = options.export_step
+    others = (options.output, options.report, options.save_plan, options.checkpoint)
+    parents = {realpath(path.parent) for path in others if path}
+    if folder is None or folder.exists() or realpath(folder) not in parents:
+        yield
+        return
+    with suppress(OSError):  # the check of the outputs names the cause
+        folder.mkdir()
+    try:
+        yield
+    finally:
+        with suppress(OSError):
+            folder.rmdir()
+
+
+def _step_outputs(folder: Path | None) -> list[Output]:
+    if folder is None:
+        return []
+    if not folder.exists():
+        return [Output(folder, "a folder", Path.is_dir)]
+    if not folder.is_dir():
+        raise InputError(f"{folder} is not a folder. Give --export-step a folder, or a new name.")
+    return [
+        Output(folder / STEP_FILE, "a training step", is_step),
+        Output(folder / STATE_FILE, "an untrained state", is_untrained),
+    ]

@@ -3,7 +3,6 @@
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from typing import Any
 
 import onnx_graphsurgeon as gs
 
@@ -61,7 +60,6 @@ class Selection:
     failures: Sequence[str]
     judge_file: Callable[[Comparison], tuple[list[str], list[str]]]  # further notes and failures
     budget: Outcome | None = None
-    result_type: Callable[..., Any] | None = None  # where the result has fields of its own
 
 
 Build = Callable[[Job, Plan], FittedModel]

@@ -1,46 +1,60 @@
 """The end of every command that writes a model: judge the written file, and keep or refuse it."""
 
 import math
+from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
+from typing import TypeVar
 
 import onnx
 
+from onnxq.backends import backend_for
 from onnxq.errors import AccuracyError
 from onnxq.graph.interface import input_specs
 from onnxq.graph.layers import find_layers
 from onnxq.graph.outputs import pinned_tensors
+from onnxq.graph.program import Program
 from onnxq.job import Job
 from onnxq.options.commands import FinetuneOptions
 from onnxq.options.groups import ConversionOptions
 from onnxq.place import float_ops
 from onnxq.plan.budget import stored_average_bits
 from onnxq.plan.judge import Selection
-from onnxq.publish.outputs import check_outputs, weights_outputs
+from onnxq.publish.outputs import check_outputs, drafted, weights_outputs
 from onnxq.report.html import write_page
-from onnxq.report.quantize import Quantized
+from onnxq.report.quantize import Quantized, Restored
 from onnxq.spec.model import QuantizedModel
 from onnxq.spec.plan_file import save_plan
-from onnxq.spec.targets import Scheme
+from onnxq.spec.targets import Scheme, Target
+from onnxq.train.restore import RestoredModel
 from onnxq.verify.compare import Comparison
 from onnxq.verify.layers import attribute_errors
+
+Published = TypeVar("Published", bound=Quantized)
 
 _LIMITS = ("max_drop", "min_sqnr", "min_agreement")
 _MOST_NAMED = 5
 _SLOWER = 0.9  # past the noise of a timing
 
 
-def publish(job: Job, selection: Selection, draft: Path, measured: Comparison) -> Quantized:
+def publish(
+    job: Job,
+    selection: Selection,
+    draft: Path,
+    measured: Comparison,
+    kind: Callable[..., Published],
+) -> Published:
     """With failures and no `force`, nothing is kept and an AccuracyError carries the figures."""
     options, model, choices = job.options, selection.model, selection.choices
     check_outputs(weights_outputs(options.output, draft), (), options.overwrite)
     judged = _judged(job, selection, measured)
     refused = not (judged.passed or options.force)
-    result: Quantized = (selection.result_type or Quantized)(
+    from_state = isinstance(options, FinetuneOptions) and bool(options.from_state)
+    result = kind(
         **vars(judged),
         output=None if refused else options.output,
         model=None if options.output or refused else onnx.load(draft),
-        calibration_samples=job.samples.count,
+        calibration_samples=0 if from_state else job.samples.count,
         held_back=len(job.held_out or ()),
         plan=choices.plan,
         average_bits=stored_average_bits(job.graph, choices.plan),
@@ -50,6 +64,7 @@ def publish(job: Job, selection: Selection, draft: Path, measured: Comparison) -
         },
         float_ops=float_ops(model.lowered.graph, model.placement, job.shapes),
         budget=selection.budget,
+        from_state=from_state,
     )
     if options.report:
         attribution = attribute_errors(job.graph, draft, job.judging)
@@ -60,6 +75,17 @@ def publish(job: Job, selection: Selection, draft: Path, measured: Comparison) -
     if options.save_plan:
         save_plan(choices.plan, options.save_plan)
     return result
+
+
+def publish_unmeasured(restored: RestoredModel) -> Restored:
+    options, scheme, original = restored.options, restored.scheme, restored.original
+    with drafted(options.output) as draft:
+        write = backend_for(scheme.target).write
+        write(restored.model, scheme, original, restored.recipe.metadata, draft)
+        if options.save_plan:
+            save_plan(restored.recipe.plan, options.save_plan)
+        notes = (*_shape_notes(scheme.target, original), *restored.notes)
+        return Restored(options.output, None if options.output else onnx.load(draft), notes)
 
 
 def _judged(job: Job, selection: Selection, measured: Comparison) -> Comparison:
@@ -88,7 +114,7 @@ def _standing_notes(job: Job, model: QuantizedModel, measured: Comparison) -> li
         )
     if (target := job.scheme.target) != Scheme().target:
         notes.append(f"The time and kernels are onnxruntime's. On {target.summary} they differ.")
-    notes += shape_notes(job) + _default_notes(job.original.proto)
+    notes += _shape_notes(target, job.original) + _default_notes(job.original.proto)
     if not model.lowered.input_specs:
         kept_wide = find_layers(model.lowered.graph).keys() - model.lowered.weight_bits
         small = "No" if kept_wide else "The weights are small, but no"
@@ -103,11 +129,10 @@ def _standing_notes(job: Job, model: QuantizedModel, measured: Comparison) -> li
     return notes
 
 
-def shape_notes(job: Job) -> list[str]:
-    target = job.scheme.target
+def _shape_notes(target: Target, original: Program) -> list[str]:
     dynamic = [
         repr(spec.name)
-        for spec in input_specs(job.original.proto)
+        for spec in input_specs(original.proto)
         if spec.shape is None or not all(isinstance(size, int) for size in spec.shape)
     ]
     if target.dynamic_shapes or not dynamic:

@@ -2,7 +2,6 @@
 
 import json
 import os
-import zipfile
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
@@ -10,12 +9,15 @@ from pathlib import Path
 
 import onnx
 
+from onnxq.archive import member_names
 from onnxq.errors import InputError
 from onnxq.files import check_writable, is_read_only, read_text, staged
 from onnxq.graph.read import ModelSource, is_quantized, model_files
 from onnxq.job import throwaway
+from onnxq.options.commands import TrainingOptions
 from onnxq.options.groups import ConversionOptions
 from onnxq.spec.plan_file import masks_path
+from onnxq.train.checkpoint import is_checkpoint
 
 _LARGEST_TEXT = 2**26
 
@@ -58,6 +60,8 @@ def check_paths(
     inputs += [masks_path(options.plan)] if options.plan else []
     own = model_outputs(options.output) + plan_outputs(options.save_plan)
     outputs = [*own, *report_outputs(options.report), *other_outputs]
+    if isinstance(options, TrainingOptions) and options.checkpoint:
+        outputs.append(Output(options.checkpoint, "a whole checkpoint", is_checkpoint))
     check_outputs(outputs, inputs, options.overwrite)
 
 
@@ -97,7 +101,7 @@ def report_outputs(path: Path | None) -> list[Output]:
 
 def sensitivity_outputs(path: Path | None) -> list[Output]:
     def is_own(file: Path) -> bool:
-        return "onnxq.version.npy" in _members(file)
+        return "onnxq.version.npy" in member_names(file)
 
     return [Output(path, "a file of sensitivity values", is_own)] if path else []
 
@@ -119,14 +123,9 @@ def _text(file: Path) -> str:
     return read_text(file, "file") if file.stat().st_size <= _LARGEST_TEXT else ""
 
 
-def _members(file: Path) -> list[str]:
-    with zipfile.ZipFile(file) as archive:
-        return archive.namelist()
-
-
 def _holds_masks(file: Path) -> bool:
-    names = _members(file)
-    return names == [f"mask{number}.npy" for number in range(len(names))]
+    names = member_names(file)
+    return bool(names) and names == [f"mask{number}.npy" for number in range(len(names))]
 
 
 def _is_report(file: Path) -> bool:

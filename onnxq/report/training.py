@@ -1,18 +1,15 @@
 """The result of `finetune` and `search`."""
 
 import math
-from collections.abc import Mapping
 from dataclasses import dataclass, replace
-from pathlib import Path
 
 from onnxq.report.charts import Chart, Point, curve_chart
 from onnxq.report.document import Block, Document, Section, Table, attributes
 from onnxq.report.quantize import Quantized, model_document
 from onnxq.spec.plan import Plan, mean_bits
-from onnxq.train.checkpoint import Score
+from onnxq.train.loop import WidthsByLayer
+from onnxq.train.stage import TrainingHistory
 from onnxq.verify.layers import Attribution
-
-Widths = Mapping[str, Mapping[str, float]]  # by layer: weight_bits and input_bits
 
 _MOST_EPOCHS_DRAWN = 100
 _AIMS = {
@@ -24,21 +21,8 @@ _AIMS = {
 
 
 @dataclass(frozen=True, kw_only=True)
-class Trained(Quantized):
+class Trained(Quantized, TrainingHistory):
     """A trained model, measured against the float one on the held-out samples."""
-
-    loss: str
-    training_samples: int
-    steps: int
-    lr: float | None = None  # given or measured
-    epoch_losses: tuple[float, ...]  # on the training samples
-    scores: tuple[Score, ...]  # of each check on the held-out samples
-    first_score: Score  # of the model that training began with
-    score: Score  # of the model that was kept
-    loss_epochs: tuple[float, ...] = ()  # how far the run was at each of `epoch_losses`
-    score_epochs: tuple[float, ...] = ()  # and at each of `scores`
-    fractional_widths: Widths | None = None  # of a search, before they were rounded
-    fractional_output: Path | None = None
 
     def entries(self) -> dict[str, object]:
         run = attributes(self, "loss", "training_samples", "steps", "lr")
@@ -101,7 +85,7 @@ def _loss_chart(result: Trained) -> Chart:
     return curve_chart("Epochs", f"Loss ({result.loss})", checks, legend, means[::every])
 
 
-def _widths_section(widths: Widths, plan: Plan) -> Section:
+def _widths_section(widths: WidthsByLayer, plan: Plan) -> Section:
     rows = []
     for name, searched in widths.items():
         cells = [name]

@@ -1,21 +1,34 @@
 """Where a run stands, and the file that lets it go on from there."""
 
+import hashlib
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+import onnx_graphsurgeon as gs
+
 from onnxq.archive import RECORD, member_names, read_archive, write_archive
 from onnxq.errors import InputError, brief
 from onnxq.files import staged, unknown_version
 from onnxq.graph.interface import Array
+from onnxq.graph.layers import find_layers
+from onnxq.graph.program import Program
+from onnxq.job import Job
+from onnxq.options.base import flag_name
+from onnxq.options.commands import TrainingOptions
 from onnxq.spec.model import QuantizedModel
+from onnxq.spec.plan import LayerPlan, Plan, bits_per_weight
+from onnxq.spec.plan_file import load_plan
 from onnxq.train.stored import Kind, plain, typed
 
 State = dict[str, Array]
 
 VERSION = 3
+LAST_PHASE = "Training"  # of every run
+_PERMISSIONS = ("force", "overwrite", "new_task")  # they allow a result, and do not change it
 _AFRESH = "Delete it, or give --checkpoint another file, to start afresh."
 
 
@@ -84,7 +97,7 @@ class Checkpoint:
         return name in self.record.kept
 
     def keep(self, name: str, value: object) -> None:
-        """The next save stores it."""
+        """The next flush writes it."""
         if self.path:
             self.record.kept[name], self._unsaved = plain(value), True
 
@@ -113,8 +126,8 @@ class Checkpoint:
                 raise ValueError(f"an array of {phase} has the wrong shape or type")
         return at
 
-    def rank(self, phase: str, start: State, score: Callable[[State], Score]) -> tuple[float, ...]:
-        """Of the trainers that a phase may begin with, the one of the lowest rank is taken."""
+    def rank(self, start: State, score: Callable[[State], Score]) -> tuple[float, ...]:
+        """Of the states that the last phase may begin with, that of the lowest rank is taken."""
         return (score(start).loss,)
 
     def put(self, phase: str, at: PhaseProgress) -> None:
@@ -142,22 +155,62 @@ def is_checkpoint(path: Path) -> bool:
 
 
 def read_checkpoint(path: Path) -> tuple[Any, dict[str, Array]]:
-    """The plain record of any version up to this one, and the arrays by name."""
+    """The plain record of any version up to this one, or None, and the arrays by name."""
+    if not is_checkpoint(path):
+        return None, {}
     with reading(path):
         stored, arrays = read_archive(path, path.stat().st_size)
-        if stored is None:
-            raise ValueError(f"it lacks {RECORD}")
         version = stored["version"]
     if type(version) is not int or not 1 <= version <= VERSION:
         raise unknown_version(f"The checkpoint {path}", version, VERSION)
     return stored, arrays
 
 
-def another_run(path: Path | None, changed: list[str]) -> InputError:
-    return InputError(
-        f"The checkpoint {path} is from a run with different {', '.join(changed)}. "
-        f"Repeat that run's command to resume it. {_AFRESH}"
-    )
+def identity_of(
+    options: TrainingOptions, shipped: Program, job: Job | None = None
+) -> dict[str, str]:
+    """What the user gave, by the names that they know. Only a job has the data and the plan."""
+    identity = {
+        flag_name(name): repr(value)
+        for name, value in options
+        if options.metavar(name) not in ("FILE", "DIR", "DATA") and name not in _PERMISSIONS
+    } | {"model": model_digest(shipped)}
+    if job:
+        given = options.plan and load_plan(options.plan, find_layers(job.graph))
+        identity["plan"] = plan_digest(job.graph, given) if given else "none"
+        identity["data"] = job.seen.fingerprint() + job.judging.fingerprint()
+    return identity
+
+
+def check_identity(
+    stored: Mapping[str, str], identity: Mapping[str, str], options: TrainingOptions
+) -> None:
+    """An option that is newer than the checkpoint counts as having had its default."""
+    fields = type(options).model_fields.items()
+    then = {flag_name(name): repr(field.default) for name, field in fields} | dict(stored)
+    names = dict.fromkeys([*identity, *(name for name in stored if name.startswith("--"))])
+    if changed := [name for name in names if identity.get(name) != then.get(name)]:
+        raise InputError(
+            f"The checkpoint {options.checkpoint} is from a run with different "
+            f"{', '.join(changed)}. Repeat that run's command to resume it. {_AFRESH}"
+        )
+
+
+def model_digest(model: Program) -> str:
+    digest = hashlib.sha256(model.proto.SerializeToString(deterministic=True))
+    for values in model.weights.values():
+        digest.update(np.ascontiguousarray(values).data)
+    return digest.hexdigest()
+
+
+def plan_digest(graph: gs.Graph, plan: Plan) -> str:
+    digest = hashlib.sha256()
+    for name, layer in find_layers(graph).items():
+        entry = plan.get(name, LayerPlan())
+        bits = bits_per_weight(layer, entry.weight_bits)
+        digest.update(repr(entry.input_bits).encode() + (b"" if bits is None else bits.tobytes()))
+        digest.update((entry.rounding or "").encode())
+    return digest.hexdigest()
 
 
 @contextmanager

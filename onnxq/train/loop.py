@@ -1,20 +1,32 @@
-"""The loop that every trainer runs in: epochs, the schedule, validation and checkpoints."""
+"""A training run, and the loop that every trainer runs in: epochs, schedule and validation."""
 
 import itertools
 import math
 import time
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Protocol
 
+import numpy as np
+
+from onnxq.backends.onnx.writer import emit
+from onnxq.calibrate.sensitivity import Fisher
 from onnxq.data import Dataset
 from onnxq.data.dataset import generator
+from onnxq.fit import FittedModel
 from onnxq.job import Job
 from onnxq.options.commands import TrainingOptions
+from onnxq.plan.outcome import Outcome
 from onnxq.progress import announce
+from onnxq.runtime.session import RuntimeFailure, Session
+from onnxq.spec.model import QuantizedModel
+from onnxq.spec.plan import Choices
 from onnxq.train import TUNING
-from onnxq.train.checkpoint import Checkpoint, PhaseProgress, State, Validator
-from onnxq.train.objective import Objective, TrainingBatch
+from onnxq.train.checkpoint import Checkpoint, PhaseProgress, Score, State, Validator
+from onnxq.train.objective import LossSpec, Objective, Teacher, TrainingBatch
+from onnxq.train.stored import StoredModel
+
+WidthsByLayer = Mapping[str, Mapping[str, float]]  # and then by weight_bits and input_bits
 
 _SECONDS_BETWEEN_SAVES = 10.0
 
@@ -34,15 +46,55 @@ class Trainer(Protocol):
 
 
 @dataclass(frozen=True)
+class FittedStart:
+    """The model that a run begins with, and keeps if training does not beat it."""
+
+    model: StoredModel
+    errors: tuple[float, ...]  # in the order of its quantizers
+    fisher: Fisher
+    score: Score
+
+    @property
+    def fitted(self) -> FittedModel:
+        model = self.model
+        errors = dict(zip(model.placement.quantizers, self.errors, strict=False))
+        return FittedModel(model.lowered, model.placement, model.encodings, errors, self.fisher)
+
+
+@dataclass(frozen=True)
+class Ending:
+    """What a run came to. A finished checkpoint holds it, and needs no trainer to make it again."""
+
+    model: StoredModel
+    choices: Choices
+    blocked: Mapping[str, str]  # the layers that no gradient reached, each with the op in the way
+    budget: Outcome | None = None
+    search_lost: bool = False  # the allocator's bit widths scored better than the searched ones
+
+
+@dataclass(frozen=True)
+class FinishedRun:
+    start: FittedStart
+    phases: Sequence[PhaseProgress]
+    ending: Ending
+    lr: float
+    fractional_widths: WidthsByLayer | None = None
+    export: Callable[[], list[str]] = list
+
+
+@dataclass(frozen=True)
 class TrainingRun:
     """What stays the same through all phases of a run."""
 
     job: Job
     options: TrainingOptions
-    data: Dataset
     objective: Objective
     batch_size: int
     checkpoint: Checkpoint
+
+    @property
+    def data(self) -> Dataset:
+        return self.job.seen
 
     @property
     def steps_per_epoch(self) -> int:
@@ -57,6 +109,35 @@ class TrainingRun:
             for start in range(skipped * self.batch_size, len(data), self.batch_size):
                 yield replace(data, order=data.order[start : start + self.batch_size])
             skipped = 0
+
+    def fitted_start(self, fit: Callable[[], FittedModel]) -> FittedStart:
+        def start() -> FittedStart:
+            model = fit()
+            errors = tuple(model.errors[quantizer] for quantizer in model.placement.quantizers)
+            return FittedStart(model, errors, model.fisher, self.score(model))
+
+        return self.checkpoint.kept("start", FittedStart, start)
+
+    def score(self, model: QuantizedModel) -> Score:
+        """On the held-out samples, as it would be written. One that cannot run is the worst."""
+        job, objective = self.job, self.objective
+        program = emit(model, job.scheme).finish(job.samples.declared, objective.outputs)
+        try:
+            session, batches = Session(program, arena=True), objective.batches(job.judging)
+            return objective.score((session.run(batch.feed), batch) for batch in batches)
+        except RuntimeFailure:  # a diverged run's scales can be past a kernel's range
+            return Score(math.inf)
+
+
+def start_run(job: Job, options: TrainingOptions, checkpoint: Checkpoint) -> TrainingRun:
+    usual = int(np.clip(len(job.seen) // TUNING.steps_per_epoch, *TUNING.batch_sizes))
+    batch_size = checkpoint.kept("batch_size", int, lambda: options.batch_size or usual)
+    teacher = Teacher(job)
+    loss = checkpoint.kept("loss", LossSpec, lambda: LossSpec.of(options.loss, job, teacher))
+    objective = Objective(**vars(loss), teacher=teacher)
+    if objective.labelled and not checkpoint.resumed:
+        objective.check_labels(job.seen, options.new_task)
+    return TrainingRun(job, options, objective, batch_size, checkpoint)
 
 
 def lr_factor_at(step: int, steps: int, earlier: int = 0, later: int = 0) -> float:

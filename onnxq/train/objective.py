@@ -1,7 +1,7 @@
 """What training minimizes: the loss on labels, or the distance to the float model's outputs."""
 
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -9,8 +9,8 @@ from scipy.special import log_softmax, logsumexp, softmax
 
 from onnxq.autodiff import Tensor
 from onnxq.data import Batch, Dataset
-from onnxq.data.labels import IGNORED
-from onnxq.errors import InputError
+from onnxq.data.labels import IGNORED, LabelTally
+from onnxq.errors import InputError, LabelError
 from onnxq.graph.builder import Builder, as_program, tensor_info
 from onnxq.graph.interface import Array
 from onnxq.graph.output_kinds import LEAST_PROBABILITY, OutputKind, OutputSpec, output_kind
@@ -19,9 +19,11 @@ from onnxq.job import Job
 from onnxq.numerics.moments import ChannelMoments
 from onnxq.runtime.session import Session
 from onnxq.train import TUNING
+from onnxq.train.checkpoint import Score
 from onnxq.verify.fidelity import Classes, is_column, real_rows
 
-_FIRST_LOOK = 32  # samples
+_FIRST_LOOK = 32  # the samples that the loss is chosen on
+_TALLIED = 4096  # those whose labels are checked: a few for each of a thousand classes
 # Half the mean squared error is what KL comes to where all classes are equally likely.
 _LOGIT_POWER = 2.0
 
@@ -68,9 +70,9 @@ class LossSpec:
     emphasis: Mapping[str, Array]  # on each channel of an output whose channels differ widely
 
     @classmethod
-    def of(cls, loss: str, job: Job, data: Dataset, teacher: Teacher) -> "LossSpec":
+    def of(cls, loss: str, job: Job, teacher: Teacher) -> "LossSpec":
         """The one that `--loss` names."""
-        outputs = tuple(job.samples.watched)
+        outputs, data = tuple(job.samples.watched), job.seen
         seen = list(teacher.batches(data.take(_FIRST_LOOK), outputs))
         firsts = [real_rows(batch.expected[outputs[0]], batch) for batch in seen]
         (lone,), labels = teacher.batches(data.take(1), outputs), seen[0].labels
@@ -110,6 +112,38 @@ class Objective(LossSpec):
     def batches(self, data: Dataset) -> Iterator[TrainingBatch]:
         return self.teacher.batches(data, () if self.labelled else self.outputs)
 
+    def check_labels(self, data: Dataset, new_task: bool) -> None:
+        """Refuse labels that would teach nothing, or undo what the model knows."""
+        if all(ignored.all() for ignored in ignored_labels(data)):
+            raise LabelError(
+                f"Every label in {data.origin} is {IGNORED}, which marks one to ignore. Give real "
+                "labels, or use --loss kl or mse."
+            )
+        if new_task:
+            return
+        tally, name = LabelTally(), self.outputs[0]
+        for batch in self.teacher.batches(data.take(_TALLIED), [name]):
+            assert self.classes and batch.labels is not None
+            top = self.classes.top(real_rows(batch.expected[name], batch))
+            if top.size == batch.labels.size:  # the loss names labels that do not fit
+                tally.add(top, batch.labels)
+        if fault := tally.fault():
+            raise LabelError(f"{fault} If the model is to learn other classes, give --new-task.")
+
+    def score(self, results: Iterable[tuple[Mapping[str, Array], TrainingBatch]]) -> Score:
+        """From a model's outputs on each batch."""
+        total, weight, hits, decisions = 0.0, 0.0, 0, 0
+        for got, batch in results:
+            total += self.measure(got, batch)
+            weight += self.weight(batch)
+            if self.labelled and self.classes and batch.labels is not None:
+                first = real_rows(got[self.outputs[0]], batch)
+                hits += int(self.classes.hits(first, batch.labels).sum())
+                decisions += int((batch.labels != IGNORED).sum())
+        if math.isnan(total):  # which would be neither better nor worse than another
+            return Score(math.inf)
+        return Score(total / (weight or 1), 100 * hits / decisions if decisions else None)
+
     def weight(self, batch: TrainingBatch) -> float:
         """The samples that `measure` sums over, less the share of their labels that is ignored."""
         labels = batch.labels if self.labelled else None
@@ -137,6 +171,10 @@ class Objective(LossSpec):
         with np.errstate(invalid="ignore", over="ignore"):
             errors = np.where(np.isfinite(expected), values - expected, 0)  # a mask's -inf is none
             return np.square(errors) * self.emphasis.get(name, 1) / self.powers[name]
+
+
+def ignored_labels(data: Dataset) -> Iterator[Array]:
+    return (part.labels == IGNORED for part in data.parts if part.labels is not None)
 
 
 def _steady_classes(firsts: list[Array], labels: Array | None) -> Classes | None:

@@ -100,19 +100,6 @@ class QatTrainer:
         model, like = self.origin.model, self.values(self.start())
         return BackwardPass(self.run, model.lowered.graph, model.placement, like)
 
-    @property
-    def can_learn(self) -> bool:
-        """Whether a gradient has reached any quantized weight."""
-        return len(self.layers) > len(self.backward.blocked)
-
-    def notes(self) -> list[str]:
-        if not (blocked := self.backward.blocked):
-            return []
-        return [
-            f"{len(blocked)} of {len(self.layers)} layers keep their fitted weights, since no "
-            f"gradient passes {', '.join(sorted(set(blocked.values())))}."
-        ]
-
     def start(self) -> State:
         ranges = np.zeros(len(self.origin.model.encodings.activations), np.float32)
         return with_moments(self.origin.state | {RANGES: ranges})
@@ -147,6 +134,12 @@ class QatTrainer:
         activations = {quantizer: grown(qparams, by, form) for (quantizer, qparams), by in ranges}
         model = replace(fitted, encodings=Encodings(activations, {}))
         return model, {n: own.reading(_input_scale(model, n)) for n, own in self.layers.items()}
+
+
+def first_trainer(run: TrainingRun, fitted: QuantizedModel) -> QatTrainer:
+    origin = run.checkpoint.kept("origin", StartingPoint, lambda: starting_point(run, fitted))
+    lr = run.checkpoint.kept("lr", float, lambda: run.options.lr or measure_lr(run, origin))
+    return QatTrainer(run, origin, lr)
 
 
 def measure_lr(run: TrainingRun, origin: StartingPoint) -> float:

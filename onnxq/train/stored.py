@@ -48,7 +48,7 @@ def plain(value: Any) -> Any:
 
 def typed(kind: type[Kind], stored: Any) -> Kind:
     """The way back from `plain`. Raises if `stored` is not of this kind."""
-    config = ConfigDict(arbitrary_types_allowed=True)
+    config = ConfigDict(arbitrary_types_allowed=True, extra="forbid")
     return TypeAdapter(tuple[kind], config=config).validate_python([stored])[0]  # type: ignore[valid-type]
 
 

@@ -6,11 +6,11 @@ import numpy as np
 import pytest
 
 import onnxq
-from onnxq.commands import training
-from onnxq.commands.trained import progress_notes
 from onnxq.runtime.session import RuntimeFailure, Session
+from onnxq.train import loop
 from onnxq.train.checkpoint import PhaseProgress, Score
-from tests.train.tasks import classifier, labelled, qat_trainer, started, unlabelled
+from onnxq.train.verdict import progress_note
+from tests.train.tasks import classifier, labelled, qat_trainer, unlabelled
 
 QUICK = {"epochs": 1, "effort": "fast"}
 FIRST = Score(1.0, 80.0)
@@ -32,14 +32,18 @@ def notes(result):
         ([(0.6, 85), (0.59, 90)], 1, ""),
         ([(0.002, 100), (0.001, 100)], 1, ""),
         ([(0.5, 90), (0.9, 85), (0.6, 85)], 0, ""),
-        ([], None, ""),
     ],
 )
 def test_the_advice_follows_the_scores(scores, best, said):
     scores = tuple(Score(*score) for score in scores)
     kept = (None, None) if best is None else ({}, scores[best])
-    found = progress_notes(FIRST, PhaseProgress(9, {}, (), scores, *kept), True, False)
-    assert len(found) == bool(said) and said in " ".join(found)
+    found = progress_note(FIRST, PhaseProgress(9, {}, (), scores, *kept), True, False)
+    assert bool(found) == bool(said) and said in found
+
+
+def test_a_run_without_steps_gets_no_advice():
+    result = onnxq.finetune(classifier(), labelled(32), new_task=True, epochs=0, effort="fast")
+    assert "--lr" not in notes(result) and "--epochs" not in notes(result)
 
 
 def test_no_learning_rate_is_blamed_where_nothing_can_train():
@@ -68,14 +72,13 @@ def failing_session(failures):
 
 @pytest.mark.parametrize("failure", ["load", "run", "nan"])
 def test_a_model_that_cannot_run_has_the_worst_score(failure, monkeypatch):
-    conversion, run, _ = started(classifier(), labelled(32), effort="fast")
-    start = qat_trainer(classifier(), labelled(32), effort="fast")[2]
-    monkeypatch.setattr(training, "Session", failing_session(iter([failure])))
-    assert training.held_back_score(conversion, run.objective, start) == Score(math.inf)
+    _, run, fitted = qat_trainer(classifier(), labelled(32), effort="fast")
+    monkeypatch.setattr(loop, "Session", failing_session(iter([failure])))
+    assert run.score(fitted) == Score(math.inf)
 
 
 def test_a_diverged_run_keeps_its_best_model(monkeypatch, tmp_path):
-    monkeypatch.setattr(training, "Session", failing_session(iter([None, None, "run"])))
+    monkeypatch.setattr(loop, "Session", failing_session(iter([None, None, "run"])))
     page = tmp_path / "page.html"
     result = onnxq.finetune(
         classifier(), labelled(128), new_task=True, epochs=2, effort="fast", report=page

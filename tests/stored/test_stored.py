@@ -1,4 +1,4 @@
-"""Files that each release wrote, in a folder named for it. They are never written again."""
+"""Files that 0.1.0 and 0.2.0 wrote, in a folder named for each. They are never written again."""
 
 import filecmp
 import json
@@ -17,11 +17,11 @@ from onnxq.train import loop
 from tests.support import run, sqnr
 from tests.train.tasks import forbid_deciding, lower_otherwise, shrink_channels
 
-RELEASES = sorted(path.parent for path in Path(__file__).parent.glob("*/model.onnx"))
+MIGRATED = [Path(__file__).parent / name for name in ("0.1.0", "0.2.0")]
 INPUTS = "model.onnx", "data.npz"
 
 
-@pytest.fixture(autouse=True, params=RELEASES, ids=lambda folder: folder.name)
+@pytest.fixture(autouse=True, params=MIGRATED, ids=lambda folder: folder.name)
 def release(request, tmp_path, monkeypatch):
     monkeypatch.chdir(shutil.copytree(request.param, tmp_path / "stored"))
     return request.param
@@ -58,12 +58,12 @@ FINISHED = {
     "kl.onnx": (onnxq.finetune, {"weight_bits": 2, "checkpoint": "kl.checkpoint", "force": True}),
 }
 # 0.1.0 left no checkpoint of integer training, and no model of the run without labels.
-RUNS = [(f, name) for f in RELEASES for name in FINISHED if f.name != "0.1.0" or name[0] in "fb"]
+RUNS = [(f, name) for f in MIGRATED for name in FINISHED if f.name != "0.1.0" or name[0] in "fb"]
 of_each_run = pytest.mark.parametrize(
     ("release", "name"), RUNS, indirect=["release"], ids=[f"{f.name}-{n}" for f, n in RUNS]
 )
 of_later_releases = pytest.mark.parametrize(
-    "release", RELEASES[1:], indirect=True, ids=lambda folder: folder.name
+    "release", MIGRATED[1:], indirect=True, ids=lambda folder: folder.name
 )
 
 

@@ -7,9 +7,10 @@ import numpy as np
 import pytest
 
 from onnxq import lower
-from onnxq.commands.training import plan_course
 from onnxq.options.commands import FinetuneOptions
 from onnxq.pipeline import build, start_job
+from onnxq.train.checkpoint import Checkpoint
+from onnxq.train.loop import start_run
 from onnxq.train.qat import QatTrainer, starting_point
 from tests.support import normal, run, text_model
 
@@ -56,10 +57,10 @@ def top1(model, data):
 
 
 def started(model, data, kind=FinetuneOptions, **options):
-    """The conversion, its training, and the options."""
+    """The job, its training run, and the options."""
     chosen = kind.checked({"data": data, "new_task": True, **options})
     job = start_job(model, chosen)
-    return job, plan_course(job, chosen), chosen
+    return job, start_run(job, chosen, Checkpoint()), chosen
 
 
 def qat_trainer(model, data, lr=0.01, **options):

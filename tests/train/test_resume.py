@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import onnxq
-from onnxq.commands import outcome
+from onnxq.plan import outcome
 from onnxq.progress import listening
 from onnxq.train import loop
 from tests.support import normal, op_types, run, sqnr, text_model

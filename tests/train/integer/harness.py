@@ -7,12 +7,13 @@ import onnx
 from onnx import helper
 
 from onnxq.autodiff import Tensor
-from onnxq.commands.training import plan_course
 from onnxq.graph.builder import Builder, tensor_info
 from onnxq.options.commands import FinetuneOptions
 from onnxq.pipeline import build, start_job
+from onnxq.train.checkpoint import Checkpoint
 from onnxq.train.integer.frames import check_layers
 from onnxq.train.integer.trainer import IntegerTrainer, integer_start
+from onnxq.train.loop import start_run
 from tests.support import normal, run, text_model
 
 
@@ -65,7 +66,7 @@ class Run:
         job = start_job(model, options)
         check_layers(job, job.choices)
         course, start = (
-            plan_course(job, options),
+            start_run(job, options, Checkpoint()),
             build(job, job.choices.plan),
         )
         return cls(job, course, start, IntegerTrainer(course, integer_start(course, start)))

@@ -1,5 +1,7 @@
 """Whole steps on small models, against the written model and the float gradients."""
 
+from dataclasses import replace
+
 import numpy as np
 import onnx
 import pytest
@@ -7,7 +9,6 @@ from hypothesis import given, settings
 
 from onnxq import InputError
 from onnxq.autodiff import Backprop
-from onnxq.commands.training import held_back_score
 from onnxq.graph.builder import Builder, value_info
 from onnxq.graph.layers import find_layers
 from onnxq.train.integer.fixed_point import LEARNED_MULTIPLIERS
@@ -123,8 +124,8 @@ def cosine(a, b):
 
 def written_loss(run, state):
     """Of the model that the state becomes, on the samples that the step sees."""
-    job = type(run.job)(**vars(run.job) | {"held_out": None})
-    return held_back_score(job, run.course.objective, run.trainer.model_of(state)).loss
+    on_seen = replace(run.course, job=replace(run.job, held_out=None))
+    return on_seen.score(run.trainer.model_of(state)).loss
 
 
 @pytest.mark.parametrize("name", MODELS)

@@ -10,37 +10,48 @@ import shutil
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any, cast
+from typing import Any
 
 import numpy as np
 import onnx_graphsurgeon as gs
 
-from onnxq.calibrate.samples import Samples, float_shapes
-from onnxq.commands.identity import changed_between, identity_of, model_digest, plan_digest
+from onnxq.calibrate.samples import float_shapes
 from onnxq.errors import InputError
 from onnxq.files import staged
-from onnxq.graph.interface import Array, Feed, Shapes, input_specs
+from onnxq.graph.edit import tidy
+from onnxq.graph.interface import Array, Feed, input_specs
 from onnxq.graph.layers import find_layers
 from onnxq.graph.program import Program
 from onnxq.job import Job
+from onnxq.lower.equalize import equalize
+from onnxq.lower.lowering import Lowering
+from onnxq.lower.padding import pad_before_pools, pad_depthwise, pad_inputs
+from onnxq.lower.transposed import transposed_as_conv
 from onnxq.options.commands import FinetuneOptions, TrainingOptions
+from onnxq.place import place
 from onnxq.plan.scheme import scheme_for
 from onnxq.prepare import prepare_model
 from onnxq.progress import announce
+from onnxq.spec.model import Lowered
+from onnxq.spec.targets import Scheme
 from onnxq.train.checkpoint import (
+    LAST_PHASE,
     VERSION,
     Checkpoint,
     PhaseProgress,
     Score,
     State,
     Validator,
-    another_run,
+    check_identity,
     is_like,
+    model_digest,
+    plan_digest,
     reading,
 )
-from onnxq.train.integer.frames import NOTHING_SEEN, frame_of, with_operands
+from onnxq.train.integer.frames import NOTHING_SEEN, with_operands
 from onnxq.train.integer.state import Frame, quantization_of
 from onnxq.train.integer.state_file import SEAL, Recipe, checksum
+from onnxq.train.loop import FittedStart
 from onnxq.train.objective import LossSpec
 from onnxq.train.qat import StartingPoint
 from onnxq.train.stored import Kind, typed
@@ -49,7 +60,6 @@ STATE_NOTE = (
     "The state has version 1, which holds no graph, so the model was lowered again. Export the "
     "step anew for a state that later releases read as it is."
 )
-_LAST_PHASE = "Training"
 _PROMISED = "promised_score"  # the best that the run had before it was migrated
 _MUCH_WORSE, _NEGLIGIBLE_ENTROPY = 1.1, 0.01  # a ratio of losses, and a rise that never counts
 
@@ -61,29 +71,13 @@ class FirstRecipe(Recipe):
         return Recipe(**self.model_dump(exclude={"structure"}))
 
 
-def bare_job(
-    options: FinetuneOptions,
-    original: Program,
-    graph: gs.Graph,
-    example: Feed,
-    shapes: Shapes,
-    metadata: Mapping[str, str],
-) -> Job:
-    """Enough to lower and to write, with no data."""
-    none, samples = cast(Any, None), Samples({}, [], (), [], options.seed)
-    calibration = (graph, example, shapes, none, None, samples, samples, NOTHING_SEEN, metadata)
-    scheme = scheme_for(options, original, graph)
-    return Job(*calibration, options, scheme, none, none, original, none, none)
-
-
-def sealed_anew(path: Path, state: State, recipe: FirstRecipe, shipped: Program) -> State:
+def migrate_state(path: Path, state: State, recipe: FirstRecipe, shipped: Program) -> State:
     """A state of version 1, as one of today."""
     options = FinetuneOptions.checked(recipe.options)
     original, graph = prepare_model(shipped, dict(options.input_shape))
     specs = input_specs(original.proto)
     example = {spec.name: np.zeros(recipe.shapes.get(spec.name, ()), spec.dtype) for spec in specs}
-    job = bare_job(options, original, graph, example, float_shapes(graph, example), {})
-    if (frame := _frame_then(job, recipe)) is None:
+    if not (frame := _first_frame(graph, example, scheme_for(options, original, graph), recipe)):
         raise InputError(
             f"The state {path} has version 1, which holds no graph, and this onnxq lays the model "
             "out otherwise. Convert it with the onnxq that exported it."
@@ -91,23 +85,28 @@ def sealed_anew(path: Path, state: State, recipe: FirstRecipe, shipped: Program)
     return recipe.today().sealed(state, frame)
 
 
-def _frame_then(job: Job, recipe: FirstRecipe) -> Frame | None:
-    """Such a state was lowered with no node that depends on data, and lists its grids by number."""
-    if find_layers(job.graph).keys() != with_operands(job.graph, recipe.plan).keys():
+def _first_frame(
+    graph: gs.Graph, example: Feed, scheme: Scheme, recipe: FirstRecipe
+) -> Frame | None:
+    """Such a state was lowered without data, and lists its quantizers by number."""
+    plan = with_operands(graph, recipe.plan)
+    if find_layers(graph).keys() != plan.keys():
         return None
-    frame = frame_of(replace(job, statistics=NOTHING_SEEN), recipe.plan)
-    numbers = {
-        quantizer: (number, quantizer.spec.bits)
-        for number, quantizer in enumerate(frame.placement.quantizers)
-    }
+    lowered = Lowered.of(graph, plan, scheme.target)
+    work = Lowering(lowered, float_shapes(graph, example), NOTHING_SEEN, scheme)
+    reshaping = [pad_depthwise, transposed_as_conv, pad_inputs] * scheme.target.reshape_layers
+    for lower in [equalize, *reshaping, pad_before_pools]:
+        if lower(work):
+            tidy(lowered.graph)
+    shapes = float_shapes(lowered.graph, example)
+    placement = place(lowered.graph, lowered.input_specs, shapes, scheme)
+    numbers = {each: (number, each.spec.bits) for number, each in enumerate(placement.quantizers)}
     nodes = [
-        (
-            node.op,
-            [numbers[quantizer] for quantizer in frame.placement.reads.get(node.name, {}).values()],
-        )
-        for node in frame.lowered.graph.nodes
+        (node.op, [numbers[each] for each in placement.reads.get(node.name, {}).values()])
+        for node in lowered.graph.nodes
     ]
-    return frame if hashlib.sha256(repr(nodes).encode()).hexdigest() == recipe.structure else None
+    same = hashlib.sha256(repr(nodes).encode()).hexdigest() == recipe.structure
+    return Frame(lowered, placement, scheme) if same else None
 
 
 @dataclass(frozen=True)
@@ -140,10 +139,10 @@ def migrate(
     arrays: Mapping[str, Array],
     job: Job,
     options: TrainingOptions,
-    shipped: Program,
+    identity: dict[str, str],
 ) -> tuple[Job, Checkpoint]:
-    """The conversion at the widths that the run had, and its checkpoint."""
-    path, job, choices = options.require("checkpoint"), job, job.choices
+    """The job at the bit widths that the run had, and its checkpoint."""
+    path, choices = options.require("checkpoint"), job.choices
     with reading(path):
         old = typed(_Record, stored)
     plan = {  # what the user left open had 8 bits
@@ -154,10 +153,8 @@ def migrate(
         )
         for name, entry in choices.plan.items()
     }
-    identity = identity_of(options, shipped, job)
     as_then = {"model": model_digest(job.original), "plan": plan_digest(job.graph, plan)}
-    if changed := changed_between(old.identity, identity | as_then, options):
-        raise another_run(path, changed)
+    check_identity(old.identity, identity | as_then, options)
     job = replace(job, choices=replace(choices, plan=plan))
     return job, _Migrated(path, identity, old, arrays, job)
 
@@ -167,7 +164,7 @@ def migration_notes(checkpoint: Checkpoint, score: Score) -> list[str]:
     notes = [checkpoint.note()] if isinstance(checkpoint, _Migrated) else []
     if _falls_short(checkpoint, score):
         notes.append(
-            f"This model's held-back loss is {score.loss:.4g}, where the onnxq that began the run "
+            f"This model's held-out loss is {score.loss:.4g}, where the onnxq that began the run "
             f"reached {checkpoint.stored(_PROMISED, Score).loss:.4g}. Check it before you use it."
         )
     return notes
@@ -183,8 +180,8 @@ def _falls_short(checkpoint: Checkpoint, score: Score) -> bool:
 class _Migrated(Checkpoint):
     """The old states are read on what is made anew, and where they lose much, are dropped.
 
-    Trained weights lie at the edges of their codes, so even slightly other scales round them
-    otherwise.
+    Trained weights lie at the edges of their rounding intervals, so even slightly other scales
+    round them otherwise.
     """
 
     def __init__(
@@ -199,21 +196,21 @@ class _Migrated(Checkpoint):
         self._file, self._old, self._arrays, self._job = path, old, arrays, job
         self.resumed, self._remark = True, ""
         self.keep("lasting_share", old.method.lasting_share)
-        if (last := old.phases.get(_LAST_PHASE)) and last.best_score:
+        if (last := old.phases.get(LAST_PHASE)) and last.best_score:
             self.keep(_PROMISED, last.best_score)
 
     def kept(self, name: str, kind: type[Kind], make: Callable[[], Kind]) -> Kind:
         return super().kept(name, kind, lambda: self._as_then(make()))
 
-    def rank(self, phase: str, start: State, score: Callable[[State], Score]) -> tuple[float, ...]:
-        """The trainer that the run took is the one on which its state scores as it did."""
-        old, state = self._old.phases.get(phase), self._state(phase, start, best=True)
+    def rank(self, start: State, score: Callable[[State], Score]) -> tuple[float, ...]:
+        """The run took the starting point on which its state scores as it did."""
+        old, state = self._old.phases.get(LAST_PHASE), self._state(LAST_PHASE, start, best=True)
         if old and old.scores and state and not _falls_short(self, found := score(state)):
             return -np.inf, abs(found.loss - (old.best_score or old.scores[-1]).loss)
-        return super().rank(phase, start, score)
+        return super().rank(start, score)
 
     def progress(
-        self, phase: str, like: State, steps: int, watch: Validator | None
+        self, phase: str, like: State, steps: int, validator: Validator | None
     ) -> PhaseProgress | None:
         if (old := self._old.phases.get(phase)) is None:
             return None
@@ -226,16 +223,16 @@ class _Migrated(Checkpoint):
             self._begin_again("do not fit the model as this onnxq makes it")
             return None
         at = PhaseProgress(old.step, state, old.losses)
-        if watch and check:
+        if validator and check:
             then = round(check * old.step / len(old.scores))
             at = replace(
-                watch.validated(replace(at, step=then, state=best)), step=old.step, state=state
+                validator.validated(replace(at, step=then, state=best)), step=old.step, state=state
             )
             if _falls_short(self, at.scores[0]):
                 self._begin_again(f"had a loss of {at.scores[0].loss:.4g} on the new fit")
                 return None
-        if watch and old.step == steps and steps not in at.checks:
-            at = watch.validated(at)
+        if validator and old.step == steps and steps not in at.checks:
+            at = validator.validated(at)
         self.put(phase, at)
         return at
 
@@ -260,7 +257,7 @@ class _Migrated(Checkpoint):
     def _as_then(self, value: Any) -> Any:
         method = self._old.method
         if isinstance(value, StartingPoint) and "state.checksum" in value.state:
-            return self._integer_footing(value)
+            return self._integer_origin(value)
         if not isinstance(value, LossSpec):
             return value
         if value.loss == "kl+mse" and not method.logits_as_values:
@@ -269,16 +266,17 @@ class _Migrated(Checkpoint):
         finest = min(value.logit_scale, method.finest_logit_step)
         return replace(value, logit_scale=finest, emphasis={})
 
-    def _integer_footing(self, today: StartingPoint) -> StartingPoint:
+    def _integer_origin(self, today: StartingPoint) -> StartingPoint:
         """An integer state holds all of its numbers, so the best one can take the fit's place."""
-        old, first = self._old.phases.get(_LAST_PHASE), self.stored("first_score", Score)
+        old, first = self._old.phases.get(LAST_PHASE), self.stored("start", FittedStart).score
         worth_it = old and old.best_score and old.best_score.beats(first, first)
-        state = self._named(_LAST_PHASE, today.state, best=True)
-        if not (worth_it and state) or self._state(_LAST_PHASE, today.state, best=True):
+        state = self._named(LAST_PHASE, today.state, best=True)
+        if not (worth_it and state) or self._state(LAST_PHASE, today.state, best=True):
             return today
         with reading(self._file):
+            job = self._job
             recipe = FirstRecipe.model_validate_json(state["state.recipe"].tobytes())
-            if (frame := _frame_then(self._job, recipe)) is None:
+            if not (frame := _first_frame(job.graph, job.example, job.scheme, recipe)):
                 return today
             model = quantization_of(frame, state)
         return StartingPoint(model, today.stats, recipe.today().sealed(state, frame))

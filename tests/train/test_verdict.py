@@ -1,7 +1,7 @@
 import pytest
 
-from onnxq.commands.state_verdict import judge_state
 from onnxq.spec.plan import LayerPlan
+from onnxq.train.verdict import judge_state
 from onnxq.verify.fidelity import Fidelity
 from onnxq.verify.output_error import PartError
 from tests.verify.figures import with_top1

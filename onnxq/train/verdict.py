@@ -1,0 +1,137 @@
+"""What to tell the user about a run, and about a model that was trained on labels."""
+
+import math
+from collections.abc import Sequence
+
+from onnxq.spec.plan import Plan, is_narrow
+from onnxq.train.checkpoint import PhaseProgress, Score
+from onnxq.train.loop import Ending
+from onnxq.verify.fidelity import Fidelity
+from onnxq.verify.limits import drop_of
+from onnxq.verify.output_error import AIM_DB, PartError
+
+# The last fall is steep if it is this share both of the loss before it and of the whole fall.
+_STEEP = 0.1
+_COLLAPSED_POINTS = 10.0  # of top-1, at 8 bits
+_COLLAPSED_SHARE = 0.5  # of the float model's top-1, at fewer bits
+_NOTABLE_POINTS = 2.0
+_FITTED_KEPT = "so the fitted model that it began with was kept."
+_REMEDY = "Train again from an earlier state, with a lower state.learning_rate or more samples."
+
+
+def ending_notes(ending: Ending, first: Score, end: PhaseProgress) -> list[str]:
+    notes, blocked, layers = [], ending.blocked, len(ending.model.encodings.layers)
+    if blocked:
+        notes.append(
+            f"{len(blocked)} of {layers} layers keep their fitted weights, since no gradient "
+            f"passes {', '.join(sorted(set(blocked.values())))}."
+        )
+    if ending.search_lost:
+        notes.append("The allocator's widths scored better than the searched ones, and were kept.")
+    size_limited = ending.budget is not None and ending.budget.kind == "size"
+    advice = end.scores and progress_note(first, end, layers > len(blocked), size_limited)
+    return [*notes, advice] if advice else notes
+
+
+def progress_note(first: Score, end: PhaseProgress, can_learn: bool, size_limited: bool) -> str:
+    """Empty if all went well. `can_learn` says whether a gradient reaches any quantized weight."""
+    if end.best is None and not can_learn:
+        return "Nothing could be trained: every layer has float weights, or no gradient reaches it."
+    if not math.isfinite(end.scores[-1].loss):
+        kept = _FITTED_KEPT if end.best is None else "so the best earlier one was kept."
+        if size_limited:
+            return f"The last trained model was over --size or had diverged, {kept}"
+        return (
+            "Training diverged: its last model could not run or had no finite loss, "
+            f"{kept} Try a lower --lr."
+        )
+    if end.best is None:
+        return _why_none_was_kept(first, end.scores)
+    before, last = (first, *end.scores)[-2:]
+    fall = before.loss - last.loss
+    if last == end.best_score and fall > _STEEP * max(before.loss, first.loss - last.loss):
+        return (
+            f"The loss was still falling at the end, from {before.loss:.4g} to {last.loss:.4g}. "
+            "More --epochs may give a better model."
+        )
+    return ""
+
+
+def _why_none_was_kept(first: Score, scores: Sequence[Score]) -> str:
+    lowest = min(scores, key=lambda score: score.loss)
+    if lowest.loss < first.loss and lowest.top1 is not None and first.top1 is not None:
+        return (
+            f"Training lowered the loss from {first.loss:.4g} to {lowest.loss:.4g}, but also top-1 "
+            f"from {first.top1:.1f}% to {lowest.top1:.1f}%, {_FITTED_KEPT} Give more samples or "
+            "more --epochs."
+        )
+    if all(score == first for score in scores):
+        return (
+            f"Training left the loss exactly as it was, {_FITTED_KEPT} Try a higher --lr or more "
+            "--epochs."
+        )
+    return (
+        f"Training did not improve the loss, {_FITTED_KEPT} Give more samples, or try a lower --lr."
+    )
+
+
+def judge_trained(plan: Plan, found: Fidelity) -> tuple[list[str], list[str]]:
+    """Notes and failures."""
+    collapse = _collapse(plan, found)
+    return [], [collapse, "Give more bits, more --epochs or more samples."] if collapse else []
+
+
+def judge_state(
+    plan: Plan, weakest: PartError, found: Fidelity, trained: bool = True
+) -> tuple[list[str], list[str]]:
+    """For a model that a device trained. Only labels can tell a collapse from learning."""
+    if found.top1 is None or found.float_top1 is None:
+        return _distance_notes(weakest), []
+    if collapse := _collapse(plan, found):
+        return [], [collapse, _REMEDY]
+    if found.label_doubt and found.learned_labels:
+        return ["The state has learned labels that the float model does not know."], []
+    if found.label_doubt and trained:
+        return [], [
+            "Neither the float model nor the state knows these labels. Check them and the "
+            "pre-processing. If they are right, train further."
+        ]
+    if found.label_doubt:
+        return _distance_notes(weakest), []
+    points, low, figures = _drop(found)
+    if points > (_NOTABLE_POINTS if low > 0 else _COLLAPSED_POINTS):
+        advice = "Its narrow widths may cost that: compare with the state as it was exported."
+        advice = advice if is_narrow(plan) else _REMEDY
+        return [f"The model is worse than float: {figures} {advice}"], []
+    return [], []
+
+
+def _collapse(plan: Plan, found: Fidelity) -> str:
+    """Empty unless top-1 has surely fallen far below the float model's."""
+    if found.top1 is None or found.float_top1 is None:
+        return ""
+    _, low, figures = _drop(found)
+    limit = max(_COLLAPSED_POINTS, _COLLAPSED_SHARE * found.float_top1 if is_narrow(plan) else 0)
+    return f"The model is ruined: {figures}" if low > limit else ""
+
+
+def _drop(found: Fidelity) -> tuple[float, float, str]:
+    """In points: as measured, at the least, and in words."""
+    drop = drop_of(found)
+    assert drop.interval is not None
+    low, high = drop.interval
+    figures = (
+        f"top-1 is {found.top1:.1f}%, and the float model's {found.float_top1:.1f}% (95% interval "
+        f"of the drop: {low:.1f} to {high:.1f} points)."
+    )
+    return drop.points, low, figures
+
+
+def _distance_notes(weakest: PartError) -> list[str]:
+    if weakest.error_db >= AIM_DB:
+        return []
+    return [
+        f"The model is far from float: {weakest.part} has an SQNR of {weakest.sqnr_db:.1f} dB. "
+        "Learning and narrow widths do that, and so does a run that diverged. Check it against "
+        "your labels before you use it."
+    ]
