@@ -27,10 +27,10 @@ from onnxq.data import Dataset, DataSource, Preprocess, is_preprocessed, open_da
 from onnxq.graph.interface import Feed, Shapes, input_specs
 from onnxq.graph.pinning import narrowed
 from onnxq.graph.program import Program
+from onnxq.numerics.channels import Statistics
 from onnxq.options.commands import TrainingOptions
 from onnxq.options.groups import IMAGE_OPTIONS, SAMPLES, ConversionOptions, DataOptions
 from onnxq.progress import announce
-from onnxq.spec.statistics import Statistics
 
 
 @dataclass(frozen=True)

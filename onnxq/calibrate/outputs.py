@@ -12,7 +12,7 @@ from onnxq.graph.builder import Builder
 from onnxq.graph.interface import Array
 from onnxq.graph.output_kinds import OutputKind, OutputSpec
 from onnxq.graph.outputs import mark_parts
-from onnxq.numerics.moments import ChannelMoments
+from onnxq.numerics.channels import ChannelMoments
 from onnxq.runtime.session import Session
 
 _SILENT = 1e-30

@@ -1,7 +1,6 @@
 """Statistics of the float model: channel ranges, histograms, and samples of layers' outputs."""
 
 import hashlib
-import math
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
@@ -18,9 +17,9 @@ from onnxq.graph.builder import as_program
 from onnxq.graph.interface import Array
 from onnxq.graph.layers import Layer, find_layers
 from onnxq.graph.paging import release_pages
+from onnxq.numerics.channels import Channels, Statistics, merge_summaries, summarize
 from onnxq.numerics.ranges import Histogram
 from onnxq.progress import announce
-from onnxq.spec.statistics import Channels, Statistics
 
 
 def collect_statistics(graph: gs.Graph, samples: Samples) -> Statistics:
@@ -40,33 +39,14 @@ def collect_statistics(graph: gs.Graph, samples: Samples) -> Statistics:
             for axis in axes[name] if value.size else ():
                 alone = samples.batches == 1 and value.ndim > 1 and len(value) > 1
                 pieces = np.array_split(value, 2) if alone else [value]
-                seen[batch][name, axis] = [_summary(piece, axis) for piece in pieces]
+                seen[batch][name, axis] = [summarize(piece, axis) for piece in pieces]
 
     def merged(keys: Mapping[str, tuple[str, int]]) -> dict[str, Channels]:
         rows = {n: [row for batch in seen for row in batch.get(key, ())] for n, key in keys.items()}
-        return {name: _merged(summaries) for name, summaries in rows.items() if summaries}
+        return {name: merge_summaries(summaries) for name, summaries in rows.items() if summaries}
 
     watch_floats(graph, samples, axes, watch)
     return Statistics(merged(inputs), merged(outputs), samples.count)
-
-
-def _summary(value: Array, axis: int) -> Array:
-    """Rows: lowest, highest, sum, sum of squares, count."""
-    axis %= value.ndim
-    split = value.reshape(-1, value.shape[axis], math.prod(value.shape[axis + 1 :]))
-    with np.errstate(all="ignore"):
-        sums = [np.einsum("acb->c", split), np.einsum("acb,acb->c", split, split)]
-    count = np.full(split.shape[1], split.size // split.shape[1])
-    return np.array([split.min((0, 2)), split.max((0, 2)), *sums, count], np.float64)
-
-
-def _merged(summaries: list[Array]) -> Channels:
-    low, high, total, squares, count = np.stack(summaries, axis=1)
-    seen = int(count[:, 0].sum())
-    with np.errstate(all="ignore"):
-        variance = np.maximum(squares.sum(0) / seen - (total.sum(0) / seen) ** 2, 0)
-    early = np.maximum(-low, high)[: (len(summaries) + 1) // 2].max(0)
-    return Channels(low.min(0), high.max(0), variance, seen, early)
 
 
 @dataclass(frozen=True)

@@ -25,8 +25,7 @@ from onnxq.prepare import prepare_model
 from onnxq.publish.outputs import check_outputs, plan_outputs, report_outputs, sensitivity_outputs
 from onnxq.report.html import write_page
 from onnxq.report.sensitivity import LayerSensitivity, Sensitivity, bits_text
-from onnxq.spec.plan import Plan
-from onnxq.spec.plan_file import load_plan, masks_path, save_plan
+from onnxq.spec.plan import Plan, load_plan, masks_path, save_plan
 from onnxq.verify.equivalence import Reference
 
 _VERSION = {"onnxq.version": np.array(1)}

@@ -20,9 +20,9 @@ from onnxq.graph.interface import Array, Shapes
 from onnxq.graph.layers import Layer, layers_of
 from onnxq.graph.ops import op_of
 from onnxq.lower.lowering import TUNING, Lowering, may_move_channels
+from onnxq.numerics.channels import Channels
 from onnxq.numerics.equalization import Reader, best_equalization
 from onnxq.prepare.regions import TiedGroup, tied_group
-from onnxq.spec.statistics import Channels
 
 
 @dataclass(frozen=True)

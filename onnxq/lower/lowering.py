@@ -7,10 +7,10 @@ import onnx_graphsurgeon as gs
 from onnxq.graph.edit import Editor, constant, operand, pad_widths
 from onnxq.graph.interface import Shapes
 from onnxq.graph.layers import Layer, find_layers
+from onnxq.numerics.channels import Statistics
 from onnxq.place import place
 from onnxq.prepare.regions import TiedGroup
 from onnxq.spec.model import Lowered
-from onnxq.spec.statistics import Statistics
 from onnxq.spec.targets import Scheme
 
 

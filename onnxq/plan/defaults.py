@@ -10,13 +10,12 @@ from onnxq.graph.interface import Shapes
 from onnxq.graph.layers import Layer, find_layers, layers_of
 from onnxq.graph.ops import op_of
 from onnxq.lower.transposed import has_fixed_padding, weight_growth
+from onnxq.numerics.channels import Statistics
 from onnxq.options.base import flag_name
 from onnxq.options.groups import ConversionOptions, SchemeOptions
 from onnxq.place.arithmetic import ArithmeticChoice
 from onnxq.plan.scheme import check_widths
-from onnxq.spec.plan import FLOAT, Choices, LayerPlan, Plan, widths_used
-from onnxq.spec.plan_file import load_plan
-from onnxq.spec.statistics import Statistics
+from onnxq.spec.plan import FLOAT, Choices, LayerPlan, Plan, load_plan, widths_used
 from onnxq.spec.targets import Scheme
 
 

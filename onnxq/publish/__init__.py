@@ -24,7 +24,7 @@ from onnxq.publish.outputs import check_outputs, drafted, weights_outputs
 from onnxq.report.html import write_page
 from onnxq.report.quantize import Quantized, Restored
 from onnxq.spec.model import QuantizedModel
-from onnxq.spec.plan_file import save_plan
+from onnxq.spec.plan import save_plan
 from onnxq.spec.targets import Scheme, Target
 from onnxq.train.restore import RestoredModel
 from onnxq.verify.compare import Comparison

@@ -16,7 +16,7 @@ from onnxq.graph.read import ModelSource, is_quantized, model_files
 from onnxq.job import throwaway
 from onnxq.options.commands import TrainingOptions
 from onnxq.options.groups import ConversionOptions
-from onnxq.spec.plan_file import masks_path
+from onnxq.spec.plan import masks_path
 from onnxq.train.checkpoint import is_checkpoint
 
 _LARGEST_TEXT = 2**26

@@ -15,7 +15,7 @@ from onnxq.spec.targets import Target
 
 @dataclass(frozen=True)
 class Lowered:
-    """Lowering passes edit the graph and these tables together."""
+    """A float graph under a plan. Lowering passes edit the graph and these tables together."""
 
     graph: gs.Graph
     # For each layer whose weights are quantized: their spec, and each weight's own bit width.
@@ -57,25 +57,27 @@ def _copied(graph: gs.Graph) -> gs.Graph:
 
 @dataclass(frozen=True, eq=False)
 class Quantizer:
-    """One grid, which several tensors may share."""
+    """One scale and zero point, which several tensors may share."""
 
     tensors: tuple[gs.Tensor, ...]  # the values that are read from it, and so decide its range
     spec: QuantSpec
-    gate: gs.Node | None = None  # the HardSwish or HardSigmoid whose form dictates the grid
-    opened: bool = False  # the grid is the output of that gate, not its input
+    gate: gs.Node | None = None  # the HardSwish or HardSigmoid whose form dictates its qparams
+    opened: bool = False  # it is at the output of that gate, not its input
 
 
 @dataclass(frozen=True)
 class Placement:
-    # The nodes that run in integers, by name, with the site of each operand read from a grid.
+    """Where the quantizers go."""
+
+    # The nodes that run in integers, by name, with the quantizer of each quantized operand.
     reads: dict[str, dict[int, Quantizer]]
-    # The tensors that exist only as codes. Any other is quantized on a branch, for those readers.
+    # The tensors that exist only as integers. Any other is quantized on a branch, for its readers.
     quantized: dict[str, Quantizer]
-    # The model's inputs that its caller puts on a grid, so that every reader sees rounded values.
+    # The model's inputs that its caller quantizes, so that every reader sees rounded values.
     entries: dict[str, Quantizer] = field(default_factory=dict)
 
     def held(self, tensor: str) -> Quantizer | None:
-        """The grid that all of a tensor's readers get it from."""
+        """The quantizer that all of a tensor's readers get it from."""
         return self.quantized.get(tensor) or self.entries.get(tensor)
 
     @property
@@ -86,26 +88,28 @@ class Placement:
 
 @dataclass(frozen=True)
 class QuantizedWeights:
-    quantized: Array  # int8, in the weight's shape
+    quantized: Array  # of the spec's type, in the weight's shape
     scales: Array  # float32, one per output channel
     bits: Array  # each weight's width, in the weight's shape
-    # int32 on the grid of input step × weight step; float32 under float arithmetic; None for none.
+    # int32 at input scale × weight scale; float32 under float arithmetic; None for none.
     bias: Array | None = None
-    strides: Array | None = None  # per channel: the spacing of the codes of its narrower weights
-    short_bias_scale: float | None = None  # the one grid that `bias_bits` put the biases on
+    strides: Array | None = None  # per channel: the spacing of its narrower weights' values
+    short_bias_scale: float | None = None  # the one scale that `bias_bits` rounded biases to
 
     def weight(self, layer: Layer) -> Array:
-        """The real values of the codes."""
+        """The dequantized weight."""
         return self.quantized.astype(np.float32) * layer.spread(self.scales)
 
 
 @dataclass(frozen=True)
 class Encodings:
+    """The numbers that the fit, or training, chose."""
+
     activations: dict[Quantizer, QParams]
     layers: dict[str, QuantizedWeights]
 
     def input_qparams(self, placement: Placement, layer: str) -> QParams | None:
-        """The grid that a layer reads. None under float arithmetic."""
+        """Those of a layer's input. None under float arithmetic."""
         return self.activations[placement.reads[layer][0]] if layer in placement.reads else None
 
 

@@ -19,7 +19,7 @@ class Target:
     input_widths: tuple[int, ...] = WIDTHS
     packing: bool = True  # weights below 8 bits are packed, and unpacked at load
     scales: Scales = "fixed"
-    integer_ops: bool = True  # Clip and Pad may work on codes, between a Q and its DQ
+    integer_ops: bool = True  # Clip and Pad may work on integers, between a Q and its DQ
     float_ops: tuple[str, ...] = ()  # never given integer inputs, besides those with no kernel
     float_layers: bool = True  # a layer may keep float arithmetic where that is faster or safer
     reshape_layers: bool = True  # pad channels and rewrite ConvTranspose for onnxruntime's kernels
@@ -92,10 +92,10 @@ class Scheme:
     quantize_outputs: bool = False
     all_integer: bool = False
     float_nodes: frozenset[str] = frozenset()  # by name; a layer among them keeps float weights too
-    integer_io: bool = False  # the caller gives and gets codes
+    integer_io: bool = False  # the caller gives and gets quantized values
 
     @property
     def integer_gates(self) -> bool:
-        """HardSwish and HardSigmoid in integers need steps of 3/k and a zero point to match."""
+        """HardSwish and HardSigmoid in integers need scales of 3/k and a zero point to match."""
         target = self.target
         return target.integer_ops and not target.activations.symmetric and self.scale_form.fine

@@ -20,8 +20,7 @@ from onnxq.job import Job
 from onnxq.options.base import flag_name
 from onnxq.options.commands import TrainingOptions
 from onnxq.spec.model import QuantizedModel
-from onnxq.spec.plan import LayerPlan, Plan, bits_per_weight
-from onnxq.spec.plan_file import load_plan
+from onnxq.spec.plan import LayerPlan, Plan, bits_per_weight, load_plan
 from onnxq.train.stored import Kind, plain, typed
 
 State = dict[str, Array]

@@ -16,7 +16,7 @@ from onnxq.graph.interface import Array
 from onnxq.graph.output_kinds import LEAST_PROBABILITY, OutputKind, OutputSpec, output_kind
 from onnxq.graph.outputs import pinned_tensors
 from onnxq.job import Job
-from onnxq.numerics.moments import ChannelMoments
+from onnxq.numerics.channels import ChannelMoments
 from onnxq.runtime.session import Session
 from onnxq.train import TUNING
 from onnxq.train.checkpoint import Score

@@ -24,8 +24,7 @@ from onnxq.prepare import prepare
 from onnxq.progress import announce
 from onnxq.runtime.session import RuntimeFailure
 from onnxq.spec.model import QuantizedModel
-from onnxq.spec.plan import Choices, Plan
-from onnxq.spec.plan_file import load_plan
+from onnxq.spec.plan import Choices, Plan, load_plan
 from onnxq.spec.targets import Scheme
 from onnxq.train.checkpoint import model_digest
 from onnxq.train.integer.frames import NOTHING_SEEN, with_operands

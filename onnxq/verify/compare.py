@@ -27,8 +27,7 @@ from onnxq.graph.load import load_graph
 from onnxq.graph.program import Program
 from onnxq.graph.read import ModelSource, read_model
 from onnxq.progress import announce
-from onnxq.runtime.measure import count_kernels, latencies
-from onnxq.runtime.session import has_random_ops
+from onnxq.runtime.session import count_kernels, has_random_ops, latencies
 from onnxq.verify.fidelity import Fidelity, fidelity_of, real_rows, with_classes
 from onnxq.verify.metrics import Compared, Outputs, ScoreFunction, Specs
 

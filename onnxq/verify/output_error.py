@@ -8,7 +8,7 @@ from scipy.special import log_softmax
 
 from onnxq.graph.interface import Array
 from onnxq.graph.output_kinds import LEAST_PROBABILITY, MASKED_LOGIT, OutputKind, OutputSpec
-from onnxq.numerics.moments import ChannelMoments
+from onnxq.numerics.channels import ChannelMoments
 
 AIM_DB = 20.0
 # JSON has no infinity. These stand for identical outputs, and for ones that are not numbers.

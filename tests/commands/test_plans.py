@@ -10,8 +10,7 @@ import onnxq
 from onnxq.graph.layers import find_layers
 from onnxq.graph.read import read_model
 from onnxq.prepare import prepare
-from onnxq.spec.plan import LayerPlan, PerWeight
-from onnxq.spec.plan_file import load_plan, masks_path, save_plan
+from onnxq.spec.plan import LayerPlan, PerWeight, load_plan, masks_path, save_plan
 from tests.written import DIGITS, dequantized_operands, digits
 
 LAYERS = find_layers(prepare(read_model(DIGITS)))

@@ -6,8 +6,7 @@ import pytest
 
 import onnxq
 from onnxq.cli import main
-from onnxq.spec.plan import LayerPlan
-from onnxq.spec.plan_file import save_plan
+from onnxq.spec.plan import LayerPlan, save_plan
 from tests.support import normal, text_model
 from tests.train.tasks import classifier, labelled, top1
 

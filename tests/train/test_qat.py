@@ -10,8 +10,7 @@ from onnxq.backends.onnx.writer import emit
 from onnxq.graph.layers import find_layers
 from onnxq.numerics.qparams import as_fixed_point
 from onnxq.runtime.session import Session
-from onnxq.spec.plan import LayerPlan, PerWeight
-from onnxq.spec.plan_file import save_plan
+from onnxq.spec.plan import LayerPlan, PerWeight, save_plan
 from onnxq.train.fake_quantization import FakeQuantGraph
 from onnxq.train.qat import measure_lr
 from tests.random_graphs import STEPS, random_models, softmax

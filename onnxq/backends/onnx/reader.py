@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
+from typing import TypeGuard
 
 import numpy as np
 import onnx_graphsurgeon as gs
@@ -14,7 +15,7 @@ from onnxq.graph.ops import Kernel, op_of
 from onnxq.numerics.qparams import QParams, QuantSpec
 from onnxq.runtime.session import Session
 
-# Ops that hold their own parameters: the operands with the weight's codes and its steps.
+# Ops that hold their own qparams: the operands with the quantized weight and its scales.
 _FUSED = {
     "ConvInteger": (1, None),
     "MatMulInteger": (1, None),
@@ -28,14 +29,14 @@ _CARRIERS = ("Identity", "Reshape", "Transpose")
 @dataclass(frozen=True)
 class StoredLayer:
     node: gs.Node
-    values: Array  # the codes, or the weights themselves where they are float
+    values: Array  # quantized, or the weights themselves where they are float
     scales: Array | None  # flat; None where they are float, or applied elsewhere
-    input: QParams | None  # None where the layer reads floats, or a grid chosen at run time
+    input: QParams | None  # None where the layer reads floats, or has dynamic scales
     integer: bool  # in its arithmetic
 
     @property
     def bits(self) -> int | None:
-        """The fewest bits that hold every code. None for float weights."""
+        """The fewest bits that hold every value. None for float weights."""
         if self.values.dtype.kind == "f":
             return None
         low, high = int(self.values.min(initial=0)), int(self.values.max(initial=0))
@@ -59,47 +60,38 @@ class Constants:
         if (values := constant(tensor)) is None:
             session = Session(self._builder.finish([], [tensor.name]), threads=1, plain=True)
             values = session.run({})[tensor.name]
-        return (
-            values.astype(np.int8)
-            if "int" in values.dtype.name and values.dtype.kind == "V"
-            else values
-        )
+        sub_byte = "int" in values.dtype.name and values.dtype.kind == "V"
+        return values.astype(np.int8) if sub_byte else values
 
 
 def read_layers(graph: gs.Graph) -> Iterator[StoredLayer]:
     constants = Constants(graph)
     for node in all_nodes(graph):
         if node.op in _FUSED:
-            codes, slot = _FUSED[node.op]
-            if node.inputs[codes] in constants:
+            at, slot = _FUSED[node.op]
+            if node.inputs[at] in constants:
                 found = None if slot is None else constants[node.inputs[slot]].reshape(-1)
-                qparams = None if slot is None else _grid(node, constants)
-                yield StoredLayer(node, constants[node.inputs[codes]], found, qparams, True)
-        elif node.op == "Gather":
+                qparams = None if slot is None else _clipped_qparams(node, constants)
+                yield StoredLayer(node, constants[node.inputs[at]], found, qparams, True)
+        elif op_of(node).lookup:
             yield from _table(node, constants)
         elif not all(tensor in constants for tensor in node.inputs):
             slots = (operand(node, slot) for slot in op_of(node).weights)
-            for weight in (
-                tensor for tensor in slots if tensor is not None and tensor in constants
-            ):
+            for weight in (t for t in slots if t is not None and t in constants):
                 qparams = qparams_of(node.inputs[0], constants)
-                values, scales = weight_of(weight, constants)
+                values, scales = _stored_weight(weight, constants)
                 integer = qparams is not None and _is_dequantizer(_maker(weight))
                 yield StoredLayer(node, values, scales, qparams, integer)
             yield from _operands(node, constants)
 
 
-def weight_of(tensor: gs.Tensor, constants: Constants) -> tuple[Array, Array | None]:
-    """Codes and steps behind a DQ or a Mul. Failing that, the float values and None."""
+def _stored_weight(tensor: gs.Tensor, constants: Constants) -> tuple[Array, Array | None]:
+    """Quantized values and scales behind a DQ or a Mul. Failing that, the float values and None."""
     node = _maker(tensor)
-    if node is not None and _is_dequantizer(node):
+    if _is_dequantizer(node):
         return constants[node.inputs[0]], constants[node.inputs[1]].reshape(-1)
-    if (
-        node is not None
-        and node.op == "Mul"
-        and (cast := _maker(node.inputs[0]))
-        and (cast.op == "Cast" or _is_dequantizer(cast))
-    ):
+    cast = _maker(node.inputs[0]) if node is not None and node.op == "Mul" else None
+    if node and cast and (cast.op == "Cast" or _is_dequantizer(cast)):
         return constants[cast.inputs[0]], constants[node.inputs[1]].reshape(-1)
     return constants[tensor], None
 
@@ -107,53 +99,51 @@ def weight_of(tensor: gs.Tensor, constants: Constants) -> tuple[Array, Array | N
 def channel_values(
     tensor: gs.Tensor, axis: int, constants: Constants
 ) -> tuple[Array, Array] | None:
-    """Codes less their zero points, and float64 steps: one, or one for each index along `axis`.
+    """Quantized values less their zero points, and float64 scales: one, or one along `axis`.
 
     None unless the tensor is a constant that comes straight from such a DQ.
     """
     node = producer(tensor)
-    if node is None or not _is_dequantizer(node) or tensor not in constants:
+    if not _is_dequantizer(node) or tensor not in constants:
         return None
-    codes, scales = constants[node.inputs[0]], constants[node.inputs[1]]
-    split = scales.size == 1 or (
-        scales.ndim == 1 and node.attrs.get("axis", 1) % codes.ndim == axis
-    )
-    usable = ((scales > 0) & (scales < np.inf)).all()
-    if not split or codes.dtype.kind not in "iu" or not usable:
+    values, scales = constants[node.inputs[0]], constants[node.inputs[1]]
+    if scales.size != 1 and (scales.ndim != 1 or node.attrs.get("axis", 1) % values.ndim != axis):
+        return None
+    if values.dtype.kind not in "iu" or not ((scales > 0) & (scales < np.inf)).all():
         return None
     if (zero := operand(node, 2)) is not None and (zeros := constants[zero]).any():
-        wider = np.promote_types(codes.dtype, np.int16)
-        codes = codes.astype(wider) - zeros.reshape(-1, *[1] * (codes.ndim - axis - 1))
-    return codes, scales.reshape(-1).astype(np.float64)
+        wider = np.promote_types(values.dtype, np.int16)
+        values = values.astype(wider) - zeros.reshape(-1, *[1] * (values.ndim - axis - 1))
+    return values, scales.reshape(-1).astype(np.float64)
 
 
 def qparams_of(tensor: gs.Tensor, constants: Constants) -> QParams | None:
-    """The grid that a tensor was just dequantized from."""
+    """The qparams that a tensor was just dequantized with."""
     node = producer(tensor)
     while node is not None and op_of(node).kernel is Kernel.MOVES and not op_of(node).homogeneous:
         node = producer(node.inputs[0])
-    return _grid(node, constants) if node is not None and _is_dequantizer(node) else None
+    return _clipped_qparams(node, constants) if _is_dequantizer(node) else None
 
 
 def stated_qparams(node: gs.Node, constants: Constants) -> QParams | None:
-    """From a node whose second and third operands are a step and a zero point."""
+    """From a node whose second and third operands are a scale and a zero point."""
     if not all(tensor in constants for tensor in node.inputs[1:3] if tensor.name):
         return None
-    step = constants[node.inputs[1]].reshape(-1)[0]
+    scale = constants[node.inputs[1]].reshape(-1)[0]
     zero = np.zeros((), np.uint8) if (given := operand(node, 2)) is None else constants[given]
     if zero.dtype.kind not in "iu":
         return None
     zero_point = int(zero.reshape(-1)[0])
-    return QParams(float(step), zero_point, QuantSpec.stored_as(zero.dtype, zero_point))
+    return QParams(float(scale), zero_point, QuantSpec.stored_as(zero.dtype, zero_point))
 
 
-def _grid(node: gs.Node, constants: Constants) -> QParams | None:
-    """The stated grid, with only the bits that the Clips before the node leave."""
+def _clipped_qparams(node: gs.Node, constants: Constants) -> QParams | None:
+    """The stated qparams, with only the bits that the Clips before the node leave."""
     if (qparams := stated_qparams(node, constants)) is None:
         return None
     top = qparams.spec.highest
     source = producer(node.inputs[0])
-    while source is not None and (source.op == "Clip" or source.op == "Pad"):
+    while source is not None and source.op in ("Clip", "Pad"):
         if source.op == "Clip" and (bound := operand(source, 2)) is not None:
             top = min(top, int(constants[bound]))
         source = producer(source.inputs[0])
@@ -164,27 +154,19 @@ def _table(node: gs.Node, constants: Constants) -> Iterator[StoredLayer]:
     table, ids = node.inputs
     if table not in constants or ids in constants:
         return
-    values, scales = weight_of(table, constants)
-    if (
-        values.ndim < 2
-        or values.shape[-1] == 1
-        or (values.dtype.kind != "f" and values.itemsize > 1)
-    ):
+    values, scales = _stored_weight(table, constants)
+    quantized = values.dtype.kind != "f"
+    if values.ndim < 2 or values.shape[-1] == 1 or (quantized and values.itemsize > 1):
         return
     for scaler in (n for cast in readers(node.outputs[0]) for n in readers(cast.outputs[0])):
         rows = producer(scaler.inputs[-1])
-        if (
-            scaler.op == "Mul"
-            and rows is not None
-            and rows.op == "Gather"
-            and rows.inputs[0] in constants
-        ):
-            scales = constants[rows.inputs[0]].reshape(-1) if values.dtype.kind != "f" else None
+        if scaler.op == "Mul" and rows and op_of(rows).lookup and rows.inputs[0] in constants:
+            scales = constants[rows.inputs[0]].reshape(-1) if quantized else None
     yield StoredLayer(node, values, scales, None, False)
 
 
 def _operands(node: gs.Node, constants: Constants) -> Iterator[StoredLayer]:
-    """The large operands of any other op that are stored as codes."""
+    """The large operands of any other op that are stored quantized."""
     for slot, tensor in enumerate(node.inputs):
         if slot in op_of(node).weights or tensor not in constants:
             continue
@@ -193,12 +175,12 @@ def _operands(node: gs.Node, constants: Constants) -> Iterator[StoredLayer]:
             continue
         if _is_dequantizer(maker) and (first := _maker(maker.inputs[0])):
             stored = first.inputs[0] if first.op == "QuantizeLinear" else tensor
-        values, scales = weight_of(stored, constants)
+        values, scales = _stored_weight(stored, constants)
         if scales is not None and values.itemsize == 1 and is_bulky(values, flat_too=True):
             yield StoredLayer(node, values, scales, None, False)
 
 
-def _is_dequantizer(node: gs.Node | None) -> bool:
+def _is_dequantizer(node: gs.Node | None) -> TypeGuard[gs.Node]:
     return node is not None and node.op.endswith("DequantizeLinear")
 
 

@@ -18,9 +18,7 @@ from onnxq.numerics.qparams import QParams, QuantSpec
 _Scale = Annotated[float, Field(gt=0, allow_inf_nan=False)]
 
 
-class _Record(BaseModel):
-    """One entry of a model's metadata."""
-
+class _MetadataEntry(BaseModel):
     KEY: ClassVar[str]
     version: Literal[1] = 1
 
@@ -56,7 +54,7 @@ class Port(BaseModel):
         )
 
 
-class IntegerIO(_Record):
+class IntegerIO(_MetadataEntry):
     """The qparams of the inputs and outputs that stand for floats. Most models have none."""
 
     KEY = "onnxq.io"
@@ -77,7 +75,7 @@ class IntegerIO(_Record):
         return {**outputs, **{name: q.dequantize(outputs[name]) for name, q in given.items()}}
 
 
-class ShortBiases(_Record):
+class ShortBiases(_MetadataEntry):
     """The one scale that each layer's biases were rounded to, for `--bias-bits`."""
 
     KEY = "onnxq.bias"

@@ -12,6 +12,90 @@ from onnxq.graph.layers import Layer
 from onnxq.spec.model import Lowered, QuantizedWeights
 from onnxq.spec.targets import Target
 
+# What the nodes of one unpacking add to the file. A tiny layer is smaller as plain int8.
+UNPACK_BYTES = 320
+
+
+class WeightWriter:
+    def __init__(self, builder: Builder, lowered: Lowered, target: Target) -> None:
+        self._builder, self._lowered, self._target = builder, lowered, target
+        self._made: dict[str, list[tuple[Layer, QuantizedWeights, str]]] = {}
+
+    def integer_operands(
+        self, layer: Layer, weights: QuantizedWeights, input_scale: float
+    ) -> list[str]:
+        """The weight and any bias, as the DQ nodes that fuse into an integer kernel."""
+        op, spec = self._builder.op, self._lowered.weight_specs[layer.name]
+        stored, scales = self._stored(layer, weights), weights.scales
+        per_channel = spec.granularity == "channel" and not layer.batched and layer.channels > 1
+        scattered = layer.op == "ConvTranspose" and layer.groups > 1  # channels lie on two axes
+        per_channel &= not (scattered and (scales == scales[0]).all())
+        if scattered and per_channel:
+            weight = self._folded(layer, weights)
+        elif per_channel:
+            zeros, axis = np.zeros(layer.channels, spec.dtype), layer.view_order[1] - 1
+            weight = op("DequantizeLinear", stored, self._vector(layer, scales), zeros, axis=axis)
+        else:
+            weight = op("DequantizeLinear", stored, scales[0], spec.dtype(0))
+        if weights.bias is None:
+            return [weight]
+        # The exact float32 product, or the kernel's own sum would be shifted.
+        scales = scales * np.float32(input_scale)
+        if not self._target.integer_bias:
+            return [weight, self._builder.constant(weights.bias.astype(np.float32) * scales)]
+        name = self._vector(layer, scales) if per_channel else self._builder.constant(scales[0])
+        return [weight, op("DequantizeLinear", weights.bias, name, axis=0 if per_channel else None)]
+
+    def floats(self, layer: Layer, weights: QuantizedWeights) -> str:
+        """Float weights, written once for all the layers that share the same numbers."""
+        made = self._made.setdefault(layer.weight_tensor.name, [])
+        for other, known, name in made:
+            if np.array_equal(known.weight(other), weights.weight(layer)):
+                return name
+        made.append((layer, weights, name := self._folded(layer, weights)))
+        return name
+
+    def look_up(self, layer: Layer, weights: QuantizedWeights, ids: str, out: str) -> None:
+        """An embedding: only the rows that are asked for become floats."""
+        op = self._builder.op
+        rows = op("Gather", self._stored(layer, weights), ids, name=layer.name)
+        by_row = weights.scales.reshape(-1, *[1] * (layer.weight.ndim - 1))
+        scales = op("Gather", self._shaped(layer, by_row), ids)
+        op("Mul", op("Cast", rows, to=TensorProto.FLOAT), scales, out=out)
+
+    def _folded(self, layer: Layer, weights: QuantizedWeights) -> str:
+        """Float weights that the runtime works out once, at load. A DQ would run every time."""
+        op, stored = self._builder.op, self._stored(layer, weights)
+        if self._target.casts:
+            values = op("Cast", stored, to=TensorProto.FLOAT)
+        else:
+            values = op("DequantizeLinear", stored, np.float32(1), weights.quantized.dtype.type(0))
+        if (weights.scales == weights.scales[0]).all():
+            return op("Mul", values, weights.scales[0])
+        scales, shape = layer.along_channels(weights.scales), layer.weight.shape
+        if layer.view_shape == (1, *shape):
+            return op("Mul", values, self._shaped(layer, scales[0]))
+        viewed = op("Reshape", values, np.array(layer.view_shape))
+        return op("Reshape", op("Mul", viewed, scales), np.array(shape))
+
+    def _stored(self, layer: Layer, weights: QuantizedWeights) -> str:
+        if self._target.packing:
+            return write_packed(self._builder, layer, weights)
+        return self._builder.constant(weights.quantized)
+
+    def _shaped(self, layer: Layer, scales: Array) -> str:
+        """A shared weight's scales are stored once, flat, as a DQ takes them."""
+        if layer.shared:
+            return self._builder.op("Reshape", scales.reshape(-1), np.array(scales.shape))
+        return self._builder.constant(scales)
+
+    def _vector(self, layer: Layer, scales: Array) -> str:
+        """Where lowering made several channels of one, their scale is stored once."""
+        if (phases := self._lowered.phases.get(layer.name, 1)) == 1:
+            return self._builder.constant(scales)
+        widened = self._builder.op("Expand", scales[::phases, None], np.array([1, phases]))
+        return self._builder.op("Reshape", widened, np.array([-1]))
+
 
 def pack_bits(values: Array, bits: int) -> Array:
     """Numbers below 2^bits as uint8 [bits, N / 8], with zeros added to reach a multiple of 8.
@@ -26,23 +110,19 @@ def pack_bits(values: Array, bits: int) -> Array:
     return np.ascontiguousarray(joined.view(np.uint8).reshape(-1, 8)[:, :bits].T)
 
 
-# What the nodes of one unpacking add to the file. A tiny layer is smaller as plain int8.
-UNPACK_BYTES = 320
-
-
-def write_quantized(builder: Builder, layer: Layer, encoded: QuantizedWeights) -> str:
-    """The layer's codes as an int8 tensor of the weight's shape."""
-    bits = layer.rows(encoded.bits).reshape(layer.channels, -1)
-    widths = np.unique(bits[:, 0] if encoded.strides is None else bits)
+def write_packed(builder: Builder, layer: Layer, weights: QuantizedWeights) -> str:
+    """The layer's quantized weights as an int8 tensor of the weight's shape."""
+    bits = layer.rows(weights.bits).reshape(layer.channels, -1)
+    widths = np.unique(bits[:, 0] if weights.strides is None else bits)
     if len(widths) == 1:
-        return _signed(builder, encoded.quantized, int(widths[0]))
-    if encoded.quantized.size - bits.sum(dtype=np.int64) / 8 < UNPACK_BYTES * (len(widths) + 1):
-        return builder.constant(encoded.quantized)
-    rows = layer.rows(encoded.quantized).reshape(bits.shape)
-    if encoded.strides is None:
+        return _signed(builder, weights.quantized, int(widths[0]))
+    if weights.quantized.size - bits.sum(dtype=np.int64) / 8 < UNPACK_BYTES * (len(widths) + 1):
+        return builder.constant(weights.quantized)
+    rows = layer.rows(weights.quantized).reshape(bits.shape)
+    if weights.strides is None:
         joined = _by_channel(builder, rows, bits[:, 0])
     else:
-        joined = _by_weight(builder, rows, bits, encoded.strides)
+        joined = _by_weight(builder, rows, bits, weights.strides)
     order = layer.view_order
     moved = builder.op("Reshape", joined, np.array([layer.view_shape[axis] for axis in order]))
     viewed = builder.op("Transpose", moved, perm=np.argsort(order).tolist())
@@ -58,7 +138,7 @@ def _by_channel(builder: Builder, rows: Array, widths: Array) -> str:
 
 
 def _by_weight(builder: Builder, rows: Array, bits: Array, strides: Array) -> str:
-    """Two streams of codes, and a one-bit mask that says from which each weight comes."""
+    """Two streams of values, and a one-bit mask that says from which each weight comes."""
     high = (bits == bits.max()).reshape(-1)
     spacing = strides.astype(np.uint8)[:, None]
     compact = np.where(high, rows.reshape(-1), (rows // spacing).reshape(-1)).astype(np.int8)
@@ -84,11 +164,11 @@ def _by_weight(builder: Builder, rows: Array, bits: Array, strides: Array) -> st
     return builder.op("Cast", builder.op("Mul", picked, factors), to=TensorProto.INT8)
 
 
-def _signed(builder: Builder, codes: Array, bits: int) -> str:
-    if codes.size * (8 - bits) / 8 < UNPACK_BYTES:
-        return builder.constant(codes)
+def _signed(builder: Builder, quantized: Array, bits: int) -> str:
+    if quantized.size * (8 - bits) / 8 < UNPACK_BYTES:
+        return builder.constant(quantized)
     offset = 2 ** (bits - 1)
-    return _unpacked(builder, (codes + np.int8(offset)).view(np.uint8), bits, offset)
+    return _unpacked(builder, (quantized + np.int8(offset)).view(np.uint8), bits, offset)
 
 
 def _unpacked(builder: Builder, values: Array, bits: int, offset: int = 0) -> str:
@@ -118,94 +198,3 @@ def _unpacked(builder: Builder, values: Array, bits: int, offset: int = 0) -> st
         flat = builder.op("Reshape", numbers, np.array([-1]))
         numbers = builder.op("Slice", flat, np.array([0]), np.array([values.size]))
     return builder.op("Reshape", numbers, np.array(values.shape))
-
-
-def _stored_codes(builder: Builder, layer: Layer, encoded: QuantizedWeights, target: Target) -> str:
-    return (
-        write_quantized(builder, layer, encoded)
-        if target.packing
-        else builder.constant(encoded.quantized)
-    )
-
-
-def integer_operands(
-    builder: Builder,
-    layer: Layer,
-    encoded: QuantizedWeights,
-    input_scale: float,
-    target: Target,
-    lowered: Lowered,
-) -> list[str]:
-    """The weight and any bias, as the DQ nodes that fuse into an integer kernel."""
-    codes = _stored_codes(builder, layer, encoded, target)
-    spec, phases = lowered.weight_specs[layer.name], lowered.phases.get(layer.name, 1)
-    per_channel = spec.granularity == "channel" and not layer.batched and layer.channels > 1
-    axis = layer.view_order[1] - 1
-    scattered = layer.op == "ConvTranspose" and layer.groups > 1  # its channels lie on no one axis
-    per_channel &= not (scattered and (encoded.scales == encoded.scales[0]).all())
-    if scattered and per_channel:
-        weight = folded_weight(builder, layer, encoded, target)
-    elif per_channel:
-        steps = _repeating(builder, encoded.scales, phases)
-        weight = builder.op(
-            "DequantizeLinear", codes, steps, np.zeros(layer.channels, spec.dtype), axis=axis
-        )
-    else:
-        weight = builder.op("DequantizeLinear", codes, encoded.scales[0], spec.dtype(0))
-    if encoded.bias is None:
-        return [weight]
-    # The exact float32 product, or the kernel's own sum would be shifted.
-    bias_steps = encoded.scales * np.float32(input_scale)
-    if not target.integer_bias:
-        return [weight, builder.constant(encoded.bias.astype(np.float32) * bias_steps)]
-    steps = (
-        _repeating(builder, bias_steps, phases) if per_channel else builder.constant(bias_steps[0])
-    )
-    return [
-        weight,
-        builder.op("DequantizeLinear", encoded.bias, steps, axis=0 if per_channel else None),
-    ]
-
-
-def folded_weight(builder: Builder, layer: Layer, encoded: QuantizedWeights, target: Target) -> str:
-    """Float weights that the runtime works out once, at load. A DQ would run every time."""
-    codes = _stored_codes(builder, layer, encoded, target)
-    if target.casts:
-        values = builder.op("Cast", codes, to=TensorProto.FLOAT)
-    else:
-        values = builder.op(
-            "DequantizeLinear", codes, np.float32(1), encoded.quantized.dtype.type(0)
-        )
-    if (encoded.scales == encoded.scales[0]).all():
-        return builder.op("Mul", values, encoded.scales[0])
-    steps, shape = layer.along_channels(encoded.scales), layer.weight.shape
-    if layer.view_shape == (1, *shape):
-        return builder.op("Mul", values, _shaped_steps(builder, layer, steps[0]))
-    viewed = builder.op("Reshape", values, np.array(layer.view_shape))
-    return builder.op("Reshape", builder.op("Mul", viewed, steps), np.array(shape))
-
-
-def look_up(
-    builder: Builder, layer: Layer, encoded: QuantizedWeights, target: Target, ids: str, out: str
-) -> None:
-    """An embedding: only the rows that are asked for become floats."""
-    codes = _stored_codes(builder, layer, encoded, target)
-    rows = builder.op("Gather", codes, ids, name=layer.name)
-    by_row = encoded.scales.reshape(-1, *[1] * (layer.weight.ndim - 1))
-    steps = builder.op("Gather", _shaped_steps(builder, layer, by_row), ids)
-    builder.op("Mul", builder.op("Cast", rows, to=TensorProto.FLOAT), steps, out=out)
-
-
-def _shaped_steps(builder: Builder, layer: Layer, steps: Array) -> str:
-    """A shared weight's steps are stored once, flat, as a DQ takes them."""
-    if layer.shared:
-        return builder.op("Reshape", steps.reshape(-1), np.array(steps.shape))
-    return builder.constant(steps)
-
-
-def _repeating(builder: Builder, vector: Array, repeats: int) -> str:
-    """A vector whose values each stand `repeats` times in a row, stored once."""
-    if repeats == 1:
-        return builder.constant(vector)
-    widened = builder.op("Expand", vector[::repeats, None], np.array([1, repeats]))
-    return builder.op("Reshape", widened, np.array([-1]))

@@ -15,13 +15,13 @@ from onnxq.spec.model import Placement, QuantizedWeights
 from onnxq.spec.targets import Target
 
 
-def needs_gemm(layer: Layer, encoded: QuantizedWeights, target: Target) -> bool:
+def needs_gemm(layer: Layer, weights: QuantizedWeights, target: Target) -> bool:
     """Where it knows the shapes, onnxruntime would join a MatMul and its Add into a float Gemm.
 
     With int8 activations, the Reshape that it adds for that can keep the model from loading.
     """
     wanted = target.reshape_layers or fixed_sizes(layer.input.shape) is not None
-    return layer.op == "MatMul" and encoded.bias is not None and wanted
+    return layer.op == "MatMul" and weights.bias is not None and wanted
 
 
 def write_as_gemm(
@@ -59,9 +59,9 @@ class Barriers:
         builder, sizes = self._builder, fixed_sizes(tensor.shape)
         maker = next((node for node in reversed(builder.nodes) if value in node.output), None)
         if maker and maker.op_type == "DequantizeLinear" and self._target.integer_ops:
-            # On the codes, so that the node still reads a grid.
-            codes = self._behind_reshape(tensor, maker.input[0])
-            return builder.op("DequantizeLinear", codes, *maker.input[1:])
+            # On the integers, so that the node still reads a DQ.
+            quantized = self._behind_reshape(tensor, maker.input[0])
+            return builder.op("DequantizeLinear", quantized, *maker.input[1:])
         shape = builder.op("Shape", value) if sizes is None else sizes
         return builder.op("Reshape", builder.op("Flatten", value), shape, allowzero=1)
 

@@ -5,15 +5,15 @@ from collections.abc import Iterable
 import numpy as np
 import onnx_graphsurgeon as gs
 
-from onnxq.backends.onnx.weights import folded_weight, integer_operands, look_up
+from onnxq.backends.onnx.weights import WeightWriter
 from onnxq.backends.onnx.workarounds import Barriers, needs_gemm, write_as_gemm
 from onnxq.errors import InputError
 from onnxq.graph.builder import Builder, Operand
 from onnxq.graph.edit import clamp_bounds, constant, nodes_inside, reads, value_readers, variables
 from onnxq.graph.layers import Layer, StoredOperand, all_layers_of, layers_of
 from onnxq.graph.ops import Kernel, op_of
-from onnxq.numerics.qparams import QParams
-from onnxq.spec.model import Lowered, QuantizedModel, QuantizedWeights, Quantizer
+from onnxq.numerics.qparams import QParams, QuantSpec
+from onnxq.spec.model import Lowered, QuantizedModel, Quantizer
 from onnxq.spec.targets import Scheme
 
 
@@ -31,30 +31,28 @@ def emit(model: QuantizedModel, scheme: Scheme) -> Builder:
 
 
 def _check_writable(lowered: Lowered) -> None:
-    """Every other quantizer has its layers' spec, or the target's."""
-    for specs, known in (
-        (lowered.input_specs, {"tensor"}),
-        (lowered.weight_specs, {"tensor", "channel"}),
-    ):
+    """The one place that refuses what a `QuantSpec` can describe and this backend cannot write."""
+    for specs, split in [(lowered.input_specs, "tensor"), (lowered.weight_specs, "channel")]:
         for name, spec in specs.items():
-            if spec.dynamic or spec.granularity not in known or spec.storage_bits > 8:
+            if spec.dynamic or spec.granularity not in ("tensor", split) or spec.storage_bits > 8:
                 raise InputError(f"{name!r} needs {spec}, which onnxq cannot write as ONNX.")
 
 
 class Writer:
-    """A tensor's own name holds its float value: for a coded tensor, the output of its DQ."""
+    """A tensor's own name holds its float value: for a quantized tensor, the output of its DQ."""
 
     def __init__(self, builder: Builder, model: QuantizedModel, scheme: Scheme) -> None:
         _check_writable(model.lowered)
-        self.builder, self.scheme = builder, scheme
+        self.builder, self.scheme, self.target = builder, scheme, scheme.target
         self.lowered, self.placement = model.lowered, model.placement
-        self.encodings = model.encodings
+        self._qparams, self._layers = model.encodings.activations, model.encodings.layers
+        self._weights = WeightWriter(builder, model.lowered, scheme.target)
+        self._barriers = Barriers(builder, model.placement, scheme.target)
+        # What has been written for each tensor.
         self._unrounded: dict[str, str] = {}
-        self._codes: dict[tuple[str, Quantizer], str] = {}
+        self._integers: dict[tuple[str, Quantizer], str] = {}
         self._values: dict[tuple[str, Quantizer], str] = {}
         self._rows: dict[tuple[str, Quantizer], tuple[str, str]] = {}
-        self._weights: dict[str, list[tuple[Layer, QuantizedWeights, str]]] = {}
-        self._guards = Barriers(builder, model.placement, scheme.target)
 
     def write(self, nodes: Iterable[gs.Node]) -> None:
         for node in nodes:
@@ -66,52 +64,56 @@ class Writer:
                 self._gate(node)
             elif op_of(node).kernel is Kernel.CLAMPS:
                 self._clamp(node)
-            elif node.op == "Pad" and self.scheme.target.integer_ops:
+            elif node.op == "Pad" and self.target.integer_ops:
                 self._pad(node)
             else:
                 self._integer_node(node)
 
     def resume(self, tensor: gs.Tensor) -> None:
-        """Start in mid-graph: the input `stored(tensor)` holds a coded tensor's codes."""
+        """Start in mid-graph: the input `stored(tensor)` holds a quantized tensor's integers."""
         if quantizer := self.placement.quantized.get(tensor.name):
-            self._codes[tensor.name, quantizer] = self.builder.names.fresh("q")
+            self._integers[tensor.name, quantizer] = self.builder.names.fresh("q")
 
     def stored(self, tensor: gs.Tensor) -> str:
-        """The tensor in its smallest form: its codes if it has any, else its value."""
+        """The tensor in its smallest form: its integers if it is quantized, else its value."""
         quantizer = self.placement.quantized.get(tensor.name)
-        return self.codes(tensor, quantizer) if quantizer else tensor.name
+        return self._quantized(tensor, quantizer) if quantizer else tensor.name
 
     def floats(self, tensor: gs.Tensor) -> str:
         quantizer = self.placement.held(tensor.name)
-        return self._on_grid(tensor, quantizer) if quantizer else self.builder.use(tensor)
+        return self._dequantized(tensor, quantizer) if quantizer else self.builder.use(tensor)
 
-    def codes(self, tensor: gs.Tensor, quantizer: Quantizer) -> str:
-        if (tensor.name, quantizer) not in self._codes:
-            qparams = self.encodings.activations[quantizer]
+    def _quantized(self, tensor: gs.Tensor, quantizer: Quantizer) -> str:
+        if (key := (tensor.name, quantizer)) not in self._integers:
             if (values := constant(tensor)) is not None:
-                codes = self.builder.constant(qparams.quantize(values))
+                made = self.builder.constant(self._qparams[quantizer].quantize(values))
+            elif self.placement.held(tensor.name) is quantizer:
+                made = self._q(self._unrounded.get(tensor.name, tensor.name), quantizer)
             else:
-                if self.placement.held(tensor.name) is quantizer:
-                    source = self._unrounded.get(tensor.name, tensor.name)
-                else:
-                    source = self.floats(tensor)
-                codes = self._quantize(source, qparams)
-            self._codes[tensor.name, quantizer] = codes
-        return self._codes[tensor.name, quantizer]
+                made = self._q(self.floats(tensor), quantizer)
+            self._integers[key] = made
+        return self._integers[key]
 
-    def _on_grid(self, tensor: gs.Tensor, quantizer: Quantizer) -> str:
-        if (tensor.name, quantizer) not in self._values:
+    def _dequantized(self, tensor: gs.Tensor, quantizer: Quantizer) -> str:
+        if (key := (tensor.name, quantizer)) not in self._values:
             own = self.placement.quantized.get(tensor.name) is quantizer
-            self._values[tensor.name, quantizer] = self.builder.op(
-                "DequantizeLinear",
-                self.codes(tensor, quantizer),
-                *_parameters(self.encodings.activations[quantizer]),
-                out=tensor.name if own else "",
-            )
-        return self._values[tensor.name, quantizer]
+            integers, out = self._quantized(tensor, quantizer), tensor.name if own else ""
+            self._values[key] = self._dq(integers, self._qparams[quantizer], out)
+        return self._values[key]
+
+    def _q(self, source: str, quantizer: Quantizer) -> str:
+        qparams, spec = self._qparams[quantizer], quantizer.spec
+        integers = self.builder.op("QuantizeLinear", source, *_parameters(qparams))
+        return self._clip(integers, spec, spec.lowest, spec.highest) if spec.narrow else integers
+
+    def _dq(self, integers: str, qparams: QParams, out: str = "") -> str:
+        return self.builder.op("DequantizeLinear", integers, *_parameters(qparams), out=out)
+
+    def _clip(self, integers: str, spec: QuantSpec, low: int, high: int) -> str:
+        return self.builder.op("Clip", integers, spec.dtype(low), spec.dtype(high))
 
     def _results(self, node: gs.Node) -> list[str]:
-        """Names for the node's outputs. A coded tensor is quantized when it is first read."""
+        """Names for the node's outputs. A quantized tensor gets its Q when it is first read."""
         for tensor in node.outputs:
             if tensor.name in self.placement.quantized:
                 self._unrounded[tensor.name] = self.builder.names.fresh("u")
@@ -121,65 +123,48 @@ class Writer:
         quantizers = self.placement.reads[node.name]
         for layer in (layer for layer in all_layers_of(node) if layer.slot in quantizers):
             self.builder.layer_nodes.add(node.name)
-            encoded, quantizer = self.encodings.layers.get(layer.name), quantizers[layer.slot]
-            # Otherwise the grid's own codes are as small, and are rounded only once.
-            if encoded and (layer.shared or encoded.bits.min() < quantizer.spec.bits):
-                codes = self._quantize(
-                    self._folded(layer, encoded), self.encodings.activations[quantizer]
-                )
-                self._codes[layer.weight_tensor.name, quantizer] = codes
-        inputs: list[Operand] = [
-            self._on_grid(tensor, quantizers[index]) if index in quantizers else self.floats(tensor)
-            for index, tensor in enumerate(node.inputs)
+            weights, quantizer = self._layers.get(layer.name), quantizers[layer.slot]
+            # Otherwise the quantizer's own integers are as small, and are rounded only once.
+            if weights and (layer.shared or weights.bits.min() < quantizer.spec.bits):
+                integers = self._q(self._weights.floats(layer, weights), quantizer)
+                self._integers[layer.weight_tensor.name, quantizer] = integers
+        inputs = [
+            self._dequantized(tensor, quantizers[i]) if i in quantizers else self.floats(tensor)
+            for i, tensor in enumerate(node.inputs)
         ]
         self.builder.copy(node, inputs, self._results(node))
 
     def _integer_layer(self, layer: Layer) -> None:
-        quantizer, target = self.placement.reads[layer.name][0], self.scheme.target
-        step = self.encodings.activations[quantizer].scale
-        encoded = self.encodings.layers[layer.name]
-        operands = integer_operands(self.builder, layer, encoded, step, target, self.lowered)
+        quantizer, weights = self.placement.reads[layer.name][0], self._layers[layer.name]
+        operands = self._weights.integer_operands(layer, weights, self._qparams[quantizer].scale)
         results = self._results(layer.node)
-        if needs_gemm(layer, encoded, target):
-            write_as_gemm(
-                self.builder, layer, *self._as_rows(layer, quantizer), operands, results[0]
-            )
+        if needs_gemm(layer, weights, self.target):
+            rows, leading = self._as_rows(layer, quantizer)
+            write_as_gemm(self.builder, layer, rows, leading, operands, results[0])
         else:
-            self.builder.copy(
-                layer.node, [self._on_grid(layer.input, quantizer), *operands], results
-            )
+            source = self._dequantized(layer.input, quantizer)
+            self.builder.copy(layer.node, [source, *operands], results)
 
     def _as_rows(self, layer: Layer, quantizer: Quantizer) -> tuple[str, str]:
-        """The layer's input as a matrix on its grid, and the sizes that became its rows."""
+        """The layer's input as a matrix behind a DQ, and the sizes that became its rows."""
         if (key := (layer.input.name, quantizer)) not in self._rows:
-            source, qparams = self.floats(layer.input), self.encodings.activations[quantizer]
-            flat = self.builder.op("Reshape", source, np.array([-1, layer.columns]))
-            rows = self.builder.op(
-                "DequantizeLinear", self._quantize(flat, qparams), *_parameters(qparams)
+            flat = self.builder.op(
+                "Reshape", self.floats(layer.input), np.array([-1, layer.columns])
             )
+            rows = self._dq(self._q(flat, quantizer), self._qparams[quantizer])
             sizes = self.builder.op("Shape", self.stored(layer.input))
             self._rows[key] = rows, self.builder.op("Slice", sizes, np.array([0]), np.array([-1]))
         return self._rows[key]
 
-    def _quantize(self, source: str, qparams: QParams) -> str:
-        codes = self.builder.op("QuantizeLinear", source, *_parameters(qparams))
-        return (
-            self._clip(codes, qparams, qparams.spec.lowest, qparams.spec.highest)
-            if qparams.spec.narrow
-            else codes
-        )
-
     def _clamp(self, node: gs.Node) -> None:
         (source, *_), (result,) = node.inputs, node.outputs
         quantizer = self.placement.quantized[result.name]
-        if self.scheme.target.integer_ops:
-            qparams = self.encodings.activations[quantizer]
-            low, high = qparams.quantize(np.array(clamp_bounds(node))).tolist()
-            codes = self.codes(source, quantizer)
-            idle = (low, high) == (qparams.spec.lowest, qparams.spec.highest)
-            self._codes[result.name, quantizer] = (
-                codes if idle else self._clip(codes, qparams, low, high)
-            )
+        if self.target.integer_ops:
+            low, high = self._qparams[quantizer].quantize(np.array(clamp_bounds(node))).tolist()
+            integers, spec = self._quantized(source, quantizer), quantizer.spec
+            if (low, high) != (spec.lowest, spec.highest):
+                integers = self._clip(integers, spec, low, high)
+            self._integers[result.name, quantizer] = integers
         elif source.name in self._unrounded and len(value_readers(source)) == 1:
             # Compilers fuse a layer, its activation and the Q after them.
             bounds = [self.floats(tensor) for tensor in node.inputs[1:]]
@@ -189,57 +174,50 @@ class Writer:
 
     def _pad(self, node: gs.Node) -> None:
         quantizer = self.placement.reads[node.name][0]
-        _, zero = _parameters(self.encodings.activations[quantizer])
+        _, zero = _parameters(self._qparams[quantizer])
         pads, *rest = (self.floats(tensor) for tensor in node.inputs[1:])
-        padded = self._codes[node.outputs[0].name, quantizer] = self.builder.names.fresh("q")
-        self.builder.copy(
-            node, [self.codes(node.inputs[0], quantizer), pads, zero, *rest[1:]], [padded]
-        )
+        padded = self._integers[node.outputs[0].name, quantizer] = self.builder.names.fresh("q")
+        source = self._quantized(node.inputs[0], quantizer)
+        self.builder.copy(node, [source, pads, zero, *rest[1:]], [padded])
 
     def _gate(self, node: gs.Node) -> None:
         (source,), (result,) = node.inputs, node.outputs
         quantizer = self.placement.reads[node.name][0]
         if quantizer.opened or quantizer.gate is None:
             self._integer_node(node)
-        elif node.op == "HardSigmoid":  # the same codes, read with another step
-            self._codes[result.name, self.placement.quantized[result.name]] = self.codes(
-                source, quantizer
-            )
-        else:  # with step 3/k and zero point k, the gate is min(code, 2k) / 2k
-            qparams = self.encodings.activations[quantizer]
-            clipped = self._clip(self.codes(source, quantizer), qparams, 0, 2 * qparams.zero_point)
-            gate_grid = QParams(
-                float(self.scheme.scale_form.snap(0.5 / qparams.zero_point, np.rint)),
-                0,
-                qparams.spec,
-            )
-            gate = self.builder.op("DequantizeLinear", clipped, *_parameters(gate_grid))
-            self.builder.op(
-                "Mul", self._on_grid(source, quantizer), gate, out=self._results(node)[0]
-            )
-
-    def _clip(self, codes: str, qparams: QParams, low: int, high: int) -> str:
-        return self.builder.op("Clip", codes, qparams.spec.dtype(low), qparams.spec.dtype(high))
+        elif node.op == "HardSigmoid":  # the same integers, read with another scale
+            integers = self._quantized(source, quantizer)
+            self._integers[result.name, self.placement.quantized[result.name]] = integers
+        else:  # with scale 3/k and zero point k, the gate is min(q, 2k) / 2k
+            spec, top = quantizer.spec, 2 * self._qparams[quantizer].zero_point
+            clipped = self._clip(self._quantized(source, quantizer), spec, 0, top)
+            scale = float(self.scheme.scale_form.snap(1 / top, np.rint))
+            gate = self._dq(clipped, QParams(scale, 0, spec))
+            value = self._dequantized(source, quantizer)
+            self.builder.op("Mul", value, gate, out=self._results(node)[0])
 
     def _float_node(self, node: gs.Node) -> None:
         if op_of(node).shape_only:
-            read = self.stored if self.scheme.target.integer_ops else self.floats
+            read = self.stored if self.target.integer_ops else self.floats
             self.builder.copy(node, [read(node.inputs[0])], self._results(node))
             return
         for tensor in variables(reads(node)):
             self.floats(tensor)
-        values = self._guards.operands(node, [self.floats(tensor) for tensor in node.inputs])
+        values = self._barriers.operands(node, [self.floats(tensor) for tensor in node.inputs])
         inputs: list[Operand] = [*values]
-        target = self.scheme.target
         for layer in all_layers_of(node):
             self.builder.layer_nodes.add(node.name)
-            if encoded := self.encodings.layers.get(layer.name):
-                if layer.op == "Gather" and target.casts and not isinstance(layer, StoredOperand):
-                    look_up(self.builder, layer, encoded, target, values[1], *self._results(node))
+            if weights := self._layers.get(layer.name):
+                if (
+                    op_of(node).lookup
+                    and self.target.casts
+                    and not isinstance(layer, StoredOperand)
+                ):
+                    self._weights.look_up(layer, weights, values[1], *self._results(node))
                     return
-                inputs[layer.slot] = self._folded(layer, encoded)
-                if encoded.bias is not None:
-                    inputs[2:] = [encoded.bias]
+                inputs[layer.slot] = self._weights.floats(layer, weights)
+                if weights.bias is not None:
+                    inputs[2:] = [weights.bias]
         self._define_nested_weights(node)
         self.builder.copy(node, inputs, self._results(node))
 
@@ -247,18 +225,9 @@ class Writer:
         """A body's weights become floats outside it, once for all that have the same numbers."""
         for layer in (layer for n in nodes_inside(node) for layer in all_layers_of(n, nested=True)):
             self.builder.layer_nodes.add(layer.node.name)
-            if encoded := self.encodings.layers.get(layer.name):
-                self.builder.substitutes[layer.node.name, layer.slot] = self._folded(layer, encoded)
-
-    def _folded(self, layer: Layer, encoded: QuantizedWeights) -> str:
-        made = self._weights.setdefault(layer.weight_tensor.name, [])
-        for other, known, name in made:
-            if np.array_equal(known.weight(other), encoded.weight(layer)):
-                return name
-        made.append(
-            (layer, encoded, folded_weight(self.builder, layer, encoded, self.scheme.target))
-        )
-        return made[-1][-1]
+            if weights := self._layers.get(layer.name):
+                floats = self._weights.floats(layer, weights)
+                self.builder.substitutes[layer.node.name, layer.slot] = floats
 
 
 def _parameters(qparams: QParams) -> tuple[np.float32, np.integer]:

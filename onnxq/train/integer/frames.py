@@ -6,10 +6,10 @@ import onnx_graphsurgeon as gs
 from onnxq.graph.layers import StoredOperand, find_layers
 from onnxq.job import Job
 from onnxq.lower import lower_and_place
+from onnxq.numerics.channels import Statistics
 from onnxq.numerics.qparams import QParams
 from onnxq.spec.model import Encodings, QuantizedWeights
 from onnxq.spec.plan import FLOAT, Choices, LayerPlan, PerWeight, Plan
-from onnxq.spec.statistics import Statistics
 from onnxq.train.checkpoint import State
 from onnxq.train.integer.builder import refusal
 from onnxq.train.integer.state import Frame, model_state

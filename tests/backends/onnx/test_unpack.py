@@ -3,7 +3,7 @@ import onnx
 from hypothesis import given
 from hypothesis import strategies as st
 
-from onnxq.backends.onnx.weights import pack_bits, write_quantized
+from onnxq.backends.onnx.weights import pack_bits, write_packed
 from onnxq.graph.builder import Builder
 from onnxq.graph.layers import find_layers
 from onnxq.graph.load import load_graph
@@ -37,7 +37,7 @@ def test_the_runtime_unpacks_the_codes_from_a_smaller_file(kind, low, per):
         strides = rng.integers(1, 2 ** (8 - low), 21)
         codes *= np.where(high[per], 1, layer.spread(strides))
     builder = Builder.beside(graph)
-    name = write_quantized(
+    name = write_packed(
         builder, layer, QuantizedWeights(codes.astype(np.int8), np.ones(21), bits, None, strides)
     )
     packed = builder.finish([], [builder.op("Cast", name, to=onnx.TensorProto.INT32)]).embedded()

@@ -13,8 +13,7 @@ import pytest
 
 import onnxq
 from onnxq.cli import main
-from onnxq.runtime.measure import count_kernels
-from onnxq.runtime.session import RuntimeFailure
+from onnxq.runtime.session import RuntimeFailure, count_kernels
 from tests.support import run
 from tests.train.integer.harness import model_of, samples_for
 

@@ -5,7 +5,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from onnxq.numerics.qparams import ScaleForm, as_fixed_point
+from onnxq.numerics.qparams import INT8, UINT8, ScaleForm, as_fixed_point
 
 steps = st.floats(1e-12, 1e6)
 
@@ -42,3 +42,17 @@ def test_a_layers_steps_share_one_exponent_that_swamps_none(wanted):
     assert all(as_fixed_point(step)[0] < 4096 for step in snapped)
     near = snapped[wanted > wanted.max() / 500]
     assert near.max() * 2.0 ** max(as_fixed_point(step)[1] for step in near) < 4096
+
+
+@pytest.mark.parametrize(
+    ("spec", "expected"),
+    [
+        (UINT8, (0, 255, np.uint8, False)),
+        (INT8, (-128, 127, np.int8, False)),
+        (INT8.with_bits(3), (-4, 3, np.int8, True)),
+        (UINT8.with_bits(12), (0, 4095, np.uint16, True)),
+        (INT8.with_bits(16), (-32768, 32767, np.int16, False)),
+    ],
+)
+def test_a_spec_knows_its_range_and_its_storage(spec, expected):
+    assert (spec.lowest, spec.highest, spec.dtype, spec.narrow) == expected

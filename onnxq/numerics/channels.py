@@ -1,5 +1,7 @@
-"""How much each channel of an output varies, which is what its error is measured against."""
+"""Statistics of a tensor, channel by channel."""
 
+import math
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -12,9 +14,51 @@ _ROUNDINGS = 16  # a channel that moves by fewer units in its type's last place 
 _DEAD, _DEAD_SHARE = 1e-24, 1e-14
 
 
+@dataclass(frozen=True)
+class Channels:
+    low: Array
+    high: Array
+    variance: Array
+    count: int  # values seen per channel
+    # The largest magnitude in half of the samples. The rest show how far unseen ones go.
+    early_absmax: Array
+
+    @property
+    def absmax(self) -> Array:
+        return (-self.low).clip(min=self.high)
+
+
+@dataclass(frozen=True)
+class Statistics:
+    """Of the float model, by layer name."""
+
+    inputs: Mapping[str, Channels]
+    outputs: Mapping[str, Channels]
+    samples: int
+
+
+def summarize(value: Array, axis: int) -> Array:
+    """Rows: lowest, highest, sum, sum of squares, count."""
+    axis %= value.ndim
+    split = value.reshape(-1, value.shape[axis], math.prod(value.shape[axis + 1 :]))
+    with np.errstate(all="ignore"):
+        sums = [np.einsum("acb->c", split), np.einsum("acb,acb->c", split, split)]
+    count = np.full(split.shape[1], split.size // split.shape[1])
+    return np.array([split.min((0, 2)), split.max((0, 2)), *sums, count], np.float64)
+
+
+def merge_summaries(summaries: list[Array]) -> Channels:
+    low, high, total, squares, count = np.stack(summaries, axis=1)
+    seen = int(count[:, 0].sum())
+    with np.errstate(all="ignore"):
+        variance = np.maximum(squares.sum(0) / seen - (total.sum(0) / seen) ** 2, 0)
+    early = np.maximum(-low, high)[: (len(summaries) + 1) // 2].max(0)
+    return Channels(low.min(0), high.max(0), variance, seen, early)
+
+
 @dataclass
 class ChannelMoments:
-    """Sums over rows of [positions, channels], as the batches go by."""
+    """How much an output's channels vary, from rows of [positions, channels] as batches go by."""
 
     count: int = 0
     _origin: Array = field(default_factory=lambda: np.zeros(0))  # near the mean, for precision

@@ -3,7 +3,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from onnxq.numerics.moments import ChannelMoments
+from onnxq.numerics.channels import ChannelMoments
 from tests.support import normal
 
 
