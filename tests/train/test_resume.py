@@ -50,7 +50,8 @@ def assert_same(result, other):
 @pytest.mark.parametrize("name", RUNS)
 def test_a_finished_checkpoint_gives_its_model(name, whole, tmp_path, monkeypatch):
     path = tmp_path / "run"
-    assert trained(name, checkpoint=path).has_learned
+    first = trained(name, checkpoint=path)
+    assert first.score != first.first_score
     written = path.stat().st_mtime_ns
     forbid_deciding(monkeypatch)
     assert_same(trained(name, checkpoint=path, force=True, overwrite=True), whole[name])
