@@ -48,7 +48,7 @@ from onnxq.train.checkpoint import (
     plan_digest,
     reading,
 )
-from onnxq.train.integer.frames import NOTHING_SEEN, with_operands
+from onnxq.train.integer.frames import NOTHING_SEEN, blank_state, with_operands
 from onnxq.train.integer.state import Frame, quantization_of
 from onnxq.train.integer.state_file import SEAL, Recipe, checksum
 from onnxq.train.loop import FittedStart
@@ -77,7 +77,8 @@ def migrate_state(path: Path, state: State, recipe: FirstRecipe, shipped: Progra
     original, graph = prepare_model(shipped, dict(options.input_shape))
     specs = input_specs(original.proto)
     example = {spec.name: np.zeros(recipe.shapes.get(spec.name, ()), spec.dtype) for spec in specs}
-    if not (frame := _first_frame(graph, example, scheme_for(options, original, graph), recipe)):
+    scheme = scheme_for(options, original, graph)
+    if not (frame := _first_frame(graph, example, scheme, recipe, state)):
         raise InputError(
             f"The state {path} has version 1, which holds no graph, and this onnxq lays the model "
             "out otherwise. Convert it with the onnxq that exported it."
@@ -86,7 +87,7 @@ def migrate_state(path: Path, state: State, recipe: FirstRecipe, shipped: Progra
 
 
 def _first_frame(
-    graph: gs.Graph, example: Feed, scheme: Scheme, recipe: FirstRecipe
+    graph: gs.Graph, example: Feed, scheme: Scheme, recipe: FirstRecipe, state: State
 ) -> Frame | None:
     """Such a state was lowered without data, and lists its quantizers by number."""
     plan = with_operands(graph, recipe.plan)
@@ -105,8 +106,11 @@ def _first_frame(
         (node.op, [numbers[each] for each in placement.reads.get(node.name, {}).values()])
         for node in lowered.graph.nodes
     ]
-    same = hashlib.sha256(repr(nodes).encode()).hexdigest() == recipe.structure
-    return Frame(lowered, placement, scheme) if same else None
+    if hashlib.sha256(repr(nodes).encode()).hexdigest() != recipe.structure:
+        return None
+    frame = Frame(lowered, placement, scheme)  # the same nodes may be padded otherwise
+    blank = blank_state(frame).items()
+    return frame if all(state.get(name, like).shape == like.shape for name, like in blank) else None
 
 
 @dataclass(frozen=True)
@@ -273,10 +277,10 @@ class _Migrated(Checkpoint):
         state = self._named(LAST_PHASE, today.state, best=True)
         if not (worth_it and state) or self._state(LAST_PHASE, today.state, best=True):
             return today
+        job = self._job
         with reading(self._file):
-            job = self._job
             recipe = FirstRecipe.model_validate_json(state["state.recipe"].tobytes())
-            if not (frame := _first_frame(job.graph, job.example, job.scheme, recipe)):
+            if not (frame := _first_frame(job.graph, job.example, job.scheme, recipe, state)):
                 return today
             model = quantization_of(frame, state)
         return StartingPoint(model, today.stats, recipe.today().sealed(state, frame))

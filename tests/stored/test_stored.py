@@ -163,6 +163,15 @@ def test_a_state_gives_its_model():
     assert "lowered again" in " ".join(result.notes)
 
 
+def test_a_state_under_other_padding_is_not_called_damaged():
+    state = dict(np.load("state.npz"))
+    for name in ("state.layer0.weight", "state.layer0.weight_velocity"):
+        state[name] = np.pad(state[name], [(0, 0), (0, 4), (0, 0), (0, 0)])
+    np.savez("state.npz", **state)
+    with pytest.raises(onnxq.InputError, match="Convert it with the onnxq that exported it"):
+        onnxq.finetune("model.onnx", from_state="state.npz")
+
+
 @of_later_releases
 def test_a_state_comes_back_from_its_own_step():
     state, data = dict(np.load("state.npz")), dict(np.load("data.npz"))

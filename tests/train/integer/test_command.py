@@ -197,7 +197,7 @@ def test_a_state_is_measured_on_all_of_the_data(exported, tmp_path, capsys):
     line += f" --data {exported}/train.npz -o {tmp_path}/o.onnx --report {tmp_path}/page.html"
     assert main(line.split()) == 0
     for text in (capsys.readouterr().out, (tmp_path / "page.html").read_text("utf-8")):
-        assert "on all 1000 samples" in text
+        assert "on 1000 held-out samples" in text
         assert "Calibrated" not in text and "nothing used" not in text
     assert main([*line.split(), "--json"]) == 0
     found = json.loads(capsys.readouterr().out)
