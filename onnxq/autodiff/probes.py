@@ -8,7 +8,7 @@ from scipy.special import softmax
 
 from onnxq.errors import InputError
 from onnxq.graph.interface import Array
-from onnxq.graph.output_kinds import LEAST_PROBABILITY, OutputKind
+from onnxq.graph.outputs import LEAST_PROBABILITY, OutputKind
 
 
 def cross_entropy_gradient(

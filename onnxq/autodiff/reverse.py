@@ -11,9 +11,9 @@ from onnxq.autodiff.tensor import Call, NoRule, Rule, Tensor
 from onnxq.autodiff.tracing import Example, Tracer, duplicate, sizing_tensors
 from onnxq.errors import InputError, nearest
 from onnxq.graph.builder import Builder, attributes, names_read, tensor_info
-from onnxq.graph.inference import sizes_are_doubtful
 from onnxq.graph.interface import Array, Feed
 from onnxq.graph.program import op_name
+from onnxq.prepare.shapes import sizes_are_doubtful
 from onnxq.runtime.session import Session
 
 # Each session holds its own copies of the weights.

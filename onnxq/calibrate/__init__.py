@@ -24,8 +24,7 @@ from onnxq.calibrate.specs import check_kinds
 from onnxq.calibrate.statistics import collect_statistics
 from onnxq.calibrate.tuning import TUNING
 from onnxq.data import Dataset, DataSource, Preprocess, is_preprocessed, open_data
-from onnxq.graph.interface import Feed, Shapes, input_specs
-from onnxq.graph.pinning import narrowed
+from onnxq.graph.interface import Feed, Shapes, input_specs, narrowed
 from onnxq.graph.program import Program
 from onnxq.numerics.channels import Statistics
 from onnxq.options.commands import TrainingOptions

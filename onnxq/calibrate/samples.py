@@ -20,8 +20,7 @@ from onnxq.data import Dataset
 from onnxq.data.stored import Spool, Stored
 from onnxq.graph.builder import Builder, as_program, tensor_info, value_info
 from onnxq.graph.interface import Array, Feed, Shapes
-from onnxq.graph.output_kinds import OutputSpec
-from onnxq.graph.outputs import pinned_tensors, watched_tensors
+from onnxq.graph.outputs import OutputSpec, pinned_tensors, watched_tensors
 from onnxq.graph.program import Program
 from onnxq.runtime.session import RuntimeFailure, Session
 

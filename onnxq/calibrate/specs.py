@@ -10,8 +10,7 @@ from onnxq.data import Batch
 from onnxq.data.labels import LabelTally
 from onnxq.errors import InputError, nearest
 from onnxq.graph.interface import Array
-from onnxq.graph.output_kinds import OutputSpec, output_spec
-from onnxq.graph.outputs import Ending, ending_of
+from onnxq.graph.outputs import Ending, OutputSpec, ending_of, output_spec
 
 Kinds = Sequence[tuple[str, str]]  # an output's name, or "" for the first, and what it holds
 Runs = Iterable[tuple[Batch, Mapping[str, Array]]]

@@ -13,10 +13,9 @@ from onnxq.calibrate import open_samples
 from onnxq.data import DataSource
 from onnxq.errors import InputError
 from onnxq.files import PathLike, check_output_folder, staged_folder
-from onnxq.graph.interface import Feed, InputSpec, input_specs
+from onnxq.graph.interface import Feed, InputSpec, input_specs, pin_inputs
 from onnxq.graph.limits import check_tensor_size
 from onnxq.graph.load import load_graph
-from onnxq.graph.pinning import pin_inputs
 from onnxq.graph.read import ModelSource, model_files, read_model
 from onnxq.options.commands import ExportOptions
 from onnxq.options.config import resolve

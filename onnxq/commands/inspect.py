@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from onnxq.graph.pinning import pin_inputs
+from onnxq.graph.interface import pin_inputs
 from onnxq.graph.read import ModelSource, read_model
 from onnxq.options.commands import InspectOptions
 from onnxq.options.config import resolve

@@ -12,7 +12,8 @@ import numpy as np
 from onnxq.data.labels import bad_labels, class_labels, label_rows
 from onnxq.data.stored import GIB, Stored, lost_in_cast
 from onnxq.errors import InputError
-from onnxq.graph.interface import Array, Feed, InputSpec, Shape
+from onnxq.graph.interface import Array, Feed, InputSpec
+from onnxq.graph.program import Shape
 
 MAX_SAMPLES = 20_000_000
 MAX_SAMPLE_BYTES = 2 * GIB

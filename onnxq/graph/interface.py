@@ -1,16 +1,20 @@
-"""What a model takes as input."""
+"""What a model takes as input, and fixing the sizes that it leaves open."""
 
+import copy
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 import onnx
+import onnx_graphsurgeon as gs
 
+from onnxq.errors import InputError, nearest
+from onnxq.graph.limits import check_tensor_size
+from onnxq.graph.program import Program, Shape, declared_dtype, declared_shape
 from onnxq.numerics import Array as Array
 
 Feed = dict[str, Any]  # an array per input, or a list of arrays for a sequence
-Shape = tuple[int | str | None, ...]  # fixed, named or unknown sizes
 Shapes = Mapping[str, tuple[int, ...]]  # of every float32 tensor, in one real run
 
 
@@ -33,21 +37,6 @@ def fed_inputs(graph: onnx.GraphProto) -> list[onnx.ValueInfoProto]:
     return [value for value in graph.input if value.name not in stored]
 
 
-def declared_dtype(tensor: onnx.TypeProto.Tensor) -> np.dtype[Any] | None:
-    known = tensor.elem_type in onnx.helper.get_all_tensor_dtypes()
-    return onnx.helper.tensor_dtype_to_np_dtype(tensor.elem_type) if known else None
-
-
-def declared_shape(tensor: onnx.TypeProto.Tensor) -> Shape | None:
-    if not tensor.HasField("shape"):
-        return None
-    # Some exporters write -1 for a dynamic size.
-    return tuple(
-        dim.dim_value if dim.HasField("dim_value") and dim.dim_value >= 0 else dim.dim_param or None
-        for dim in tensor.shape.dim
-    )
-
-
 def fixed_sizes(shape: Shape | None) -> Array | None:
     """The sizes, if there are some and all of them are fixed."""
     fixed = shape and all(isinstance(size, int) for size in shape)
@@ -62,3 +51,75 @@ def _spec(value: onnx.ValueInfoProto) -> InputSpec:
         kind = kind.sequence_type.elem_type
     tensor = kind.tensor_type
     return InputSpec(value.name, declared_dtype(tensor), declared_shape(tensor), sequence, optional)
+
+
+def pin_inputs(program: Program, shapes: Mapping[str, tuple[int, ...]]) -> Program:
+    """A copy whose inputs have these shapes. The name "" stands for a model's only input."""
+    if not shapes:
+        return program
+    specs = {spec.name: spec for spec in input_specs(program.proto)}
+    pinned = {_named(name, specs): shape for name, shape in shapes.items()}
+    for name, shape in pinned.items():
+        _check(specs[name], shape)
+    return _with_shapes(program, pinned)
+
+
+def pin_outputs(program: Program, graph: gs.Graph) -> Program:
+    """A copy whose outputs declare the shapes that were inferred in full for the graph."""
+    known = (t for t in graph.outputs if fixed_sizes(t.shape) is not None)
+    return _with_shapes(program, {tensor.name: tuple(tensor.shape) for tensor in known})
+
+
+def narrowed(spec: InputSpec, other: onnx.ModelProto) -> InputSpec:
+    """The input, with the sizes that it leaves open and the other model fixes."""
+    theirs = next((s.shape for s in input_specs(other) if s.name == spec.name), None)
+    if spec.shape is None or theirs is None or len(theirs) != len(spec.shape):
+        return spec if spec.shape is not None else replace(spec, shape=theirs)
+    pairs = zip(spec.shape, theirs, strict=True)
+    shape = (
+        fixed if isinstance(fixed, int) and not isinstance(own, int) else own
+        for own, fixed in pairs
+    )
+    return replace(spec, shape=tuple(shape))
+
+
+def _named(name: str, specs: Mapping[str, InputSpec]) -> str:
+    if not name and len(specs) == 1:
+        return next(iter(specs))
+    if not name:
+        raise InputError(
+            f"--input-shape must name one of the inputs {list(specs)}, as in NAME=1x3x224x224."
+        )
+    if name not in specs:
+        raise InputError(
+            f"--input-shape names {name!r}, which is not an input.{nearest(name, specs)}"
+        )
+    return name
+
+
+def _check(spec: InputSpec, shape: tuple[int, ...]) -> None:
+    if spec.dtype is None or spec.sequence or spec.optional:
+        raise InputError(f"--input-shape takes only plain tensors, and {spec.name!r} is not one.")
+    check_tensor_size(spec.name, shape)
+    declared = shape if spec.shape is None else spec.shape
+    pairs = zip(declared, shape, strict=False)
+    if len(declared) != len(shape) or any(isinstance(d, int) and d != size for d, size in pairs):
+        raise InputError(
+            f"--input-shape gives {spec.name!r} the shape {_text(shape)}, but the model declares "
+            f"{_text(declared)}. Give every axis, and keep the sizes that are already fixed."
+        )
+
+
+def _text(shape: Shape) -> str:
+    return "x".join(str(size) if isinstance(size, int) else "?" for size in shape) or "a scalar"
+
+
+def _with_shapes(program: Program, shapes: Mapping[str, tuple[int, ...]]) -> Program:
+    model = copy.deepcopy(program.proto)
+    for value in [*model.graph.input, *model.graph.output]:
+        if value.name in shapes:
+            dims = value.type.tensor_type.shape.dim
+            del dims[:]
+            for size in shapes[value.name]:
+                dims.add(dim_value=size)
+    return Program(model, program.weights)

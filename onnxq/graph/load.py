@@ -14,8 +14,8 @@ from onnx import AttributeProto
 
 from onnxq.graph.builder import with_interfaces
 from onnxq.graph.edit import Names, Node, all_nodes, tidy
-from onnxq.graph.interface import Array, declared_dtype, declared_shape, fed_inputs
-from onnxq.graph.program import Program, op_name
+from onnxq.graph.interface import Array, fed_inputs
+from onnxq.graph.program import Program, declared_dtype, declared_shape, op_name
 
 Scope = ChainMap[str, gs.Tensor]
 _LITERAL_TYPES = {"value_float": np.float32, "value_int": np.int64, "value_string": object}

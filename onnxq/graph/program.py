@@ -2,14 +2,18 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass, field
+from typing import Any
 
 import numpy as np
 import onnx
 from google.protobuf.message import Message
 
-from onnxq.graph.interface import Array
+from onnxq.numerics import Array
 
 Body = onnx.GraphProto | onnx.FunctionProto
+Shape = tuple[int | str | None, ...]  # fixed, named or unknown sizes
+# Constants up to this size stay in the protobuf, where shape inference can read them.
+INLINE_BYTES = 1024
 
 
 def messages(root: Message) -> Iterator[Message]:
@@ -34,26 +38,38 @@ def scopes(body: Body) -> Iterator[Body]:
             yield from scopes(inner)
 
 
-def model_scopes(model: onnx.ModelProto) -> list[Body]:
+def model_graphs(model: onnx.ModelProto) -> list[onnx.GraphProto]:
+    """The main graph, and every body inside it or inside a function."""
+    return [scope for scope in _model_scopes(model) if isinstance(scope, onnx.GraphProto)]
+
+
+def model_nodes(model: onnx.ModelProto) -> list[onnx.NodeProto]:
+    return [node for scope in _model_scopes(model) for node in scope.node]
+
+
+def _model_scopes(model: onnx.ModelProto) -> list[Body]:
     roots: list[Body] = [model.graph, *model.functions]
     return [scope for root in roots for scope in scopes(root)]
 
 
-def model_graphs(model: onnx.ModelProto) -> list[onnx.GraphProto]:
-    return [scope for scope in model_scopes(model) if isinstance(scope, onnx.GraphProto)]
+def declared_dtype(tensor: onnx.TypeProto.Tensor) -> np.dtype[Any] | None:
+    known = tensor.elem_type in onnx.helper.get_all_tensor_dtypes()
+    return onnx.helper.tensor_dtype_to_np_dtype(tensor.elem_type) if known else None
 
 
-def model_nodes(model: onnx.ModelProto) -> list[onnx.NodeProto]:
-    return [node for scope in model_scopes(model) for node in scope.node]
+def declared_shape(tensor: onnx.TypeProto.Tensor) -> Shape | None:
+    if not tensor.HasField("shape"):
+        return None
+    # Some exporters write -1 for a dynamic size.
+    return tuple(
+        dim.dim_value if dim.HasField("dim_value") and dim.dim_value >= 0 else dim.dim_param or None
+        for dim in tensor.shape.dim
+    )
 
 
 def op_name(node: onnx.NodeProto) -> str:
     """The op's name in the op table: outside the standard domain, `domain.Op`."""
     return f"{node.domain}.{node.op_type}" if node.domain else node.op_type
-
-
-# Constants up to this size stay in the protobuf, where shape inference can read them.
-INLINE_BYTES = 1024
 
 
 @dataclass(frozen=True)

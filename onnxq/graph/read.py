@@ -24,9 +24,12 @@ from onnxq.graph.program import (
     op_name,
     placeholder,
 )
-from onnxq.graph.validate import check_and_sort, check_extent
+from onnxq.graph.validate import check_and_sort
 
 _DECODING_ERRORS = (ValueError, TypeError, KeyError, IndexError, OverflowError)
+ModelSource = PathLike | onnx.ModelProto
+_Proto = TypeVar("_Proto", onnx.ModelProto, onnx.GraphProto)
+_OPSET_IF_UNUSED = 14
 
 
 def is_external(tensor: onnx.TensorProto) -> bool:
@@ -128,16 +131,11 @@ def _damaged(name: str, error: Exception) -> InputError:
     )
 
 
-ModelSource = PathLike | onnx.ModelProto
-_Proto = TypeVar("_Proto", onnx.ModelProto, onnx.GraphProto)
-_OPSET_IF_UNUSED = 14
-
-
 def read_model(source: ModelSource) -> Program:
     """The model as it was shipped, checked, with its nodes sorted. The source is left untouched."""
     path = None if isinstance(source, onnx.ModelProto) else _path(source)
     shipped = source if isinstance(source, onnx.ModelProto) else _parse(_path(source))
-    check_extent(shipped)
+    limits.check_extent(shipped)
     model = _copy(shipped, "graph", "training_info")
     model.graph.CopyFrom(_copy(shipped.graph, "initializer", "sparse_initializer", "node"))
     model.graph.node.extend(node for node in shipped.graph.node if not _holds_weight(node))
@@ -165,7 +163,7 @@ def model_files(source: ModelSource) -> list[Path]:
         return []
     path = _path(source)
     model = _parse(path)
-    check_extent(model)
+    limits.check_extent(model)
     tensors = (part for part in messages(model) if isinstance(part, onnx.TensorProto))
     return [path, *sorted({external_file(t, path) for t in tensors if is_external(t)})]
 

@@ -1,4 +1,4 @@
-"""Checking that a protobuf is a well-formed model within the limits.
+"""Checking that a protobuf is a well-formed model.
 
 onnx.checker refuses models that onnxruntime runs well, such as those with unsorted nodes or with
 outputs of no declared shape. So only its check of single nodes is used.
@@ -6,18 +6,15 @@ outputs of no declared shape. So only its check of single nodes is used.
 
 import contextlib
 import graphlib
-import math
 from collections import ChainMap, Counter
-from dataclasses import dataclass
 
 import onnx
 from onnx import helper, version_converter
 
 from onnxq.errors import InputError, brief
 from onnxq.graph import limits
-from onnxq.graph.inference import check_ranks
 from onnxq.graph.interface import fed_inputs, input_specs
-from onnxq.graph.program import Body, bodies_of, model_nodes, scopes
+from onnxq.graph.program import Body, bodies_of, model_nodes
 
 # What onnx's C++ code raises on a model that it cannot handle. They share no base class.
 ONNX_ERRORS = (
@@ -33,59 +30,6 @@ ONNX_ERRORS = (
 
 def malformed(cause: str) -> InputError:
     return InputError(f"The model is malformed: {cause.rstrip('.')}. Copy or export it again.")
-
-
-def check_extent(model: onnx.ModelProto) -> None:
-    """Refuse a model that is past the limits once its local functions are written out."""
-    functions = {(f.domain, f.name, f.overload): f for f in model.functions}
-    known: dict[tuple[str, str, str], _Extent] = {}
-
-    def measure(body: Body, depth: int) -> _Extent:
-        _Extent(nesting=depth).check()
-        total = _Extent(nodes=len(body.node))
-        total.check()
-        for node in body.node:
-            parts = [measure(inner, depth + 1) for inner in bodies_of(node)]
-            if (key := (node.domain, node.op_type, node.overload)) in functions:
-                if key not in known:
-                    known[key] = measure(functions[key], depth + 1)
-                    known[key].values += _values_inside(functions[key])
-                parts.append(known[key])
-            for part in parts:
-                total.include(part)
-        return total
-
-    measure(model.graph, 0)
-
-
-@dataclass
-class _Extent:
-    nodes: int = 0
-    nesting: int = 0
-    values: int = 0
-
-    def include(self, inner: "_Extent") -> None:
-        self.nodes += inner.nodes
-        self.nesting = max(self.nesting, inner.nesting + 1)
-        self.values += inner.values
-        self.check()
-
-    def check(self) -> None:
-        for count, limit, what in (
-            (self.nodes, limits.MAX_NODES, "nodes"),
-            (self.nesting, limits.MAX_NESTING, "levels of nested bodies and function calls"),
-            (self.values, limits.MAX_GROWN_VALUES, "values inside local functions"),
-        ):
-            if count > limit:
-                raise InputError(
-                    f"The model has more than the limit of {limit:,} {what}. "
-                    "Export it in smaller parts."
-                )
-
-
-def _values_inside(function: onnx.FunctionProto) -> int:
-    entries = [a for scope in scopes(function) for node in scope.node for a in node.attribute]
-    return sum(abs(math.prod(t.dims)) for a in entries for t in (a.t, *a.g.initializer) if t.dims)
 
 
 def check_and_sort(model: onnx.ModelProto) -> None:
@@ -107,7 +51,7 @@ def check_and_sort(model: onnx.ModelProto) -> None:
     for root in roots:
         _sort(root, ChainMap())
     with contextlib.suppress(*ONNX_ERRORS):  # whoever needs the types reports those
-        check_ranks(model)
+        limits.check_ranks(model)
 
 
 def _check_types(model: onnx.ModelProto) -> None:

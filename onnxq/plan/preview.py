@@ -8,10 +8,10 @@ import onnx_graphsurgeon as gs
 
 from onnxq.backends.onnx.reader import StoredLayer, read_layers
 from onnxq.calibrate.samples import float_shapes
-from onnxq.graph.interface import InputSpec, Shape, input_specs
+from onnxq.graph.interface import InputSpec, input_specs
 from onnxq.graph.layers import find_layers
 from onnxq.graph.load import load_graph
-from onnxq.graph.program import Program
+from onnxq.graph.program import Program, Shape
 from onnxq.graph.read import is_quantized
 from onnxq.place import float_ops, place
 from onnxq.place.arithmetic import macs

@@ -17,7 +17,7 @@ from onnxq.data.labels import IGNORED
 from onnxq.errors import InputError
 from onnxq.graph.interface import Array
 from onnxq.graph.layers import Layer, find_layers
-from onnxq.graph.output_kinds import OutputKind
+from onnxq.graph.outputs import OutputKind
 from onnxq.progress import track
 from onnxq.verify.fidelity import Classes
 

@@ -7,10 +7,10 @@ import onnx_graphsurgeon as gs
 
 from onnxq.errors import InputError
 from onnxq.graph.edit import Pass, all_nodes, constant, operand
+from onnxq.graph.interface import pin_inputs, pin_outputs
 from onnxq.graph.layers import Layer, find_layers, layers_of
 from onnxq.graph.load import load_graph
 from onnxq.graph.ops import op_of
-from onnxq.graph.pinning import pin_inputs, pin_outputs
 from onnxq.graph.program import Program
 from onnxq.graph.validate import malformed
 from onnxq.prepare import (

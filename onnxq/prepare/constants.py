@@ -26,11 +26,11 @@ from onnxq.graph.edit import (
     rewrite,
     variables,
 )
-from onnxq.graph.interface import Array, declared_shape
+from onnxq.graph.interface import Array
 from onnxq.graph.layers import all_layers_of
 from onnxq.graph.limits import MAX_GROWN_VALUES, check_tensor_size
 from onnxq.graph.ops import op_of
-from onnxq.graph.program import is_large
+from onnxq.graph.program import declared_shape, is_large
 from onnxq.graph.validate import ONNX_ERRORS
 from onnxq.runtime.session import RuntimeFailure, Session
 

@@ -71,7 +71,9 @@ def spell_gelu(
 
 
 @dataclass(frozen=True)
-class _Activation:
+class _Curve:
+    """An activation that has an op of its own."""
+
     op: str
     function: Callable[[Array], Array]
     made_of: set[str]  # any spelling has one of these
@@ -92,12 +94,12 @@ def _tanh_gelu(x: Array) -> Array:
 
 
 _KNOWN = [
-    _Activation("HardSwish", lambda x: x * _hard_sigmoid(x), {*_CLAMPS, "HardSigmoid"}, True),
-    _Activation("Gelu", _gelu, {"Erf"}, True),
-    _Activation("Gelu", _tanh_gelu, {"Tanh"}, True, {"approximate": "tanh"}),
-    _Activation("HardSigmoid", _hard_sigmoid, _CLAMPS, attrs={"alpha": 1 / 6}),
-    _Activation("HardSigmoid", partial(_hard_sigmoid, alpha=0.2), _CLAMPS, attrs={"alpha": 0.2}),
-    _Activation("Sigmoid", lambda x: (1 + np.tanh(x / 2)) / 2, {"Exp"}),
+    _Curve("HardSwish", lambda x: x * _hard_sigmoid(x), {*_CLAMPS, "HardSigmoid"}, True),
+    _Curve("Gelu", _gelu, {"Erf"}, True),
+    _Curve("Gelu", _tanh_gelu, {"Tanh"}, True, {"approximate": "tanh"}),
+    _Curve("HardSigmoid", _hard_sigmoid, _CLAMPS, attrs={"alpha": 1 / 6}),
+    _Curve("HardSigmoid", partial(_hard_sigmoid, alpha=0.2), _CLAMPS, attrs={"alpha": 0.2}),
+    _Curve("Sigmoid", lambda x: (1 + np.tanh(x / 2)) / 2, {"Exp"}),
 ]
 
 
@@ -139,7 +141,7 @@ def _fuse_activation(editor: Editor, region: Region) -> bool | None:
     return None
 
 
-def _has_form(region: Region, known: _Activation) -> bool:
+def _has_form(region: Region, known: _Curve) -> bool:
     """A quick look that spares most regions a run."""
     joins = any(len(variables(node.inputs)) > 1 for node in region.nodes)
     if not known.gated:
@@ -147,7 +149,7 @@ def _has_form(region: Region, known: _Activation) -> bool:
     return joins and len(region.nodes) <= 14 and affine_of(region.nodes[-1]) is None
 
 
-def _match(known: _Activation, values: Array) -> tuple[float, float] | None:
+def _match(known: _Curve, values: Array) -> tuple[float, float] | None:
     """The factor and offset that turn the activation into these values."""
     points = _POINTS.astype(np.float64)
     expected, factor, offset = known.function(points), 1.0, 0.0
@@ -160,7 +162,7 @@ def _match(known: _Activation, values: Array) -> tuple[float, float] | None:
 
 
 def _write_activation(
-    editor: Editor, region: Region, known: _Activation, factor: float, offset: float
+    editor: Editor, region: Region, known: _Curve, factor: float, offset: float
 ) -> bool:
     scales = abs(factor - 1) > 5e-7
     spelled = known.op == "Gelu" and editor.opset < _GELU_OPSET

@@ -24,9 +24,9 @@ from onnxq.graph.edit import (
     rewrite,
     variables,
 )
-from onnxq.graph.interface import Shape
 from onnxq.graph.layers import layers_of
 from onnxq.graph.ops import op_of
+from onnxq.graph.program import Shape
 from onnxq.prepare.regions import tied_group
 
 

@@ -1,7 +1,8 @@
 """Filling in each tensor's type and shape, from the model's inputs alone."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from typing import Any
 
 import numpy as np
 import onnx
@@ -10,10 +11,9 @@ import onnx_graphsurgeon as gs
 from onnxq.errors import InputError, brief
 from onnxq.graph.builder import Builder, as_program, tensor_info
 from onnxq.graph.edit import all_nodes, bodies, constant, rank, variables
-from onnxq.graph.inference import inferred, sizes_are_doubtful
-from onnxq.graph.interface import Shape, declared_dtype, declared_shape
-from onnxq.graph.limits import check_rank, check_tensor_size
-from onnxq.graph.program import model_graphs, model_nodes
+from onnxq.graph.interface import Array
+from onnxq.graph.limits import check_rank, check_tensor_size, inferred
+from onnxq.graph.program import Shape, declared_dtype, declared_shape, model_graphs, model_nodes
 from onnxq.graph.validate import ONNX_ERRORS
 from onnxq.runtime.session import RuntimeFailure, Session
 
@@ -44,6 +44,30 @@ def infer_shapes(graph: gs.Graph) -> None:
                 return
             corrected[output.name] = _stand_in(output, shape)
             _infer(graph, corrected)
+
+
+def sizes_are_doubtful(op: str, attrs: Mapping[str, Any], given: Sequence[Array | None]) -> bool:
+    """Whether onnxruntime may give the result other sizes than inference does.
+
+    `given` has the values of the node's inputs, where they are known.
+    """
+    same = str(attrs.get("auto_pad")).startswith("SAME")
+    known = {index: values for index, values in enumerate(given) if values is not None}
+    match op:
+        case "AveragePool" | "LpPool" | "MaxPool":
+            return bool(attrs.get("ceil_mode")) or (same and "dilations" in attrs)
+        case "ConvTranspose":
+            return "output_shape" in attrs or (same and "output_padding" in attrs)
+        case "Resize":  # one multiplies in float32, and the other in float64
+            inexact = 2 in known and known[2].dtype.kind == "f" and np.any(known[2] % 2**-6)
+            return bool(inexact) or attrs.get("keep_aspect_ratio_policy", "stretch") != "stretch"
+        case "Range":
+            return 0 in known and known[0].dtype.kind == "f"
+        case "Slice":  # going backwards, onnxruntime takes the largest integer for "to the start"
+            steps, ends = (known.get(index, np.zeros(0, np.int64)) for index in (4, 2))
+            whole = steps.dtype.kind == ends.dtype.kind == "i"
+            return whole and bool((steps < 0).any() and (ends >= 2**31 - 1).any())
+    return False
 
 
 def _stand_in(tensor: gs.Tensor, shape: Shape | None) -> onnx.ValueInfoProto:

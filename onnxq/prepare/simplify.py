@@ -16,8 +16,9 @@ from onnxq.graph.edit import (
     rank,
     variables,
 )
-from onnxq.graph.interface import Array, Shape
+from onnxq.graph.interface import Array
 from onnxq.graph.ops import op_of
+from onnxq.graph.program import Shape
 from onnxq.prepare.layout import keeps_order
 
 _TO_THE_END = 10**9  # the least that exporters write for "up to the end"

@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from onnxq.data import parts as axes
-from onnxq.graph.interface import Shape
+from onnxq.graph.program import Shape
 from onnxq.numerics.qparams import as_fixed_point
 from onnxq.plan.preview import FloatLayer, Input, Preview, QuantizedLayer
 from onnxq.report.document import (

@@ -13,8 +13,13 @@ from onnxq.data.labels import IGNORED, LabelTally
 from onnxq.errors import InputError, LabelError
 from onnxq.graph.builder import Builder, as_program, tensor_info
 from onnxq.graph.interface import Array
-from onnxq.graph.output_kinds import LEAST_PROBABILITY, OutputKind, OutputSpec, output_kind
-from onnxq.graph.outputs import pinned_tensors
+from onnxq.graph.outputs import (
+    LEAST_PROBABILITY,
+    OutputKind,
+    OutputSpec,
+    output_kind,
+    pinned_tensors,
+)
 from onnxq.job import Job
 from onnxq.numerics.channels import ChannelMoments
 from onnxq.runtime.session import Session

@@ -10,8 +10,8 @@ from onnxq.calibrate import Calibration, open_samples
 from onnxq.calibrate.samples import Samples, choose_batch_size, example_feed, float_shapes
 from onnxq.calibrate.specs import check_kinds
 from onnxq.errors import InputError
+from onnxq.graph.interface import pin_inputs, pin_outputs
 from onnxq.graph.layers import find_layers
-from onnxq.graph.pinning import pin_inputs, pin_outputs
 from onnxq.graph.program import Program
 from onnxq.graph.read import ModelSource, read_model
 from onnxq.job import Job

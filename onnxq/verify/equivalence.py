@@ -12,7 +12,7 @@ from onnxq.data import Dataset
 from onnxq.errors import InputError
 from onnxq.graph.builder import as_program
 from onnxq.graph.interface import Array, Feed
-from onnxq.graph.output_kinds import OutputSpec
+from onnxq.graph.outputs import OutputSpec
 from onnxq.graph.program import Program
 from onnxq.prepare import load_standard, run_passes
 from onnxq.runtime.session import RuntimeFailure, Session

@@ -11,7 +11,7 @@ from onnxq.data import Batch, Dataset
 from onnxq.data.labels import IGNORED, LabelTally
 from onnxq.errors import LabelError
 from onnxq.graph.interface import Array
-from onnxq.graph.output_kinds import OutputKind, OutputSpec, output_kind
+from onnxq.graph.outputs import OutputKind, OutputSpec, output_kind
 from onnxq.verify.metrics import (
     METRICS,
     Compared,

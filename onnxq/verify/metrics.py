@@ -15,7 +15,7 @@ import numpy as np
 from onnxq.data.labels import IGNORED
 from onnxq.errors import InputError, brief
 from onnxq.graph.interface import Array
-from onnxq.graph.output_kinds import OutputSpec
+from onnxq.graph.outputs import OutputSpec
 from onnxq.verify.output_error import OutputError, kl_divergence
 
 Outputs = dict[str, Array]

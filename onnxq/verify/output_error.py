@@ -7,7 +7,7 @@ import numpy as np
 from scipy.special import log_softmax
 
 from onnxq.graph.interface import Array
-from onnxq.graph.output_kinds import LEAST_PROBABILITY, MASKED_LOGIT, OutputKind, OutputSpec
+from onnxq.graph.outputs import LEAST_PROBABILITY, MASKED_LOGIT, OutputKind, OutputSpec
 from onnxq.numerics.channels import ChannelMoments
 
 AIM_DB = 20.0

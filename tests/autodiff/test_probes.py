@@ -5,7 +5,7 @@ from scipy.special import log_softmax, softmax
 
 from onnxq.autodiff.probes import cross_entropy_gradient, fisher_probe, mse_gradient
 from onnxq.errors import InputError
-from onnxq.graph.output_kinds import OutputKind
+from onnxq.graph.outputs import OutputKind
 from tests.support import normal
 
 LOGITS = normal(3, 4, std=2)

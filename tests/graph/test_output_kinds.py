@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 from scipy.special import log_softmax, softmax
 
-from onnxq.graph.output_kinds import OutputKind, output_kind
+from onnxq.graph.outputs import OutputKind, output_kind
 from tests.support import normal
 
 LOGITS = normal(3, 4, std=2)

@@ -1,7 +1,7 @@
 import pytest
 
 import onnxq
-from onnxq.graph.interface import declared_shape
+from onnxq.graph.program import declared_shape
 from tests.support import normal, op_types, run, sqnr, text_model
 
 SOURCE = text_model(

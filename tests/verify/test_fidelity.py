@@ -7,7 +7,7 @@ from scipy.stats import entropy
 
 from onnxq.data import Batch, Dataset
 from onnxq.errors import InputError
-from onnxq.graph.output_kinds import OutputSpec
+from onnxq.graph.outputs import OutputSpec
 from onnxq.verify.fidelity import Classes, as_array, fidelity_of, real_rows, with_classes
 from onnxq.verify.metrics import Compared
 from tests.support import normal, sqnr
