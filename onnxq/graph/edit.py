@@ -137,6 +137,17 @@ def downstream(
     return found
 
 
+def nodes_after(node: gs.Node) -> Iterator[gs.Node]:
+    """The nodes that depend on the values of its results, nearest first."""
+    found, seen = [node], {id(node)}
+    for earlier in found:
+        for reader in (n for tensor in earlier.outputs for n in value_readers(tensor)):
+            if id(reader) not in seen:
+                seen.add(id(reader))
+                found.append(reader)
+                yield reader
+
+
 def upstream(
     graph: gs.Graph,
     ends: Iterable[str],

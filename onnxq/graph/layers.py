@@ -4,6 +4,7 @@ Rounding adds noise of about 1% of a row's size. To learned weights that is litt
 mesh, a list of anchors or a table of sines it is an error, which an output's SQNR may not show.
 """
 
+import itertools
 import math
 import weakref
 from dataclasses import dataclass
@@ -11,7 +12,7 @@ from dataclasses import dataclass
 import numpy as np
 import onnx_graphsurgeon as gs
 
-from onnxq.graph.edit import all_graphs, constant, operand, readers
+from onnxq.graph.edit import all_graphs, constant, nodes_after, operand, readers
 from onnxq.graph.interface import Array
 from onnxq.graph.ops import Kernel, op_of
 
@@ -322,7 +323,20 @@ def is_weight_operand(node: gs.Node, slot: int) -> bool:
         return False
     if not is_bulky(values, flat_too=op.kernel is Kernel.MOVES):
         return False
+    if _is_added_to_output(node):  # such a map may dwarf the part that depends on the input
+        return False
     return profile(values).finite if slot in op.weighted else profile(values).learned
+
+
+def _is_added_to_output(node: gs.Node) -> bool:
+    """Whether its operand goes into a sum, and no later op averages the rounding errors away."""
+    added = False
+    for later in itertools.chain([node], nodes_after(node)):
+        op = op_of(later)
+        if not (op.elementwise or op.copies or op.softmax or op.kernel is not Kernel.FLOAT):
+            return False
+        added |= later.op in ("Add", "Sub", "Sum")
+    return added
 
 
 def find_layers(graph: gs.Graph) -> dict[str, Layer]:

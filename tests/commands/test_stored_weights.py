@@ -316,3 +316,17 @@ def test_a_float64_model_keeps_its_offsets_in_float64():
     assert sqnr(expected, got) > 30
     assert (result.integer_kernels, kernels(result.model)["Cast"]) == (2, 2)
     assert wide_share(result.model, model) < 0.1
+
+
+@pytest.mark.parametrize(
+    "ending",
+    ["y = Add(m, k)", "a = Sub(k, m) y = Tanh(a)", "s = Shape(m) e = Reshape(k, s) y = Add(m, e)"],
+)
+def test_a_map_that_goes_into_an_output_stays_exact(ending):
+    field = normal(1, 16, 64, std=60)
+    model = text_model(
+        f"g (float[1,T,C] x) => (float[1,T,64] y) {{ m = MatMul(x, w) {ending} }}",
+        k=field,
+        w=weight(64, 64),
+    )
+    assert field.tobytes() in convert(model, noise(1, 16, 64))[0].model.SerializeToString()
