@@ -11,7 +11,7 @@ import onnx_graphsurgeon as gs
 from scipy.special import logsumexp
 
 from onnxq.graph.builder import Builder
-from onnxq.graph.edit import downstream, nodes_inside, producer, readers, variables
+from onnxq.graph.edit import downstream, nodes_after, nodes_inside, producer, readers, variables
 from onnxq.graph.interface import Array, Shapes
 from onnxq.graph.layers import Layer, all_layers_of, layers_of
 from onnxq.graph.ops import Kernel, op_of
@@ -39,7 +39,8 @@ def pinned_tensors(graph: gs.Graph) -> list[gs.Tensor]:
     Both models are given the float model's. Otherwise a box in another place, or other noise,
     would look like an error.
     """
-    read = (node for node in _deciders(graph) if any(tensor.outputs for tensor in node.outputs))
+    floats = {t.name for t in graph.outputs if getattr(t.dtype, "kind", "") == "f"}
+    read = (n for n in _deciders(graph) if any(t.outputs or t.name in floats for t in n.outputs))
     return [tensor for node in read for tensor in variables(node.outputs)]
 
 
@@ -65,16 +66,22 @@ def _deciders(graph: gs.Graph) -> Iterator[gs.Node]:
 
 
 def _chooses(node: gs.Node) -> bool:
-    if node.op != "Cast":
-        return op_of(node).chooses
+    if (op := op_of(node)).chooses or not op.discrete:
+        return op.chooses
     before, after = (getattr(t.dtype, "kind", "f") for t in (node.inputs[0], node.outputs[0]))
-    return before not in "iu" and after in "iu"
+    if op.copies:
+        return before not in "iu" and after in "iu"
+    # A threshold on the model's scores. Before a layer, it is only part of an activation.
+    return before == "f" and not any(map(_has_layer, nodes_after(node)))
+
+
+def _has_layer(node: gs.Node) -> bool:
+    return any(map(all_layers_of, [node, *nodes_inside(node)]))
 
 
 def _after_layers(graph: gs.Graph, stops: set[str]) -> set[str]:
     """The tensors whose values depend on a layer, other than through the nodes in `stops`."""
-    nodes = (node for node in graph.nodes if node.name not in stops)
-    layers = (node for node in nodes if any(map(all_layers_of, [node, *nodes_inside(node)])))
+    layers = (node for node in graph.nodes if node.name not in stops and _has_layer(node))
     return downstream(graph, (t for node in layers for t in variables(node.outputs)), stops)
 
 

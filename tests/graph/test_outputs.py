@@ -3,7 +3,11 @@ import pytest
 from scipy.special import log_softmax, softmax
 
 from onnxq.graph.outputs import OutputKind, output_kind
-from tests.support import normal
+from onnxq.graph.outputs import pinned_tensors
+from onnxq.graph.read import read_model
+from onnxq.prepare import prepare
+from tests.support import normal, text_model
+from tests.written import convert, noise, weight, wide_share
 
 LOGITS = normal(3, 4, std=2)
 P = softmax(LOGITS, axis=1)
@@ -41,3 +45,29 @@ def test_one_odd_row_does_not_decide():
 
 def test_the_number_of_classes_is_fixed():
     assert output_kind(normal(4, 4), normal(3, 3)) is OutputKind.OTHER
+
+
+def scored(ending):
+    text = f"g (float[N,64] x) => (float[N,64] y) {{ p = MatMul(x, w) {ending} }}"
+    return text_model(text, w=weight(64, 64), v=weight(64, 64, seed=1), zero=0.0)
+
+
+@pytest.mark.parametrize(
+    "ending",
+    [
+        "y = Sign(p)",
+        "y = Round(p)",
+        "g = Greater(p, zero) y = Cast <to = 1> (g)",
+        "s = Sigmoid(p) g = Less(p, zero) y = Where(g, zero, s)",
+    ],
+)
+def test_a_thresholded_output_is_judged_by_the_scores_behind_it(ending):
+    model = scored(ending)
+    result, _ = convert(model, noise(8, 64))
+    assert 30 < result.weakest_part.sqnr_db < 60
+    assert wide_share(result.model, model) < 0.1
+
+
+def test_a_comparison_inside_an_activation_is_no_choice():
+    model = scored("g = Greater(p, zero) h = Where(g, p, zero) y = MatMul(h, v)")
+    assert not pinned_tensors(prepare(read_model(model)))
