@@ -12,6 +12,7 @@ import onnx_graphsurgeon as gs
 from onnxq.graph.edit import Editor, operand
 from onnxq.graph.interface import Array, fixed_sizes
 from onnxq.graph.layers import Layer
+from onnxq.graph.program import is_large
 from onnxq.graph.windows import Window, layer_windows
 from onnxq.lower.lowering import Lowering
 
@@ -35,9 +36,10 @@ def _spatial_sizes(tensor: gs.Tensor) -> Array | None:
 
 
 def weight_growth(layer: Layer) -> float:
-    """By how many times the rewrite multiplies the weights, in padding them with zeros."""
+    """By how many times the rewrite multiplies the weights: it pads them, and copies shared ones."""
     windows = layer_windows(layer, layer.weight.shape[2:])
-    return math.prod(_taps(windows) * [w.stride for w in windows]) / layer.taps
+    padded = math.prod(_taps(windows) * [w.stride for w in windows]) / layer.taps
+    return padded + (layer.shared and is_large(layer.weight))
 
 
 def _taps(windows: list[Window]) -> Array:

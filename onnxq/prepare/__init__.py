@@ -44,6 +44,7 @@ PASSES: list[tuple[int, list[Pass]]] = [
         unfuse.unfuse_layers,
         unfuse.unfuse_transformers,
         products.einsums_as_matmuls,
+        products.move_factors_after_matmuls,
     ]),
     # Recognize ops, before any of their constants is folded into a layer.
     (1, [

@@ -27,7 +27,7 @@ from onnxq.graph.edit import (
     variables,
 )
 from onnxq.graph.interface import Array
-from onnxq.graph.layers import all_layers_of
+from onnxq.graph.layers import all_layers_of, is_weight_operand, layers_of
 from onnxq.graph.limits import MAX_GROWN_VALUES, check_tensor_size
 from onnxq.graph.ops import op_of
 from onnxq.graph.program import declared_shape, is_large
@@ -43,13 +43,15 @@ def fold_constants(graph: gs.Graph) -> bool:
     """Replace nodes by their results, unless that would make the file larger."""
     # A few steps on every weight fit in this, and endless copies of one do not.
     allowance = 8 * sum(tensor.values.size for tensor in all_constants(graph)) + 2**22
+    running = (node for node in all_nodes(graph) if variables(node.inputs))
+    weights = [layer.weight for node in running for layer in layers_of(node)]
 
     def fold(editor: Editor, node: gs.Node) -> bool:
         nonlocal allowance
         if node.op == "Identity" and editor.is_output(node.outputs[0]):
             return False
         results = _known_sizes(node) or _evaluate(graph, node, allowance)
-        if results is None:
+        if results is None or _copies_a_weight(node, results, weights):
             return False
         if not _is_view(node):
             allowance -= sum(values.size for values in results)
@@ -61,6 +63,16 @@ def fold_constants(graph: gs.Graph) -> bool:
         return True
 
     return rewrite(graph, fold)
+
+
+def _copies_a_weight(node: gs.Node, results: list[Array], weights: list[Array]) -> bool:
+    """Whether the results would repeat much of a weight that a layer keeps in the file anyway."""
+    return not _is_view(node) and any(
+        4 * sum(values.size for values in results) >= tensor.values.size
+        and any(np.may_share_memory(tensor.values, weight) for weight in weights)
+        for slot, tensor in enumerate(node.inputs)
+        if tensor.dtype == np.float32 and is_weight_operand(node, slot)
+    )
 
 
 def _known_sizes(node: gs.Node) -> list[Array] | None:

@@ -7,13 +7,29 @@ import string
 import numpy as np
 import onnx_graphsurgeon as gs
 
-from onnxq.graph.edit import Editor, constant, node_pass, operand, rank
+from onnxq.graph.edit import Editor, constant, node_pass, operand, producer, rank, variables
 from onnxq.graph.interface import Array
 from onnxq.graph.layers import Layer, layers_of
 
 _MOST_REPEATED = 4096  # values, in a weight that is broadcast
 _TERM = r"([a-zA-Z]*\.?[a-zA-Z]*)"
 _EQUATION = re.compile(rf"{_TERM},{_TERM}(?:->{_TERM})?")
+
+
+@node_pass("MatMul")
+def move_factors_after_matmuls(editor: Editor, node: gs.Node) -> bool:
+    """x × (W × k) = (x × W) × k, where W is shared and so k was not folded into it."""
+    scaler = producer(node.inputs[1])
+    if scaler is None or scaler.op not in ("Mul", "Div") or variables(scaler.inputs):
+        return False
+    weight, factor = scaler.inputs
+    if scaler.op == "Mul" and not weight.shape:
+        weight, factor = factor, weight
+    if factor.shape:
+        return False
+    node.inputs[1] = weight
+    editor.follow(node, scaler.op, factor)
+    return True
 
 
 @node_pass("MatMul")

@@ -330,3 +330,30 @@ def test_a_map_that_goes_into_an_output_stays_exact(ending):
         w=weight(64, 64),
     )
     assert field.tobytes() in convert(model, noise(1, 16, 64))[0].model.SerializeToString()
+
+
+TIED = {
+    "split": "a, b = Split <axis = 1> (w) p = MatMul(x, a) q = MatMul(x, b) "
+    "r = Concat <axis = 2> (q, p) z = MatMul(x, w) y = Add(r, z)",
+    "sliced": "a = Slice(w, zero, most) h = Slice(x, zero, most, last) "
+    "p = MatMul(h, a) y = MatMul(p, w)",
+    "scaled": "h = MatMul(x, w) t = Transpose(w) s = Mul(third, t) y = MatMul(h, s)",
+}
+
+
+@pytest.mark.parametrize("kind", TIED)
+def test_a_part_or_a_multiple_of_a_layers_weight_is_not_stored_again(kind):
+    bounds = {"zero": np.int64([0]), "most": np.int64([48]), "last": np.int64([2])}
+    model = dense(TIED[kind], w=weight(64, 64), third=0.3, **bounds)
+    result, db = convert(model, noise(2, 16, 64))
+    assert large_tensors(result.model, 1024) == [4096] and db > 30
+
+
+def test_a_kernel_that_a_conv_and_its_transpose_share_is_stored_once():
+    model = text_model(
+        """g (float[N,32,10,10] x) => (float[N,32,10,10] y) { a = Conv <strides = [2, 2]> (x, w)
+            r = Relu(a) y = ConvTranspose <strides = [2, 2]> (r, w) }""",
+        w=weight(64, 32, 4, 4),
+    )
+    result, db = convert(model, noise(2, 32, 10, 10))
+    assert large_tensors(result.model, 4096) == [32768] and db > 30

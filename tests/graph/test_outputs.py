@@ -2,8 +2,7 @@ import numpy as np
 import pytest
 from scipy.special import log_softmax, softmax
 
-from onnxq.graph.outputs import OutputKind, output_kind
-from onnxq.graph.outputs import pinned_tensors
+from onnxq.graph.outputs import OutputKind, output_kind, pinned_tensors
 from onnxq.graph.read import read_model
 from onnxq.prepare import prepare
 from tests.support import normal, text_model
