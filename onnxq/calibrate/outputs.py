@@ -10,8 +10,7 @@ from onnxq.autodiff.probes import fisher_probe
 from onnxq.calibrate.samples import Samples
 from onnxq.graph.builder import Builder
 from onnxq.graph.interface import Array
-from onnxq.graph.outputs import OutputKind, OutputSpec
-from onnxq.graph.outputs import mark_parts
+from onnxq.graph.outputs import OutputKind, OutputSpec, mark_parts
 from onnxq.numerics.channels import ChannelMoments
 from onnxq.runtime.session import Session
 

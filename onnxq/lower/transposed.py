@@ -36,7 +36,7 @@ def _spatial_sizes(tensor: gs.Tensor) -> Array | None:
 
 
 def weight_growth(layer: Layer) -> float:
-    """By how many times the rewrite multiplies the weights: it pads them, and copies shared ones."""
+    """By what factor the rewrite grows the weights: it pads them, and copies shared ones."""
     windows = layer_windows(layer, layer.weight.shape[2:])
     padded = math.prod(_taps(windows) * [w.stride for w in windows]) / layer.taps
     return padded + (layer.shared and is_large(layer.weight))

@@ -5,6 +5,7 @@ from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from typing import Literal
 
+import numpy as np
 import onnx_graphsurgeon as gs
 
 from onnxq.backends.onnx.weights import UNPACK_BYTES
@@ -97,4 +98,9 @@ def stored_average_bits(graph: gs.Graph, plan: Plan) -> float:
         and (node.name, slot) not in planned
         and tensor.name not in counted
     }
-    return average_bits(layers, plan, others.values())
+    # Some ops, such as LinearRegressor, hold their weights in attributes.
+    held = (getattr(v, "values", v) for node in all_nodes(graph) for v in node.attrs.values())
+    arrays = (np.asarray(v) for v in held if isinstance(v, np.ndarray | list))
+    floats = (v.astype(np.float32) for v in arrays if v.dtype.kind == "f")
+    listed = [values for values in floats if is_bulky(values, flat_too=True)]
+    return average_bits(layers, plan, [*others.values(), *listed])

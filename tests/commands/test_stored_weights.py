@@ -357,3 +357,14 @@ def test_a_kernel_that_a_conv_and_its_transpose_share_is_stored_once():
     )
     result, db = convert(model, noise(2, 32, 10, 10))
     assert large_tensors(result.model, 4096) == [32768] and db > 30
+
+
+def test_weights_in_an_attribute_are_counted():
+    listed = ", ".join(f"{value:.3f}" for value in normal(4096))
+    model = text_model(
+        f"""<ir_version: 8, opset_import: ["": 17, "ai.onnx.ml": 3]>
+        g (float[N,64] x) => (float[N,64] y) {{ m = MatMul(x, w)
+            y = ai.onnx.ml.LinearRegressor <coefficients = [{listed}], targets = 64> (m) }}""",
+        w=weight(64, 64),
+    )
+    assert convert(model, noise(8, 64))[0].average_bits == (8 + 32) / 2
