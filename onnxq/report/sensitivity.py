@@ -1,50 +1,25 @@
 """The result of `sensitivity`."""
 
-from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
 
-from onnxq.graph.interface import Array
-from onnxq.plan.sensitivity import Granularity, Loss, Reduction
+from onnxq.plan.ranking import LayerSensitivity, Ranking, bits_text
 from onnxq.plan.threshold import DEFAULT_BITS, Change
 from onnxq.report.charts import Point, decade_chart
 from onnxq.report.document import Document, Result, Section, Table, Verdict, attributes
 from onnxq.report.layers import bits_section
 from onnxq.report.quantize import no_gradient_lines
-from onnxq.spec.plan import Plan, WeightBits, mean_bits, widths_used
+from onnxq.spec.plan import Plan, mean_bits
 
 _MARKED, _LISTED_CHANNELS = 3, 16
 
 
-@dataclass(frozen=True)
-class LayerSensitivity:
-    name: str
-    op: str
-    weights: int
-    value: float  # the mean over its weights
-    largest: float  # of its entries: the layer itself, its channels or its weights
-    largest_at: tuple[int, ...]  # that entry's index
-    no_gradient: str | None  # the op with no rule, where the value is from measured forward error
-    above: float | None = None  # percent of its entries that are at or above the threshold
-    bits: str | None = None  # in the plan
-
-
-@dataclass(frozen=True)
-class Sensitivity(Result):
-    loss: Loss
-    reduce: Reduction
-    per: Granularity
-    samples: int
-    layers: tuple[LayerSensitivity, ...]  # the most sensitive first
-    values: Mapping[str, Array]  # by layer: a scalar, one per channel, or in the weight's shape
-    saved: Path | None
-    threshold: float | None = None  # as a value, also where it was given as a percentile
-    plan: Plan | None = None
-    output: Path | None = None
-    changes: tuple[Change, ...] | None = None  # to the plan that was started from
-    left_alone: tuple[str, ...] = ()  # layers that would mix more precisions than a plan can hold
+@dataclass(frozen=True, kw_only=True)
+class Sensitivity(Ranking, Result):
+    saved: Path | None  # the file of the values
+    output: Path | None  # and that of the plan
 
     def entries(self) -> dict[str, object]:
         return {
@@ -125,12 +100,6 @@ class Sensitivity(Result):
             entries += ": " + ", ".join(map(str, changed))
         before, after = bits_text(change.before), bits_text(change.after)
         return change.layer, before, after, "the layer" if self.per == "layer" else entries
-
-
-def bits_text(bits: WeightBits | None) -> str:
-    if len(widths := sorted(widths_used(bits))) > 1:
-        return f"{'/'.join(map(str, widths))} (mean {mean_bits(bits):.2f})"
-    return str(widths[0] if widths else bits or DEFAULT_BITS)
 
 
 def _planned_bits(plan: Plan, name: str) -> float:

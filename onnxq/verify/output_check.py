@@ -28,15 +28,15 @@ class OutputCheck:
                     "are prepared as the model takes them."
                 )
 
-    def examine(self, quantization: QuantizedModel) -> PartError:
-        return worst(self.parts(quantization))
+    def examine(self, model: QuantizedModel) -> PartError:
+        return worst(self.parts(model))
 
-    def parts(self, quantization: QuantizedModel) -> list[PartError]:
+    def parts(self, model: QuantizedModel) -> list[PartError]:
         if not self._reference:
             return []
         announce("Checking the outputs")
-        model = emit(quantization, self._scheme)
-        session = Session(model.finish(self.samples.declared, list(self._reference)))
+        builder = emit(model, self._scheme)
+        session = Session(builder.finish(self.samples.declared, list(self._reference)))
         errors = {
             name: OutputError(name, spec, "output" if name in self._returned else "tensor")
             for name, spec in self.samples.specs.items()

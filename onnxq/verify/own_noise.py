@@ -1,8 +1,8 @@
 """Telling each layer's own error from the error that it is handed.
 
 The float model is run one layer at a time, and after each layer it goes on from the quantized
-model's result. What then differs at a layer comes from the grids that it reads, its weights, its
-bias and its output grid.
+model's result. What then differs at a layer comes from quantizing its inputs, its weights, its
+bias and its output.
 
 A tool may scale a layer's channels and undo that in the next layer's weights. So a factor per
 channel is fitted and taken out, unless the next layer shows that it expects none.
@@ -20,10 +20,10 @@ import onnx_graphsurgeon as gs
 from onnxq.calibrate.samples import declare
 from onnxq.data import Dataset
 from onnxq.graph.builder import Builder, value_info
-from onnxq.graph.edit import readers, reads, variables
+from onnxq.graph.edit import reads, variables
 from onnxq.graph.interface import Array, Feed
 from onnxq.graph.layers import Layer
-from onnxq.graph.ops import op_of
+from onnxq.prepare.regions import elementwise_region, region_function
 from onnxq.progress import announce
 from onnxq.runtime.session import Session
 from onnxq.verify.output_error import Noise
@@ -32,6 +32,9 @@ from onnxq.verify.taps import Taps, in_float_shape
 _TINY = 1e-30
 # A wrong bias must not pass for a factor, but a channel that hardly varies has only its mean.
 _MEAN_WEIGHT = 0.01
+_CLEARLY_LESS = 0.3
+
+Swap = Callable[[Layer, Array], Array]
 
 
 class Likeness:
@@ -55,7 +58,7 @@ class Likeness:
 
     @property
     def factors(self) -> Array:
-        """What gives `got` the spread of `expected`. Least squares would shrink a noisy channel."""
+        """What makes `got` vary as `expected` does. Least squares would shrink a noisy channel."""
         count, totals, squares = self._sums[0], self._sums[1:3], self._sums[3:5]
         expected, got = squares - (1 - _MEAN_WEIGHT) * totals**2 / np.maximum(count, 1)
         ratios = np.where(got > 0, expected / np.maximum(got, _TINY), 1)
@@ -69,10 +72,7 @@ class Likeness:
         return float(count @ (1 - cosines) / max(count.sum(), 1))
 
 
-Swap = Callable[[Layer, Array], Array]
-
-
-class _Stretch:
+class _Segment:
     """Some of the graph's nodes. They are loaded when their inputs' types are first seen."""
 
     def __init__(self, root: Builder, nodes: Sequence[gs.Node], outputs: list[str]) -> None:
@@ -95,7 +95,9 @@ class _Stretch:
         return self._session.run(values)
 
 
-class Stepper:
+class _LayerRunner:
+    """Takes one batch through all layers, where a Stream takes all batches through one."""
+
     def __init__(self, graph: gs.Graph, layers: Sequence[Layer]) -> None:
         root, ends = Builder.beside(graph), {layer.node.name: layer for layer in layers}
         self._returned = {tensor.name for tensor in graph.outputs}
@@ -106,23 +108,24 @@ class Stepper:
         self._last_read = {
             tensor.name: index for index, run in enumerate(runs) for n in run for tensor in reads(n)
         }
-        self._steps: list[tuple[_Stretch, Layer | None]] = []
+        self._segments: list[tuple[_Segment, Layer | None]] = []
         for index, run in enumerate(runs):
             layer = ends.get(run[-1].name) if run else None
             made = (tensor for node in run for tensor in variables(node.outputs))
-            kept = [t.name for t in made if self._lives(t.name, index) or t is _result(layer)]
-            self._steps.append((_Stretch(root, run, kept), layer))
+            result = layer.output if layer else None
+            kept = [t.name for t in made if self._lives(t.name, index) or t is result]
+            self._segments.append((_Segment(root, run, kept), layer))
         self._activations = {
-            layer.name: _Stretch(root, nodes, [nodes[-1].outputs[0].name])
+            layer.name: region_function(graph, region)
             for layer in layers
-            if (nodes := _activation(layer.output, self._returned))
+            if (region := elementwise_region(layer.output, self._returned, any_constants=True))
         }
 
     def run(self, feed: Feed, swap: Swap) -> Feed:
         """The graph's outputs, with what `swap` returns in place of each layer's result."""
         values: dict[str, Any] = dict(feed)
-        for index, (stretch, layer) in enumerate(self._steps):
-            values |= stretch.run(values)
+        for index, (segment, layer) in enumerate(self._segments):
+            values |= segment.run(values)
             if layer:
                 values[layer.output.name] = swap(layer, values[layer.output.name])
             values = {name: value for name, value in values.items() if self._lives(name, index)}
@@ -130,45 +133,17 @@ class Stepper:
 
     def activated(self, layer: Layer, result: Array) -> Array:
         """The result after the layer's activation, if it has one."""
-        if (stretch := self._activations.get(layer.name)) is None:
-            return result
-        (values,) = stretch.run({layer.output.name: result}).values()
-        return values
+        return self._activations.get(layer.name, np.asarray)(result)
 
     def _lives(self, name: str, after: int) -> bool:
         return name in self._returned or self._last_read.get(name, -1) > after
-
-
-def _result(layer: Layer | None) -> gs.Tensor | None:
-    return layer.output if layer else None
-
-
-def _activation(source: gs.Tensor, returned: set[str]) -> list[gs.Node]:
-    """The element-wise nodes that need only `source`, if all that is read of it comes from them."""
-    inside, nodes = {source.name: source}, dict[str, gs.Node]()
-    waiting = readers(source)
-    for node in waiting:
-        alone = all(tensor.name in inside for tensor in variables(node.inputs))
-        if op_of(node).elementwise and alone and node.name not in nodes:
-            nodes[node.name], inside[node.outputs[0].name] = node, node.outputs[0]
-            waiting += readers(node.outputs[0])
-    exits = [
-        name
-        for name, tensor in inside.items()
-        if name in returned
-        or any(n.name not in nodes and not op_of(n).shape_only for n in readers(tensor))
-    ]
-    return list(nodes.values()) if exits == list(inside)[-1:] else []
-
-
-_CLEARLY_LESS = 0.3
 
 
 def noise_by_layer(
     graph: gs.Graph, layers: list[Layer], taps: Taps, data: Dataset, batch_size: int
 ) -> tuple[dict[str, Noise], dict[str, Noise]]:
     """Each layer's own noise, and all the noise at it, both after its activation."""
-    stepper = Stepper(graph, layers)
+    runner = _LayerRunner(graph, layers)
 
     def runs(stage: str) -> Iterator[tuple[Feed, dict[str, Array], Feed]]:
         done = 0
@@ -179,12 +154,12 @@ def noise_by_layer(
 
     plain, rescaled = _Fit(set(taps.layers)), _Fit(set())
     for run in runs("Looking for rescaled channels"):
-        plain.add(stepper, *run)
-        rescaled.add(stepper, *run)
+        plain.add(runner, *run)
+        rescaled.add(runner, *run)
     readers = _first_readers(graph, layers).items()
     final = _Fit({n for n, r in readers if plain.misfit(r) < _CLEARLY_LESS * rescaled.misfit(r)})
     for run in runs("Fitting the channels' factors"):
-        final.add(stepper, *run)
+        final.add(runner, *run)
 
     own, accumulated = defaultdict[str, Noise](Noise), defaultdict[str, Noise](Noise)
 
@@ -192,13 +167,13 @@ def noise_by_layer(
         if (got := in_float_shape(results[layer.name], layer, expected.shape)) is None:
             return expected
         got = final.applied(layer, got)
-        noise[layer.name].add(stepper.activated(layer, expected), stepper.activated(layer, got))
+        noise[layer.name].add(runner.activated(layer, expected), runner.activated(layer, got))
         return got if noise is own else expected
 
     for run in runs("Measuring each layer"):
         feed, results, _ = run
-        stepper.run(feed, partial(swap, own))
-        stepper.run(feed, partial(swap, accumulated))
+        runner.run(feed, partial(swap, own))
+        runner.run(feed, partial(swap, accumulated))
     return own, accumulated
 
 
@@ -210,8 +185,10 @@ class _Fit:
     layers: dict[str, Likeness] = field(default_factory=lambda: defaultdict(Likeness))
     outputs: dict[str, Noise] = field(default_factory=lambda: defaultdict(Noise))
 
-    def add(self, stepper: Stepper, feed: Feed, results: dict[str, Array], outputs: Feed) -> None:
-        for name, expected in stepper.run(feed, partial(self._swap, results)).items():
+    def add(
+        self, runner: _LayerRunner, feed: Feed, results: dict[str, Array], outputs: Feed
+    ) -> None:
+        for name, expected in runner.run(feed, partial(self._swap, results)).items():
             got = outputs[name]
             if getattr(got, "dtype", None) == np.float32 and got.shape == expected.shape:
                 self.outputs[name].add(expected, got)

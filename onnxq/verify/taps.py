@@ -20,8 +20,7 @@ from onnxq.graph.layers import Layer
 from onnxq.graph.ops import Kernel, op_of
 from onnxq.runtime.session import Session
 
-_CONVERSIONS = ("QuantizeLinear", "DequantizeLinear", "Cast", "Identity")
-_AFFINE = ("Add", "Sub", "Mul", "Div", "BatchNormalization")
+_QUANTIZING = ("QuantizeLinear", "DequantizeLinear")
 
 
 class Taps:
@@ -90,20 +89,20 @@ def _chain(
             return
         fits = _fits(seen[tensor.name].shape, layer, wanted)
         previous, node = node, following[0]
-        if _kind(node) in _CONVERSIONS:
-            # A second grid straight after the first belongs to the layer that reads it.
+        if _kind(node) in _QUANTIZING or op_of(node).copies:
+            # A second quantizer straight after the first belongs to the layer that reads it.
             goes_on = not (fits and _kind(previous) == "DequantizeLinear")
         elif op_of(node).kernel is Kernel.CLAMPS:
             goes_on = clamped = _is_clamped(layer) or seen[tensor.name].dtype != np.float32
-        elif node.op in _AFFINE:
+        elif op_of(node).affine:
             qparams = qparams_of(tensor, constants)  # one that starts at zero does a Relu's work
             clamped |= (
                 qparams is not None
                 and qparams.zero_point == qparams.spec.lowest
                 and _is_clamped(layer)
             )
-            applies_steps = previous.op == "Cast" and node.op == "Mul"
-            goes_on = applies_steps or (not clamped and _was_folded(node, layer, seen, constants))
+            applies_scales = previous.op == "Cast" and node.op == "Mul"
+            goes_on = applies_scales or (not clamped and _was_folded(node, layer, seen, constants))
         else:
             goes_on = op_of(node).kernel is Kernel.MOVES and not fits
         if not goes_on:
@@ -130,18 +129,18 @@ def _holds_result(
 ) -> bool:
     if (example := seen.get(_output(node).name)) is None or example.dtype is None:
         return False
-    # A DQ may read the codes with another step, and so do the work of an activation.
-    real = example.dtype.kind == "f" and not _reads_own_codes(node)
+    # A DQ may read its values with another scale, and so do the work of an activation.
+    real = example.dtype.kind == "f" and not _follows_quantizer(node)
     return (real or _quantizer_of(node) is not None) and _fits(example.shape, layer, wanted)
 
 
-def _reads_own_codes(node: gs.Node) -> bool:
+def _follows_quantizer(node: gs.Node) -> bool:
     source = node.inputs[0].inputs
     return _kind(node) == "DequantizeLinear" and bool(source and _quantizer_of(source[0]))
 
 
 def _quantizer_of(node: gs.Node) -> gs.Node | None:
-    """The QuantizeLinear whose codes the node makes, or clips."""
+    """The QuantizeLinear whose values the node makes, or clips."""
     while node.op == "Clip" and node.inputs[0].inputs:
         node = node.inputs[0].inputs[0]
     return node if _kind(node) == "QuantizeLinear" else None
@@ -152,8 +151,8 @@ def _as_floats(node: gs.Node, builder: Builder) -> str:
         return _output(node).name
     qparams = [builder.use(tensor) for tensor in quantizer.inputs[1:]]
     axes = {key: value for key, value in quantizer.attrs.items() if key in ("axis", "block_size")}
-    codes = _output(node).name
-    return builder.op("DequantizeLinear", codes, *qparams, domain=quantizer.domain, **axes)
+    quantized = _output(node).name
+    return builder.op("DequantizeLinear", quantized, *qparams, domain=quantizer.domain, **axes)
 
 
 def _output(node: gs.Node) -> gs.Tensor:
