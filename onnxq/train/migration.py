@@ -48,9 +48,14 @@ from onnxq.train.checkpoint import (
     plan_digest,
     reading,
 )
-from onnxq.train.integer.frames import NOTHING_SEEN, blank_state, with_operands
-from onnxq.train.integer.state import Frame, quantization_of
-from onnxq.train.integer.state_file import SEAL, Recipe, checksum
+from onnxq.train.integer.state import (
+    NOTHING_SEEN,
+    Structure,
+    blank_state,
+    model_of_state,
+    with_operands,
+)
+from onnxq.train.integer.state_file import HEADER, Recipe, checksum
 from onnxq.train.loop import FittedStart
 from onnxq.train.objective import LossSpec
 from onnxq.train.qat import StartingPoint
@@ -78,17 +83,17 @@ def migrate_state(path: Path, state: State, recipe: FirstRecipe, shipped: Progra
     specs = input_specs(original.proto)
     example = {spec.name: np.zeros(recipe.shapes.get(spec.name, ()), spec.dtype) for spec in specs}
     scheme = scheme_for(options, original, graph)
-    if not (frame := _first_frame(graph, example, scheme, recipe, state)):
+    if not (structure := _first_structure(graph, example, scheme, recipe, state)):
         raise InputError(
             f"The state {path} has version 1, which holds no graph, and this onnxq lays the model "
             "out otherwise. Convert it with the onnxq that exported it."
         )
-    return recipe.today().sealed(state, frame)
+    return recipe.today().with_header(state, structure)
 
 
-def _first_frame(
+def _first_structure(
     graph: gs.Graph, example: Feed, scheme: Scheme, recipe: FirstRecipe, state: State
-) -> Frame | None:
+) -> Structure | None:
     """Such a state was lowered without data, and lists its quantizers by number."""
     plan = with_operands(graph, recipe.plan)
     if find_layers(graph).keys() != plan.keys():
@@ -108,9 +113,9 @@ def _first_frame(
     ]
     if hashlib.sha256(repr(nodes).encode()).hexdigest() != recipe.structure:
         return None
-    frame = Frame(lowered, placement, scheme)  # the same nodes may be padded otherwise
-    blank = blank_state(frame).items()
-    return frame if all(state.get(name, like).shape == like.shape for name, like in blank) else None
+    structure = Structure(lowered, placement, scheme)  # the same nodes may be padded otherwise
+    fits = all(state.get(n, like).shape == like.shape for n, like in blank_state(structure).items())
+    return structure if fits else None
 
 
 @dataclass(frozen=True)
@@ -280,19 +285,21 @@ class _Migrated(Checkpoint):
         job = self._job
         with reading(self._file):
             recipe = FirstRecipe.model_validate_json(state["state.recipe"].tobytes())
-            if not (frame := _first_frame(job.graph, job.example, job.scheme, recipe, state)):
+            structure = _first_structure(job.graph, job.example, job.scheme, recipe, state)
+            if not structure:
                 return today
-            model = quantization_of(frame, state)
-        return StartingPoint(model, today.stats, recipe.today().sealed(state, frame))
+            model = model_of_state(structure, state)
+        return StartingPoint(model, today.stats, recipe.today().with_header(state, structure))
 
     def _state(self, phase: str, like: State, best: bool) -> State | None:
         """None unless it has the shapes of `like`, and the numbers that its integer step holds."""
         if (found := self._named(phase, like, best)) is None:
             return None
-        state = like | {name: values for name, values in found.items() if name not in SEAL}
+        state = like | {name: values for name, values in found.items() if name not in HEADER}
         fits = is_like(state, like)
-        sealed = fits and "state.checksum" in like
-        return state if fits and (not sealed or (checksum(state) == checksum(like)).all()) else None
+        if fits and "state.checksum" in like:
+            fits = bool((checksum(state) == checksum(like)).all())
+        return state if fits else None
 
     def _named(self, phase: str, like: State, best: bool) -> State | None:
         """The last state, or the best if there is one. Arrays went by the order of their names."""

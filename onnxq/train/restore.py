@@ -27,8 +27,7 @@ from onnxq.spec.model import QuantizedModel
 from onnxq.spec.plan import Choices, Plan, load_plan
 from onnxq.spec.targets import Scheme
 from onnxq.train.checkpoint import model_digest
-from onnxq.train.integer.frames import NOTHING_SEEN, with_operands
-from onnxq.train.integer.state import Frame, quantization_of
+from onnxq.train.integer.state import NOTHING_SEEN, Structure, model_of_state, with_operands
 from onnxq.train.integer.state_file import (
     VERSION,
     Recipe,
@@ -77,12 +76,12 @@ def restore(source: ModelSource, options: FinetuneOptions) -> RestoredModel:
     options, stored = _as_exported(options, recipe), read_model_in(path, state, shipped)
     original = with_pinned_shapes(shipped, options, stored.lowered.graph)
     scheme = scheme_for(options, original, stored.lowered.graph)
-    check_state(path, state, frame := Frame(stored.lowered, stored.placement, scheme))
+    check_state(path, state, structure := Structure(stored.lowered, stored.placement, scheme))
     if options.plan:
         given = load_plan(options.plan, find_layers(prepare(original)))
         if not _agrees(given, recipe.plan):
             raise _conflict(options, "plan")
-    model, trained = quantization_of(frame, state), bool(state["state.step"].any())
+    model, trained = model_of_state(structure, state), bool(state["state.step"].any())
     subject = Subject.of(source, shipped)
     return RestoredModel(model, scheme, original, recipe, subject, options, trained, notes)
 

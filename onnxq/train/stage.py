@@ -28,10 +28,10 @@ from onnxq.train.checkpoint import (
     model_digest,
     read_checkpoint,
 )
-from onnxq.train.integer.frames import NOTHING_SEEN, blank_state, check_layers, frame_of
+from onnxq.train.integer.state import NOTHING_SEEN, blank_state, structure_of
 from onnxq.train.integer.state_file import Recipe, export_step
 from onnxq.train.integer.step import build_step
-from onnxq.train.integer.trainer import IntegerTrainer, integer_start, run_state
+from onnxq.train.integer.trainer import IntegerTrainer, check_layers, integer_start, run_state
 from onnxq.train.loop import (
     Ending,
     FinishedRun,
@@ -190,9 +190,9 @@ def _trainable_in_integers(run: TrainingRun) -> Job:
     """
 
     def tried(job: Job) -> Job:
-        frame = frame_of(job, job.choices.plan)
-        state = blank_state(frame) | run_state(run.options, 0)
-        build_step(frame, state, job.example, run.objective, {})
+        structure = structure_of(job, job.choices.plan)
+        state = blank_state(structure) | run_state(run.options, 0)
+        build_step(structure, state, job.example, run.objective, {})
         return job
 
     with suppress(InputError):

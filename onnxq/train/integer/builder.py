@@ -30,7 +30,7 @@ from onnxq.train.integer.fixed_point import (
 )
 from onnxq.train.integer.gradients import MIDPOINT, Gradient, Gradient8, Gradient32, Noise, merged
 from onnxq.train.integer.products import run_sums
-from onnxq.train.integer.state import MULTIPLIERS, Frame
+from onnxq.train.integer.state import MULTIPLIERS, Structure
 
 _OPSET = 18  # the first with BitwiseXor
 
@@ -60,7 +60,7 @@ class StepBuilder(Builder):
     """Gradients are taken with respect to real values, so that rescaling passes them on."""
 
     def __init__(
-        self, structure: Frame, state: State, inputs: Sequence[InputSpec], shapes: Shapes
+        self, structure: Structure, state: State, inputs: Sequence[InputSpec], shapes: Shapes
     ) -> None:
         opset = helper.make_opsetid("", max(structure.lowered.graph.opset, _OPSET))
         super().__init__([opset], [spec.name for spec in inputs])

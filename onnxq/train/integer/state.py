@@ -4,13 +4,18 @@ import math
 from dataclasses import dataclass
 
 import numpy as np
+import onnx_graphsurgeon as gs
 
 from onnxq.fit.layers import LayerForm, quantized_weights
 from onnxq.graph.interface import Array
 from onnxq.graph.layers import Layer, StoredOperand, find_layers
+from onnxq.job import Job
+from onnxq.lower import lower_and_place
+from onnxq.numerics.channels import Statistics
 from onnxq.numerics.qparams import QParams
 from onnxq.numerics.weights import PAIR_LIMIT, WeightQParams
 from onnxq.spec.model import Encodings, Lowered, Placement, QuantizedModel, QuantizedWeights
+from onnxq.spec.plan import FLOAT, LayerPlan, Plan
 from onnxq.spec.targets import Scheme
 from onnxq.train.checkpoint import State
 from onnxq.train.integer.fixed_point import LEARNED_MULTIPLIERS, SCALE_BITS, TUNING, fixed_point
@@ -20,6 +25,7 @@ RATE_FRACTION = 24  # the learning rate, momentum and weight decay count in 2^-2
 BIAS_BITS = 22  # of a layer's typical output, in the scale of its biases
 RATES = ("learning_rate", "momentum", "weight_decay")
 MULTIPLIERS = "state.grids.step"  # the M of each activation's scale
+NOTHING_SEEN = Statistics({}, {}, 0)  # a state can be lowered again without data
 
 _FLOAT_BITS = 24
 _LARGEST_BIAS = 2**30
@@ -27,7 +33,7 @@ _BIAS_HEADROOM = 4  # bits that the largest bias may have beyond BIAS_BITS
 
 
 @dataclass(frozen=True)
-class Frame:
+class Structure:
     """A quantized model without its numbers, which the state supplies."""
 
     lowered: Lowered
@@ -68,24 +74,46 @@ class Frame:
         return found
 
 
-def model_state(frame: Frame, encodings: Encodings) -> State:
+def structure_of(job: Job, plan: Plan) -> Structure:
+    return Structure(*lower_and_place(job, with_operands(job.graph, plan)), job.scheme)
+
+
+def with_operands(graph: gs.Graph, plan: Plan) -> Plan:
+    """A state lists only the layers that train. The other weights are stored in 8 bits."""
+    found = (name for name, n in find_layers(graph).items() if isinstance(n, StoredOperand))
+    return dict.fromkeys(found, LayerPlan(8, FLOAT)) | dict(plan)
+
+
+def blank_state(structure: Structure) -> State:
+    """The model's tensors, with the shapes that every state of this structure has."""
+    layers = {
+        layer.name: QuantizedWeights(
+            np.zeros(layer.weight.shape, np.int8),
+            np.ones(layer.channels, np.float32),
+            structure.lowered.weight_bits[layer.name],
+        )
+        for layer in structure.layers.values()
+    }
+    activations = {
+        quantizer: QParams(1.0, spec=quantizer.spec) for quantizer in structure.placement.quantizers
+    }
+    return model_state(structure, Encodings(activations, layers))
+
+
+def model_state(structure: Structure, encodings: Encodings) -> State:
     """The part of the state that holds the model, at rest."""
-    activations = [encodings.activations[quantizer] for quantizer in frame.placement.quantizers]
-    multipliers, exponents = fixed_point(
-        np.array([qparams.scale for qparams in activations]), SCALE_BITS
-    )
+    activations = [encodings.activations[quantizer] for quantizer in structure.placement.quantizers]
+    multipliers, exponents = fixed_point(np.array([q.scale for q in activations]), SCALE_BITS)
     state = {
         MULTIPLIERS: multipliers,
         "state.grids.exponent": exponents,
-        "state.grids.zero_point": np.array(
-            [qparams.zero_point - qparams.spec.lowest for qparams in activations]
-        ),
+        "state.grids.zero_point": np.array([q.zero_point - q.spec.lowest for q in activations]),
     }
-    for key, layer in frame.layers.items():
-        qparams = encodings.activations[frame.placement.reads[layer.name][0]]
+    for key, layer in structure.layers.items():
+        qparams = encodings.activations[structure.placement.reads[layer.name][0]]
         own = _layer_state(layer, encodings.layers[layer.name], qparams)
         state |= {f"{key}.{name}": values for name, values in own.items()}
-    state |= {f"{name}_velocity": np.zeros(state[name].shape) for name in frame.limits()}
+    state |= {f"{name}_velocity": np.zeros(state[name].shape) for name in structure.limits()}
     return {name: np.array(values, np.int32) for name, values in state.items()}
 
 
@@ -113,18 +141,18 @@ def weight_scales(state: State, key: str) -> Array:
     return np.ldexp(state[f"{key}.weight_step"].astype(np.float64), state[f"{key}.weight_exponent"])
 
 
-def quantization_of(frame: Frame, state: State) -> QuantizedModel:
+def model_of_state(structure: Structure, state: State) -> QuantizedModel:
     encodings = Encodings({}, {})
     columns = (state[f"state.grids.{name}"].tolist() for name in ("step", "exponent", "zero_point"))
-    for quantizer, m, exponent, zero in zip(frame.placement.quantizers, *columns, strict=True):
-        unit, spec = 2 ** max(m.bit_length() - frame.scale_bits, 0), quantizer.spec
+    for quantizer, m, exponent, zero in zip(structure.placement.quantizers, *columns, strict=True):
+        unit, spec = 2 ** max(m.bit_length() - structure.scale_bits, 0), quantizer.spec
         scale = math.ldexp((m + unit // 2) // unit * unit, exponent)
         encodings.activations[quantizer] = QParams(scale, zero + spec.lowest, spec)
-    for key, layer in frame.layers.items():
-        qparams = encodings.activations[frame.placement.reads[layer.name][0]]
-        form = LayerForm.of(layer, frame.lowered, frame.scheme, qparams.scale)
+    for key, layer in structure.layers.items():
+        qparams = encodings.activations[structure.placement.reads[layer.name][0]]
+        form = LayerForm.of(layer, structure.lowered, structure.scheme, qparams.scale)
         encodings.layers[layer.name] = _encoded(form, state, key)
-    return QuantizedModel(frame.lowered, frame.placement, encodings)
+    return QuantizedModel(structure.lowered, structure.placement, encodings)
 
 
 def _encoded(form: LayerForm, state: State, key: str) -> QuantizedWeights:
@@ -137,9 +165,8 @@ def _encoded(form: LayerForm, state: State, key: str) -> QuantizedWeights:
         return np.repeat(values.reshape(-1, rules.tied).max(1), rules.tied).reshape(scales.shape)
 
     def rounded_to(wanted: Array) -> tuple[Array, WeightQParams]:
-        final = (scales if (wanted == scales).all() else rules.form.snap_layer(wanted)).astype(
-            np.float32
-        )
+        snapped = scales if (wanted == scales).all() else rules.form.snap_layer(wanted)
+        final = snapped.astype(np.float32)
         qparams = WeightQParams(final, form.row_bits, np.ones((1, 1, 1), np.float32), rules.pairs)
         return qparams.nearest(np.where(final == scales, rounded, exact) * scales), qparams
 

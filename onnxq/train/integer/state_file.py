@@ -19,17 +19,20 @@ from onnxq.graph.program import Program
 from onnxq.spec.model import Encodings, QuantizedModel
 from onnxq.spec.plan import LayerPlan, Plan
 from onnxq.train.checkpoint import State
-from onnxq.train.integer.frames import blank_state
-from onnxq.train.integer.state import Frame
+from onnxq.train.integer.state import Structure, blank_state
 from onnxq.train.integer.step import STEP_NAME
 from onnxq.train.stored import load_model, plain_model
 
 VERSION = 2
-SEAL = ("state.version", "state.recipe", "state.model", "state.checksum")
+STEP_FILE, STATE_FILE = "step.onnx", "state.npz"
+# The arrays that describe a state, and that a step only hands on.
+HEADER = ("state.version", "state.recipe", "state.model", "state.checksum")
 
-_Width = Annotated[int, Field(ge=2, le=8)]
+_Bits = Annotated[int, Field(ge=2, le=8)]
 # How the names of the unchanging tensors end.
 _FIXED = ("recipe", "model", "exponent", "weight_step", "zero_point")
+# A state holds 8 bytes for each of a model's 4-byte weights, and padding may double the weights.
+_GROWTH, _SPARE_BYTES = 16, 2**26
 
 
 class Recipe(BaseModel):
@@ -39,20 +42,20 @@ class Recipe(BaseModel):
     options: dict[str, Any]  # those that decide the form of the quantized model
     shapes: dict[str, tuple[Annotated[int, Field(ge=1)], ...]]  # of one feed
     metadata: dict[str, str]
-    layers: dict[str, tuple[_Width | tuple[_Width, ...], _Width]]  # weight bits, and input bits
+    layers: dict[str, tuple[_Bits | tuple[_Bits, ...], _Bits]]  # weight bits, and input bits
 
     @property
     def plan(self) -> Plan:
         return {name: LayerPlan(*bits) for name, bits in self.layers.items()}
 
-    def sealed(self, state: State, frame: Frame) -> State:
-        """The state, with this recipe, its frame, and a checksum of all that no step changes."""
-        seal: State = {
+    def with_header(self, state: State, structure: Structure) -> State:
+        """The state with this recipe, the structure, and a checksum of what no step changes."""
+        header: State = {
             "state.version": np.array(VERSION, np.int32),
             "state.recipe": np.frombuffer(self.model_dump_json().encode(), np.uint8),
-            "state.model": _packed(frame),
+            "state.model": _packed(structure),
         }
-        state = seal | state | seal
+        state = header | state | header
         return state | {"state.checksum": checksum(state)}
 
 
@@ -63,31 +66,22 @@ def checksum(state: Mapping[str, np.ndarray]) -> np.ndarray:
     return np.frombuffer(digest.digest(), np.uint8)
 
 
-def model_in(state: State, most_bytes: int) -> QuantizedModel:
-    """The graph and the placement that a state was sealed with. The layers' weights are zeros."""
-    record, _ = read_archive(io.BytesIO(state["state.model"].astype(np.uint8).data), most_bytes)
-    return load_model(record, encoded=False)
-
-
-def _packed(frame: Frame) -> Array:
+def _packed(structure: Structure) -> Array:
     """Without the constants that only layers read, since the state's own tensors replace those."""
-    layers = {layer.name: layer for layer in frame.layers.values()}
+    layers = {layer.name: layer for layer in structure.layers.values()}
     replaced = {
         tensor.name
         for layer in layers.values()
         for tensor in layer.node.inputs[1:]
         if all(reader.name in layers for reader in tensor.outputs)
     }
-    model, file = QuantizedModel(frame.lowered, frame.placement, Encodings({}, {})), io.BytesIO()
+    model = QuantizedModel(structure.lowered, structure.placement, Encodings({}, {}))
+    file = io.BytesIO()
     write_archive(file, plain_model(model, replaced), compressed=True)
     return np.frombuffer(file.getvalue(), np.uint8)
 
 
 AnyRecipe = TypeVar("AnyRecipe", bound=Recipe)
-
-STEP_FILE, STATE_FILE = "step.onnx", "state.npz"
-# A state holds 8 bytes for each of a model's 4-byte weights, and padding may double the weights.
-_GROWTH, _SPARE_BYTES = 16, 2**26
 
 
 def is_step(path: Path) -> bool:
@@ -131,7 +125,7 @@ def read_state(path: Path, model: Program) -> State:
         raise unknown_version(f"The state {path}", version, VERSION)
     if not np.array_equal(checksum(state), state["state.checksum"]):
         raise _damaged(
-            path, "its recipe, model, weight steps, exponents or zero points were changed"
+            path, "its recipe, model, weight scales, exponents or zero points were changed"
         )
     return state
 
@@ -144,8 +138,10 @@ def read_recipe(path: Path, state: State, kind: type[AnyRecipe]) -> AnyRecipe:
 
 
 def read_model_in(path: Path, state: State, model: Program) -> QuantizedModel:
+    """The graph and the placement that a state was exported with. The layers' weights are zeros."""
     try:
-        found = model_in(state, _most_bytes(model))
+        file = io.BytesIO(state["state.model"].astype(np.uint8).data)
+        found = load_model(read_archive(file, _most_bytes(model))[0], encoded=False)
     except Exception as error:  # a wrong record's errors share no base class
         raise _damaged(path, f"its model cannot be read: {brief(error, 120)}") from error
     layers = find_layers(found.lowered.graph).values()
@@ -154,14 +150,14 @@ def read_model_in(path: Path, state: State, model: Program) -> QuantizedModel:
     return found
 
 
-def check_state(path: Path, state: State, frame: Frame) -> None:
-    """Refuse a state that no run of this frame's step could have led to."""
-    for name, like in blank_state(frame).items():
+def check_state(path: Path, state: State, structure: Structure) -> None:
+    """Refuse a state that no run of this structure's step could have led to."""
+    for name, like in blank_state(structure).items():
         if name not in state:
             raise _damaged(path, f"it lacks {name!r}")
         if (state[name].shape, state[name].dtype) != (like.shape, like.dtype):
             raise _damaged(path, f"{name!r} is not {like.dtype} of shape {like.shape}")
-    for name, (low, high) in frame.limits().items():
+    for name, (low, high) in structure.limits().items():
         if ((state[name] < low) | (state[name] > high)).any():
             raise _damaged(path, f"{name!r} holds values out of its range")
 

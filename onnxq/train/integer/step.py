@@ -29,7 +29,7 @@ from onnxq.train.integer.state import (
     RATE_FRACTION,
     RATES,
     WEIGHT_FRACTION,
-    Frame,
+    Structure,
 )
 from onnxq.train.objective import Objective
 
@@ -60,7 +60,11 @@ def next_name(name: str) -> str:
 
 
 def build_step(
-    structure: Frame, state: State, example: Feed, objective: Objective, means: Mapping[str, Array]
+    structure: Structure,
+    state: State,
+    example: Feed,
+    objective: Objective,
+    means: Mapping[str, Array],
 ) -> StepModel:
     """For samples of the example's shape, in batches of any size."""
     graph = structure.lowered.graph

@@ -8,18 +8,37 @@ import numpy as np
 
 from onnxq.errors import InputError
 from onnxq.graph.interface import Array, Feed, InputSpec
+from onnxq.graph.layers import StoredOperand, find_layers
+from onnxq.job import Job
 from onnxq.options.commands import TrainingOptions
 from onnxq.runtime.session import Session
 from onnxq.spec.model import QuantizedModel
+from onnxq.spec.plan import Choices, PerWeight
 from onnxq.train.checkpoint import State
-from onnxq.train.integer.state import RATE_FRACTION, RATES, Frame, model_state, quantization_of
+from onnxq.train.integer.builder import refusal
+from onnxq.train.integer.fixed_point import TUNING
+from onnxq.train.integer.state import RATE_FRACTION, RATES, Structure, model_of_state, model_state
 from onnxq.train.integer.state_file import Recipe
 from onnxq.train.integer.step import build_step, next_name
 from onnxq.train.loop import TrainingRun
 from onnxq.train.objective import TrainingBatch
 from onnxq.train.qat import StartingPoint, measure_lr, starting_point
 
-_BOLDNESS = 2.5  # the default learning rate, as a multiple of float training's
+
+def check_layers(job: Job, choices: Choices) -> None:
+    """Refuse the layers that cannot be trained in integers."""
+    for name, layer in find_layers(job.graph).items():
+        if isinstance(layer, StoredOperand):  # a stored constant, which does not train
+            continue
+        entry = choices.plan[name]
+        if not entry.integer:
+            raise refusal(layer.node, choices.reasons.get(name, "the plan leaves it in float"))
+        if layer.op == "ConvTranspose":
+            raise refusal(layer.node)
+        if layer.batched:
+            raise refusal(layer.node, "its weight is a stack of matrices")
+        if isinstance(entry.weight_bits, PerWeight):
+            raise refusal(layer.node, "the plan mixes two widths within its channels")
 
 
 def integer_start(
@@ -27,10 +46,10 @@ def integer_start(
 ) -> StartingPoint:
     """With the first state, of which the step holds some numbers as constants."""
     start = starting_point(run, fitted)
-    lr = run.options.lr or _BOLDNESS * measure_lr(run, start)
-    frame = Frame(fitted.lowered, fitted.placement, run.job.scheme)
-    state = run_state(run.options, lr) | model_state(frame, start.model.encodings)
-    return replace(start, state=recipe.sealed(state, frame) if recipe else state)
+    lr = run.options.lr or TUNING.rate_factor * measure_lr(run, start)
+    structure = Structure(fitted.lowered, fitted.placement, run.job.scheme)
+    state = run_state(run.options, lr) | model_state(structure, start.model.encodings)
+    return replace(start, state=recipe.with_header(state, structure) if recipe else state)
 
 
 def run_state(options: TrainingOptions, lr: float) -> State:
@@ -48,11 +67,11 @@ def run_state(options: TrainingOptions, lr: float) -> State:
 
 class IntegerTrainer:
     def __init__(self, run: TrainingRun, origin: StartingPoint) -> None:
-        self._frame = Frame(origin.model.lowered, origin.model.placement, run.job.scheme)
+        self._structure = Structure(origin.model.lowered, origin.model.placement, run.job.scheme)
         self._start, self._objective = origin.state, run.objective
         self.lr = int(origin.state["state.learning_rate"]) / 2**RATE_FRACTION
         means = {name: stats.input_mean for name, stats in origin.stats.items()}
-        self.model = build_step(self._frame, self._start, run.job.example, run.objective, means)
+        self.model = build_step(self._structure, self._start, run.job.example, run.objective, means)
         self._session = Session(self.model.program, arena=True)
 
     def start(self) -> State:
@@ -68,7 +87,7 @@ class IntegerTrainer:
         return following | {"state.learning_rate": rate}, float(results["loss"])
 
     def model_of(self, state: State) -> QuantizedModel:
-        return quantization_of(self._frame, state)
+        return model_of_state(self._structure, state)
 
     def _feed(self, batches: list[TrainingBatch]) -> Feed:
         """One batch, without the rows that filled a fixed batch size."""

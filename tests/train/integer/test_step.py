@@ -12,7 +12,7 @@ from onnxq.autodiff import Backprop
 from onnxq.graph.builder import Builder, value_info
 from onnxq.graph.layers import find_layers
 from onnxq.train.integer.fixed_point import LEARNED_MULTIPLIERS
-from onnxq.train.integer.state import Frame
+from onnxq.train.integer.state import Structure
 from tests.random_graphs import random_models
 from tests.support import op_types, run
 from tests.train.integer.harness import Run, model_of, samples_for
@@ -237,16 +237,16 @@ def test_an_update_by_hand():
 
 def test_a_state_at_its_limits_stays_within_them_and_writes_a_safe_model():
     run = Run.of(RESIDUAL, samples_for(RESIDUAL), lr=1, momentum=0.999)
-    frame = Frame(run.start.lowered, run.start.placement, run.job.scheme)
+    structure = Structure(run.start.lowered, run.start.placement, run.job.scheme)
     state = dict(run.trainer.start())
-    for name, (_, high) in frame.limits().items():
+    for name, (_, high) in structure.limits().items():
         state[name] = np.full_like(state[name], high)
         state[f"{name}_velocity"] = np.full_like(state[name], -(2**18))
     after, loss = run.step(state)
     assert np.isfinite(loss)
-    assert all(np.array_equal(after[name], state[name]) for name in frame.limits())
+    assert all(np.array_equal(after[name], state[name]) for name in structure.limits())
     assert (after["state.grids.step"] == LEARNED_MULTIPLIERS[1]).all()
-    for name, layer in find_layers(frame.lowered.graph).items():
+    for name, layer in find_layers(structure.lowered.graph).items():
         encoded = run.trainer.model_of(after).encodings.layers[name]
         assert (layer.rows(encoded.quantized) == 64).all()  # each pair sums to 128
         true = 127.5 * layer.spread(run.start.encodings.layers[name].scales)
