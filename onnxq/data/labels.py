@@ -15,6 +15,9 @@ _FEWEST = 8
 _LEAST_KAPPA, _LEAST_KAPPA_OF_FEW = 0.15, 0.3
 # A class is misnumbered if it is hardly ever recognized, and mostly taken for one other.
 _HARDLY, _MOSTLY, _FEWEST_OF_A_CLASS, _MISNUMBERED_SHARE = 0.05, 0.7, 5, 0.04
+_IMBALANCED = 2 / 3  # the top-1 of guessing, past which a weak model's top choice shows little
+# A class is merged into a label if it has this share of it, and the model gets the rest this right.
+_MERGED_SHARE, _WELL_KNOWN, _FEWEST_CLASSES = 0.3, 0.9, 3
 _REMEDY = (
     "Check the pre-processing, and that the classes are numbered as the model numbers them: "
     "folders count in sorted order, unless their names are numbers."
@@ -72,36 +75,92 @@ class LabelTally:
 
     _pairs: Counter[tuple[int, int]] = field(default_factory=Counter)  # (label, prediction)
 
-    def add(self, predicted: Array, labels: Array) -> None:
-        if predicted.dtype.kind in "biu":
-            counted = labels.ravel() != IGNORED
-            # One complex number holds both, and sorts far faster than rows do.
-            pairs = labels.ravel()[counted] + 1j * predicted.ravel()[counted]
-            for pair, count in zip(*np.unique(pairs, return_counts=True), strict=True):
-                self._pairs[int(pair.real), int(pair.imag)] += int(count)
+    _confidence: Counter[str] = field(default_factory=Counter)  # sums, of the top probability
+
+    def add(self, predicted: Array, labels: Array, log_probabilities: Array | None = None) -> None:
+        """`log_probabilities` is [rows, classes]."""
+        if predicted.dtype.kind not in "biu":
+            return
+        counted = labels.ravel() != IGNORED
+        predicted, labels = predicted.ravel()[counted], labels.ravel()[counted]
+        # One complex number holds both, and sorts far faster than rows do.
+        pairs, counts = np.unique(labels + 1j * predicted, return_counts=True)
+        for pair, count in zip(pairs, counts, strict=True):
+            self._pairs[int(pair.real), int(pair.imag)] += int(count)
+        if log_probabilities is not None:
+            top, hits = np.exp(log_probabilities.max(1)[counted]), predicted == labels
+            self._confidence.update(all=top.sum(), squared=top @ top, right=top @ hits)
 
     def __len__(self) -> int:
         return self._pairs.total()
 
     def fault(self) -> str:
-        """Why top-1 on these labels would mean nothing, with the remedy. Empty if they are fine."""
-        total, labelled, predicted = self._pairs.total(), Counter[int](), Counter[int]()
-        if total < _FEWEST:
+        """Why these cannot be the model's own labels, with the remedy. Empty if they can."""
+        if len(self) < _FEWEST:
             return ""
-        for (label, prediction), count in self._pairs.items():
-            labelled[label] += count
-            predicted[prediction] += count
-        right = sum(self._pairs[label, label] for label in labelled) / total
-        lead = f"The float model gets {right:.1%} of the labels right"
-        # Labels of a single class leave nothing to tell apart.
-        chance = sum(n * predicted[label] for label, n in labelled.items()) / total**2
-        chance = chance if len(labelled) > 1 else 0.0
-        luck = 2 * math.sqrt(chance / (1 - chance) / total)
-        if right - chance < (1 - chance) * min(max(luck, _LEAST_KAPPA), _LEAST_KAPPA_OF_FEW):
-            return f"{lead}, and guessing would get {chance:.1%}. {_REMEDY}"
-        if taken := self._misnumbered(labelled):
-            return f"{lead}, and takes the class {taken[0]} for {taken[1]}. {_REMEDY}"
+        if self._near_chance and not (self._chance > _IMBALANCED and self._is_surer_where_right):
+            return f"{self._lead}, and guessing would get {self._chance:.1%}. {_REMEDY}"
+        if taken := self._misnumbered(self._totals(0)):
+            return f"{self._lead}, and takes the class {taken[0]} for {taken[1]}. {_REMEDY}"
         return ""
+
+    def top1_fault(self) -> str:
+        """Why a ruined model would score as well on these labels, even if they are right."""
+        if self and (self._near_chance if len(self) >= _FEWEST else not self._right):
+            return f"{self._lead}, and so would a model that guesses. Use --min-sqnr, or more data."
+        return ""
+
+    def merged_classes(self) -> str:
+        """A class that no label names, though the model finds it and knows all of the others."""
+        labelled, predicted = self._totals(0), self._totals(1)
+        if len(labelled) < max(_FEWEST_CLASSES, max(predicted, default=0) / 2):
+            return ""  # the labels may well be a few of the model's classes
+        for (label, other), count in self._pairs.items():
+            many = max(_MERGED_SHARE * labelled[label], _MISNUMBERED_SHARE * len(self), _FEWEST)
+            known = self._right * len(self) >= _WELL_KNOWN * (len(self) - count)
+            if other not in labelled and count >= many and known:
+                return (
+                    f"{self._lead}, but {count} samples that it takes for the class {other} have "
+                    f"the label {label}, and none has {other}. {_REMEDY}"
+                )
+        return ""
+
+    def _totals(self, side: int) -> Counter[int]:
+        """By label, or with 1 by prediction."""
+        totals = Counter[int]()
+        for pair, count in self._pairs.items():
+            totals[pair[side]] += count
+        return totals
+
+    @property
+    def _right(self) -> float:
+        return sum(n for (label, other), n in self._pairs.items() if label == other) / len(self)
+
+    @property
+    def _lead(self) -> str:
+        return f"The float model gets {self._right:.1%} of the labels right"
+
+    @property
+    def _chance(self) -> float:
+        """Labels of a single class leave nothing to tell apart."""
+        labelled, predicted = self._totals(0), self._totals(1)
+        both = sum(count * predicted[label] for label, count in labelled.items())
+        return both / len(self) ** 2 if len(labelled) > 1 else 0.0
+
+    @property
+    def _near_chance(self) -> bool:
+        chance = self._chance
+        luck = 2 * math.sqrt(chance / (1 - chance) / len(self))
+        least_kappa = min(max(luck, _LEAST_KAPPA), _LEAST_KAPPA_OF_FEW)
+        return self._right - chance < (1 - chance) * least_kappa
+
+    @property
+    def _is_surer_where_right(self) -> bool:
+        """A weak model may always answer the common class, and still rank the samples well."""
+        sums = (self._confidence[key] for key in ("all", "squared", "right"))
+        mean, square, if_right = (total / len(self) for total in sums)
+        variance = max(square - mean**2, 1e-12) * self._right * (1 - self._right)
+        return if_right - mean * self._right > 2 * math.sqrt(variance / len(self))
 
     def _misnumbered(self, labelled: Counter[int]) -> tuple[int, int] | None:
         """A missing folder shifts only the classes after it, and those stay far over chance."""

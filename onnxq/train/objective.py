@@ -129,10 +129,10 @@ class Objective(LossSpec):
         tally, name = LabelTally(), self.outputs[0]
         for batch in self.teacher.batches(data.take(_TALLIED), [name]):
             assert self.classes and batch.labels is not None
-            top = self.classes.top(real_rows(batch.expected[name], batch))
-            if top.size == batch.labels.size:  # the loss names labels that do not fit
-                tally.add(top, batch.labels)
-        if fault := tally.fault():
+            scores = real_rows(batch.expected[name], batch)
+            if (top := self.classes.top(scores)).size == batch.labels.size:  # or the loss refuses
+                tally.add(top, batch.labels, self.classes.log_probabilities(scores))
+        if fault := tally.fault() or tally.merged_classes():
             raise LabelError(f"{fault} If the model is to learn other classes, give --new-task.")
 
     def score(self, results: Iterable[tuple[Mapping[str, Array], TrainingBatch]]) -> Score:

@@ -85,7 +85,8 @@ class Fidelity:
     measurements: tuple[Measurement, ...] = ()  # of the metrics that apply, the main one first
     label_fault: str = ""  # why the data's labels were left out
     label_doubt: str = ""  # why they cannot be the float model's
-    learned_labels: bool = False  # they are this model's, though, as after training for a new task
+    top1_doubt: str = ""  # why any model would score as well on them, even if they are
+    learned_labels: bool = False  # they are this model's, as after training for a new task
     sure_of_classes: bool = False  # the model or the user shows that the first output holds them
     ragged: bool = False  # the model's sizes follow from values, as a detector's count of boxes
 
@@ -166,8 +167,9 @@ def fidelity_of(
         for name, expected in batch.expected.items():
             counts[name].update(_differences(expected, batch.got[name]))
         if (rows := batch.classes) and rows.labels is not None:
-            float_labels.add(rows.float_top, rows.labels)
-            labels.add(rows.top, rows.labels)
+            before, after = rows.log_probabilities or (None, None)
+            float_labels.add(rows.float_top, rows.labels, before)
+            labels.add(rows.top, rows.labels, after)
     (errors,) = (metric.errors for metric in metrics if isinstance(metric, Sqnr))
     outputs = tuple(_score(name, found, errors.get(name)) for name, found in counts.items())
     first = specs.get(outputs[0].name, OutputSpec())
@@ -176,6 +178,7 @@ def fidelity_of(
         outputs,
         tuple(result for metric in metrics if (result := metric.result())),
         label_doubt=float_labels.fault(),
+        top1_doubt=float_labels.top1_fault(),
         learned_labels=not labels.fault(),
         sure_of_classes=first.is_classes or outputs[0].equal is not None,
     )

@@ -116,8 +116,8 @@ def aim_misses(weakest: PartError, aim: float = AIM_DB) -> list[Miss]:
 
 def check_labels_judge(found: Fidelity) -> None:
     """Refuse labels on which any model would pass."""
-    if found.label_doubt:
-        raise InputError(f"Top-1 cannot judge a model on these labels. {found.label_doubt}")
+    if doubt := found.label_doubt or found.top1_doubt:
+        raise InputError(f"Top-1 cannot judge a model on these labels. {doubt}")
 
 
 def _sentence(text: str) -> str:

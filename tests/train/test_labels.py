@@ -105,3 +105,22 @@ def test_ignored_positions_do_not_count_in_the_score():
 def test_ignored_positions_that_cannot_be_left_out_are_refused(data, options, message):
     with pytest.raises(onnxq.InputError, match=message):
         onnxq.finetune(TAGGER, data, **QUICK, **options)
+
+
+def test_a_class_under_the_label_of_another_is_refused():
+    model, data = known()
+    with pytest.raises(onnxq.InputError, match=r"class 3 have the label 0.*--new-task"):
+        onnxq.finetune(model, data | {"labels": data["labels"] % 3}, **QUICK)
+
+
+def test_a_weak_model_of_a_rare_class_trains_and_has_a_baseline_but_no_max_drop(tmp_path):
+    text = "g (float[N,8] x) => (float[N,2] y) { y = Gemm(x, w, b) }"
+    model = text_model(text, w=normal(8, 2, std=0.25), b=np.float32([3.3, 0]))
+    data = {"x": normal(3000, 8)}
+    rare = np.exp(log_softmax(run(model, data)[0], 1))[:, 1]
+    data["labels"] = (np.random.default_rng(1).random(3000) < rare).astype(int)
+    trained = onnxq.finetune(model, data, **QUICK).model
+    baseline = {"baseline": tmp_path / "b.json", "update_baseline": True}
+    assert onnxq.check(model, trained, data, **baseline).passed
+    with pytest.raises(onnxq.InputError, match="a model that guesses"):
+        onnxq.check(model, trained, data, max_drop=1)
