@@ -121,11 +121,11 @@ def patches_at(layer: Layer, tensor: Array, positions: Array, zero: int = 0) -> 
     taps = np.unravel_index(np.arange(layer.taps), [w.taps for w in windows])
     index, inside = np.zeros((len(positions), layer.taps), np.intp), np.True_
     for axis, (size, window) in enumerate(zip(tensor.shape[2:], windows, strict=True)):
-        reach = taps[axis] * window.dilation - window.before
+        offset = taps[axis] * window.dilation - window.before
         if layer.op == "Conv":
-            source = places[axis][:, None] * window.stride + reach
+            source = places[axis][:, None] * window.stride + offset
         else:  # only every stride-th position of a ConvTranspose meets a given tap
-            source, remainder = np.divmod(places[axis][:, None] - reach, window.stride)
+            source, remainder = np.divmod(places[axis][:, None] - offset, window.stride)
             inside = inside & (remainder == 0)
         inside = inside & (source >= 0) & (source < size)
         index = index * size + np.clip(source, 0, size - 1)

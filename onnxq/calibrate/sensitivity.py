@@ -137,8 +137,8 @@ def sensitive_histograms(
     """Histograms per batch in which each value counts by its own gradient, and what is blocked."""
     parts: dict[str, list[Histogram]] = {tensor.name: [] for tensor in tensors}
     model = Probed(graph, samples, list(parts), values=True)
-    blocked = model.backprop.blocked
     for gradients, values, rng in model.runs("Weighing inputs"):
+        blocked = model.backprop.blocked
         for name, value in values.items():
             squares = None if name in blocked else np.square(gradients.get(name, 0), dtype=float)
             parts[name].append(Histogram.sampled(value, samples.histogram_quota, rng, squares))

@@ -7,8 +7,10 @@ from pydantic import BeforeValidator, field_validator, model_validator
 
 from onnxq.options.base import Options, flag_name, option
 from onnxq.options.values import (
+    WIDTH_RANGE,
     BitChoices,
     BitOperations,
+    Bits,
     FileSize,
     ModelOutput,
     OtherOutput,
@@ -18,8 +20,6 @@ from onnxq.options.values import (
 
 SAMPLES = 256
 IMAGE_OPTIONS = ("resize", "crop", "pixel_scale", "mean", "std", "bgr")  # on top of a preset
-
-Width = int | None
 Repeated = Annotated[tuple[str, ...], BeforeValidator(lambda v: (v,) if isinstance(v, str) else v)]
 
 
@@ -57,8 +57,8 @@ class SampleOptions(DataOptions):
 
 class SchemeOptions(Options):
     target: str = option("The runtime or device to write for.", "NAME", "onnxruntime")
-    weight_bits: Width = option("Bits per weight, 2 to 8, in every layer.", "N", ge=2, le=8)
-    activation_bits: Width = option("Bits that each layer reads, 2 to 8.", "N", ge=2, le=8)
+    weight_bits: Bits | None = option(f"Bits per weight, {WIDTH_RANGE}, in every layer.", "N")
+    activation_bits: Bits | None = option(f"Bits that each layer reads, {WIDTH_RANGE}.", "N")
     all_integer: bool = option("Leave no convolution or matrix product in float.", default=False)
     keep_float: Repeated = option(
         "Node names or op types to leave in float; * and ? match.", "PATTERN", ()
@@ -68,7 +68,7 @@ class SchemeOptions(Options):
         "The form of every step (default: fixed).", "fixed|pow2|float"
     )
     scale_bits: int = option("Bits of M in a fixed step M × 2^-n.", "N", 12, ge=1, le=24)
-    bias_bits: Width = option(
+    bias_bits: int | None = option(
         "Put each layer's biases on one grid of this many bits.", "N", ge=2, le=32
     )
     quantize_outputs: bool = option("Put the model's outputs on a grid too.", default=False)

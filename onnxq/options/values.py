@@ -11,20 +11,22 @@ from pydantic import AfterValidator, BeforeValidator, ByteSize, Field
 
 from onnxq.errors import InputError
 from onnxq.options.base import Options, option
-from onnxq.spec import FLOAT_WIDTH
+from onnxq.spec import FLOAT_WIDTH, WIDTHS
 
-Bits = Annotated[int, Field(ge=2, le=8)]
+Bits = Annotated[int, Field(ge=WIDTHS[0], le=WIDTHS[-1])]
+WIDTH_RANGE = f"{WIDTHS[0]} to {WIDTHS[-1]}"
 
+_WIDTH = f"({'|'.join(map(str, WIDTHS))})"  # as a pattern
 _FACTORS = {"": 1, "K": 10**3, "M": 10**6, "G": 10**9, "T": 10**12}
 
 
 def _bit_operations(value: Any) -> Any:
     text = str(value).strip().upper()
-    if pair := re.fullmatch(r"([2-8])[X×]([2-8])", text):
+    if pair := re.fullmatch(f"{_WIDTH}[X×]{_WIDTH}", text):
         return int(pair[1]), int(pair[2])
     if count := re.fullmatch(r"(\d{1,30}(?:\.\d*)?(?:E\+?\d\d?)?) ?([KMGT]?)", text):
         return round(float(count[1]) * _FACTORS[count[2]])
-    raise ValueError("give two widths from 2 to 8, such as 4x4, or a count, such as 30G")
+    raise ValueError(f"give two widths from {WIDTH_RANGE}, such as 4x4, or a count, such as 30G")
 
 
 def _with_unit(value: Any) -> Any:
@@ -49,9 +51,9 @@ def _threshold(value: Any) -> Any:
 def _width_range(value: Any) -> Any:
     if value == "float":
         return FLOAT_WIDTH, FLOAT_WIDTH
-    ends = re.fullmatch(r"([2-8])(?:-([2-8]))?", str(value).strip())
-    if not ends or ends[1] > (ends[2] or ends[1]):
-        raise ValueError("give a width from 2 to 8, a range such as 6-8, or float")
+    ends = re.fullmatch(f"{_WIDTH}(?:-{_WIDTH})?", str(value).strip())
+    if not ends or int(ends[1]) > int(ends[2] or ends[1]):
+        raise ValueError(f"give a width from {WIDTH_RANGE}, a range such as 6-8, or float")
     return int(ends[1]), int(ends[2] or ends[1])
 
 

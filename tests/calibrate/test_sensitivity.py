@@ -12,7 +12,7 @@ from tests.support import normal, text_model
 FACTORS = np.float32([1, 2, 3, 10])
 
 
-def test_both_kinds_of_gain_match_the_value_worked_out_by_hand():
+def test_both_kinds_of_fisher_match_the_value_worked_out_by_hand():
     model = text_model(
         "g (float[N,50,4] x) => (float[N,50,4] y) { y = MatMul(x, w) }", w=np.diag(FACTORS)
     )

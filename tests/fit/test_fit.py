@@ -18,14 +18,14 @@ MLP = text_model(
 
 
 def plain_mlp(calibration, x, bits):
-    """Min/max ranges and nearest rounding, with the weights' steps that the pair rule allows."""
+    """Min/max ranges and nearest rounding, with the weights' scales that the pair rule allows."""
     stored = {t.name: np.frombuffer(t.raw_data, "f").reshape(t.dims) for t in MLP.graph.initializer}
     for name in ("w0", "w1", "w2"):
         w, top = stored[name], 2 ** (bits - 1) - 1
-        steps = np.maximum(abs(w).max(1) / top, abs(w[:, ::2] + w[:, 1::2]).max(1) / 128)[:, None]
+        scales = np.maximum(abs(w).max(1) / top, abs(w[:, ::2] + w[:, 1::2]).max(1) / 128)[:, None]
         low, high = min(calibration.min(), 0), calibration.max()
-        step = (high - low) / 255
-        x = np.rint(np.clip(x, low, high) / step) * step @ (np.rint(w / steps) * steps).T
+        scale = (high - low) / 255
+        x = np.rint(np.clip(x, low, high) / scale) * scale @ (np.rint(w / scales) * scales).T
         if name != "w2":
             x, calibration = (np.maximum(v + stored["b"], 0) for v in (x, calibration @ w.T))
     return x

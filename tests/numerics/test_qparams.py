@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 
 from onnxq.numerics.qparams import INT8, UINT8, ScaleForm, as_fixed_point
 
-steps = st.floats(1e-12, 1e6)
+scales = st.floats(1e-12, 1e6)
 
 
 @pytest.mark.parametrize(
@@ -24,24 +24,24 @@ def test_snaps_by_hand(form, wanted, expected):
     assert form.snap(wanted) == expected
 
 
-@given(steps, st.integers(2, 24))
-def test_a_fixed_step_is_the_next_one_with_a_short_multiplier(wanted, bits):
-    step = float(ScaleForm("fixed", bits).snap(wanted))
-    multiplier, shift = as_fixed_point(step)
-    assert Fraction(multiplier) * Fraction(2) ** -shift == Fraction(step)
+@given(scales, st.integers(2, 24))
+def test_a_fixed_scale_is_the_next_one_with_a_short_multiplier(wanted, bits):
+    scale = float(ScaleForm("fixed", bits).snap(wanted))
+    multiplier, shift = as_fixed_point(scale)
+    assert Fraction(multiplier) * Fraction(2) ** -shift == Fraction(scale)
     assert multiplier < 2**bits
-    assert wanted <= step <= wanted * (1 + 2.0 ** (1 - bits))
+    assert wanted <= scale <= wanted * (1 + 2.0 ** (1 - bits))
 
 
-@given(st.lists(steps, min_size=1, max_size=8))
-def test_a_layers_steps_share_one_exponent_that_swamps_none(wanted):
+@given(st.lists(scales, min_size=1, max_size=8))
+def test_a_layers_scales_share_one_exponent_that_swamps_none(wanted):
     wanted = np.array(wanted)
     snapped = ScaleForm().snap_layer(wanted).astype(np.float64)
     assert (snapped >= wanted).all()
     assert (snapped <= np.maximum(1.25 * wanted, 1e-12 * wanted.max())).all()
-    assert all(as_fixed_point(step)[0] < 4096 for step in snapped)
+    assert all(as_fixed_point(scale)[0] < 4096 for scale in snapped)
     near = snapped[wanted > wanted.max() / 500]
-    assert near.max() * 2.0 ** max(as_fixed_point(step)[1] for step in near) < 4096
+    assert near.max() * 2.0 ** max(as_fixed_point(scale)[1] for scale in near) < 4096
 
 
 @pytest.mark.parametrize(

@@ -18,7 +18,7 @@ def correlated(groups, samples, columns, seed=0):
     return normal(groups, samples, columns, seed=seed) @ mixing
 
 
-def test_the_step_comes_from_the_largest_magnitude_or_the_largest_pair():
+def test_the_scale_comes_from_the_largest_magnitude_or_the_largest_pair():
     rows = np.float32([[[1.27, -1, 0.2, 0.1], [1, 1, 0, 0], [0, 1, 1, 0]]])
     qparams = choose_weight_qparams(
         rows, widths(rows, 8), WeightRules(ScaleForm("float"), pairs=True)
@@ -27,12 +27,12 @@ def test_the_step_comes_from_the_largest_magnitude_or_the_largest_pair():
 
 
 @given(st.integers(0, 99), st.integers(1, 40), st.sampled_from(["fixed", "pow2"]), st.booleans())
-def test_final_codes_keep_their_width_and_the_pair_rule(seed, columns, scales, correcting):
+def test_final_values_keep_their_width_and_the_pair_rule(seed, columns, scales, correcting):
     rows = np.abs(normal(2, 3, columns, seed=seed))
     bits = np.uint8([8, 8, 3])[None, :, None].repeat(2, 0)
-    evidence = LayerSamples(correlated(2, 64, columns), None, np.arange(64))
+    samples = LayerSamples(correlated(2, 64, columns), None, np.arange(64))
     rules, bias = WeightRules(ScaleForm(scales), pairs=True), np.zeros((2, 3, 1), np.float32)
-    quantized = fit_rows(rows, bias, bits, rules, evidence, correcting=correcting).quantized
+    quantized = fit_rows(rows, bias, bits, rules, samples, correcting=correcting).quantized
     assert (quantized == np.rint(quantized)).all()
     assert abs(quantized).max() <= 127
     assert -4 <= quantized[:, 2].min() <= quantized[:, 2].max() <= 3
@@ -47,8 +47,8 @@ def test_rounding_equals_the_textbook_update_with_explicit_inverses():
     moments, left = factor @ factor.T, (rows / qparams.scales)[0][:, hessian.order].astype(float)
     for j in range(150):
         inverse = np.linalg.inv(moments[j:, j:])
-        code = np.clip(np.rint(left[:, j]), -8, 7)
-        left[:, j:] -= np.outer(left[:, j] - code, inverse[0] / inverse[0, 0])
+        rounded = np.clip(np.rint(left[:, j]), -8, 7)
+        left[:, j:] -= np.outer(left[:, j] - rounded, inverse[0] / inverse[0, 0])
     quantized = round_correcting(rows, qparams, hessian)[0][:, hessian.order]
     assert np.mean(quantized == np.rint(left)) > 0.99
 
@@ -76,9 +76,9 @@ def test_the_fit_beats_nearest_rounding_on_unseen_inputs(groups):
 
     def error(correcting):
         # The quantized inputs are too small and offset, as after a layer that was clipped.
-        evidence = LayerSamples(0.9 * seen + 0.2, seen @ rows.mT + bias.mT, np.arange(2000))
+        samples = LayerSamples(0.9 * seen + 0.2, seen @ rows.mT + bias.mT, np.arange(2000))
         fitted = fit_rows(
-            rows, bias, widths(rows, 4), WeightRules(ScaleForm()), evidence, 0, correcting
+            rows, bias, widths(rows, 4), WeightRules(ScaleForm()), samples, 0, correcting
         )
         got = (0.9 * unseen + 0.2) @ (fitted.quantized * fitted.qparams.scales).mT + fitted.bias.mT
         return got - (unseen @ rows.mT + bias.mT)
@@ -96,7 +96,7 @@ def test_a_mean_is_kept_only_where_it_is_more_than_chance():
     assert not trusted_mean(values, starts[:1]).any()
 
 
-def test_narrow_weights_lie_on_a_sub_grid_of_their_channel():
+def test_narrow_weights_take_every_nth_value_of_their_channel():
     rows = normal(1, 4, 64)
     bits = np.broadcast_to(np.where(np.arange(64) % 8, 3, 8).astype(np.uint8), rows.shape)
     qparams = choose_weight_qparams(rows, bits, WeightRules(ScaleForm(), pairs=True))

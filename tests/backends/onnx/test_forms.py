@@ -168,7 +168,7 @@ def test_transformers_get_static_integer_products_and_an_int8_table(all_integer,
     assert db > 30
 
 
-def test_a_symmetric_target_reads_codes_and_weights_only_through_a_dq():
+def test_a_symmetric_target_reads_activations_and_weights_only_through_a_dq():
     model = block_model(
         """s = Shape(a) [wide] c = ConvTranspose <group = 2> (a, half)
         t = Transpose <perm = [0,1,3,2]> (c) h = Reshape(t, s)"""

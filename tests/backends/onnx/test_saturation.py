@@ -38,7 +38,10 @@ def test_the_default_does_not_saturate_without_vnni(tmp_path):
     x = np.random.default_rng(0).uniform(0.7, 1, (32, 5, 6, 6)).astype(np.float32)
     safe = onnxq.quantize(model, x, all_integer=True).model
     unsafe = onnx.ModelProto.FromString(safe.SerializeToString())
-    full = {codes.shape: np.full_like(codes, 127) for _, codes, _ in dequantized_operands(safe, 1)}
+    full = {
+        quantized.shape: np.full_like(quantized, 127)
+        for _, quantized, _ in dequantized_operands(safe, 1)
+    }
     for tensor in unsafe.graph.initializer:
         if tuple(tensor.dims) in full:
             tensor.raw_data = full[tuple(tensor.dims)].tobytes()
@@ -55,5 +58,5 @@ def test_the_default_does_not_saturate_without_vnni(tmp_path):
         got = np.load(tmp_path / f"{name}.npz").values()
         return [abs(e - g).max() / abs(e).max() for e, g in zip(exact, got, strict=True)]
 
-    assert max(errors("safe", safe)) < 0.006  # one code
+    assert max(errors("safe", safe)) < 0.006  # one quantized value
     assert errors("unsafe", unsafe)[2] > 0.1

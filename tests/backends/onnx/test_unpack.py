@@ -20,7 +20,7 @@ def test_packs_by_hand():
 
 
 @given(st.sampled_from(LAYERS), st.integers(2, 7), st.sampled_from(["layer", "channel", "weight"]))
-def test_the_runtime_unpacks_the_codes_from_a_smaller_file(kind, low, per):
+def test_the_runtime_unpacks_the_values_from_a_smaller_file(kind, low, per):
     op, shape = kind
     model = text_model(f"g (float[] x) => (float[] y) {{ y = {op}(x, w) }}", w=normal(*shape))
     graph, rng = load_graph(read_model(model)), np.random.default_rng(low)
@@ -32,19 +32,21 @@ def test_the_runtime_unpacks_the_codes_from_a_smaller_file(kind, low, per):
     }
     bits = np.broadcast_to(np.where(high[per], 8, low).astype(np.uint8), shape)
     half = 2 ** (bits.astype(int) - 1)
-    codes, strides = rng.integers(-half, half), None
+    quantized, strides = rng.integers(-half, half), None
     if per == "weight":
         strides = rng.integers(1, 2 ** (8 - low), 21)
-        codes *= np.where(high[per], 1, layer.spread(strides))
+        quantized *= np.where(high[per], 1, layer.spread(strides))
     builder = Builder.beside(graph)
     name = write_packed(
-        builder, layer, QuantizedWeights(codes.astype(np.int8), np.ones(21), bits, None, strides)
+        builder,
+        layer,
+        QuantizedWeights(quantized.astype(np.int8), np.ones(21), bits, None, strides),
     )
     packed = builder.finish([], [builder.op("Cast", name, to=onnx.TensorProto.INT32)]).embedded()
-    np.testing.assert_array_equal(run(packed, {})[0], codes)
+    np.testing.assert_array_equal(run(packed, {})[0], quantized)
     # onnxruntime 1.20 has no kernel for these on bytes.
     typed = onnx.shape_inference.infer_shapes(packed).graph
     sums = {node.output[0] for node in typed.node if node.op_type in ("Add", "Sub", "Mul")}
     kinds = {v.type.tensor_type.elem_type for v in typed.value_info if v.name in sums}
     assert kinds == {onnx.TensorProto.INT32}
-    assert packed.ByteSize() < (bits.mean() + (per == "weight")) * codes.size / 8 + 2200
+    assert packed.ByteSize() < (bits.mean() + (per == "weight")) * quantized.size / 8 + 2200
