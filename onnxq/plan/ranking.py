@@ -42,6 +42,7 @@ class Ranking:
     samples: int
     layers: tuple[LayerSensitivity, ...]  # the most sensitive first
     values: Mapping[str, Array]  # by layer: a scalar, one per channel, or in the weight's shape
+    notes: tuple[str, ...]
     threshold: float | None = None  # as a value, also where it was given as a percentile
     plan: Plan | None = None
     changes: tuple[Change, ...] | None = None  # to the plan that was started from
@@ -59,7 +60,7 @@ def rank_layers(
     values = {name: pooled(layer, found.of[name], options.per) for name, layer in layers.items()}
     rows = [_row(layer, values[name], found.blocked.get(name)) for name, layer in layers.items()]
     ranked = tuple(sorted(rows, key=lambda row: -row.value))
-    result = Ranking(found.loss, options.reduce, options.per, len(data), ranked, values)
+    result = Ranking(found.loss, options.reduce, options.per, len(data), ranked, values, found.notes)
     return (
         _with_plan(result, layers, _rule(options, values), start) if options.threshold else result
     )

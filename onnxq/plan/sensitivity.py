@@ -13,13 +13,13 @@ from onnxq.calibrate.outputs import Watched
 from onnxq.calibrate.samples import Samples
 from onnxq.calibrate.sensitivity import MEASURING, Nudged, Probed, Tensors
 from onnxq.data import Batch, Dataset
-from onnxq.data.labels import IGNORED
+from onnxq.data.labels import IGNORED, LabelTally
 from onnxq.errors import InputError
 from onnxq.graph.interface import Array
 from onnxq.graph.layers import Layer, find_layers
 from onnxq.graph.outputs import OutputKind
 from onnxq.progress import track
-from onnxq.verify.fidelity import Classes
+from onnxq.verify.fidelity import Classes, real_rows
 
 Loss = Literal["cross-entropy", "mse", "fisher"]
 Reduction = Literal["mean", "max", "min"]
@@ -94,11 +94,23 @@ def _class_axis(values: Array, labels: Array) -> int | None:
     )
 
 
+def _label_notes(first: Watched, data: Dataset) -> tuple[str, ...]:
+    tally = LabelTally()
+    for index, batch in enumerate(data.batches(1)):
+        scores, labels = real_rows(first.values[index], batch), batch.labels
+        classes = Classes.of(scores, labels)
+        if classes and labels is not None and _class_axis(scores, labels):
+            tally.add(classes.top(scores), labels, classes.log_probabilities(scores))
+    fault = tally.fault()
+    return (f"{fault} To rank the layers without labels, give --loss fisher.",) if fault else ()
+
+
 @dataclass(frozen=True)
 class Derivatives:
     loss: Loss
     of: dict[str, Array]  # by layer, in the weight's shape
     blocked: dict[str, str]  # the layers with one measured value, and the op with no gradient rule
+    notes: tuple[str, ...]
 
 
 def weight_derivatives(
@@ -113,7 +125,8 @@ def weight_derivatives(
     model = Probed(graph, samples, sorted({layer.weight_tensor.name for layer in layers.values()}))
     if not (outputs := model.outputs):
         raise InputError("The model has no float output to take a derivative of.")
-    loss = _choose_loss(asked, next(iter(outputs.values())).values[0], next(data.batches(1)).labels)
+    first = next(iter(outputs.values()))
+    loss = _choose_loss(asked, first.values[0], next(data.batches(1)).labels)
 
     def seeds() -> Iterator[tuple[int, Tensors]]:
         for index, batch in enumerate(data.batches(1)):
@@ -132,7 +145,7 @@ def weight_derivatives(
         )
         for name, layer in layers.items()
     }
-    return Derivatives(loss, values, blocked)
+    return Derivatives(loss, values, blocked, () if loss == "fisher" else _label_notes(first, data))
 
 
 def pooled(layer: Layer, values: Array, per: Granularity) -> Array:

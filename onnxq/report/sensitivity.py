@@ -24,13 +24,14 @@ class Sensitivity(Ranking, Result):
     def entries(self) -> dict[str, object]:
         return {
             **attributes(self, "loss", "reduce", "per", "samples", "threshold", "left_alone"),
-            **attributes(self, "layers", "saved", "output"),
+            **attributes(self, "layers", "saved", "output", "notes"),
             "changes": self.changes and [self._change_entries(change) for change in self.changes],
         }
 
     def document(self) -> Document:
         sections = [self._chart()]
         notes = no_gradient_lines({n.name: n.no_gradient for n in self.layers if n.no_gradient})
+        notes += self.notes
         notes += [] if self.threshold is None else [f"Threshold: {self.threshold:.6g}"]
         if self.plan is not None:
             bits = {name: _planned_bits(self.plan, name) for name in self.values}

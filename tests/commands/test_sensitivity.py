@@ -70,6 +70,16 @@ def test_without_labels_a_probe_stands_in_for_them():
         onnxq.sensitivity(network(), X, loss="cross-entropy")
 
 
+@pytest.mark.parametrize(
+    ("shift", "loss", "noted"), [(0, "auto", False), (1, "auto", True), (1, "fisher", False)]
+)
+def test_labels_that_the_model_gets_by_chance_are_named(shift, loss, noted):
+    x = normal(40, 64)
+    labels = (run(network(), {"x": x})[0].argmax(1) + shift) % 5
+    said = " ".join(onnxq.sensitivity(network(), (x, labels), loss=loss).to_json()["notes"])
+    assert ("gets 0.0% of the labels right" in said) == noted
+
+
 def test_an_op_with_no_rule_is_named_and_measured_past():
     found = onnxq.sensitivity(network("Asinh"), (X, LABELS), threshold="50%", high=8, low=4)
     assert {row.name: row.no_gradient for row in found.layers} == {"file": "Asinh", "head": None}
