@@ -60,7 +60,9 @@ def rank_layers(
     values = {name: pooled(layer, found.of[name], options.per) for name, layer in layers.items()}
     rows = [_row(layer, values[name], found.blocked.get(name)) for name, layer in layers.items()]
     ranked = tuple(sorted(rows, key=lambda row: -row.value))
-    result = Ranking(found.loss, options.reduce, options.per, len(data), ranked, values, found.notes)
+    result = Ranking(
+        found.loss, options.reduce, options.per, len(data), ranked, values, found.notes
+    )
     return (
         _with_plan(result, layers, _rule(options, values), start) if options.threshold else result
     )

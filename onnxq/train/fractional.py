@@ -34,7 +34,7 @@ from onnxq.train.objective import TrainingBatch
 from onnxq.train.parameters import RANGES, TrainableLayer, adam_step, grown, moments, with_moments
 from onnxq.train.qat import QatTrainer, StartingPoint
 
-WIDTHS, _ANNEALED = "widths", "glided"  # in a state: the searched ones, and the steps of annealing
+WIDTHS, _ANNEALED = "widths", "iteration"  # in a state: the searched ones, and annealing's count
 WEIGHTS, INPUT = "weight_bits", "input_bits"  # the sides of a layer, as a plan names them
 _HALVINGS = 40
 _PRICE_REACH = 1e6  # how far the price is sought, to either side of the gradients' own size

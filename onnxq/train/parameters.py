@@ -49,7 +49,7 @@ def measure_stats(lowered: Lowered, samples: Samples) -> dict[str, LayerStats]:
     quota = -(-TUNING.mean_patches // samples.batches)
     seen: dict[str, dict[int, tuple[Array, Array]]] = {}
 
-    def watch(batch: int, values: Mapping[str, Array]) -> None:
+    def record(batch: int, values: Mapping[str, Array]) -> None:
         for layer, tensor in ((layer, v) for n, v in values.items() for layer in readers[n]):
             shape = output_shape(layer, tensor.shape)
             if all(shape) and np.isfinite(tensor).all():
@@ -62,7 +62,7 @@ def measure_stats(lowered: Lowered, samples: Samples) -> dict[str, LayerStats]:
         means, outputs = zip(*(batches[batch] for batch in sorted(batches)), strict=True)
         return LayerStats(np.mean(means, 0), np.concatenate(outputs, -1).std(-1, keepdims=True))
 
-    watch_floats(lowered.graph, samples, readers, watch)
+    watch_floats(lowered.graph, samples, readers, record)
     return {name: joined(seen[name]) for name in sorted(seen)}
 
 

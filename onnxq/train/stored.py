@@ -68,7 +68,7 @@ class _Quantizer:
 
 @dataclass(frozen=True)
 class _Model:
-    """A site goes by its number."""
+    """A quantizer goes by its number."""
 
     lowered: dict[str, Any]
     quantizers: tuple[_Quantizer, ...]
@@ -151,7 +151,7 @@ def load_model(record: Any, encoded: bool = True) -> QuantizedModel:
         layer = layers[name]
         vectors = {v.shape for v in (own.scales, own.bias, own.strides) if v is not None}
         if own.quantized.shape != layer.weight.shape or vectors != {(layer.channels,)}:
-            raise ValueError(f"the codes of {name!r} do not fit its weights")
+            raise ValueError(f"the quantized values of {name!r} do not fit its weights")
         encodings.layers[name] = replace(own, bits=np.broadcast_to(own.bits, own.quantized.shape))
     listed = (set(encodings.activations), set(encodings.layers))
     if encoded and listed != (set(quantizers), set(lowered.weight_bits)):

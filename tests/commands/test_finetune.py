@@ -60,21 +60,21 @@ def test_what_can_only_be_class_scores_is_learned_by_kl_alone(head):
 
 
 @pytest.mark.parametrize("integer", [False, True])
-def test_small_logits_have_room_to_grow_on_their_grid(integer):
+def test_small_logits_have_room_to_grow_in_their_range(integer):
     model = classifier()
     for tensor in model.graph.initializer:
         if tensor.name in ("w3", "b3"):
             small = onnx.numpy_helper.to_array(tensor) / 8
             tensor.CopyFrom(onnx.numpy_helper.from_array(small, tensor.name))
-    free, gridded = (
+    free, rounded = (
         onnxq.finetune(
-            model, labelled(256), new_task=True, integer=integer, quantize_outputs=on_grid
+            model, labelled(256), new_task=True, integer=integer, quantize_outputs=quantized
         )
-        for on_grid in (False, True)
+        for quantized in (False, True)
     )
-    logits = run(gridded.model, labelled(200, seed=1))[0]
+    logits = run(rounded.model, labelled(200, seed=1))[0]
     assert np.mean(np.ptp(np.sort(logits)[:, -2:], axis=1) == 0) < 0.02  # ties for the lead
-    assert gridded.score.loss < 1.1 * free.score.loss
+    assert rounded.score.loss < 1.1 * free.score.loss
 
 
 def test_a_run_that_does_harm_returns_the_model_it_began_with():
@@ -195,7 +195,7 @@ def test_the_command_shows_its_loss(tmp_path, capsys, monkeypatch):
     line += ["--new-task"]
     assert main(line) == 0
     shown = capsys.readouterr()
-    assert "Training, epoch 1: loss" in shown.err and "Held-back loss" in shown.out
+    assert "Training, epoch 1: loss" in shown.err and "Held-out loss" in shown.out
     assert main([*line, "--json"]) == 0
     assert json.loads(capsys.readouterr().out)["steps"] == 6
 

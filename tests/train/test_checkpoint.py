@@ -13,7 +13,7 @@ from onnxq.train.checkpoint import Checkpoint, PhaseProgress, Score, read_checkp
 from tests.support import normal
 
 IDENTITY = {"model": "m", "data": "d", "--lr": "0.1"}
-STATE = {"a/b ü": normal(3, 4), "count": np.array(7), "codes": np.arange(5, dtype=np.int8)}
+STATE = {"a/b ü": normal(3, 4), "count": np.array(7), "values": np.arange(5, dtype=np.int8)}
 BEST = {name: np.array(values + values) for name, values in STATE.items()}
 AT = PhaseProgress(
     7, STATE, (0.5, 0.1), (Score(float("inf")), Score(0.2, 90.0)), BEST, Score(0.2, 90.0), (3, 6)

@@ -79,7 +79,7 @@ def naming_a_file(record):
     [
         (lambda record: record["activations"].popitem(), "encodings do not fit"),
         (lambda record: record["reads"].pop("last"), "placement does not fit"),
-        (lambda record: record["layers"]["last"].update(scales=np.ones(3)), "codes of 'last'"),
+        (lambda record: record["layers"]["last"].update(scales=np.ones(3)), "values of 'last'"),
         (naming_a_file, "names another file"),
     ],
 )

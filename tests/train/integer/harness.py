@@ -53,7 +53,7 @@ def samples_for(model, count=48, classes=3):
 @dataclass
 class Run:
     job: object
-    course: object
+    training: object
     start: object
     trainer: IntegerTrainer
 
@@ -64,14 +64,14 @@ class Run:
         )
         job = start_job(model, options)
         check_layers(job, job.choices)
-        course, start = (
+        training, start = (
             start_run(job, options, Checkpoint()),
             build(job, job.choices.plan),
         )
-        return cls(job, course, start, IntegerTrainer(course, integer_start(course, start)))
+        return cls(job, training, start, IntegerTrainer(training, integer_start(training, start)))
 
     def batches(self):
-        return list(self.course.objective.batches(self.course.data))
+        return list(self.training.objective.batches(self.training.data))
 
     def step(self, state=None):
         return self.trainer.step(state or self.trainer.start(), self.batches(), 1.0)

@@ -99,7 +99,7 @@ MODELS = {
 
 def float_gradients(run):
     """Of the loss, by each weight and bias of the float model."""
-    graph, objective = run.start.lowered.graph, run.course.objective
+    graph, objective = run.start.lowered.graph, run.training.objective
     tensors = {
         f"state.layer{number}.{kind}": tensor.name
         for number, layer in enumerate(find_layers(graph).values())
@@ -124,7 +124,7 @@ def cosine(a, b):
 
 def written_loss(run, state):
     """Of the model that the state becomes, on the samples that the step sees."""
-    on_seen = replace(run.course, job=replace(run.job, held_out=None))
+    on_seen = replace(run.training, job=replace(run.job, held_out=None))
     return on_seen.score(run.trainer.model_of(state)).loss
 
 
