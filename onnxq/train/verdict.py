@@ -112,7 +112,7 @@ def _collapse(plan: Plan, found: Fidelity) -> str:
         return ""
     _, low, figures = _drop(found)
     limit = max(_COLLAPSED_POINTS, _COLLAPSED_SHARE * found.float_top1 if is_narrow(plan) else 0)
-    return f"The model is ruined: {figures}" if low > limit else ""
+    return f"The accuracy has collapsed: {figures}" if low > limit else ""
 
 
 def _drop(found: Fidelity) -> tuple[float, float, str]:

@@ -66,7 +66,7 @@ def test_a_narrow_model_that_has_lost_its_classes_is_refused_with_its_step(tmp_p
     )
     data["labels"] = run(model, data)[0].argmax(1)
     given = {"integer": True, "integer_io": True, "export_step": tmp_path / "step", **QUICK}
-    with pytest.raises(onnxq.AccuracyError, match=r"ruined: top-1 is .* float model's 100\.0%"):
+    with pytest.raises(onnxq.AccuracyError, match=r"collapsed: top-1 is .* float model's 100\.0%"):
         onnxq.finetune(model, data, weight_bits=4, **given)
     assert not list(tmp_path.iterdir())
 

@@ -213,7 +213,7 @@ def test_a_wrecked_state_is_refused_with_labels_and_flagged_without(exported, tm
     data["labels"] = run(MODEL, data)[0].argmax(1)
     assert onnxq.finetune(MODEL, data, from_state=exported / "step/state.npz").passed
     given = {"output": path, "from_state": tmp_path / "wreck.npz"}
-    with pytest.raises(onnxq.AccuracyError, match="ruined: top-1"):
+    with pytest.raises(onnxq.AccuracyError, match="collapsed: top-1"):
         onnxq.finetune(MODEL, data, **given)
     assert not path.exists()
     assert not onnxq.finetune(MODEL, data, force=True, **given).passed and path.exists()
