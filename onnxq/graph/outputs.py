@@ -114,9 +114,12 @@ def ending_of(tensor: gs.Tensor) -> Ending:
     copies = [node.outputs[0].name for node in readers(tensor) if op_of(node).copies]
     pickers = (node for node in readers(tensor) if op_of(node).softmax or node.op == "ArgMax")
     axes = (node.attrs.get("axis", 0 if node.op == "ArgMax" else -1) for node in pickers)
+    # A pixel shuffle turns channels into positions.
+    shuffles = (node for node in nodes.values() if node.op == "DepthToSpace")
+    pixels = math.prod(node.attrs["blocksize"] ** 2 for node in shuffles)
     return Ending(
         (tensor.name, *copies),
-        frozenset((layer.channels, layer.channel_axis) for layer in layers),
+        frozenset((layer.channels // pixels, layer.channel_axis) for layer in layers),
         "Concat" in ops,
         any(op.squashes for op in ops.values()),
         bool(layers) and curved <= {"Add", "GlobalAveragePool"},
