@@ -11,7 +11,15 @@ import onnx_graphsurgeon as gs
 from scipy.special import logsumexp
 
 from onnxq.graph.builder import Builder
-from onnxq.graph.edit import downstream, nodes_after, nodes_inside, producer, readers, variables
+from onnxq.graph.edit import (
+    constants,
+    downstream,
+    nodes_after,
+    nodes_inside,
+    producer,
+    readers,
+    variables,
+)
 from onnxq.graph.interface import Array, Shapes
 from onnxq.graph.layers import Layer, all_layers_of, layers_of
 from onnxq.graph.ops import Kernel, op_of
@@ -28,6 +36,7 @@ _FEWEST_ROWS = 8  # to tell how the columns differ
 _LIKE_SPREAD = 20.0  # the classes' deviations lie within this factor; a table's units do not
 # A trained classifier's winner is this many times further from the mean than its loser.
 _STANDING_OUT, _FEWEST_TO_STAND_OUT = 1.5, 16
+_FEWEST_TOKENS = 32
 _MOST_NODES = 512  # between an output and its last layers
 _MOST_PARTS = 16  # more are the steps of a sequence, not different things
 _MOST_JOINS = 64
@@ -95,6 +104,7 @@ class Ending:
     squashed: bool = False  # and a function whose results run from 0 to 1
     linear: bool = False  # nothing does but sums and moves
     picked_from: int | None = None  # the axis along which a node picks a class from it
+    vocabulary: int = 0  # the rows of the longest embedding table before it
 
 
 def ending_of(tensor: gs.Tensor) -> Ending:
@@ -124,6 +134,20 @@ def ending_of(tensor: gs.Tensor) -> Ending:
         any(op.squashes for op in ops.values()),
         bool(layers) and curved <= {"Add", "GlobalAveragePool"},
         next(axes, None),
+        _vocabulary(tensor),
+    )
+
+
+def _vocabulary(tensor: gs.Tensor) -> int:
+    nodes, waiting = dict[int, gs.Node](), [tensor]
+    for reached in waiting:
+        if (node := producer(reached)) is not None and id(node) not in nodes:
+            nodes[id(node)] = node
+            waiting += variables(node.inputs)
+    tables = [t.shape for n in nodes.values() if op_of(n).lookup for t in constants(n.inputs[:1])]
+    # A square table's rows cannot be told from its features.
+    return max(
+        (shape[0] for shape in tables if len(shape) == 2 and shape[0] != shape[1]), default=0
     )
 
 
@@ -227,6 +251,10 @@ def output_spec(ending: Ending, batches: Sequence[Array], told: str = "auto") ->
             return OutputSpec(OutputKind.PROBABILITIES, (axis,), may_be_classes=True)
         if rows.max() <= 1e-3 and np.allclose(logsumexp(rows, -1), 0, atol=2e-3):
             return OutputSpec(OutputKind.LOGITS, (axis,), may_be_classes=True)
+    # A score for each token that the model reads, however far all of them are shifted.
+    tokens = -1 in wide and batches[0].shape[-1] == ending.vocabulary >= _FEWEST_TOKENS
+    if tokens and batches[0].min() < 0:
+        return OutputSpec(OutputKind.LOGITS, (-1,), may_be_classes=True)
     rank = batches[0].ndim
     picked = None if ending.picked_from is None else ending.picked_from % max(rank, 1) - rank
     axes = (picked,) if picked in wide and picked is not None else plain.axes[-1:]

@@ -27,3 +27,13 @@ def test_channels_are_followed_through_a_pixel_shuffle():
     (output,) = onnxq.check(*models, MAPS).outputs
     assert output.channel.part.startswith("channel 2")
     assert output.channel.sqnr_db == pytest.approx(20, abs=0.1)
+
+
+def test_a_score_for_each_token_is_a_logit_under_any_name():
+    text = """g (int64[N,6] x) => (float[N,6,K] output1) {
+        e = Gather(table, x) p = MatMul(e, w) output1 = Add(p, shift) }"""
+    table, weight = normal(50, 8), normal(8, 50, seed=1) + normal(8, 1, seed=2, std=6)
+    models = (text_model(text, table=table, w=w, shift=-100.0) for w in (weight, weight.round()))
+    found = onnxq.check(*models, np.arange(96).reshape(16, 6) % 50, min_sqnr=20)
+    assert found.sqnr_db > 40 and found.kl > 0.05
+    assert "KL divergence" in found.failures[0]
