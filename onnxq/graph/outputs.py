@@ -36,6 +36,7 @@ _FEWEST_ROWS = 8  # to tell how the columns differ
 _LIKE_SPREAD = 20.0  # the classes' deviations lie within this factor; a table's units do not
 # A trained classifier's winner is this many times further from the mean than its loser.
 _STANDING_OUT, _FEWEST_TO_STAND_OUT = 1.5, 16
+_LARGEST_BESIDE_MASKS = 1000.0
 _FEWEST_TOKENS = 32
 _MOST_NODES = 512  # between an output and its last layers
 _MOST_PARTS = 16  # more are the steps of a sequence, not different things
@@ -211,6 +212,7 @@ class OutputSpec:
     axes: tuple[int, ...] = ()  # of the channels or classes, from the end; none for one channel
     scores: bool = False  # its channels that lie from 0 to 1 are in one unit
     may_be_classes: bool = False  # enough to report a top choice, though not to rely on it
+    masked: bool = False  # its values under MASKED_LOGIT stand for positions that do not count
 
     @property
     def is_classes(self) -> bool:
@@ -243,6 +245,7 @@ def output_spec(ending: Ending, batches: Sequence[Array], told: str = "auto") ->
         return OutputSpec()
     wide = _steady_axes(batches)
     plain = OutputSpec(OutputKind.OTHER, _channel_axes(ending, batches[0], wide), ending.squashed)
+    plain = replace(plain, masked=_has_masks(plain, batches))
     if told == "values":
         return plain
     for axis in sorted(wide, key=lambda axis: axis not in plain.axes):
@@ -316,6 +319,16 @@ def _channel_axes(ending: Ending, values: Array, wide: list[int]) -> tuple[int, 
 
 def _rows(spec: OutputSpec, batches: Sequence[Array]) -> Array:
     return np.concatenate([spec.rows(batch) for batch in batches])
+
+
+def _has_masks(spec: OutputSpec, batches: Sequence[Array]) -> bool:
+    """Whether a channel has values far under its others, with none in between."""
+    if all(batch.min() > MASKED_LOGIT for batch in batches):
+        return False
+    rows = _rows(spec, batches)
+    low = rows <= MASKED_LOGIT
+    mixed = low.any(0) & ~low.all(0)
+    return bool(mixed.any() and np.abs(rows[~low]).max() < _LARGEST_BESIDE_MASKS)
 
 
 def _compete(rows: Array) -> bool:

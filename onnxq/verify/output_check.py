@@ -48,7 +48,7 @@ class OutputCheck:
                 if got.shape != expected.shape:  # as of a Loop that ends by its values
                     continue
                 if self._pinned:  # the float model's choices may not suit this one's values
-                    got = np.nan_to_num(got, posinf=0, neginf=0)
+                    got = np.where(got == expected, got, np.nan_to_num(got, posinf=0, neginf=0))
                 errors[name].add(expected, got)
                 for number in np.unique(numbers).tolist() if numbers.ndim else ():
                     own = numbers == number

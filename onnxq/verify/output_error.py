@@ -83,7 +83,7 @@ class PartError:
 
 @dataclass
 class OutputError:
-    """Sums over batches. Positions where the float model is not finite are left out."""
+    """Sums over batches. Positions that the float model masks, or has no number at, are left out."""
 
     name: str
     spec: OutputSpec
@@ -95,6 +95,7 @@ class OutputError:
     _rows: int = 0
     _divergence: float = 0.0
     _information: float = 0.0  # the float model's divergence from a blind guess
+    _floor: float = math.inf  # the lowest value beside a mask
 
     @property
     def label(self) -> str:
@@ -103,6 +104,7 @@ class OutputError:
     def add(self, expected: Array, got: Array) -> None:
         if not expected.size:
             return
+        expected = self._without_masks(expected, got)
         rows = self.spec.rows(expected), self.spec.rows(got)
         count = max(_VALUES_AT_ONCE // rows[0].shape[1], 1)
         with np.errstate(invalid="ignore", over="ignore"):
@@ -110,6 +112,16 @@ class OutputError:
                 piece = rows[0][start : start + count], rows[1][start : start + count]
                 self.whole.add(*piece)
                 (self._add_classes if self.spec.is_classes else self._add_channels)(*piece)
+
+    def _without_masks(self, expected: Array, got: Array) -> Array:
+        """A mask becomes -inf. It is no signal, and its noise is how far it rises among the rest."""
+        masked = expected <= (MASKED_LOGIT if self.spec.masked or self.spec.is_classes else -np.inf)
+        if not masked.any():
+            return expected
+        self._floor = float(expected.min(where=~masked, initial=self._floor))
+        risen = got[masked & (got > self._floor)]
+        self.whole.noise += float(np.square(risen - np.float64(self._floor)).sum())
+        return np.where(masked, -np.inf, expected)
 
     def parts(self) -> list[PartError]:
         """The whole output, and where it holds values, its weakest channel."""
@@ -154,7 +166,8 @@ class OutputError:
             self._by_channel, self._moments = np.zeros(0), ChannelMoments()
             return
         if not (finite := np.isfinite(expected)).all():
-            expected, got = np.where(finite, expected, 0), np.where(finite, got, 0)
+            means = expected.sum(0, where=finite) / np.maximum(finite.sum(0), 1)
+            expected, got = (np.where(finite, v, means.astype(v.dtype)) for v in (expected, got))
         self._moments.add(expected)
         self._by_channel += np.square(np.subtract(expected, got, dtype=np.float64)).sum(0)
 

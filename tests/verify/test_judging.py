@@ -37,3 +37,26 @@ def test_a_score_for_each_token_is_a_logit_under_any_name():
     found = onnxq.check(*models, np.arange(96).reshape(16, 6) % 50, min_sqnr=20)
     assert found.sqnr_db > 40 and found.kl > 0.05
     assert "KL divergence" in found.failures[0]
+
+
+@pytest.mark.parametrize("name", ["y", "start_logits"])
+@pytest.mark.parametrize("masking", ["Where(m, s, low)", "Add(s, added)"])
+def test_masked_positions_are_no_signal(name, masking):
+    ending = f"s = Mul(p, k) added = Where(m, zero, low) {name} = {masking}"
+    ports = f"float[N,K] {name}", ", bool[N,10] m"
+    models = (dense(ending, *ports, k=k, zero=0.0, low=-1e4) for k in (1.0, 1.1))
+    data = {"x": ROWS, "m": np.arange(10) < np.arange(200)[:, None] % 8 + 3}
+    assert onnxq.check(*models, data).sqnr_db == pytest.approx(20, abs=0.1)
+
+
+def test_large_negative_values_are_no_masks():
+    models = (dense("y = Mul(p, k)", k=k) for k in (1e4, np.float32([1e4] * 9 + [0])))
+    expected = run(dense("y = Identity(p)"), {"x": ROWS})[0]
+    found = onnxq.check(*models, ROWS)
+    assert found.sqnr_db == pytest.approx(sqnr(expected, expected * (np.arange(10) < 9)), abs=0.01)
+
+
+@pytest.mark.parametrize(("mask", "passes"), [(-np.inf, True), (-50, True), (0, False)])
+def test_a_mask_must_stay_under_the_other_values(mask, passes):
+    models = (dense("y = Add(p, k)", k=np.float32([k] + [0] * 9)) for k in (-np.inf, mask))
+    assert onnxq.check(*models, ROWS, min_sqnr=30).passed == passes
