@@ -17,6 +17,10 @@ _BEST_DB, _WORST_DB = 200.0, -200.0
 # are, and the weakest may have that many times the noise, up to a ceiling.
 _FEW_CHANNELS, _MOST_LEEWAY = 16, 8.0
 _NEGLIGIBLE_KL = 0.02
+# A channel is judged about each position's mean if its samples differ by a share of its variance
+# between these. Under the first it is a constant map.
+_CONSTANT_SHARE, _VARYING_SHARE = 1e-10, 0.1
+_FEWEST_DIFFERENCES = 64
 _VALUES_AT_ONCE = 2**22
 
 
@@ -96,6 +100,8 @@ class OutputError:
     _divergence: float = 0.0
     _information: float = 0.0  # the float model's divergence from a blind guess
     _floor: float = math.inf  # the lowest value beside a mask
+    _first: Array | None = None  # a sample, and by channel how the others differ from it:
+    _differences: Array = field(default_factory=lambda: np.zeros((2, 1)))  # squared, and how many
 
     @property
     def label(self) -> str:
@@ -108,6 +114,8 @@ class OutputError:
         rows = self.spec.rows(expected), self.spec.rows(got)
         count = max(_VALUES_AT_ONCE // rows[0].shape[1], 1)
         with np.errstate(invalid="ignore", over="ignore"):
+            if not self.spec.is_classes:
+                self._add_positions(expected)
             for start in range(0, len(rows[0]), count):
                 piece = rows[0][start : start + count], rows[1][start : start + count]
                 self.whole.add(*piece)
@@ -149,15 +157,29 @@ class OutputError:
         if self._by_channel is None or not self._moments.count:
             return []
         signal, chance = self._moments.signal(self.spec.scores)
-        noise = self._by_channel / self._moments.count / signal
+        squares, counts = self._differences
+        varying = squares / np.maximum(2 * counts, 1)
+        varying = np.maximum(varying, varying.mean()) if self.spec.scores else varying
+        share = varying / signal * (counts >= _FEWEST_DIFFERENCES)
+        mapped = (share > _CONSTANT_SHARE) & (share < _VARYING_SHARE)
+        noise = self._by_channel / self._moments.count / np.where(mapped, varying, signal)
         index, count = int(np.argmax(noise / chance)), len(noise)
         leeway = chance[index] * min(max(count / _FEW_CHANNELS, 1), _MOST_LEEWAY)
         label = f"channel {index} of {self.label}" if count > 1 else self.label
-        return [
-            PartError(
-                f"{label}, about its mean,", float(noise[index]), float(noise[index] / leeway)
-            )
-        ]
+        label += ", about each position's mean," if mapped[index] else ", about its mean,"
+        return [PartError(label, float(noise[index]), float(noise[index] / leeway))]
+
+    def _add_positions(self, expected: Array) -> None:
+        """A map that is the same in every sample is no signal, as a channel's mean is none."""
+        if expected.ndim <= -min(self.spec.axes, default=-1):  # its first axis is not the samples'
+            return
+        if self._first is None:
+            self._first, expected = expected[:1].copy(), expected[1:]
+        if expected.size and expected.shape[1:] == self._first.shape[1:]:
+            rows = self.spec.rows(expected - self._first)
+            finite = np.isfinite(rows)
+            sums = np.square(rows, dtype=np.float64).sum(0, where=finite), finite.sum(0)
+            self._differences = self._differences + np.stack(sums)
 
     def _add_channels(self, expected: Array, got: Array) -> None:
         if self._by_channel is None:

@@ -60,3 +60,12 @@ def test_large_negative_values_are_no_masks():
 def test_a_mask_must_stay_under_the_other_values(mask, passes):
     models = (dense("y = Add(p, k)", k=np.float32([k] + [0] * 9)) for k in (-np.inf, mask))
     assert onnxq.check(*models, ROWS, min_sqnr=30).passed == passes
+
+
+def test_a_map_that_every_sample_shares_is_no_signal():
+    field = normal(1, 1, 8, 8, seed=2, std=100)
+    models = (convolution("s = Mul(p, k) y = Add(s, m)", k=k, m=field) for k in (1.0, 1.1))
+    found = onnxq.check(*models, MAPS, min_sqnr=30)
+    assert found.sqnr_db > 50
+    assert found.outputs[0].channel.sqnr_db == pytest.approx(20, abs=1)
+    assert "about each position's mean" in found.failures[0]
