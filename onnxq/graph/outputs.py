@@ -213,6 +213,7 @@ class OutputSpec:
     scores: bool = False  # its channels that lie from 0 to 1 are in one unit
     may_be_classes: bool = False  # enough to report a top choice, though not to rely on it
     masked: bool = False  # its values under MASKED_LOGIT stand for positions that do not count
+    may_be_multilabel: bool = False  # only its name says logits, which may be those of sigmoids
 
     @property
     def is_classes(self) -> bool:
@@ -269,9 +270,11 @@ def output_spec(ending: Ending, batches: Sequence[Array], told: str = "auto") ->
     rows = _rows(logits, batches)
     if len(plain.axes) > 1 or not _compete(rows):
         return plain
-    named = any("logit" in name.lower() for name in ending.names)
-    shown = named or (ending.linear and axes == (-1,) and _winners_stand_out(rows))
-    return logits if shown else replace(plain, may_be_classes=len(wide) == 1)
+    if ending.linear and axes == (-1,) and _winners_stand_out(rows):
+        return logits
+    if any("logit" in name.lower() for name in ending.names):
+        return replace(logits, may_be_multilabel=True)
+    return replace(plain, may_be_classes=len(wide) == 1)
 
 
 def output_kind(*batches: Array) -> OutputKind:

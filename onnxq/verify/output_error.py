@@ -99,6 +99,7 @@ class OutputError:
     _rows: int = 0
     _divergence: float = 0.0
     _information: float = 0.0  # the float model's divergence from a blind guess
+    _shifts: Array = field(default_factory=lambda: np.zeros(3))  # scores, their sum, shared noise
     _floor: float = math.inf  # the lowest value beside a mask
     _first: Array | None = None  # a sample, and by channel how the others differ from it:
     _differences: Array = field(default_factory=lambda: np.zeros((2, 1)))  # squared, and how many
@@ -139,6 +140,9 @@ class OutputError:
         noise = self.whole.ratio
         if noise == math.inf:
             return [PartError(self.label, noise, noise)]
+        if self._shifted > max(self._lost, 10 ** (-AIM_DB / 10)):
+            label = f"{self.label}, whose scores may be independent,"
+            return [PartError(label, self._shifted, self._shifted)]
         if self._rows:
             return [PartError(self.label, noise, self._lost, self._divergence / self._rows)]
         return [PartError(self.label, noise, noise), *self._weakest_channel()]
@@ -152,6 +156,13 @@ class OutputError:
         # Among few samples, one close call can make most of a small divergence.
         small = self._divergence <= _NEGLIGIBLE_KL * self._rows
         return min(lost, self._centred.ratio) if small else lost
+
+    @property
+    def _shifted(self) -> float:
+        """The noise that a row's scores share, over their variance. Only a softmax excuses it."""
+        count, total, noise = self._shifts
+        variation = self.whole.signal - total**2 / max(count, 1)
+        return noise / variation if variation > 0 else 0.0
 
     def _weakest_channel(self) -> list[PartError]:
         if self._by_channel is None or not self._moments.count:
@@ -204,8 +215,10 @@ class OutputError:
         self._divergence += float(kl_divergence(p, q).sum())
         self._information += float(kl_divergence(p, -np.log(counts)).sum())
         # Softmax ignores what a row's scores have in common, however large that is.
-        centred = (v - v.sum(1, keepdims=True, where=open_) / counts for v in (expected, got))
-        self._centred.add(*(values[open_] for values in centred))
+        means = [v.sum(1, keepdims=True, where=open_) / counts for v in (expected, got)]
+        self._centred.add((expected - means[0])[open_], (got - means[1])[open_])
+        if self.spec.may_be_multilabel:
+            self._shifts += [np.sum(counts * v) for v in (1, means[0], (means[0] - means[1]) ** 2)]
 
 
 def log_probabilities(scores: Array, probabilities: bool) -> Array:

@@ -69,3 +69,12 @@ def test_a_map_that_every_sample_shares_is_no_signal():
     assert found.sqnr_db > 50
     assert found.outputs[0].channel.sqnr_db == pytest.approx(20, abs=1)
     assert "about each position's mean" in found.failures[0]
+
+
+@pytest.mark.parametrize(("kind", "error_db"), [("auto", 6), ("classes", 100)])
+def test_only_a_softmax_excuses_an_error_that_a_row_shares(kind, error_db):
+    ending, shift = "s = MatMul(x, v) logits = Add(p, s)", normal(16, 1, seed=2, std=0.125)
+    models = (dense(ending, "float[N,K] logits", v=v) for v in (0 * shift, shift))
+    options = {} if kind == "auto" else {"output_kind": kind}
+    (part,) = onnxq.check(*models, ROWS, **options).outputs[0].parts
+    assert min(part.error_db, 100) == pytest.approx(error_db, abs=3)
