@@ -39,7 +39,7 @@ _STANDING_OUT, _FEWEST_TO_STAND_OUT = 1.5, 16
 _LARGEST_BESIDE_MASKS = 1000.0
 _FEWEST_TOKENS = 32
 _MOST_NODES = 512  # between an output and its last layers
-_MOST_PARTS = 16  # more are the steps of a sequence, not different things
+MOST_PARTS = 16  # more are the steps of a sequence, not different things
 _MOST_JOINS = 64
 
 
@@ -160,7 +160,7 @@ def mark_parts(builder: Builder, graph: gs.Graph) -> dict[str, str]:
     marked = {}
     for output in graph.outputs:
         sources = _sources(output)
-        if 1 < len(sources) <= _MOST_PARTS:
+        if 1 < len(sources) <= MOST_PARTS:
             marked[output.name] = _numbered(builder, output, sources)
     return marked
 

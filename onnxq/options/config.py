@@ -14,7 +14,8 @@ from onnxq.options.commands import COMMANDS
 Chosen = TypeVar("Chosen", bound=Options)
 _VERSION = 1
 _PATHS = ("FILE", "DIR", "DATA")
-_DIRECT_ONLY = {"config", "json"}
+# Left in a config, update_baseline would let any model pass, and then be the model to match.
+_DIRECT_ONLY = {"config", "json", "update_baseline"}
 
 
 def resolve(kind: type[Chosen], given: Mapping[str, Any]) -> Chosen:

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
 from itertools import chain
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import onnx
@@ -22,13 +23,14 @@ from onnxq.data import Batch, Dataset
 from onnxq.errors import InputError, LabelError
 from onnxq.graph.builder import Builder
 from onnxq.graph.edit import bodies
-from onnxq.graph.interface import fed_inputs, input_specs
+from onnxq.graph.interface import Feed, fed_inputs, input_specs
 from onnxq.graph.load import load_graph
+from onnxq.graph.outputs import MOST_PARTS
 from onnxq.graph.program import Program
 from onnxq.graph.read import ModelSource, read_model
 from onnxq.progress import announce
 from onnxq.runtime.session import count_kernels, has_random_ops, latencies
-from onnxq.verify.fidelity import Fidelity, fidelity_of, real_rows, with_classes
+from onnxq.verify.fidelity import Fidelity, as_array, fidelity_of, real_rows, with_classes
 from onnxq.verify.metrics import Compared, Outputs, ScoreFunction, Specs
 
 _ONNX = BACKENDS["onnx"]
@@ -59,11 +61,10 @@ class Subject:
         runnable = program if has_random_ops(program.proto) else Path(source)
         return cls(runnable, program.proto, backend.size(Path(source)), Path(source), backend)
 
-    def runner(self) -> Callable[[Batch], Outputs]:
+    def runner(self) -> Callable[[Feed], dict[str, Any]]:
         """Loads the model. Feeds and outputs are in float, also where its own are integers."""
         model = self.runnable
-        run = self.backend.load(model) if isinstance(model, Path) else load_onnx(model)
-        return lambda batch: {name: real_rows(v, batch) for name, v in run(batch.feed).items()}
+        return self.backend.load(model) if isinstance(model, Path) else load_onnx(model)
 
     @cached_property
     def outline(self) -> gs.Graph:
@@ -164,7 +165,9 @@ class Evaluation:
         run, done = candidate.runner(), 0
         for batch, expected in self._float_outputs():
             announce("Comparing with float", done, len(self.data))
-            yield Compared(batch.count, expected, run(batch), batch.labels)
+            outputs = run(batch.feed)
+            got, elements = _real_rows(outputs, batch), _elements(outputs)
+            yield Compared(batch.count, expected, got, batch.labels, elements=elements)
             done += batch.count
 
     def _float_outputs(self) -> Iterator[tuple[Batch, Outputs]]:
@@ -177,7 +180,7 @@ class Evaluation:
         run, room = self.reference.runner(), _KEPT_IN_ALL if self.keeps_outputs else 0
         kept = defaultdict[str, Column](partial(Column, MemoryLimit(_KEPT_IN_MEMORY)))
         for index, batch in batches:
-            outputs = run(batch)
+            outputs = _real_rows(run(batch.feed), batch)
             room -= sum(values.nbytes for values in outputs.values())
             if room > 0:
                 for name, values in outputs.items():
@@ -186,11 +189,29 @@ class Evaluation:
         self._kept = kept if room > 0 else {}
 
 
+def _real_rows(outputs: dict[str, Any], batch: Batch) -> Outputs:
+    return {name: real_rows(values, batch) for name, values in outputs.items()}
+
+
+def _elements(outputs: dict[str, Any]) -> Outputs:
+    """For each output that is a short sequence of tensors, the element that each value is of."""
+    return {
+        name: np.repeat(np.arange(len(values)), [element.size for element in values])
+        for name, values in outputs.items()
+        if isinstance(values, list)
+        and 1 < len(values) <= MOST_PARTS
+        and isinstance(values[0], np.ndarray)
+    }
+
+
 def reference_specs(reference: Subject, data: Dataset, kinds: Kinds = ()) -> Specs:
     """What each output holds, from a random few of the samples."""
     check_kinds(kinds, reference.interface)
     run = reference.runner()
-    runs = ((batch, run(replace(batch, padding=0))) for batch in data.shuffled(0).batches(1))
+    runs = (
+        (batch, {name: as_array(values) for name, values in run(batch.feed).items()})
+        for batch in data.shuffled(0).batches(1)
+    )
     first = next(runs)  # the runtime refuses a malformed model before its graph is read
     return output_specs(reference.outline.outputs, chain([first], runs), kinds)
 

@@ -51,9 +51,12 @@ class OutputScore:
     sqnr_db: float | None  # for float outputs
     equal: float | None  # percent of values, for the others
     reshaped: float = 0.0  # percent of batches with another shape than float's; they are left out
-    parts: tuple[PartError, ...] = ()  # of a float output: the whole, and its weakest channel
+    parts: tuple[
+        PartError, ...
+    ] = ()  # of a float output: the whole, its weakest channel, and others
     lost_numbers: bool = False  # it has NaN or infinity where the float model has a number
     float_nan: bool = False  # the float model has NaN in it, or no finite value at all
+    retyped: bool = False  # it is float in only one of the models
 
     @property
     def reshaped_text(self) -> str:
@@ -120,6 +123,11 @@ class Fidelity:
             f"The output {o.name!r} has NaN or infinity where the float model has numbers."
             for o in self.outputs
             if o.lost_numbers
+        ]
+        found += [
+            f"The output {o.name!r} is of a float type in only one of the models."
+            for o in self.outputs
+            if o.retyped
         ]
         return found + [o.reshaped_text for o in self.outputs if o.reshaped and not self.ragged]
 
@@ -188,6 +196,8 @@ def _differences(expected: Array, got: Array) -> dict[str, int]:
     if expected.shape != got.shape:
         return {"batches": 1, "reshaped": 1}
     batches = int(expected.size > 0)  # two empty results show nothing
+    if batches and (expected.dtype.kind == "f") != (got.dtype.kind == "f"):
+        return {"batches": 1, "retyped": 1, "finite": 1}
     if expected.dtype.kind != "f":
         return {"batches": batches, "values": expected.size, "equal": int(np.sum(expected == got))}
     finite = np.isfinite(expected)
@@ -210,6 +220,7 @@ def _score(name: str, sums: Counter[str], error: OutputError | None) -> OutputSc
         tuple(error.parts()) if error else (),
         sums["lost"] > 0,
         sums["float_nan"] > 0 or bool(error and sums["batches"] and not sums["finite"]),
+        sums["retyped"] > 0,
     )
 
 

@@ -62,9 +62,8 @@ class Limits:
         if misses:
             return misses
         # Figures leave out the batches of another shape, and must rest on most of the data.
-        judged = found.outputs if self.min_sqnr is not None else found.outputs[:1]
         if self and (found.metric is None or self != Limits(self.max_drop)):
-            left_out = (o for o in judged if o.reshaped > _MOST_RESHAPED)
+            left_out = (o for o in found.outputs if o.reshaped > _MOST_RESHAPED)
             if misses := [Miss(o.reshaped_text, UNKNOWN_GAP_DB) for o in left_out]:
                 return misses
         if self.min_sqnr is not None:
@@ -134,12 +133,21 @@ def _agreement_misses(found: Fidelity, limit: float) -> list[Miss]:
             "--min-agreement needs a first output that holds classes. Use --min-sqnr, or if it "
             "does hold them, give --output-kind classes."
         )
-    if found.agreement >= limit - SLACK:
-        return []
-    # Flipped choices grow about as the noise's amplitude does.
-    gap = 20 * math.log10((100 - found.agreement) / max(100 - limit, 0.1))
-    text = f"Top-1 agreement is {found.agreement:.2f}%, under the limit of {limit:g}%."
-    return [Miss(text, min(max(gap, 1.0), 6.0))]
+    # Every other output that is not float holds choices too.
+    shares = {"Top-1 agreement": found.agreement} | {
+        f"The share of equal values in {o.name!r}": o.equal for o in found.outputs[1:]
+    }
+    return [
+        Miss(f"{name} is {share:.2f}%, under the limit of {limit:g}%.", _gap_db(share, limit))
+        for name, share in shares.items()
+        if share is not None and share < limit - SLACK
+    ]
+
+
+def _gap_db(agreement: float, limit: float) -> float:
+    """Flipped choices grow about as the noise's amplitude does."""
+    gap = 20 * math.log10((100 - agreement) / max(100 - limit, 0.1))
+    return min(max(gap, 1.0), 6.0)
 
 
 def _drop_misses(found: Fidelity, limit: float) -> list[Miss]:

@@ -92,6 +92,7 @@ class Compared:
     got: Outputs
     labels: Array | None = None
     classes: Predictions | None = None
+    elements: Outputs = field(default_factory=dict)  # of a sequence: the element of each value
 
 
 @dataclass
@@ -229,7 +230,8 @@ class Sqnr(Metric):
         for name, expected in batch.expected.items():
             if expected.dtype.kind == "f" and expected.shape == batch.got[name].shape:
                 error = OutputError(name, self.specs.get(name, OutputSpec()))
-                self.errors.setdefault(name, error).add(expected, batch.got[name])
+                error = self.errors.setdefault(name, error)
+                error.add(expected, batch.got[name], batch.elements.get(name))
 
     def result(self) -> Measurement | None:
         each = (Measurement(self.figure, e.whole.sqnr_db, output=n) for n, e in self.errors.items())

@@ -12,7 +12,7 @@ from onnxq.progress import announce
 from onnxq.runtime.session import Session
 from onnxq.spec.model import QuantizedModel
 from onnxq.spec.targets import Scheme
-from onnxq.verify.output_error import Noise, OutputError, PartError, worst
+from onnxq.verify.output_error import OutputError, PartError, worst
 
 
 class OutputCheck:
@@ -41,7 +41,6 @@ class OutputCheck:
             name: OutputError(name, spec, "output" if name in self._returned else "tensor")
             for name, spec in self.samples.specs.items()
         }
-        pieces: dict[str, dict[int, Noise]] = {name: {} for name in errors}
         for batch in range(self.samples.batches):
             for name, got in session.run(self.samples.feed(batch)).items():
                 expected, numbers = (side[batch] for side in self._reference[name])
@@ -49,13 +48,5 @@ class OutputCheck:
                     continue
                 if self._pinned:  # the float model's choices may not suit this one's values
                     got = np.where(got == expected, got, np.nan_to_num(got, posinf=0, neginf=0))
-                errors[name].add(expected, got)
-                for number in np.unique(numbers).tolist() if numbers.ndim else ():
-                    own = numbers == number
-                    pieces[name].setdefault(number, Noise()).add(expected[own], got[own])
-        found = [part for error in errors.values() for part in error.parts()]
-        for name, error in errors.items():
-            for number, noise in () if error.spec.is_classes else pieces[name].items():
-                label = f"part {number + 1} of {len(pieces[name])} of {error.label}"
-                found.append(PartError(label, noise.ratio, noise.ratio, tensor=name))
-        return found
+                errors[name].add(expected, got, numbers)
+        return [part for error in errors.values() for part in error.parts()]

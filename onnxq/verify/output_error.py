@@ -100,6 +100,7 @@ class OutputError:
     _divergence: float = 0.0
     _information: float = 0.0  # the float model's divergence from a blind guess
     _shifts: Array = field(default_factory=lambda: np.zeros(3))  # scores, their sum, shared noise
+    _joined: dict[int, Noise] = field(default_factory=dict)
     _floor: float = math.inf  # the lowest value beside a mask
     _first: Array | None = None  # a sample, and by channel how the others differ from it:
     _differences: Array = field(default_factory=lambda: np.zeros((2, 1)))  # squared, and how many
@@ -108,10 +109,15 @@ class OutputError:
     def label(self) -> str:
         return f"the {self.noun} {self.name!r}"
 
-    def add(self, expected: Array, got: Array) -> None:
+    def add(self, expected: Array, got: Array, numbers: Array | None = None) -> None:
+        """Where the output joins several things, `numbers` says which of them each value is of."""
         if not expected.size:
             return
         expected = self._without_masks(expected, got)
+        if numbers is not None and numbers.ndim and not self.spec.is_classes:
+            for number in np.unique(numbers).tolist():
+                own = numbers == number
+                self._joined.setdefault(number, Noise()).add(expected[own], got[own])
         rows = self.spec.rows(expected), self.spec.rows(got)
         count = max(_VALUES_AT_ONCE // rows[0].shape[1], 1)
         with np.errstate(invalid="ignore", over="ignore"):
@@ -133,7 +139,7 @@ class OutputError:
         return np.where(masked, -np.inf, expected)
 
     def parts(self) -> list[PartError]:
-        """The whole output, and where it holds values, its weakest channel."""
+        """The whole output, and where it holds values, its weakest channel and its joined parts."""
         return [replace(part, tensor=self.name) for part in self._parts()]
 
     def _parts(self) -> list[PartError]:
@@ -145,7 +151,11 @@ class OutputError:
             return [PartError(label, self._shifted, self._shifted)]
         if self._rows:
             return [PartError(self.label, noise, self._lost, self._divergence / self._rows)]
-        return [PartError(self.label, noise, noise), *self._weakest_channel()]
+        joined = (
+            PartError(f"part {number + 1} of {len(self._joined)} of {self.label}", n.ratio, n.ratio)
+            for number, n in self._joined.items()
+        )
+        return [PartError(self.label, noise, noise), *self._weakest_channel(), *joined]
 
     @property
     def _lost(self) -> float:

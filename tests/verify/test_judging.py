@@ -78,3 +78,39 @@ def test_only_a_softmax_excuses_an_error_that_a_row_shares(kind, error_db):
     options = {} if kind == "auto" else {"output_kind": kind}
     (part,) = onnxq.check(*models, ROWS, **options).outputs[0].parts
     assert min(part.error_db, 100) == pytest.approx(error_db, abs=3)
+
+
+def test_each_element_of_a_sequence_is_held_to_the_limit():
+    ending = "big = Mul(p, large) small = Mul(p, k) y = SequenceConstruct(big, small)"
+    models = (dense(ending, "seq(float[N,K]) y", large=1e3, k=k) for k in (1.0, 1.1))
+    (failure,) = onnxq.check(*models, ROWS, min_sqnr=30).failures
+    assert failure.startswith("Part 2 of 2 of the output 'y' has an SQNR of 20.0 dB")
+
+
+def test_an_integer_output_cannot_stand_for_a_float_one():
+    rounded = dense("s = Mul(p, k) y = Cast <to = 7> (s)", "int64[N,K] y", k=1e3)
+    (failure,) = onnxq.check(dense("y = Mul(p, k)", k=1e3), rounded, ROWS).failures
+    assert "float type in only one" in failure
+
+
+def test_every_output_of_choices_must_agree():
+    ending = "y = Identity(p) label = {} <axis = 1, keepdims = 0> (p)"
+    models = (
+        dense(ending.format(op), "float[N,K] y, int64[N] label") for op in ("ArgMax", "ArgMin")
+    )
+    (failure,) = onnxq.check(*models, ROWS, min_agreement=99).failures
+    assert "'label' is 0.00%" in failure
+
+
+def test_a_limit_fails_where_any_output_mostly_has_another_shape():
+    ending = "y = Identity(p) g = Greater(p, k) found = NonZero(g)"
+    models = (dense(ending, "float[N,K] y, int64[2,M] found", k=k) for k in (0.0, 1.0))
+    (failure,) = onnxq.check(*models, ROWS, min_agreement=99).failures
+    assert "'found' has another shape" in failure
+
+
+def test_a_config_cannot_rewrite_the_baseline(tmp_path):
+    model, config = dense("y = Identity(p)"), tmp_path / "c.toml"
+    config.write_text('[check]\nupdate-baseline = true\nbaseline = "b.json"')
+    with pytest.raises(onnxq.InputError, match="Type --update-baseline"):
+        onnxq.check(model, model, ROWS, config=config)
