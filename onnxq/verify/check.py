@@ -41,8 +41,6 @@ def evaluation_for(
     name, first = next(iter(specs.items()))
     if baseline and baseline.figures["agreement"] is not None and len(first.axes) == 1:
         specs[name] = replace(first, may_be_classes=True)
-    # Labels that were read as classes, and do not fit an output of classes, are a mistake.
-    samples = replace(samples, needs_labels=samples.needs_labels or first.may_be_classes)
     return Evaluation(reference, samples, specs, metric, keeps_outputs=False)
 
 

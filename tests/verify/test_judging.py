@@ -114,3 +114,12 @@ def test_a_config_cannot_rewrite_the_baseline(tmp_path):
     config.write_text('[check]\nupdate-baseline = true\nbaseline = "b.json"')
     with pytest.raises(onnxq.InputError, match="Type --update-baseline"):
         onnxq.check(model, model, ROWS, config=config)
+
+
+@pytest.mark.parametrize("labels", [np.arange(200), np.arange(2000).reshape(200, 10) % 2])
+def test_labels_that_do_not_fit_stop_only_a_check_that_needs_them(labels):
+    model, data = dense("y = Identity(p)"), {"x": ROWS, "labels": labels}
+    found = onnxq.check(model, model, data, min_sqnr=20)
+    assert found.passed and found.notes[0].startswith("Top-1 was not measured")
+    with pytest.raises(onnxq.InputError, match="label"):
+        onnxq.check(model, model, data, max_drop=1)
