@@ -12,12 +12,15 @@ import onnx
 from onnxq.archive import member_names
 from onnxq.errors import InputError
 from onnxq.files import check_writable, is_read_only, read_text, staged
-from onnxq.graph.read import ModelSource, is_quantized, model_files
+from onnxq.graph.ops import op_named
+from onnxq.graph.program import model_graphs, model_nodes, op_name
+from onnxq.graph.read import ModelSource, model_files
 from onnxq.job import throwaway
 from onnxq.options.commands import TrainingOptions
 from onnxq.options.groups import ConversionOptions
 from onnxq.spec.plan import masks_path
 from onnxq.train.checkpoint import is_checkpoint
+from onnxq.train.search import FRACTIONAL_KEY
 
 _LARGEST_TEXT = 2**26
 
@@ -107,12 +110,18 @@ def sensitivity_outputs(path: Path | None) -> list[Output]:
 
 
 def _is_quantized_model(file: Path) -> bool:
-    """One from quantization-aware training still holds float weights, which nothing else has."""
+    """Only one whose weights are stored as integers: float weights may exist nowhere else."""
     model = onnx.load(file, "protobuf", load_external_data=False)
-    stored = {tensor.name for tensor in model.graph.initializer}
-    rounded = (node.input[0] for node in model.graph.node if node.op_type == "QuantizeLinear")
-    trains = "state.recipe" in (value.name for value in model.graph.input)
-    return is_quantized(model) and stored.isdisjoint(rounded) and not trains
+    if model.producer_name == "onnxq":
+        trains = "state.recipe" in (value.name for value in model.graph.input)
+        return not trains and all(entry.key != FRACTIONAL_KEY for entry in model.metadata_props)
+    nodes = list(model_nodes(model))
+    stored = {tensor.name for graph in model_graphs(model) for tensor in graph.initializer}
+    stored |= {node.output[0] for node in nodes if node.op_type == "Constant"}
+    quantized = [node for node in nodes if op_named(op_name(node)).quantized]
+    fused = any(not node.op_type.endswith("uantizeLinear") for node in quantized)
+    read = {node.op_type for node in quantized if node.input[0] in stored}
+    return "QuantizeLinear" not in read and (fused or "DequantizeLinear" in read)
 
 
 def _keys(file: Path) -> set[str]:

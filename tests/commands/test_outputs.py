@@ -20,7 +20,16 @@ WRITERS = {
     "baseline.json": f"{CHECK} --update-baseline --baseline",
     "values.npz": f"{SENSITIVITY} --save",
 }
-PRECIOUS = ["model.onnx", "data.npz", "split.onnx.data", "trained.onnx", "notes.html"]
+# Models that quantize something, and still hold float weights.
+FLOAT_WEIGHTS = {
+    "trained.onnx": "q = QuantizeLinear(w, s) v = DequantizeLinear(q, s) y = MatMul(x, v)",
+    "constant.onnx": """c = Constant <value = float {1}> () q = QuantizeLinear(c, s)
+        v = DequantizeLinear(q, s) y = Mul(x, v)""",
+    "rounded.onnx": "p = MatMul(x, w) q = QuantizeLinear(p, s) y = DequantizeLinear(q, s)",
+}
+PRECIOUS = [
+    *FLOAT_WEIGHTS, "fractional.onnx", "model.onnx", "data.npz", "split.onnx.data", "notes.html"
+]  # fmt: skip
 
 
 @pytest.fixture(scope="module")
@@ -31,13 +40,16 @@ def originals(tmp_path_factory):
         model = text_model("g (float[N,32] x) => (float[N,32] y) {y = MatMul(x, w)}", w=np.eye(32))
         onnx.save(model, "model.onnx")
         onnx.save(model, "split.onnx", save_as_external_data=True, location="split.onnx.data")
-        aware = """g (float[N,32] x) => (float[N,32] y) {
-            q = QuantizeLinear(w, s)  v = DequantizeLinear(q, s)  y = MatMul(x, v)}"""
-        onnx.save(text_model(aware, w=np.eye(32), s=0.1), "trained.onnx")
+        for name, body in FLOAT_WEIGHTS.items():
+            text = f"g (float[N,32] x) => (float[N,32] y) {{ {body} }}"
+            onnx.save(text_model(text, w=np.eye(32), s=0.1), name)
         np.savez("data.npz", x=normal(8, 32))
         Path("notes.html").write_text("<title>onnxq</title>")
         for name, line in WRITERS.items():
             assert main([*line.split(), name]) == 0
+        fractional = onnx.load("int8.onnx")
+        fractional.metadata_props.add(key="onnxq.fractional", value="{}")
+        onnx.save(fractional, "fractional.onnx")
     return folder
 
 
@@ -66,6 +78,12 @@ def test_overwrite_replaces_a_read_only_file_and_another_kind(kind):
     assert main([*WRITERS[kind].split(), kind, "--overwrite"]) == 0
     assert main([*WRITERS[kind].split(), "notes.html", "--overwrite"]) == 0
     assert Path("notes.html").read_bytes() != b"<title>onnxq</title>"
+
+
+def test_another_tools_quantized_model_is_replaced():
+    text = "g (float[N,32] x) => (float[N,32] y) { v = DequantizeLinear(w, s) y = MatMul(x, v) }"
+    onnx.save(text_model(text, w=np.eye(32, dtype=np.int8), s=0.1), "other.onnx")
+    assert main([*WRITERS["int8.onnx"].split(), "other.onnx"]) == 0
 
 
 def test_overwrite_never_replaces_an_input():
