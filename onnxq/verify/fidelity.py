@@ -197,7 +197,7 @@ def _differences(expected: Array, got: Array) -> dict[str, int]:
         return {"batches": 1, "reshaped": 1}
     batches = int(expected.size > 0)  # two empty results show nothing
     if batches and (expected.dtype.kind == "f") != (got.dtype.kind == "f"):
-        return {"batches": 1, "retyped": 1, "finite": 1}
+        return {"batches": 1, "retyped": 1}
     if expected.dtype.kind != "f":
         return {"batches": batches, "values": expected.size, "equal": int(np.sum(expected == got))}
     finite = np.isfinite(expected)

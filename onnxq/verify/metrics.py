@@ -228,10 +228,11 @@ class Sqnr(Metric):
 
     def update(self, batch: Compared) -> None:
         for name, expected in batch.expected.items():
-            if expected.dtype.kind == "f" and expected.shape == batch.got[name].shape:
+            got = batch.got[name]
+            if expected.dtype.kind == got.dtype.kind == "f" and expected.shape == got.shape:
                 error = OutputError(name, self.specs.get(name, OutputSpec()))
                 error = self.errors.setdefault(name, error)
-                error.add(expected, batch.got[name], batch.elements.get(name))
+                error.add(expected, got, batch.elements.get(name))
 
     def result(self) -> Measurement | None:
         each = (Measurement(self.figure, e.whole.sqnr_db, output=n) for n, e in self.errors.items())

@@ -1,7 +1,8 @@
 """One float output's error, judged for what the output holds."""
 
 import math
-from dataclasses import dataclass, field, replace
+from collections import defaultdict
+from dataclasses import dataclass, replace
 
 import numpy as np
 from scipy.special import log_softmax
@@ -85,52 +86,48 @@ class PartError:
         )
 
 
-@dataclass
 class OutputError:
-    """Sums over batches. Positions that the float model masks, or has no number at, are left out."""
+    """Sums over batches. Where the float model has a mask or no number, there is no signal."""
 
-    name: str
-    spec: OutputSpec
-    noun: str = "output"
-    whole: Noise = field(default_factory=Noise)
-    _moments: ChannelMoments = field(default_factory=ChannelMoments)
-    _by_channel: Array | None = None
-    _centred: Noise = field(default_factory=Noise)
-    _rows: int = 0
-    _divergence: float = 0.0
-    _information: float = 0.0  # the float model's divergence from a blind guess
-    _shifts: Array = field(default_factory=lambda: np.zeros(3))  # scores, their sum, shared noise
-    _joined: dict[int, Noise] = field(default_factory=dict)
-    _floor: float = math.inf  # the lowest value beside a mask
-    _first: Array | None = None  # a sample, and by channel how the others differ from it:
-    _differences: Array = field(default_factory=lambda: np.zeros((2, 1)))  # squared, and how many
-
-    @property
-    def label(self) -> str:
-        return f"the {self.noun} {self.name!r}"
+    def __init__(self, name: str, spec: OutputSpec, noun: str = "output") -> None:
+        self.whole = Noise()
+        self._name, self._spec, self._label = name, spec, f"the {noun} {name!r}"
+        self._rows = _ClassError(spec) if spec.is_classes else _ChannelError(spec)
+        self._joined: dict[int, Noise] = defaultdict(Noise)
+        self._floor = math.inf  # the lowest value beside a mask
 
     def add(self, expected: Array, got: Array, numbers: Array | None = None) -> None:
         """Where the output joins several things, `numbers` says which of them each value is of."""
         if not expected.size:
             return
         expected = self._without_masks(expected, got)
-        if numbers is not None and numbers.ndim and not self.spec.is_classes:
-            for number in np.unique(numbers).tolist():
-                own = numbers == number
-                self._joined.setdefault(number, Noise()).add(expected[own], got[own])
-        rows = self.spec.rows(expected), self.spec.rows(got)
+        rows = self._spec.rows(expected), self._spec.rows(got)
         count = max(_VALUES_AT_ONCE // rows[0].shape[1], 1)
         with np.errstate(invalid="ignore", over="ignore"):
-            if not self.spec.is_classes:
-                self._add_positions(expected)
             for start in range(0, len(rows[0]), count):
                 piece = rows[0][start : start + count], rows[1][start : start + count]
                 self.whole.add(*piece)
-                (self._add_classes if self.spec.is_classes else self._add_channels)(*piece)
+                self._rows.add(*piece)
+            if isinstance(self._rows, _ChannelError):
+                self._rows.add_samples(expected)
+                for number in np.unique(numbers) if numbers is not None and numbers.ndim else ():
+                    own = numbers == number
+                    self._joined[int(number)].add(expected[own], got[own])
+
+    def parts(self) -> list[PartError]:
+        """The whole output, and where it holds values, its weakest channel and its joined parts."""
+        ratio = self.whole.ratio
+        whole = PartError(self._label, ratio, ratio)
+        parts = [whole] if ratio == math.inf else self._rows.parts(whole)
+        for number, noise in self._joined.items():
+            label = f"part {number + 1} of {len(self._joined)} of {self._label}"
+            parts.append(PartError(label, noise.ratio, noise.ratio))
+        return [replace(part, tensor=self._name) for part in parts]
 
     def _without_masks(self, expected: Array, got: Array) -> Array:
-        """A mask becomes -inf. It is no signal, and its noise is how far it rises among the rest."""
-        masked = expected <= (MASKED_LOGIT if self.spec.masked or self.spec.is_classes else -np.inf)
+        """A mask becomes -inf. Its noise is how far it has risen among the other values."""
+        has_masks = self._spec.masked or self._spec.is_classes
+        masked = expected <= (MASKED_LOGIT if has_masks else -np.inf)
         if not masked.any():
             return expected
         self._floor = float(expected.min(where=~masked, initial=self._floor))
@@ -138,97 +135,96 @@ class OutputError:
         self.whole.noise += float(np.square(risen - np.float64(self._floor)).sum())
         return np.where(masked, -np.inf, expected)
 
-    def parts(self) -> list[PartError]:
-        """The whole output, and where it holds values, its weakest channel and its joined parts."""
-        return [replace(part, tensor=self.name) for part in self._parts()]
 
-    def _parts(self) -> list[PartError]:
-        noise = self.whole.ratio
-        if noise == math.inf:
-            return [PartError(self.label, noise, noise)]
-        if self._shifted > max(self._lost, 10 ** (-AIM_DB / 10)):
-            label = f"{self.label}, whose scores may be independent,"
-            return [PartError(label, self._shifted, self._shifted)]
-        if self._rows:
-            return [PartError(self.label, noise, self._lost, self._divergence / self._rows)]
-        joined = (
-            PartError(f"part {number + 1} of {len(self._joined)} of {self.label}", n.ratio, n.ratio)
-            for number, n in self._joined.items()
-        )
-        return [PartError(self.label, noise, noise), *self._weakest_channel(), *joined]
+class _ChannelError:
+    """Of values: each channel's noise, against what varies in it."""
 
-    @property
-    def _lost(self) -> float:
-        """For small logits, this is noise over signal. A trained classifier bears more noise, since
-        most of it falls on classes that are far behind.
-        """
-        lost = max(self._divergence, 0) / max(self._information, 1e-30)
-        # Among few samples, one close call can make most of a small divergence.
-        small = self._divergence <= _NEGLIGIBLE_KL * self._rows
-        return min(lost, self._centred.ratio) if small else lost
+    def __init__(self, spec: OutputSpec) -> None:
+        self._spec, self._moments = spec, ChannelMoments()
+        self._noise: Array | None = None
+        self._first: Array | None = None  # one sample
+        self._differences = np.zeros((2, 1))  # of the others from it: their squares, and how many
 
-    @property
-    def _shifted(self) -> float:
-        """The noise that a row's scores share, over their variance. Only a softmax excuses it."""
-        count, total, noise = self._shifts
-        variation = self.whole.signal - total**2 / max(count, 1)
-        return noise / variation if variation > 0 else 0.0
-
-    def _weakest_channel(self) -> list[PartError]:
-        if self._by_channel is None or not self._moments.count:
-            return []
-        signal, chance = self._moments.signal(self.spec.scores)
-        squares, counts = self._differences
-        varying = squares / np.maximum(2 * counts, 1)
-        varying = np.maximum(varying, varying.mean()) if self.spec.scores else varying
-        share = varying / signal * (counts >= _FEWEST_DIFFERENCES)
-        mapped = (share > _CONSTANT_SHARE) & (share < _VARYING_SHARE)
-        noise = self._by_channel / self._moments.count / np.where(mapped, varying, signal)
-        index, count = int(np.argmax(noise / chance)), len(noise)
-        leeway = chance[index] * min(max(count / _FEW_CHANNELS, 1), _MOST_LEEWAY)
-        label = f"channel {index} of {self.label}" if count > 1 else self.label
-        label += ", about each position's mean," if mapped[index] else ", about its mean,"
-        return [PartError(label, float(noise[index]), float(noise[index] / leeway))]
-
-    def _add_positions(self, expected: Array) -> None:
-        """A map that is the same in every sample is no signal, as a channel's mean is none."""
-        if expected.ndim <= -min(self.spec.axes, default=-1):  # its first axis is not the samples'
-            return
-        if self._first is None:
-            self._first, expected = expected[:1].copy(), expected[1:]
-        if expected.size and expected.shape[1:] == self._first.shape[1:]:
-            rows = self.spec.rows(expected - self._first)
-            finite = np.isfinite(rows)
-            sums = np.square(rows, dtype=np.float64).sum(0, where=finite), finite.sum(0)
-            self._differences = self._differences + np.stack(sums)
-
-    def _add_channels(self, expected: Array, got: Array) -> None:
-        if self._by_channel is None:
-            self._by_channel = np.zeros(expected.shape[1])
-        if len(self._by_channel) != expected.shape[1]:  # so those were no channels
-            self._by_channel, self._moments = np.zeros(0), ChannelMoments()
+    def add(self, expected: Array, got: Array) -> None:
+        if self._noise is None:
+            self._noise = np.zeros(expected.shape[1])
+        if len(self._noise) != expected.shape[1]:  # so those were no channels
+            self._noise, self._moments = np.zeros(0), ChannelMoments()
             return
         if not (finite := np.isfinite(expected)).all():
             means = expected.sum(0, where=finite) / np.maximum(finite.sum(0), 1)
             expected, got = (np.where(finite, v, means.astype(v.dtype)) for v in (expected, got))
         self._moments.add(expected)
-        self._by_channel += np.square(np.subtract(expected, got, dtype=np.float64)).sum(0)
+        self._noise += np.square(np.subtract(expected, got, dtype=np.float64)).sum(0)
 
-    def _add_classes(self, expected: Array, got: Array) -> None:
+    def add_samples(self, expected: Array) -> None:
+        """A map that is the same in every sample is no signal, as a channel's mean is none."""
+        if expected.ndim <= -min(self._spec.axes, default=-1):  # the first axis is not the samples'
+            return
+        if self._first is None:
+            self._first, expected = expected[:1].copy(), expected[1:]
+        if expected.size and expected.shape[1:] == self._first.shape[1:]:
+            rows = self._spec.rows(expected - self._first)
+            finite = np.isfinite(rows)
+            sums = np.square(rows, dtype=np.float64).sum(0, where=finite), finite.sum(0)
+            self._differences = self._differences + np.stack(sums)
+
+    def parts(self, whole: PartError) -> list[PartError]:
+        if self._noise is None or not self._moments.count:
+            return [whole]
+        signal, chance = self._moments.signal(self._spec.scores)
+        squares, counts = self._differences
+        varying = squares / np.maximum(2 * counts, 1)
+        varying = np.maximum(varying, varying.mean()) if self._spec.scores else varying
+        share = varying / signal * (counts >= _FEWEST_DIFFERENCES)
+        mapped = (share > _CONSTANT_SHARE) & (share < _VARYING_SHARE)
+        noise = self._noise / self._moments.count / np.where(mapped, varying, signal)
+        index, count = int(np.argmax(noise / chance)), len(noise)
+        leeway = chance[index] * min(max(count / _FEW_CHANNELS, 1), _MOST_LEEWAY)
+        label = f"channel {index} of {whole.part}" if count > 1 else whole.part
+        label += ", about each position's mean," if mapped[index] else ", about its mean,"
+        return [whole, PartError(label, float(noise[index]), float(noise[index] / leeway))]
+
+
+class _ClassError:
+    """Of class scores: the KL divergence, against what the float model knows."""
+
+    def __init__(self, spec: OutputSpec) -> None:
+        self._spec, self._rows, self._divergence = spec, 0, 0.0
+        self._information = 0.0  # the float model's divergence from a blind guess
+        self._centred = Noise()  # of the scores about their row's mean
+        self._means = np.zeros(4)  # of the rows, summed over the scores: 1, e, e² and (e − g)²
+
+    def add(self, expected: Array, got: Array) -> None:
         usable = np.isfinite(expected.max(1))
         expected, got = expected[usable].astype(np.float64), got[usable].astype(np.float64)
-        probabilities = self.spec.kind is OutputKind.PROBABILITIES
+        probabilities = self._spec.kind is OutputKind.PROBABILITIES
         p, q = (log_probabilities(values, probabilities) for values in (expected, got))
-        open_ = expected > MASKED_LOGIT
-        counts = np.maximum(open_.sum(1, keepdims=True), 1)
+        open_ = np.isfinite(expected)
+        counts = open_.sum(1, keepdims=True)
         self._rows += len(p)
         self._divergence += float(kl_divergence(p, q).sum())
         self._information += float(kl_divergence(p, -np.log(counts)).sum())
         # Softmax ignores what a row's scores have in common, however large that is.
-        means = [v.sum(1, keepdims=True, where=open_) / counts for v in (expected, got)]
-        self._centred.add((expected - means[0])[open_], (got - means[1])[open_])
-        if self.spec.may_be_multilabel:
-            self._shifts += [np.sum(counts * v) for v in (1, means[0], (means[0] - means[1]) ** 2)]
+        e, g = (values.sum(1, keepdims=True, where=open_) / counts for values in (expected, got))
+        self._centred.add((expected - e)[open_], (got - g)[open_])
+        self._means += [np.sum(counts * term) for term in (1, e, e**2, (e - g) ** 2)]
+
+    def parts(self, whole: PartError) -> list[PartError]:
+        if not self._rows:
+            return [whole]
+        # For small logits, this is noise over signal. A trained classifier bears more noise, since
+        # most of it falls on classes that are far behind.
+        error = max(self._divergence, 0) / max(self._information, 1e-30)
+        # Among few samples, one close call can make most of a small divergence.
+        if self._divergence <= _NEGLIGIBLE_KL * self._rows:
+            error = min(error, self._centred.ratio)
+        # Sigmoids do not ignore a row's shared noise, so it must not miss the aim.
+        count, total, squares, noise = self._means
+        shared = Noise(self._centred.signal + float(squares - total**2 / count), float(noise)).ratio
+        if self._spec.may_be_multilabel and shared > max(error, 10 ** (-AIM_DB / 10)):
+            return [PartError(f"{whole.part}, whose scores may be independent,", shared, shared)]
+        return [replace(whole, error=error, kl=self._divergence / self._rows)]
 
 
 def log_probabilities(scores: Array, probabilities: bool) -> Array:

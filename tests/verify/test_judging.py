@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import onnxq
-from tests.support import normal, text_model
+from tests.support import normal, run, sqnr, text_model
 
 ROWS, MAPS = normal(200, 16), normal(32, 4, 8, 8)
 
