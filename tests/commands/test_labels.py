@@ -40,7 +40,7 @@ def test_labels_per_token_are_measured_and_learned(tokens, head, result, axis):
     padded[:, 0] = -100
     assert onnxq.check(model, model, {"x": x, "labels": padded}).top1 == 100
     with pytest.raises(onnxq.InputError, match="-100 marks one to ignore"):
-        onnxq.check(model, model, {"x": x, "labels": np.maximum(padded, -1)})
+        onnxq.check(model, model, {"x": x, "labels": np.maximum(padded, -1)}, max_drop=1)
 
 
 @pytest.mark.parametrize(
