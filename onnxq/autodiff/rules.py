@@ -92,6 +92,11 @@ def _mish(c: Call) -> Tensor:
     return c.g * (t + c.x * (1 - t * t) * c.x.op("Sigmoid"))
 
 
+def _softsign(c: Call) -> Tensor:
+    divisor = abs(c.x) + 1
+    return c.g / (divisor * divisor)
+
+
 def _swish(c: Call) -> Tensor:
     alpha = c.attrs.get("alpha", 1.0)
     gate = (c.x * alpha).op("Sigmoid")
@@ -166,7 +171,7 @@ RULES: dict[str, Rule] = {
     "Sigmoid": lambda c: c.g * c.y * (1 - c.y),
     "Sin": lambda c: c.g * c.x.op("Cos"),
     "Softplus": lambda c: c.g * c.x.op("Sigmoid"),
-    "Softsign": lambda c: c.g / (abs(c.x) + 1) / (abs(c.x) + 1),
+    "Softsign": _softsign,
     "Sqrt": lambda c: c.g.over(c.y * 2),
     "Swish": _swish,
     "Tan": lambda c: c.g * (c.y * c.y + 1),

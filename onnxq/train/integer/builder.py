@@ -28,7 +28,14 @@ from onnxq.train.integer.fixed_point import (
     wide_exponent,
     widened,
 )
-from onnxq.train.integer.gradients import MIDPOINT, Gradient, Gradient8, Gradient32, Noise, merged
+from onnxq.train.integer.gradients import (
+    MIDPOINT,
+    Gradient,
+    Gradient8,
+    Gradient32,
+    RoundingNoise,
+    merged,
+)
 from onnxq.train.integer.products import run_sums
 from onnxq.train.integer.state import MULTIPLIERS, Structure
 
@@ -70,7 +77,7 @@ class StepBuilder(Builder):
         # The inputs, and what prepares them for a layer.
         self.floats = {spec.name: Tensor(self, spec.name, spec.dtype) for spec in inputs}
         self.batch = self.floats[inputs[0].name].op("Shape", dtype=np.int64, end=1)
-        self.noise = Noise(self.stored("state.seed"), self.stored("state.step"))
+        self.noise = RoundingNoise(self.stored("state.seed"), self.stored("state.step"))
         self.activations: dict[str, Activation] = {}
         self.gradients: dict[str, Tensor] = {}  # by name in the state, each up to a factor
         self.clip_gradients: dict[int, list[Gradient]] = defaultdict(list)

@@ -114,7 +114,7 @@ def summed_to(gradient: Gradient, shape: Shape, broadcast: Shape) -> Gradient:
     return Gradient32.of(wide.values.sum_to((-1, *shape), (-1, *broadcast)), wide.exponent, bound)
 
 
-class Noise:
+class RoundingNoise:
     """Rounding noise that is a hash of a seed and a counter, so that a step can be repeated."""
 
     def __init__(self, seed: Tensor, counter: Tensor) -> None:

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from scipy.special import log_softmax
 
 from onnxq.train.integer.fixed_point import LEARNED_MULTIPLIERS, Activation, FixedScale, rescaled
-from onnxq.train.integer.gradients import Gradient32, Noise, merged
+from onnxq.train.integer.gradients import Gradient32, RoundingNoise, merged
 from onnxq.train.integer.loss import logarithm, softmax
 from onnxq.train.integer.step import normalized
 from tests.train.integer.harness import computed
@@ -20,7 +20,7 @@ quick = settings(max_examples=30, deadline=None, derandomize=True)
 def to_8_bits(values, seed=0, counter=0):
     def function(values, batch, seed, counter):
         gradient = Gradient32(values, values.constant(0), 2**29)
-        result = Noise(seed, counter).rounded(gradient, (size,), batch)
+        result = RoundingNoise(seed, counter).rounded(gradient, (size,), batch)
         return result.values, result.exponent
 
     size = values.shape[1]
