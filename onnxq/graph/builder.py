@@ -58,11 +58,7 @@ class Builder:
     def constant(self, values: Array | np.generic) -> str:
         """The name of a constant. Equal constants are stored once."""
         array = np.asarray(values, order="C")
-        key = (
-            array.dtype.name,
-            array.shape,
-            hashlib.sha256(array.tobytes()).digest(),
-        )
+        key = (array.dtype.name, array.shape, hashlib.sha256(array.tobytes()).digest())
         if key not in self._by_content:
             self._by_content[key] = self.names.fresh("k")
             self.constants[self._by_content[key]] = array

@@ -9,11 +9,11 @@ import onnx_graphsurgeon as gs
 
 from onnxq.graph.edit import (
     constant,
+    nodes_after,
     nodes_inside,
     operand,
     pads_with_zeros,
     readers,
-    reads,
     variables,
 )
 from onnxq.graph.interface import Array, Shapes
@@ -189,9 +189,9 @@ def normalize_outputs(work: Lowering) -> bool:
     if work.scheme.quantize_outputs:  # the caller asked for one scale, which would undo this
         return False
     changed, levels = False, 2**work.scheme.target.activations.bits - 1
-    for node in _last_layers(work.graph):
-        layer, seen = work.editable(node), work.statistics.outputs.get(node.name)
-        if layer is None or seen is None or layer.name not in work.lowered.input_specs:
+    for layer in work.integer_layers:
+        node, seen = layer.node, work.statistics.outputs.get(layer.name)
+        if seen is None or work.editable(node) is None or not _is_last(layer):
             continue
         # A matrix product writes floats, but a target may have one scale for all of its weights.
         shared = layer.channel_axis == 1 or work.scheme.target.weights.granularity == "tensor"
@@ -205,17 +205,10 @@ def normalize_outputs(work: Lowering) -> bool:
     return changed
 
 
-def _last_layers(graph: gs.Graph) -> list[gs.Node]:
-    """Those whose results reach no other layer."""
-    feeding, last = set[str](), []
-    for node in reversed(graph.nodes):
-        feeds = any(tensor.name in feeding for tensor in node.outputs)
-        if not feeds and layers_of(node):
-            last.append(node)
-        weighted = any(op_of(n).product or layers_of(n) for n in [node, *nodes_inside(node)])
-        if (feeds or weighted) and not op_of(node).shape_only:
-            feeding.update(tensor.name for tensor in reads(node))
-    return last
+def _is_last(layer: Layer) -> bool:
+    """Whether its result reaches no other layer."""
+    later = (inner for node in nodes_after(layer.node) for inner in [node, *nodes_inside(node)])
+    return not any(op_of(node).product or layers_of(node) for node in later)
 
 
 def _centre_and_range(seen: Channels, levels: int) -> tuple[Array, Array] | None:

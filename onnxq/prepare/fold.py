@@ -24,13 +24,7 @@ from onnxq.graph.interface import Array
 from onnxq.graph.layers import Layer, layers_of
 from onnxq.graph.ops import Kernel, op_of
 from onnxq.graph.program import is_large
-from onnxq.prepare.affine import (
-    Affine,
-    affine_chain,
-    affine_of,
-    fits_float32,
-    write_affine,
-)
+from onnxq.prepare.affine import Affine, affine_chain, affine_of, fits_float32, write_affine
 
 
 @dataclass(frozen=True)
