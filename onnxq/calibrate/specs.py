@@ -10,7 +10,7 @@ from onnxq.data import Batch
 from onnxq.data.labels import LabelTally
 from onnxq.errors import InputError, nearest
 from onnxq.graph.interface import Array
-from onnxq.graph.outputs import Ending, OutputSpec, ending_of, output_spec
+from onnxq.graph.outputs import OutputEnding, OutputSpec, ending_of, output_spec
 
 Kinds = Sequence[tuple[str, str]]  # an output's name, or "" for the first, and what it holds
 Runs = Iterable[tuple[Batch, Mapping[str, Array]]]
@@ -54,7 +54,7 @@ def check_kinds(kinds: Kinds, model: onnx.ModelProto) -> None:
             )
 
 
-def _labels_fit(ending: Ending, values: Sequence[Array], batches: Sequence[Batch]) -> bool:
+def _labels_fit(ending: OutputEnding, values: Sequence[Array], batches: Sequence[Batch]) -> bool:
     """Whether the output's top choices are the labels more often than chance explains."""
     if batches[0].labels is None or not (spec := output_spec(ending, values, "classes")).is_classes:
         return False

@@ -96,7 +96,7 @@ def _after_layers(graph: gs.Graph, stops: set[str]) -> set[str]:
 
 
 @dataclass(frozen=True)
-class Ending:
+class OutputEnding:
     """What the graph tells about an output."""
 
     names: tuple[str, ...] = ()  # its own, and those of its copies in another type
@@ -108,7 +108,7 @@ class Ending:
     vocabulary: int = 0  # the rows of the longest embedding table before it
 
 
-def ending_of(tensor: gs.Tensor) -> Ending:
+def ending_of(tensor: gs.Tensor) -> OutputEnding:
     layers: list[Layer] = []
     nodes, waiting = dict[str, gs.Node](), [tensor]
     for reached in waiting:
@@ -128,7 +128,7 @@ def ending_of(tensor: gs.Tensor) -> Ending:
     # A pixel shuffle turns channels into positions.
     shuffles = (node for node in nodes.values() if node.op == "DepthToSpace")
     pixels = math.prod(node.attrs["blocksize"] ** 2 for node in shuffles)
-    return Ending(
+    return OutputEnding(
         (tensor.name, *copies),
         frozenset((layer.channels // pixels, layer.channel_axis) for layer in layers),
         "Concat" in ops,
@@ -239,7 +239,7 @@ class OutputSpec:
         return [axis for axis in range(rank) if axis not in last] + last
 
 
-def output_spec(ending: Ending, batches: Sequence[Array], told: str = "auto") -> OutputSpec:
+def output_spec(ending: OutputEnding, batches: Sequence[Array], told: str = "auto") -> OutputSpec:
     """From the graph and some of the float model's batches. `told` is the user's word on it."""
     batches = [batch for batch in batches if batch.size]
     if not batches or batches[0].dtype.kind != "f":
@@ -303,7 +303,7 @@ def _steady_axes(batches: Sequence[Array]) -> list[int]:
     ]
 
 
-def _channel_axes(ending: Ending, values: Array, wide: list[int]) -> tuple[int, ...]:
+def _channel_axes(ending: OutputEnding, values: Array, wide: list[int]) -> tuple[int, ...]:
     """Those that the last layers' channels became. Positions, as of pixels, are no channels."""
     widths = {width for width, _ in ending.widths}
     own = {(width, axis if axis < 0 else axis - values.ndim) for width, axis in ending.widths}
