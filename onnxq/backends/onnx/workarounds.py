@@ -47,7 +47,9 @@ class Barriers:
     def operands(self, node: gs.Node, values: Sequence[str]) -> list[str]:
         """What a float node is to read, given the values of its inputs."""
         guarded = [
-            self._behind_sum(value) if self._must_hide_dq(node, tensor) else value
+            self._behind_sum(value)
+            if self._must_hide_dq(node, tensor) or self._must_hide_gemm(node, tensor)
+            else value
             for tensor, value in zip(node.inputs, values, strict=True)
         ]
         if keeps_own_layout(node) and self._placement.reads:
@@ -79,6 +81,14 @@ class Barriers:
         clashes = self._target.activations.signed and self._builder.opset >= 21 and source is tensor
         breaks = _is_misfused(node) or (clashes and moves)
         return held(source.name) is not None and (breaks or (exposed and self._target.float_layers))
+
+    def _must_hide_gemm(self, node: gs.Node, tensor: gs.Tensor) -> bool:
+        """Before a Relu or Clip that no Q follows, onnxruntime leaves an integer Gemm in float."""
+        maker, reads = producer(tensor), self._placement.reads
+        if maker is None or maker.op != "Gemm" or maker.name not in reads:
+            return False
+        clamps = op_of(node).kernel is Kernel.CLAMPS and bool(value_readers(node.outputs[0]))
+        return clamps and self._target.float_layers and not self._placement.held(tensor.name)
 
     def _behind_sum(self, value: str) -> str:
         if value not in self._sums:

@@ -183,3 +183,15 @@ def test_a_symmetric_target_reads_activations_and_weights_only_through_a_dq():
     assert reading == {"DequantizeLinear"}
     assert [makers[n.input[1]] for n in nodes if n.name == "wide"] == ["DequantizeLinear"]
     assert db > 30
+
+
+@pytest.mark.parametrize("clamp", ["Relu(a)", "Clip(a, zero, six)"])
+def test_a_gemm_stays_in_integers_before_a_float_clamp(clamp):
+    model = text_model(
+        f"g (float[N,64] x) => (float[N,64] y) {{ a = Gemm(x, w) r = {clamp} y = Sub(r, x) }}",
+        w=weight(64, 64),
+        **{name: value for name, value in {"zero": 0.0, "six": 6.0}.items() if name in clamp},
+    )
+    result, db = convert(model, noise(2, 64), all_integer=True)
+    assert (result.integer_kernels, result.float_kernels) == (1, 0)
+    assert db > 30
