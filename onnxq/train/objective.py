@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
-from scipy.special import log_softmax, logsumexp, softmax
+from scipy.special import logsumexp, softmax
 
 from onnxq.autodiff import Tensor
 from onnxq.data import Batch, Dataset
@@ -164,12 +164,13 @@ class Objective(LossSpec):
     def _divergences(self, classes: Classes, output: Array, batch: TrainingBatch) -> Array:
         """Of each row, from its label or from the float model's."""
         values = real_rows(output, batch)
-        if self.labelled:
-            assert batch.labels is not None
-            return _cross_entropies(values, batch.labels, classes)
-        expected = real_rows(batch.expected[self.outputs[0]], batch)
-        with np.errstate(invalid="ignore", over="ignore"):
-            return classes.divergence(expected, values)
+        if not self.labelled:
+            return classes.divergence(real_rows(batch.expected[self.outputs[0]], batch), values)
+        assert batch.labels is not None
+        classes.hits(values, batch.labels)  # refuses labels that do not fit
+        logs, labels = classes.log_probabilities(values), batch.labels.reshape(-1)
+        counted = labels != IGNORED
+        return np.where(counted, -logs[np.arange(labels.size), labels * counted], 0)
 
     def _errors(self, name: str, output: Array, batch: TrainingBatch) -> Array:
         values, expected = (real_rows(a, batch) for a in (output, batch.expected[name]))
@@ -208,16 +209,6 @@ def _resolved(loss: str, classes: Classes | None, firsts: list[Array], data: Dat
             f"{list(firsts[0].shape)}, has none. Use --loss mse, which learns the float outputs."
         )
     return loss
-
-
-def _cross_entropies(values: Array, labels: Array, classes: Classes) -> Array:
-    classes.hits(values, labels)  # refuses labels that do not fit
-    rows = classes.last(values).reshape(labels.size, -1).astype(np.float64)
-    with np.errstate(invalid="ignore"):
-        probable = classes.probabilities
-        logs = np.log(np.maximum(rows, LEAST_PROBABILITY)) if probable else log_softmax(rows, 1)
-    counted = labels.reshape(-1) != IGNORED
-    return np.where(counted, -logs[np.arange(labels.size), labels.reshape(-1) * counted], 0)
 
 
 def _distillation_loss(batches: list[Array]) -> str:
