@@ -34,7 +34,7 @@ def lower(job: Job, plan: Plan) -> tuple[Lowered, Shapes]:
     if not list(passes(lowered := start(), frozenset())):
         return lowered, job.shapes
     if job.reference:  # the job of a stored state has none
-        lowered, _ = job.reference.rewritten(start, passes, lambda low: low.graph, lowered)
+        lowered = job.reference.rewritten(start, passes, lambda low: low.graph, lowered)
     return lowered, float_shapes(lowered.graph, job.example)
 
 

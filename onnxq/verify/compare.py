@@ -30,14 +30,11 @@ from onnxq.graph.program import Program
 from onnxq.graph.read import ModelSource, read_model
 from onnxq.progress import announce
 from onnxq.runtime.session import count_kernels, has_random_ops, latencies
+from onnxq.verify import TUNING
 from onnxq.verify.fidelity import Fidelity, as_array, fidelity_of, real_rows, with_classes
 from onnxq.verify.metrics import Compared, Outputs, ScoreFunction, Specs
 
 _ONNX = BACKENDS["onnx"]
-_VALUES_PER_BATCH = 2**20  # of the inputs
-_LARGEST_BATCH = 16
-# The float model's outputs wait in memory, then on disk. Past the second size it runs again.
-_KEPT_IN_MEMORY, _KEPT_IN_ALL = 2**26, 2**31
 
 
 @dataclass(frozen=True)
@@ -158,7 +155,9 @@ class Evaluation:
 
     @cached_property
     def _batch_size(self) -> int:
-        size = min(_VALUES_PER_BATCH // max(values_in(example_feed(self.data)), 1), _LARGEST_BATCH)
+        size = min(
+            TUNING.batch_values // max(values_in(example_feed(self.data)), 1), TUNING.largest_batch
+        )
         return size if size > 1 and takes_batches(self.reference.runnable, self.data) else 1
 
     def _side_by_side(self, candidate: Subject) -> Iterator[Compared]:
@@ -177,8 +176,8 @@ class Evaluation:
             for index, batch in batches:
                 yield batch, {name: column[index] for name, column in self._kept.items()}
             return
-        run, room = self.reference.runner(), _KEPT_IN_ALL if self.keeps_outputs else 0
-        kept = defaultdict[str, Column](partial(Column, MemoryLimit(_KEPT_IN_MEMORY)))
+        run, room = self.reference.runner(), TUNING.kept_in_all if self.keeps_outputs else 0
+        kept = defaultdict[str, Column](partial(Column, MemoryLimit(TUNING.kept_in_memory)))
         for index, batch in batches:
             outputs = _real_rows(run(batch.feed), batch)
             room -= sum(values.nbytes for values in outputs.values())

@@ -16,16 +16,13 @@ from onnxq.graph.outputs import OutputSpec
 from onnxq.graph.program import Program
 from onnxq.prepare import load_standard, run_passes
 from onnxq.runtime.session import RuntimeFailure, Session
+from onnxq.verify import TUNING
 from onnxq.verify.fidelity import as_array
 from onnxq.verify.output_error import AIM_DB, OutputError, decibels
 
 Rewritten = TypeVar("Rewritten")
 
 _LOOKED_AT, _MOST_SHAPES, _BATCH = 16, 3, 4
-# Float rounding leaves 90 dB or more in most models. Offsets and cancellation leave less of a
-# channel's own variation, so that has a lower bar.
-_SAME_DB, _CHANNEL_LEEWAY_DB = 60.0, 30.0
-_TOLERANCE_DB = 10.0  # under what the model reaches before any pass, as in half precision
 
 
 class Reference:
@@ -58,7 +55,7 @@ class Reference:
     def faithful_graph(self, prepared: gs.Graph) -> gs.Graph:
         """The prepared graph, made again without any pass that changed its results."""
         start = partial(load_standard, self.original)
-        return self.rewritten(start, run_passes, lambda graph: graph, prepared)[0]
+        return self.rewritten(start, run_passes, lambda graph: graph, prepared)
 
     def rewritten(
         self,
@@ -66,14 +63,14 @@ class Reference:
         run_passes: Callable[[Rewritten, Set[str]], Iterator[str]],
         graph_of: Callable[[Rewritten], gs.Graph],
         done: Rewritten,
-    ) -> tuple[Rewritten, frozenset[str]]:
+    ) -> Rewritten:
         """`done` if it keeps the function. Otherwise it is made again without the passes that
-        change it, and those are named. `run_passes` yields after each pass that did something.
+        change it. `run_passes` yields after each pass that did something.
         """
         without = frozenset[str]()
-        if (reached := self.likeness_db(graph_of(done))) >= _SAME_DB:
-            return done, without
-        least = min(self._starting_db(graph_of(start())) - _TOLERANCE_DB, _SAME_DB)
+        if (reached := self.likeness_db(graph_of(done))) >= TUNING.same_db:
+            return done
+        least = min(self._starting_db(graph_of(start())) - TUNING.tolerance_db, TUNING.same_db)
         while reached < least:
             done = start()
             passes = run_passes(done, without)
@@ -81,13 +78,13 @@ class Reference:
             if culprit is None:
                 break
             without |= {culprit}
-        return done, without
+        return done
 
     def _starting_db(self, graph: gs.Graph) -> float:
         if (reached := self.likeness_db(graph)) >= AIM_DB:
             return reached
         half = any(getattr(t.dtype, "itemsize", 0) == 2 for t in [*graph.inputs, *graph.outputs])
-        if half or self.likeness_db(self.original) < _SAME_DB:  # the model's own noise
+        if half or self.likeness_db(self.original) < TUNING.same_db:  # the model's own noise
             return reached
         raise InputError(
             "The model gives other results once it is in float32 and at an opset that can be "
@@ -108,6 +105,6 @@ def _likeness_db(pairs: list[tuple[Array, Array]]) -> float:
         for pair in pairs:
             error.add(*pair)
         whole, *channel = error.parts()
-        leeway = [part.error_db + _CHANNEL_LEEWAY_DB for part in channel]
+        leeway = [part.error_db + TUNING.channel_leeway_db for part in channel]
         likeness = min(likeness, whole.sqnr_db, *leeway)
     return likeness

@@ -25,13 +25,11 @@ from onnxq.graph.program import Program, model_nodes
 from onnxq.graph.read import ModelSource, read_model
 from onnxq.prepare import prepare
 from onnxq.progress import announce
+from onnxq.verify import TUNING
 from onnxq.verify.output_error import Noise
-from onnxq.verify.own_noise import noise_by_layer
-from onnxq.verify.taps import Taps
+from onnxq.verify.own_noise import Taps, noise_by_layer
 
 _ROWS, _COLUMNS = 32, 256  # a corner of a weight is enough to know it by
-_VALUES = 2**26  # of all layers' results, over the samples that are used
-_FEWEST_SAMPLES, _MOST_SAMPLES = 8, 64
 _MOST_NAMED, _NEAR_DB = 3, 10.0
 _STANDING_OUT_DB = 3.0  # twice the median layer's noise
 
@@ -111,7 +109,10 @@ def _layer_errors(graph: gs.Graph, quantized: Program, data: Dataset) -> tuple[L
 
 def _sample_count(layers: list[Layer], shapes: Shapes) -> int:
     values = sum(math.prod(shapes[layer.output.name]) for layer in layers)
-    return min(max(_VALUES // max(values, 1), _FEWEST_SAMPLES), _MOST_SAMPLES)
+    return min(
+        max(TUNING.layer_values // max(values, 1), TUNING.fewest_layer_samples),
+        TUNING.most_layer_samples,
+    )
 
 
 def _after_choices(graph: gs.Graph, layers: list[Layer]) -> Iterator[str]:

@@ -10,18 +10,12 @@ from scipy.special import log_softmax
 from onnxq.graph.interface import Array
 from onnxq.graph.outputs import LEAST_PROBABILITY, MASKED_LOGIT, OutputKind, OutputSpec
 from onnxq.numerics.channels import ChannelMoments
+from onnxq.verify import TUNING
 
 AIM_DB = 20.0
 # JSON has no infinity. These stand for identical outputs, and for ones that are not numbers.
 _BEST_DB, _WORST_DB = 200.0, -200.0
-# Up to this many channels, each is held to a limit in full. More are used together, as features
-# are, and the weakest may have that many times the noise, up to a ceiling.
-_FEW_CHANNELS, _MOST_LEEWAY = 16, 8.0
-_NEGLIGIBLE_KL = 0.02
-# A channel is judged about each position's mean if its samples differ by a share of its variance
-# between these. Under the first it is a constant map.
-_CONSTANT_SHARE, _VARYING_SHARE = 1e-10, 0.1
-_FEWEST_DIFFERENCES = 64
+_CONSTANT_SHARE = 1e-10  # a map whose samples make less of its variance is a constant
 _VALUES_AT_ONCE = 2**22
 
 
@@ -176,11 +170,11 @@ class _ChannelError:
         squares, counts = self._differences
         varying = squares / np.maximum(2 * counts, 1)
         varying = np.maximum(varying, varying.mean()) if self._spec.scores else varying
-        share = varying / signal * (counts >= _FEWEST_DIFFERENCES)
-        mapped = (share > _CONSTANT_SHARE) & (share < _VARYING_SHARE)
+        share = varying / signal * (counts >= TUNING.fewest_differences)
+        mapped = (share > _CONSTANT_SHARE) & (share < TUNING.varying_share)
         noise = self._noise / self._moments.count / np.where(mapped, varying, signal)
         index, count = int(np.argmax(noise / chance)), len(noise)
-        leeway = chance[index] * min(max(count / _FEW_CHANNELS, 1), _MOST_LEEWAY)
+        leeway = chance[index] * min(max(count / TUNING.few_channels, 1), TUNING.most_leeway)
         label = f"channel {index} of {whole.part}" if count > 1 else whole.part
         label += ", about each position's mean," if mapped[index] else ", about its mean,"
         return [whole, PartError(label, float(noise[index]), float(noise[index] / leeway))]
@@ -217,7 +211,7 @@ class _ClassError:
         # most of it falls on classes that are far behind.
         error = max(self._divergence, 0) / max(self._information, 1e-30)
         # Among few samples, one close call can make most of a small divergence.
-        if self._divergence <= _NEGLIGIBLE_KL * self._rows:
+        if self._divergence <= TUNING.negligible_kl * self._rows:
             error = min(error, self._centred.ratio)
         # Sigmoids do not ignore a row's shared noise, so it must not miss the aim.
         count, total, squares, noise = self._means

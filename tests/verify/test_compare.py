@@ -4,6 +4,7 @@ import pytest
 from onnxq.data import open_data
 from onnxq.errors import InputError
 from onnxq.graph.interface import input_specs
+from onnxq.verify import VerifyTuning
 from onnxq.verify.compare import Evaluation, Subject, reference_specs
 from tests.support import normal, run, sqnr, text_model
 
@@ -26,8 +27,8 @@ def measure(reference, candidate, data, metric=None):
     ("memory", "room", "runs"), [(2**20, 2**20, 1), (100, 2**20, 1), (100, 400, 3)]
 )
 def test_the_float_model_runs_once_where_its_outputs_can_be_kept(monkeypatch, memory, room, runs):
-    monkeypatch.setattr("onnxq.verify.compare._KEPT_IN_MEMORY", memory)
-    monkeypatch.setattr("onnxq.verify.compare._KEPT_IN_ALL", room)
+    tuning = VerifyTuning(kept_in_memory=memory, kept_in_all=room)
+    monkeypatch.setattr("onnxq.verify.compare.TUNING", tuning)
     model, data = linear(normal(4, 3)), {"x": normal(50, 4)}
     candidates = [linear(normal(4, 3).round(digits)) for digits in (0, 1, 2)]
     expected = [measure(model, candidate, data) for candidate in candidates]
