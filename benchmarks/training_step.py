@@ -9,7 +9,8 @@ from torch.nn import functional
 
 from onnxq.graph.builder import attributes
 from onnxq.options.commands import FinetuneOptions
-from onnxq.pipeline import build, start_job
+from onnxq.pipeline import build, convert
+from onnxq.plan.fallback import default_strategy
 from onnxq.train.checkpoint import Checkpoint
 from onnxq.train.fake_quantization import FakeQuantGraph
 from onnxq.train.loop import start_run
@@ -119,12 +120,23 @@ def joined(batches):
     return TrainingBatch(feed, labels, sum(b.count for b in batches), expected=expected)
 
 
+def job_of(model, options):
+    jobs = []
+
+    def strategy(job, build):
+        jobs.append(job)
+        return default_strategy(job, build)
+
+    convert(model, options, strategy)
+    return jobs[0]
+
+
 def step_seconds(folder, data, batch_size):
     """The median CPU times of onnxq and torch, taken in turns, on samples that are already read."""
     torch.set_num_threads(1)  # its idle threads spin, which would count against it
     given = {"weight_bits": 4, "activation_bits": 4, "effort": "fast", "max_samples": 32}
     options = FinetuneOptions.checked({"data": folder / data, **given})
-    job = start_job(folder / "model.onnx", options)
+    job = job_of(folder / "model.onnx", options)
     run, samples = start_run(job, options, Checkpoint()), job.seen.take(batch_size)
     objective, fitted = run.objective, build(job, job.choices.plan)
     trainer = QatTrainer(run, starting_point(run, fitted), RATE)

@@ -9,12 +9,10 @@ if TYPE_CHECKING:
     from onnxq.commands.check import check
     from onnxq.commands.demo import demo
     from onnxq.commands.export import export
-    from onnxq.commands.finetune import finetune
-    from onnxq.commands.inspect import inspect
+    from onnxq.commands.listings import inspect, targets
     from onnxq.commands.quantize import quantize
-    from onnxq.commands.search import search
     from onnxq.commands.sensitivity import sensitivity
-    from onnxq.commands.targets import targets
+    from onnxq.commands.training import finetune, search
 
 __version__ = "0.2.0"
 __all__ = [
@@ -31,10 +29,16 @@ __all__ = [
     "sensitivity",
     "targets",
 ]
+_SHARED_MODULES = {
+    "finetune": "training",
+    "search": "training",
+    "inspect": "listings",
+    "targets": "listings",
+}
 
 
 def __getattr__(name: str) -> Any:
     """The functions are imported on first use, so that the command starts quickly."""
     if name not in __all__:
         raise AttributeError(f"module 'onnxq' has no attribute {name!r}")
-    return getattr(import_module(f"onnxq.commands.{name}"), name)
+    return getattr(import_module(f"onnxq.commands.{_SHARED_MODULES.get(name, name)}"), name)

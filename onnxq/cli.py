@@ -7,10 +7,9 @@ import re
 import signal
 import sys
 from contextlib import suppress
-from importlib import import_module
 from typing import Any, NoReturn
 
-from onnxq import __version__
+import onnxq
 from onnxq.errors import AccuracyError, InputError, nearest, printable
 from onnxq.options.base import LEADING, Options, flag_name
 from onnxq.options.commands import COMMANDS
@@ -35,7 +34,7 @@ def parse(arguments: list[str] | None) -> argparse.Namespace:
         epilog=_EXITS,
         allow_abbrev=False,
     )
-    parser.add_argument("--version", action="version", version=f"onnxq {__version__}")
+    parser.add_argument("--version", action="version", version=f"onnxq {onnxq.__version__}")
     commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
     for name, command in COMMANDS.items():
         own = commands.add_parser(
@@ -134,7 +133,7 @@ def _run(command: str, models: list[str], **options: Any) -> int:
     # Imported only now, so that --help and a mistyped option answer at once.
     from onnxq.report.terminal import console, show, shown_progress, standard_output
 
-    function = getattr(import_module(f"onnxq.commands.{command}"), command)
+    function = getattr(onnxq, command)
     try:
         with shown_progress(console(sys.stderr)):
             result = function(*models, **options)

@@ -1,16 +1,18 @@
 """What stays the same while a conversion tries its plans."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
-from onnxq.backends import Backend, backend_for
+from onnxq.backends import backend_for
 from onnxq.calibrate import Calibration
+from onnxq.files import staged
 from onnxq.graph.program import Program
 from onnxq.options.groups import ConversionOptions
+from onnxq.progress import announce
 from onnxq.spec.model import QuantizedModel
 from onnxq.spec.plan import Choices
 from onnxq.spec.targets import Scheme
@@ -67,23 +69,32 @@ class Job(Calibration):
     def evaluation(self) -> Evaluation:
         return Evaluation(self.source, self.judging, self.specs)
 
-    @property
-    def backend(self) -> Backend:
-        return backend_for(self.scheme.target)
-
-    def write(self, model: QuantizedModel, path: Path) -> None:
-        self.backend.write(model, self.scheme, self.original, self.metadata, path)
+    @contextmanager
+    def draft(self, model: QuantizedModel) -> Iterator[Subject]:
+        """The model as a file that becomes the output, unless the block raises."""
+        announce("Writing the model")
+        with drafted(self.options.output) as path:
+            yield self.written(model, path)
 
     @contextmanager
     def trial(self, model: QuantizedModel) -> Iterator[Subject]:
         """The model as a temporary file, to be measured."""
-        with throwaway(self.options.output) as path:
-            self.write(model, path)
-            yield Subject.of(path, backend=self.backend)
+        with _throwaway(self.options.output) as path:
+            yield self.written(model, path)
+
+    def written(self, model: QuantizedModel, path: Path) -> Subject:
+        backend = backend_for(self.scheme.target)
+        backend.write(model, self.scheme, self.original, self.metadata, path)
+        return Subject.of(path, backend=backend)
+
+
+def drafted(output: Path | None) -> AbstractContextManager[Path]:
+    """A path to write the model to. It becomes `output`, or without one is thrown away."""
+    return staged(output) if output else _throwaway(None)
 
 
 @contextmanager
-def throwaway(output: Path | None) -> Iterator[Path]:
+def _throwaway(output: Path | None) -> Iterator[Path]:
     """A temporary path with the name of `output`, which a model with external data records."""
     with TemporaryDirectory(prefix="onnxq-") as folder:
         yield Path(folder) / (output.name if output else "model.onnx")

@@ -7,8 +7,10 @@ from pathlib import Path
 import numpy as np
 import onnx
 import onnxruntime as ort
+import pytest
 
 import onnxq
+from onnxq import pipeline
 from tests.support import normal, run, sqnr
 
 MODELS = Path(__file__).parents[1] / "models"
@@ -86,3 +88,17 @@ def convert(model, draw, count=32, **options):
 
 def noise(*shape, name="x"):
     return lambda seed: {name: normal(*shape, seed=seed)}
+
+
+def job_of(model, options):
+    """The job that the pipeline hands to its strategy."""
+
+    class Started(Exception):
+        pass
+
+    def strategy(job, build):
+        raise Started(job)
+
+    with pytest.raises(Started) as caught:
+        pipeline.convert(model, options, strategy)
+    return caught.value.args[0]

@@ -192,7 +192,7 @@ class DemoOptions(Options):
 
 @dataclass(frozen=True)
 class Command:
-    """`onnxq.commands.NAME.NAME` does its work, and gives a result that has a `document()`."""
+    """`onnxq.NAME` does its work, and gives a result that has a `document()`."""
 
     summary: str
     options: type[Options]

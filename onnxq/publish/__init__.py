@@ -1,10 +1,7 @@
 """The end of every command that writes a model: judge the written file, and keep or refuse it."""
 
 import math
-from collections.abc import Callable
 from dataclasses import replace
-from pathlib import Path
-from typing import TypeVar
 
 import onnx
 
@@ -14,44 +11,42 @@ from onnxq.graph.interface import input_specs
 from onnxq.graph.layers import find_layers
 from onnxq.graph.outputs import pinned_tensors
 from onnxq.graph.program import Program
-from onnxq.job import Job
+from onnxq.job import Job, drafted
 from onnxq.options.commands import FinetuneOptions
 from onnxq.options.groups import ConversionOptions
 from onnxq.place import float_ops
 from onnxq.plan.budget import stored_average_bits
 from onnxq.plan.judge import Selection
-from onnxq.publish.outputs import check_outputs, drafted, weights_outputs
+from onnxq.publish.outputs import check_outputs, weights_outputs
 from onnxq.report.html import write_page
 from onnxq.report.quantize import Quantized, Restored
+from onnxq.report.training import Trained
 from onnxq.spec.model import QuantizedModel
 from onnxq.spec.plan import save_plan
 from onnxq.spec.targets import Scheme, Target
 from onnxq.train.restore import RestoredModel
-from onnxq.verify.compare import Comparison
+from onnxq.train.stage import TrainedSelection
+from onnxq.verify.compare import Comparison, Subject
 from onnxq.verify.layers import attribute_errors
-
-Published = TypeVar("Published", bound=Quantized)
 
 _LIMITS = ("max_drop", "min_sqnr", "min_agreement")
 _MOST_NAMED = 5
 _SLOWER = 0.9  # past the noise of a timing
 
 
-def publish(
-    job: Job,
-    selection: Selection,
-    draft: Path,
-    measured: Comparison,
-    kind: Callable[..., Published],
-) -> Published:
+def publish(job: Job, selection: Selection, written: Subject, measured: Comparison) -> Quantized:
     """With failures and no `force`, nothing is kept and an AccuracyError carries the figures."""
     options, model, choices = job.options, selection.model, selection.choices
+    draft = written.path
+    assert draft is not None
     check_outputs(weights_outputs(options.output, draft), (), options.overwrite)
     judged = _judged(job, selection, measured)
     refused = not (judged.passed or options.force)
     from_state = isinstance(options, FinetuneOptions) and bool(options.from_state)
-    result = kind(
+    trained = selection if isinstance(selection, TrainedSelection) else None
+    result = (Trained if trained else Quantized)(
         **vars(judged),
+        **vars(trained.history) if trained else {},
         output=None if refused else options.output,
         model=None if options.output or refused else onnx.load(draft),
         calibration_samples=0 if from_state else job.samples.count,
@@ -74,7 +69,7 @@ def publish(
         raise AccuracyError(message, result)
     if options.save_plan:
         save_plan(choices.plan, options.save_plan)
-    return result
+    return replace(result, notes=(*result.notes, *trained.export())) if trained else result
 
 
 def publish_unmeasured(restored: RestoredModel) -> Restored:

@@ -3,7 +3,6 @@
 import json
 import os
 from collections.abc import Callable, Iterable, Sequence
-from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -11,11 +10,10 @@ import onnx
 
 from onnxq.archive import member_names
 from onnxq.errors import InputError
-from onnxq.files import check_writable, is_read_only, read_text, staged
+from onnxq.files import check_writable, is_read_only, read_text
 from onnxq.graph.ops import op_named
 from onnxq.graph.program import model_graphs, model_nodes, op_name
 from onnxq.graph.read import ModelSource, model_files
-from onnxq.job import throwaway
 from onnxq.options.commands import TrainingOptions
 from onnxq.options.groups import ConversionOptions
 from onnxq.spec.plan import masks_path
@@ -143,8 +141,3 @@ def _is_report(file: Path) -> bool:
 
 def _would_be_lost(path: Path, why: str) -> InputError:
     return InputError(f"{path} {why}, and would be lost. Choose another name, or give --overwrite.")
-
-
-def drafted(output: Path | None) -> AbstractContextManager[Path]:
-    """A path to write the model to. It becomes `output`, or without one is thrown away."""
-    return staged(output) if output else throwaway(None)

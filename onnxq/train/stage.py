@@ -13,7 +13,7 @@ from onnxq.graph.program import Program
 from onnxq.graph.read import ModelSource, read_model
 from onnxq.job import Job
 from onnxq.options.commands import FORM_OPTIONS, FinetuneOptions, SearchOptions, TrainingOptions
-from onnxq.plan.judge import Attempt, Build, Selection, select
+from onnxq.plan.judge import Attempt, Build, Selection, Strategy, select
 from onnxq.plan.scheme import scheme_for
 from onnxq.progress import announce
 from onnxq.spec.plan import Choices
@@ -63,27 +63,27 @@ class _Setup:
     batch_size: int  # of calibration
 
 
-def start_or_resume(
-    model: ModelSource,
-    options: TrainingOptions,
-    start_job: Callable[[ModelSource, TrainingOptions], Job],
-) -> tuple[Job, Checkpoint]:
-    """A new job, or the one that the checkpoint holds. Refuses another run's checkpoint."""
+def training_strategy(model: ModelSource, options: TrainingOptions) -> tuple[Strategy, Job | None]:
+    """Also the job, if the checkpoint holds one. Refuses another run's checkpoint."""
     if (path := options.checkpoint) is None:
-        return start_job(model, options), Checkpoint()
+        return partial(_train, options=options, checkpoint=Checkpoint()), None
     shipped, (stored, arrays) = read_model(model), read_checkpoint(path)
     if stored:
         announce(f"Resuming from {path}")
     if stored and stored["version"] == VERSION:
-        checkpoint = Checkpoint.holding(path, stored)
-        return _resumed_job(model, shipped, options, checkpoint), checkpoint
-    job = start_job(model, options)
-    checkpoint = Checkpoint(path, identity_of(options, shipped, job))
-    if stored:
-        job, checkpoint = migrate(stored, arrays, job, options, checkpoint.record.identity)
-    count, batch_size = job.samples.count, max(job.samples.counts)
-    checkpoint.keep("setup", _Setup(job.graph, job.choices, job.metadata, count, batch_size))
-    return job, checkpoint
+        held = Checkpoint.holding(path, stored)
+        job = _resumed_job(model, shipped, options, held)
+        return partial(_train, options=options, checkpoint=held), job
+
+    def train_anew(job: Job, build: Build) -> Selection:
+        checkpoint = Checkpoint(path, identity_of(options, shipped, job))
+        if stored:
+            job, checkpoint = migrate(stored, arrays, job, options, checkpoint.record.identity)
+        count, batch_size = job.samples.count, max(job.samples.counts)
+        checkpoint.keep("setup", _Setup(job.graph, job.choices, job.metadata, count, batch_size))
+        return _train(job, build, options, checkpoint)
+
+    return train_anew, None
 
 
 def _resumed_job(
@@ -118,16 +118,13 @@ class TrainingHistory:
     fractional_output: Path | None
 
 
-@dataclass(frozen=True)
-class TrainingResult:
-    selection: Selection
+@dataclass(frozen=True, kw_only=True)
+class TrainedSelection(Selection):
     history: TrainingHistory
     export: Callable[[], list[str]]  # writes what goes with an accepted model, and gives notes
 
 
-def train(
-    job: Job, options: TrainingOptions, checkpoint: Checkpoint, build: Build
-) -> TrainingResult:
+def _train(job: Job, build: Build, options: TrainingOptions, checkpoint: Checkpoint) -> Selection:
     """Fit a model, train it, and select the best one on the held-out samples."""
     integer = isinstance(options, FinetuneOptions) and options.integer
     if integer:
@@ -138,7 +135,8 @@ def train(
     else:
         finished = (_finetune_in_integers if integer else _finetune)(run, build)
     checkpoint.flush()
-    return TrainingResult(_select(run, finished), _history(run, finished), finished.export)
+    selection, history = _select(run, finished), _history(run, finished)
+    return TrainedSelection(**vars(selection), history=history, export=finished.export)
 
 
 def _finetune(run: TrainingRun, build: Build) -> FinishedRun:

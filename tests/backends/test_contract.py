@@ -8,11 +8,11 @@ import pytest
 from onnxq import InputError
 from onnxq.backends import backend_for
 from onnxq.options.commands import QuantizeOptions
-from onnxq.pipeline import build, start_job
+from onnxq.pipeline import build
 from onnxq.spec.plan import LayerPlan
 from onnxq.spec.targets import TARGETS
 from tests.support import normal, run, sqnr, text_model
-from tests.written import weight
+from tests.written import job_of, weight
 
 MODEL = text_model(
     """g (float[N, 8, 6, 6] x) => (float[N, 64] y) {
@@ -32,7 +32,7 @@ WIDTHS = sorted(
 
 def job_for(target, **options):
     data = normal(32, 8, 6, 6)
-    return start_job(MODEL, QuantizeOptions.checked({"data": data, "target": target, **options}))
+    return job_of(MODEL, QuantizeOptions.checked({"data": data, "target": target, **options}))
 
 
 def written(job, model, path):

@@ -7,11 +7,11 @@ import pytest
 from onnxq.calibrate.tuning import TUNING
 from onnxq.fit import fit
 from onnxq.options.commands import QuantizeOptions
-from onnxq.pipeline import build, start_job
+from onnxq.pipeline import build
 from onnxq.runtime.session import Session
 from onnxq.spec.plan import LayerPlan
 from tests.support import normal, text_model
-from tests.written import weight
+from tests.written import job_of, weight
 
 MODEL = text_model(
     """g (float[N, 32] x) => (float[N, 32] y) {
@@ -23,7 +23,7 @@ MODEL = text_model(
 
 @pytest.fixture
 def job():
-    return start_job(MODEL, QuantizeOptions.checked({"data": normal(72, 32)}))
+    return job_of(MODEL, QuantizeOptions.checked({"data": normal(72, 32)}))
 
 
 @pytest.fixture

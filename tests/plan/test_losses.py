@@ -5,11 +5,12 @@ import pytest
 
 from onnxq.graph.layers import find_layers
 from onnxq.options.commands import QuantizeOptions
-from onnxq.pipeline import build, start_job
+from onnxq.pipeline import build
 from onnxq.plan.allocator import allocate
 from onnxq.plan.within_budget import budget_for, losses_for
 from onnxq.spec.plan import LayerPlan
 from tests.support import normal, run, text_model
+from tests.written import job_of
 
 
 def branches(last="Identity", width=24, gains=1.0):
@@ -36,13 +37,13 @@ def branches(last="Identity", width=24, gains=1.0):
 
 def estimated(model, samples, **options):
     chosen = QuantizeOptions.checked({"data": samples, **options})
-    job = start_job(model, chosen)
+    job = job_of(model, chosen)
     budget = budget_for(job, chosen)
     return job, budget, losses_for(job, budget, mixed=True)
 
 
 def real_loss(model, job, plan, folder):
-    job.write(build(job, plan), folder / "q.onnx")
+    job.written(build(job, plan), folder / "q.onnx")
     feed = {"x": normal(500, 24, seed=9)}
     (expected,), (got,) = run(model, feed), run(folder / "q.onnx", feed)
     return np.sum((expected - got) ** 2) / np.sum(expected**2)

@@ -8,11 +8,12 @@ import pytest
 
 from onnxq import lower
 from onnxq.options.commands import FinetuneOptions
-from onnxq.pipeline import build, start_job
+from onnxq.pipeline import build
 from onnxq.train.checkpoint import Checkpoint
 from onnxq.train.loop import start_run
 from onnxq.train.qat import QatTrainer, starting_point
 from tests.support import normal, run, text_model
+from tests.written import job_of
 
 CLASSES = 4
 
@@ -59,7 +60,7 @@ def top1(model, data):
 def started(model, data, kind=FinetuneOptions, **options):
     """The job, its training run, and the options."""
     chosen = kind.checked({"data": data, "new_task": True, **options})
-    job = start_job(model, chosen)
+    job = job_of(model, chosen)
     return job, start_run(job, chosen, Checkpoint()), chosen
 
 

@@ -65,7 +65,7 @@ def test_what_is_trained_is_what_is_written(activation, options, tmp_path):
     assert assert_within_a_level_per_layer(trainer, state, feed)
 
     model = trainer.model_of(state)
-    trainer.run.job.write(model, tmp_path / "model.onnx")
+    trainer.run.job.written(model, tmp_path / "model.onnx")
     difference = (
         run(tmp_path / "model.onnx", feed)[0] - fake_quantized(trainer, state, feed, ["y"])["y"]
     )

@@ -10,17 +10,18 @@ from onnxq.archive import read_archive, write_archive
 from onnxq.backends.onnx.writer import emit
 from onnxq.graph.layers import find_layers
 from onnxq.options.groups import ConversionOptions
-from onnxq.pipeline import build, start_job
+from onnxq.pipeline import build
 from onnxq.spec.plan import LayerPlan, PerWeight
 from onnxq.train.stored import load_model, plain
 from tests.random_graphs import random_models
 from tests.support import normal, text_model
 from tests.train.tasks import classifier, unlabelled
+from tests.written import job_of
 
 
 def fitted(model, data, plan=None, **options):
     chosen = ConversionOptions.checked({"data": data, "effort": "fast", **options})
-    job = start_job(model, chosen)
+    job = job_of(model, chosen)
     return job, build(job, {**job.choices.plan, **(plan or {})})
 
 

@@ -9,11 +9,12 @@ from onnx import helper
 from onnxq.autodiff import Tensor
 from onnxq.graph.builder import Builder, tensor_info
 from onnxq.options.commands import FinetuneOptions
-from onnxq.pipeline import build, start_job
+from onnxq.pipeline import build
 from onnxq.train.checkpoint import Checkpoint
 from onnxq.train.integer.trainer import IntegerTrainer, check_layers, integer_start
 from onnxq.train.loop import start_run
 from tests.support import normal, run, text_model
+from tests.written import job_of
 
 
 def computed(function, *arrays):
@@ -62,7 +63,7 @@ class Run:
         options = FinetuneOptions.checked(
             {"data": data, "effort": "fast", "lr": 0.01, "new_task": True} | given
         )
-        job = start_job(model, options)
+        job = job_of(model, options)
         check_layers(job, job.choices)
         training, start = (
             start_run(job, options, Checkpoint()),

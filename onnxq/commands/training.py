@@ -1,23 +1,29 @@
-"""`onnxq finetune`."""
+"""`onnxq finetune` and `onnxq search`."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from os.path import realpath
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
+
+import onnx
 
 from onnxq.data import DataSource
 from onnxq.errors import InputError
 from onnxq.files import PathLike
 from onnxq.graph.read import ModelSource
-from onnxq.options.commands import FinetuneOptions
+from onnxq.options.commands import FinetuneOptions, SearchOptions, TrainingOptions
 from onnxq.options.config import resolve
-from onnxq.pipeline import convert_state, convert_with_training
+from onnxq.pipeline import convert, resume
+from onnxq.publish import publish_unmeasured
 from onnxq.publish.outputs import Output, check_paths
 from onnxq.report.quantize import Quantized, Restored
 from onnxq.report.training import Trained
 from onnxq.train.integer.state_file import STATE_FILE, STEP_FILE, is_step, is_untrained
 from onnxq.train.integer.step import LARGEST_BATCH
+from onnxq.train.restore import restore, select_restored
+from onnxq.train.search import FRACTIONAL_KEY
+from onnxq.train.stage import training_strategy
 
 
 def finetune(
@@ -34,13 +40,41 @@ def finetune(
     chosen = resolve(FinetuneOptions, {"data": data, "output": output, **options})
     if chosen.from_state:
         check_paths(model, chosen, other_inputs=(chosen.from_state,))
-        return convert_state(model, chosen)
+        restored = restore(model, chosen)
+        if chosen.data is None:
+            return publish_unmeasured(restored)
+        job, selection = select_restored(restored)
+        return resume(job, lambda job, build: selection)
     if chosen.integer and (chosen.batch_size or 0) > LARGEST_BATCH:
         raise InputError(f"Integer training takes a --batch-size of at most {LARGEST_BATCH}.")
     chosen.require("data")
     with _step_folder(chosen):
         check_paths(model, chosen, _step_outputs(chosen.export_step))
-        return convert_with_training(model, chosen)
+        return _train(model, chosen)
+
+
+def search(
+    model: ModelSource,
+    data: DataSource | None = None,
+    output: PathLike | None = None,
+    **options: Any,
+) -> Trained:
+    """Learn each layer's bit widths within a budget, train at those, and measure the written file.
+
+    The options are those of the command, with underscores. Without `output`, the result holds the
+    model. Raises InputError for bad input.
+    """
+    chosen = resolve(SearchOptions, {"data": data, "output": output, **options})
+    if chosen.budget is None:
+        raise InputError("A search needs a budget: --average-bits, --size or --bitops.")
+    chosen.require("data")
+    check_paths(model, chosen, _fractional_outputs(chosen.save_fractional))
+    return _train(model, chosen)
+
+
+def _train(model: ModelSource, options: TrainingOptions) -> Trained:
+    strategy, job = training_strategy(model, options)
+    return cast(Trained, resume(job, strategy) if job else convert(model, options, strategy))
 
 
 @contextmanager
@@ -72,3 +106,11 @@ def _step_outputs(folder: Path | None) -> list[Output]:
         Output(folder / STEP_FILE, "a training step", is_step),
         Output(folder / STATE_FILE, "an untrained state", is_untrained),
     ]
+
+
+def _fractional_outputs(path: Path | None) -> list[Output]:
+    def is_own(file: Path) -> bool:
+        entries = onnx.load(file, "protobuf", load_external_data=False).metadata_props
+        return any(entry.key == FRACTIONAL_KEY for entry in entries)
+
+    return [Output(path, "a model at fractional widths", is_own)] if path else []

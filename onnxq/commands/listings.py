@@ -1,13 +1,15 @@
-"""`onnxq inspect`."""
+"""`onnxq inspect` and `onnxq targets`."""
 
 from typing import Any
 
 from onnxq.graph.interface import pin_inputs
 from onnxq.graph.read import ModelSource, read_model
+from onnxq.options.base import Options
 from onnxq.options.commands import InspectOptions
 from onnxq.options.config import resolve
 from onnxq.plan.preview import preview
-from onnxq.report.listings import Inspected
+from onnxq.report.listings import Inspected, Targets
+from onnxq.spec.targets import TARGETS
 from onnxq.verify.compare import Subject
 
 
@@ -16,3 +18,9 @@ def inspect(model: ModelSource, **options: Any) -> Inspected:
     chosen = resolve(InspectOptions, options)
     program = pin_inputs(read_model(model), dict(chosen.input_shape))
     return Inspected(**vars(preview(program)), bytes=Subject.of(model, program).bytes)
+
+
+def targets(**options: Any) -> Targets:
+    """The runtimes and devices that the `target` option can name."""
+    resolve(Options, options)
+    return Targets(tuple(TARGETS.values()))
