@@ -62,8 +62,8 @@ class TorchTwin:
         self.known = {name: torch.tensor(v) for name, v in model.builder.constants.items()}
         self.known |= {model.biases[name]: self.learned(v) for name, v in values.biases.items()}
         self.activations = {
-            model.activations[quantizer][0].scale: (self.learned([blend.lower.scale]), blend.lower)
-            for quantizer, blend in values.quantizers.items()
+            model.activations[quantizer][0][0]: (self.learned([qparams.scale]), qparams)
+            for quantizer, (qparams,) in values.quantizers.items()
         }
         self.weights = {}
         for name, weight in values.weights.items():

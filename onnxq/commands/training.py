@@ -19,10 +19,10 @@ from onnxq.publish import publish_unmeasured
 from onnxq.publish.outputs import Output, check_paths
 from onnxq.report.quantize import Quantized, Restored
 from onnxq.report.training import Trained
+from onnxq.train.fractional import FRACTIONAL_KEY
 from onnxq.train.integer.state_file import STATE_FILE, STEP_FILE, is_step, is_untrained
 from onnxq.train.integer.step import LARGEST_BATCH
 from onnxq.train.restore import restore, select_restored
-from onnxq.train.search import FRACTIONAL_KEY
 from onnxq.train.stage import training_strategy
 
 

@@ -18,7 +18,7 @@ from onnxq.options.commands import TrainingOptions
 from onnxq.options.groups import ConversionOptions
 from onnxq.spec.plan import masks_path
 from onnxq.train.checkpoint import is_checkpoint
-from onnxq.train.search import FRACTIONAL_KEY
+from onnxq.train.fractional import FRACTIONAL_KEY
 
 _LARGEST_TEXT = 2**26
 

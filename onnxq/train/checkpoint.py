@@ -5,21 +5,20 @@ from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 import onnx_graphsurgeon as gs
 
 from onnxq.archive import RECORD, member_names, read_archive, write_archive
 from onnxq.errors import InputError, brief
-from onnxq.files import staged, unknown_version
+from onnxq.files import check_version, staged
 from onnxq.graph.interface import Array
 from onnxq.graph.layers import find_layers
 from onnxq.graph.program import Program
 from onnxq.job import Job
 from onnxq.options.base import flag_name
 from onnxq.options.commands import TrainingOptions
-from onnxq.spec.model import QuantizedModel
 from onnxq.spec.plan import LayerPlan, Plan, bits_per_weight, load_plan
 from onnxq.train.stored import Kind, plain, typed
 
@@ -57,71 +56,61 @@ class PhaseProgress:
 class Validator:
     """Scores a state as the model that it becomes, and keeps the best."""
 
-    model_of: Callable[[State], QuantizedModel]
-    score: Callable[[QuantizedModel], Score]
+    score: Callable[[State], Score]
     first: Score  # of the model that training began with
 
     def validated(self, at: PhaseProgress) -> PhaseProgress:
-        score = self.score(self.model_of(at.state))
+        score = self.score(at.state)
         at = replace(at, scores=(*at.scores, score), checks=(*at.checks, at.step))
         if score.beats(at.best_score or self.first, self.first):
             return replace(at, best=at.state, best_score=score)
         return at
 
 
-@dataclass(frozen=True)
-class _Record:
-    version: int
-    identity: dict[str, str]  # what must not change, by name
-    kept: dict[str, Any] = field(default_factory=dict)  # what gives the states their meaning
-    phases: dict[str, Any] = field(default_factory=dict)
-
-
+@dataclass
 class Checkpoint:
     """Without a path, nothing is kept."""
 
-    def __init__(self, path: Path | None = None, identity: Mapping[str, str] | None = None) -> None:
-        self.path, self.record = path, _Record(VERSION, dict(identity or {}))
-        self.resumed = self._unsaved = False
+    path: Path | None = None
+    identity: dict[str, str] = field(default_factory=dict)  # what must not change, by name
+    # Each phase's progress, and all that gives its states their meaning.
+    entries: dict[str, Any] = field(default_factory=dict)
+    resumed: bool = False
+    unsaved: bool = False
 
     @classmethod
-    def holding(cls, path: Path, stored: Any) -> "Checkpoint":
+    def holding(cls, path: Path, stored: Any) -> Self:
         """`stored` comes from `read_checkpoint`, and has this version."""
-        checkpoint = cls(path)
         with reading(path):
-            checkpoint.record, checkpoint.resumed = typed(_Record, stored), True
-        return checkpoint
-
-    def holds(self, name: str) -> bool:
-        return name in self.record.kept
+            return cls(path, typed(dict[str, str], stored["identity"]), {**stored["entries"]}, True)
 
     def keep(self, name: str, value: object) -> None:
         """The next flush writes it."""
         if self.path:
-            self.record.kept[name], self._unsaved = plain(value), True
+            self.entries[name], self.unsaved = plain(value), True
 
     def stored(self, name: str, kind: type[Kind]) -> Kind:
         with reading(self.path):
-            return typed(kind, self.record.kept[name])
+            return typed(kind, self.entries[name])
 
     def kept(self, name: str, kind: type[Kind], make: Callable[[], Kind]) -> Kind:
         """What `make` gave when the run first came here."""
-        if self.holds(name):
+        if name in self.entries:
             return self.stored(name, kind)
         self.keep(name, value := make())
         return value
 
     def progress(
-        self, phase: str, like: State, steps: int, validator: Validator | None
-    ) -> PhaseProgress | None:
-        """Where the phase stood. Its arrays must have the names, types and shapes of `like`."""
-        if phase not in self.record.phases:
-            return None
+        self, phase: str, start: State, steps: int, validator: Validator | None
+    ) -> PhaseProgress:
+        """Where the phase stood. Its arrays must have the names, types and shapes of `start`."""
+        if phase not in self.entries:
+            return PhaseProgress(0, start)
+        at = self.stored(phase, PhaseProgress)
         with reading(self.path):
-            at = typed(PhaseProgress, self.record.phases[phase])
             if not 0 < at.step <= steps or not at.losses or len(at.scores) != len(at.checks):
                 raise ValueError(f"{phase} stands at step {at.step} of {steps}")
-            if not (is_like(at.state, like) and is_like(at.best or like, like)):
+            if not (is_like(at.state, start) and is_like(at.best or start, start)):
                 raise ValueError(f"an array of {phase} has the wrong shape or type")
         return at
 
@@ -129,19 +118,12 @@ class Checkpoint:
         """Of the states that the last phase may begin with, that of the lowest rank is taken."""
         return (score(start).loss,)
 
-    def put(self, phase: str, at: PhaseProgress) -> None:
-        if self.path:
-            self.record.phases[phase], self._unsaved = plain(at), True
-
-    def save(self, phase: str, at: PhaseProgress) -> None:
-        self.put(phase, at)
-        self.flush()
-
     def flush(self) -> None:
-        if self.path and self._unsaved:
+        if self.path and self.unsaved:
+            record = {"version": VERSION, "identity": self.identity, "entries": self.entries}
             with staged(self.path) as draft:
-                write_archive(draft, vars(self.record))
-            self._unsaved = False
+                write_archive(draft, record)
+            self.unsaved = False
 
 
 def is_like(state: State, like: State) -> bool:
@@ -160,8 +142,7 @@ def read_checkpoint(path: Path) -> tuple[Any, dict[str, Array]]:
     with reading(path):
         stored, arrays = read_archive(path, path.stat().st_size)
         version = stored["version"]
-    if type(version) is not int or not 1 <= version <= VERSION:
-        raise unknown_version(f"The checkpoint {path}", version, VERSION)
+    check_version(f"The checkpoint {path}", version, VERSION, oldest=1)
     return stored, arrays
 
 

@@ -1,9 +1,8 @@
 """Fake quantization: the quantized model in float arithmetic, and the gradients of its loss."""
 
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
-from typing import NamedTuple
 
 import numpy as np
 import onnx
@@ -22,31 +21,15 @@ from onnxq.train.objective import LossNodes, TrainingBatch
 
 
 @dataclass(frozen=True)
-class Blend:
-    """The quantizer (1 − share) × lower + share × upper. Without `upper`, just `lower`."""
-
-    lower: QParams
-    upper: QParams | None = None
-    share: float = 0.0
-
-    @property
-    def qparams(self) -> list[QParams]:
-        return [self.lower, self.upper] if self.upper else [self.lower]
-
-
-@dataclass(frozen=True)
 class FakeQuantValues:
     """The numbers that train. Weights and biases are real values, already rounded."""
 
-    weights: Mapping[str, Array]
-    biases: Mapping[str, Array]
-    quantizers: Mapping[Quantizer, Blend]
-
-
-class _QParamsInputs(NamedTuple):
-    scale: str  # its gradient is that of the scale's logarithm, with both bounds moving along
-    low: str
-    high: str
+    weights: dict[str, Array] = field(default_factory=dict)
+    biases: dict[str, Array] = field(default_factory=dict)
+    # A quantizer with two qparams is the blend (1 − share) × lower + share × upper.
+    quantizers: dict[Quantizer, list[QParams]] = field(default_factory=dict)
+    shares: dict[Quantizer, float] = field(default_factory=dict)
+    gaps: dict[str, Array] = field(default_factory=dict)  # upper less lower, of blended weights
 
 
 class FakeQuantGraph:
@@ -61,13 +44,13 @@ class FakeQuantGraph:
     ) -> None:
         """The tensors in `declared` are fed, and not computed."""
         self.builder, self._placement = Builder.beside(graph), placement
-        fresh, blends = self.builder.names.fresh, like.quantizers.items()
+        fresh = self.builder.names.fresh
         self.weights = {name: fresh("weight") for name in like.weights}
         self.biases = {name: fresh("bias") for name in like.biases}
-        self.shares = {quantizer: fresh("share") for quantizer, blend in blends if blend.upper}
-        self.activations = {
-            quantizer: [_QParamsInputs(*map(fresh, ("step", "low", "high"))) for _ in blend.qparams]
-            for quantizer, blend in blends
+        self.shares = {quantizer: fresh("share") for quantizer in like.shares}
+        self.activations = {  # for each qparams, the names of its scale and its two bounds
+            quantizer: [[fresh("step"), fresh("low"), fresh("high")] for _ in each]
+            for quantizer, each in like.quantizers.items()
         }
         numbers = self.feed(like).items()
         self.inputs = [*declared, *(tensor_info(n, np.float32, v.shape) for n, v in numbers)]
@@ -82,14 +65,12 @@ class FakeQuantGraph:
     def feed(self, values: FakeQuantValues) -> dict[str, Array]:
         feed = {self.weights[name]: weight for name, weight in values.weights.items()}
         feed |= {self.biases[name]: bias for name, bias in values.biases.items()}
-        for quantizer, blend in values.quantizers.items():
-            for names, qparams in zip(self.activations[quantizer], blend.qparams, strict=True):
+        for quantizer, each in values.quantizers.items():
+            for names, qparams in zip(self.activations[quantizer], each, strict=True):
                 ends = qparams.dequantize(np.array([qparams.spec.lowest, qparams.spec.highest]))
                 numbers = (np.array(number, np.float32) for number in (qparams.scale, *ends))
                 feed |= zip(names, numbers, strict=True)
-            if blend.upper:
-                feed[self.shares[quantizer]] = np.array(blend.share, np.float32)
-        return feed
+        return feed | {self.shares[q]: np.array(s, np.float32) for q, s in values.shares.items()}
 
     def _write(self, node: gs.Node) -> None:
         quantizers = self._placement.reads.get(node.name, {})
@@ -145,18 +126,19 @@ class FakeQuantGraph:
         moved = self.builder.op("Mul", self.builder.op("Sub", upper, lower), self.shares[quantizer])
         self.builder.op("Add", lower, moved, out=out)
 
-    def _round(self, source: str, qparams: _QParamsInputs, relu: bool, out: str = "") -> str:
-        op = self.builder.op
-        clipped = op("Clip", source, np.float32(0) if relu else qparams.low, qparams.high)
-        out = op("Mul", op("Round", op("Div", clipped, qparams.scale)), qparams.scale, out=out)
-        self.overrides[out] = CustomGradient([source, qparams.scale], partial(_lsq, clipped))
+    def _round(self, source: str, qparams: list[str], relu: bool, out: str = "") -> str:
+        op, (scale, low, high) = self.builder.op, qparams
+        clipped = op("Clip", source, np.float32(0) if relu else low, high)
+        out = op("Mul", op("Round", op("Div", clipped, scale)), scale, out=out)
+        self.overrides[out] = CustomGradient([source, scale], partial(_lsq, clipped))
         return out
 
 
 def _lsq(clipped_name: str, c: Call) -> Tensor:
     """The straight-through estimator for x, and LSQ (Esser et al. 2020) for the scale.
 
-    dy/d(log scale) is y − x inside the bounds, and y outside.
+    The scale gets its logarithm's gradient, with both bounds moving along: dy/d(log scale) is y − x
+    inside the bounds, and y outside.
     """
     clipped = Tensor(c.y.builder, clipped_name)
     passed = c.g * c.inputs[0].equals(clipped)
@@ -170,17 +152,14 @@ def _dot(first: Tensor, second: Tensor) -> Tensor:
 
 @dataclass(frozen=True)
 class LossGradients:
-    """Summed over the samples. What no gradient reaches is left out."""
+    """Summed over the samples. A layer that no gradient reaches is left out."""
 
     at: FakeQuantValues
     loss: float  # the mean
     weights: dict[str, Array]
     biases: dict[str, Array]
-    log_scales: dict[Quantizer, float]
+    log_scales: Array  # in the order of the placement's quantizers
     shares: dict[Quantizer, float]
-
-    def of_ranges(self, quantizers: Iterable[Quantizer]) -> Array:
-        return np.array([self.log_scales.get(quantizer, 0.0) for quantizer in quantizers])
 
 
 class BackwardPass:
@@ -188,9 +167,9 @@ class BackwardPass:
         self, run: TrainingRun, graph: gs.Graph, placement: Placement, like: FakeQuantValues
     ) -> None:
         self._model = model = FakeQuantGraph(graph, placement, like, run.job.samples.declared)
-        self._loss = LossNodes(model.builder, run.objective)
+        self._loss, self._quantizers = LossNodes(model.builder, run.objective), placement.quantizers
         learned = (each for quantizer, each in model.activations.items() if not quantizer.gate)
-        scales = [names.scale for each in learned for names in each]
+        scales = [scale for each in learned for scale, _, _ in each]
         self._backprop = Backprop(
             model.builder,
             [*model.inputs, *self._loss.inputs],
@@ -218,15 +197,15 @@ class BackwardPass:
             loss += self._loss.objective.measure(outputs, batch)
             count += self._loss.objective.weight(batch)
         sums = {name: total for name, total in sums.items() if np.isfinite(total).all()}
-        return LossGradients(
-            values,
-            loss / (count or 1),
-            {layer: sums[name] for layer, name in model.weights.items() if name in sums},
-            {layer: sums[name] for layer, name in model.biases.items() if name in sums},
-            {
-                quantizer: sum(float(sums[names.scale]) for names in each)
-                for quantizer, each in model.activations.items()
-                if all(names.scale in sums for names in each)
-            },
-            {key: float(sums[name]) for key, name in model.shares.items() if name in sums},
-        )
+
+        def reached(names: Mapping[str, str]) -> dict[str, Array]:
+            return {layer: sums[name] for layer, name in names.items() if name in sums}
+
+        def of_range(quantizer: Quantizer) -> float:
+            scales = [scale for scale, _, _ in model.activations[quantizer]]
+            return sum(float(sums[s]) for s in scales) if sums.keys() >= set(scales) else 0.0
+
+        weights, biases = reached(model.weights), reached(model.biases)
+        log_scales = np.array([of_range(quantizer) for quantizer in self._quantizers])
+        shares = {key: float(sums.get(name, 0)) for key, name in model.shares.items()}
+        return LossGradients(values, loss / (count or 1), weights, biases, log_scales, shares)

@@ -1,18 +1,21 @@
 """Training at real-valued bit widths under a budget: FracBits (Yang and Jin 2021)."""
 
+import json
 from bisect import bisect_right
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import NamedTuple
+from itertools import product
+from pathlib import Path
 
 import numpy as np
 
 from onnxq.calibrate.samples import float_shapes
 from onnxq.calibrate.sensitivity import Fisher
 from onnxq.calibrate.statistics import sample_tensors
-from onnxq.graph.builder import Builder
+from onnxq.files import staged
 from onnxq.graph.interface import Array
+from onnxq.graph.save import save_model
 from onnxq.numerics.qparams import QParams
 from onnxq.numerics.ranges import search_qparams
 from onnxq.numerics.weights import choose_weight_qparams
@@ -23,54 +26,35 @@ from onnxq.spec.model import Encodings, Placement, QuantizedModel, Quantizer
 from onnxq.spec.plan import Plan, WeightBits, bits_per_weight, mean_bits
 from onnxq.train import TUNING
 from onnxq.train.checkpoint import State
-from onnxq.train.fake_quantization import (
-    BackwardPass,
-    Blend,
-    FakeQuantGraph,
-    FakeQuantValues,
-    LossGradients,
-)
+from onnxq.train.fake_quantization import FakeQuantGraph, FakeQuantValues
 from onnxq.train.objective import TrainingBatch
-from onnxq.train.parameters import RANGES, TrainableLayer, adam_step, grown, moments, with_moments
-from onnxq.train.qat import QatTrainer, StartingPoint
+from onnxq.train.qat import QatTrainer, StartingPoint, TrainableLayer
 
+FRACTIONAL_KEY, _FRACTIONAL_VERSION = "onnxq.fractional", 1  # in a model's metadata
 WIDTHS, _ANNEALED = "widths", "iteration"  # in a state: the searched ones, and annealing's count
 WEIGHTS, INPUT = "weight_bits", "input_bits"  # the sides of a layer, as a plan names them
 _HALVINGS = 40
 _PRICE_REACH = 1e6  # how far the price is sought, to either side of the gradients' own size
 
 
-class SearchedWidth(NamedTuple):
-    layer: str
-    side: str
-
-
-class Between(NamedTuple):
-    """The bit width (1 − share) × lower + share × upper."""
-
-    lower: int
-    upper: int
-    share: float
-
-
-def between(width: float, allowed: tuple[int, ...]) -> Between:
-    """The two neighbouring allowed bit widths. At the widest, they are it and the one below."""
-    above = min(bisect_right(allowed, width), len(allowed) - 1)
+def between(width: float, allowed: tuple[int, ...]) -> tuple[int, int, float]:
+    """The two neighbouring allowed bit widths, and the share of the way from lower to upper."""
+    above = min(bisect_right(allowed, width), len(allowed) - 1)  # the widest is an upper one
     lower, upper = allowed[above - 1], allowed[above]
-    return Between(lower, upper, (width - lower) / (upper - lower))
+    return lower, upper, (width - lower) / (upper - lower)
 
 
 @dataclass(frozen=True)
 class SearchSpace:
     """`widths` is always an array with a value for each of `searched`. The rest is as in `plan`."""
 
-    searched: tuple[SearchedWidth, ...]
+    searched: tuple[tuple[str, str], ...]  # each a layer and one of its sides
     plan: Plan
     budget: Budget
     lasting_share: float = 1.0  # of the loss that narrow weights cause, beside narrow inputs
 
     def layers(self, side: str) -> list[str]:
-        return [each.layer for each in self.searched if each.side == side]
+        return [name for name, own in self.searched if own == side]
 
     def allowed(self, side: str) -> tuple[int, ...]:
         return self.budget.widths if side == WEIGHTS else self.budget.input_widths
@@ -104,7 +88,7 @@ class SearchSpace:
         That is the step for the penalty κ × max(cost − budget, 0) with κ large enough, so κ needs
         no tuning. `mean` and `size` are the moments of the loss's gradient.
         """
-        shares = np.where([each.side == WEIGHTS for each in self.searched], self.lasting_share, 1)
+        shares = np.where([side == WEIGHTS for _, side in self.searched], self.lasting_share, 1)
         mean, size = shares * mean, shares * size
         costs, free = self.bit_costs(widths), size > 0
         narrowest, widest = ([self.allowed(s)[end] for _, s in self.searched] for end in (0, -1))
@@ -148,40 +132,32 @@ class SearchSpace:
 class QParamsByWidth:
     """For each searched layer, and then for each bit width that it may get."""
 
-    weight_scales: Mapping[str, Mapping[int, Array]]
-    inputs: Mapping[str, Mapping[int, QParams]]
+    weight_scales: dict[str, dict[int, Array]]
+    inputs: dict[str, dict[int, QParams]]
 
 
 def qparams_by_width(base: QatTrainer, space: SearchSpace, fisher: Fisher) -> QParamsByWidth:
-    job, graph = base.run.job, base.origin.model.lowered.graph
-    tensors = {name: base.layers[name].layer.input for name in space.layers(INPUT)}
-    histograms, _ = sample_tensors(
-        graph, job.samples, (t.name for t in tensors.values()), fisher.of
-    )
-
-    def scales(name: str, bits: int) -> Array:
+    job, graph, found = base.run.job, base.origin.model.lowered.graph, QParamsByWidth({}, {})
+    tensors = {name: base.layers[name].layer.input.name for name in space.layers(INPUT)}
+    histograms, _ = sample_tensors(graph, job.samples, tensors.values(), fisher.of)
+    for name, bits in product(space.layers(WEIGHTS), space.allowed(WEIGHTS)):
         layer, widths = base.layers[name], np.full((1, 1, 1), bits, np.uint8)
-        latent = base.origin.state[layer.keys[0]]
-        return choose_weight_qparams(latent, widths, layer.form.rules).scales
-
-    def qparams(name: str, bits: int) -> QParams:
+        chosen = choose_weight_qparams(base.origin.state[layer.keys[0]], widths, layer.form.rules)
+        found.weight_scales.setdefault(name, {})[bits] = chosen.scales
+    for name, bits in product(tensors, space.allowed(INPUT)):
         spec = job.scheme.target.activations.with_bits(bits)
-        return search_qparams(histograms[tensors[name].name], spec, job.scheme.scale_form)
-
-    return QParamsByWidth(
-        {
-            n: {bits: scales(n, bits) for bits in space.allowed(WEIGHTS)}
-            for n in space.layers(WEIGHTS)
-        },
-        {n: {bits: qparams(n, bits) for bits in space.allowed(INPUT)} for n in tensors},
-    )
+        qparams = search_qparams(histograms[tensors[name]], spec, job.scheme.scale_form)
+        found.inputs.setdefault(name, {})[bits] = qparams
+    return found
 
 
 @dataclass(frozen=True)
-class FractionalTrainer:
-    """Each searched quantizer is a blend of its two neighbouring bit widths."""
+class FractionalTrainer(QatTrainer):
+    """Each searched quantizer is a blend of its two neighbouring bit widths.
 
-    base: QatTrainer
+    A state becomes a quantized model only by way of `at_whole_widths`.
+    """
+
     space: SearchSpace
     by_width: QParamsByWidth
     steps: int  # of the search
@@ -190,15 +166,15 @@ class FractionalTrainer:
     def inputs(self) -> dict[str, Quantizer]:
         """A quantizer of its own for each layer whose input is narrow or searched."""
         return {
-            name: Quantizer((self.base.layers[name].layer.input,), spec)
-            for name, spec in self.base.origin.model.lowered.input_specs.items()
+            name: Quantizer((self.layers[name].layer.input,), spec)
+            for name, spec in self.origin.model.lowered.input_specs.items()
             if name in self.by_width.inputs or spec.narrow
         }
 
     @cached_property
     def placement(self) -> Placement:
         """Only layers read a narrow quantizer, so `inputs` stands in for all of those."""
-        fitted = self.base.origin.model.placement
+        fitted = self.origin.model.placement
         reads = {
             name: {slot: each for slot, each in operands.items() if not each.spec.narrow}
             for name, operands in fitted.reads.items()
@@ -206,59 +182,51 @@ class FractionalTrainer:
         quantized = {name: each for name, each in fitted.quantized.items() if not each.spec.narrow}
         return Placement(reads | {name: {0: own} for name, own in self.inputs.items()}, quantized)
 
-    @cached_property
-    def backward(self) -> BackwardPass:
-        graph, like = self.base.origin.model.lowered.graph, self.values(self.start())[0]
-        return BackwardPass(self.base.run, graph, self.placement, like)
-
-    def start(self) -> State:
-        ranges = np.zeros(len(self.placement.quantizers), np.float32)
-        own = {RANGES: ranges, WIDTHS: self.space.widths_in(self.space.plan)}
-        return with_moments(self.base.origin.state | own)
+    def start(self, **others: Array) -> State:
+        return super().start(**others, **{WIDTHS: self.space.widths_in(self.space.plan)})
 
     def step(
         self, state: State, batches: Iterable[TrainingBatch], lr_factor: float
     ) -> tuple[State, float]:
-        (values, gaps), blends = self.values(state), self._blends(state)
-        found, options = self.backward.run(values, batches), self.base.run.options
-        widths = [
-            self._share_gradient(searched, found, gaps) / (blend.upper - blend.lower)
-            for searched, blend in blends.items()
-        ]
-        others = {RANGES: found.of_ranges(self.placement.quantizers), WIDTHS: np.array(widths)}
-        widest = {name: blend.upper for (name, side), blend in blends.items() if side == WEIGHTS}
-        layers = [self.layer_at(name, widest.get(name)) for name in self.base.layers]
-        state = adam_step(state, layers, found, others, lr_factor * self.base.lr, options)
-        mean, size = moments(state, WIDTHS, options.momentum)
+        found = self.backward.run(self.values(state), batches)
+        layers, gradients = {name: self.layer_at(name, None) for name in self.layers}, []
+        for (name, side), (lower, upper, _) in self._blends(state).items():
+            of_share = found.shares[self.inputs[name]] if side == INPUT else 0.0
+            if side == WEIGHTS and name in found.weights:
+                own = layers[name] = self.layer_at(name, upper)
+                gap = own.layer.rows(found.at.gaps[name])
+                of_share = float(np.vdot(own.centred(found)[0], gap))
+            gradients.append(of_share / (upper - lower))
+        state = self._adam_step(state, layers.values(), found, lr_factor * self.lr)
+        _, mean, size = self._add_to_moments(state, WIDTHS, np.array(gradients))
         lr = lr_factor * max(TUNING.least_bits_per_step, TUNING.least_bits_per_search / self.steps)
         return state | {WIDTHS: self.space.moved(state[WIDTHS], mean, size, lr)}, found.loss
 
-    def values(self, state: State) -> tuple[FakeQuantValues, dict[str, Array]]:
-        """And for each searched layer, its upper weights less its lower ones."""
-        blends, weights, biases, gaps = self._blends(state), {}, {}, {}
-        for name, layer in self.base.layers.items():
-            blend = blends.get(SearchedWidth(name, WEIGHTS))
-            weight, bias = self.layer_at(name, blend.lower if blend else None).fake_quantized(state)
-            if blend:
-                upper_weight, upper_bias = self.layer_at(name, blend.upper).fake_quantized(state)
-                gaps[name] = upper_weight - weight
-                weight = weight + blend.share * gaps[name]
-                bias = bias + blend.share * (upper_bias - bias)
-            weights[name] = weight
+    def values(self, state: State) -> FakeQuantValues:
+        blends = self._blends(state)
+        shared = self._grown(state, self.origin.model.encodings.activations)
+        values = FakeQuantValues(quantizers={key: [qparams] for key, qparams in shared.items()})
+        for name, layer in self.layers.items():
+            lower, upper, share = blends.get((name, WEIGHTS), (None, None, 0.0))
+            weight, bias = self.layer_at(name, lower).fake_quantized(state)
+            if upper:
+                upper_weight, upper_bias = self.layer_at(name, upper).fake_quantized(state)
+                values.gaps[name] = upper_weight - weight
+                weight = weight + share * values.gaps[name]
+                bias = bias + share * (upper_bias - bias)
+            values.weights[name] = weight
             if layer.biased:
-                biases[name] = bias
-        quantizers = {key: Blend(qparams) for key, qparams in self._shared_qparams(state).items()}
+                values.biases[name] = bias
         for name, quantizer in self.inputs.items():
-            if blend := blends.get(SearchedWidth(name, INPUT)):
-                lower, upper = (self.input_at(state, name, bits) for bits in blend[:2])
-                quantizers[quantizer] = Blend(lower, upper, blend.share)
-            else:
-                quantizers[quantizer] = Blend(self.input_at(state, name, quantizer.spec.bits))
-        return FakeQuantValues(weights, biases, quantizers), gaps
+            widths = [quantizer.spec.bits]
+            if (name, INPUT) in blends:
+                *widths, values.shares[quantizer] = blends[name, INPUT]
+            values.quantizers[quantizer] = [self.input_at(state, name, bits) for bits in widths]
+        return values
 
     def layer_at(self, name: str, bits: WeightBits | None) -> TrainableLayer:
         """None stands for the fitted bit widths. The bias is real: the input has no one scale."""
-        own = self.base.layers[name].reading(None)
+        own = self.layers[name].reading(None)
         if (by_weight := bits_per_weight(own.layer, bits)) is None:
             return own
         fitted = own.qparams
@@ -270,21 +238,24 @@ class FractionalTrainer:
         return replace(own, form=replace(own.form, bits=by_weight), qparams=qparams)
 
     def input_at(self, state: State, name: str, bits: int) -> QParams:
-        model, own = self.base.origin.model, self.inputs[name]
+        model, own = self.origin.model, self.inputs[name]
         fitted = model.encodings.activations[model.placement.reads[name][0]]
         qparams = fitted if bits == own.spec.bits else self.by_width.inputs[name][bits]
-        return self._grown(state, own, qparams)
+        return self._grown(state, {own: qparams})[own]
 
-    def fractional_graph(self, state: State) -> Builder:
-        """The model as it stands, in float arithmetic."""
-        values, _ = self.values(state)
-        model = FakeQuantGraph(self.base.origin.model.lowered.graph, self.placement, values)
+    def save(self, state: State, path: Path) -> None:
+        """Write the model as it stands, in float arithmetic."""
+        job, values = self.run.job, self.values(state)
+        model = FakeQuantGraph(self.origin.model.lowered.graph, self.placement, values)
         model.builder.constants |= model.feed(values)
-        return model.builder
+        record = {"version": _FRACTIONAL_VERSION, "layers": self.space.by_layer(state[WIDTHS])}
+        metadata = {**job.metadata, FRACTIONAL_KEY: json.dumps(record)}
+        with staged(path) as draft:
+            save_model(model.builder, job.original, draft, metadata)
 
     def at_whole_widths(self, state: State, plan: Plan) -> StartingPoint:
         """To go on from `state`. `plan` differs from the first only where it was searched."""
-        job, fitted = self.base.run.job, self.base.origin.model
+        job, fitted = self.run.job, self.origin.model
         weights, input_specs = dict(fitted.encodings.layers), dict(fitted.lowered.input_specs)
         for name in self.space.layers(WEIGHTS):
             own = self.layer_at(name, plan[name].weight_bits)
@@ -306,38 +277,16 @@ class FractionalTrainer:
             placement.reads[name][0]: self.input_at(state, name, input_specs[name].bits)
             for name in reversed(self.inputs)
         }
-        shared = {_identity(key): qparams for key, qparams in self._shared_qparams(state).items()}
+        grown = self._grown(state, fitted.encodings.activations)
+        shared = {_identity(quantizer): qparams for quantizer, qparams in grown.items()}
         activations = {q: shared.get(_identity(q)) or own_inputs[q] for q in placement.quantizers}
         model = QuantizedModel(lowered, placement, Encodings(activations, weights))
-        parameters = {key: state[key] for key in self.base.origin.state}
-        return StartingPoint(model, self.base.origin.stats, parameters)
+        parameters = {key: state[key] for key in self.origin.state}
+        return StartingPoint(model, self.origin.stats, parameters)
 
-    @cached_property
-    def _range_index(self) -> dict[Quantizer, int]:
-        return {quantizer: index for index, quantizer in enumerate(self.placement.quantizers)}
-
-    def _grown(self, state: State, quantizer: Quantizer, qparams: QParams) -> QParams:
-        log_factor = float(state[RANGES][self._range_index[quantizer]])
-        return grown(qparams, log_factor, self.base.run.job.scheme.scale_form)
-
-    def _shared_qparams(self, state: State) -> dict[Quantizer, QParams]:
-        """Of the quantizers that are not among `inputs`."""
-        fitted = self.base.origin.model.encodings.activations
-        return {q: self._grown(state, q, fitted[q]) for q in self._range_index if q in fitted}
-
-    def _blends(self, state: State) -> dict[SearchedWidth, Between]:
+    def _blends(self, state: State) -> dict[tuple[str, str], tuple[int, int, float]]:
         widths = zip(self.space.searched, state[WIDTHS].tolist(), strict=True)
-        return {each: between(width, self.space.allowed(each.side)) for each, width in widths}
-
-    def _share_gradient(
-        self, searched: SearchedWidth, found: LossGradients, gaps: Mapping[str, Array]
-    ) -> float:
-        if searched.side == INPUT:
-            return found.shares.get(self.inputs[searched.layer], 0.0)
-        if searched.layer not in found.weights:
-            return 0.0
-        own = self.base.layers[searched.layer]
-        return float(np.vdot(own.centred(found)[0], own.layer.rows(gaps[searched.layer])))
+        return {(n, side): between(width, self.space.allowed(side)) for (n, side), width in widths}
 
 
 def _identity(quantizer: Quantizer) -> tuple[object, ...]:

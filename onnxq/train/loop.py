@@ -3,7 +3,7 @@
 import itertools
 import math
 import time
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from typing import Protocol
 
@@ -26,6 +26,7 @@ from onnxq.train.checkpoint import Checkpoint, PhaseProgress, Score, State, Vali
 from onnxq.train.objective import LossSpec, Objective, Teacher, TrainingBatch
 from onnxq.train.stored import StoredModel
 
+Phases = Mapping[str, int]  # the steps of each, in order, by the name that the user sees
 WidthsByLayer = Mapping[str, Mapping[str, float]]  # and then by weight_bits and input_bits
 
 _SECONDS_BETWEEN_SAVES = 10.0
@@ -75,7 +76,7 @@ class Ending:
 @dataclass(frozen=True)
 class FinishedRun:
     start: FittedStart
-    phases: Sequence[PhaseProgress]
+    phases: list[PhaseProgress]
     ending: Ending
     lr: float
     fractional_widths: WidthsByLayer | None = None
@@ -140,42 +141,34 @@ def start_run(job: Job, options: TrainingOptions, checkpoint: Checkpoint) -> Tra
     return TrainingRun(job, options, objective, batch_size, checkpoint)
 
 
-def lr_factor_at(step: int, steps: int, earlier: int = 0, later: int = 0) -> float:
+def lr_factor_at(step: int, earlier: int, total: int) -> float:
     """Half a cosine down towards zero over all phases, and a warm-up at the start of each."""
-    total = earlier + steps + later
     rise = min(1.0, (step + 1) / (TUNING.warm_up * total))
     return rise * (1 + math.cos(math.pi * (earlier + step) / total)) / 2
 
 
 def run_phase(
-    trainer: Trainer,
-    run: TrainingRun,
-    steps: int,
-    phase: str,
-    validator: Validator | None = None,
-    earlier: int = 0,
-    later: int = 0,
+    run: TrainingRun, trainer: Trainer, phases: Phases, name: str, validator: Validator | None
 ) -> PhaseProgress:
-    """Take `steps` steps, or those that the checkpoint lacks. `phase` names them to the user.
-
-    `earlier` and `later` count the steps of other phases, which share the schedule and the data.
-    """
-    start, per_epoch = trainer.start(), run.steps_per_epoch
-    at = run.checkpoint.progress(phase, start, steps, validator) or PhaseProgress(0, start)
+    """Take the named phase's steps, or those that the checkpoint lacks."""
+    steps, total, per_epoch = phases[name], sum(phases.values()), run.steps_per_epoch
+    earlier = sum(list(phases.values())[: list(phases).index(name)])
+    at = run.checkpoint.progress(name, trainer.start(), steps, validator)
     between_validations = per_epoch * math.ceil(steps / per_epoch / TUNING.most_validations)
     saved, samples = time.monotonic(), run.samples_by_step(earlier + at.step)
     while at.step < steps:
         epoch, index = divmod(at.step, per_epoch)
         batches = run.objective.batches(next(samples))
-        state, loss = trainer.step(at.state, batches, lr_factor_at(at.step, steps, earlier, later))
+        state, loss = trainer.step(at.state, batches, lr_factor_at(at.step, earlier, total))
         mean = at.losses[epoch] + (loss - at.losses[epoch]) / (index + 1) if index else loss
         at = replace(at, step=at.step + 1, state=state, losses=(*at.losses[:epoch], mean))
         due = at.step == steps or at.step % between_validations == 0
         if validator and due:
             at = validator.validated(at)
         if due or time.monotonic() > saved + _SECONDS_BETWEEN_SAVES:
-            run.checkpoint.save(phase, at)
+            run.checkpoint.keep(name, at)
+            run.checkpoint.flush()
             saved = time.monotonic()
         held_out = f", held-out {at.scores[-1].loss:.4g}" if at.scores else ""
-        announce(f"{phase}, epoch {epoch + 1}: loss {mean:.4g}{held_out}", at.step, steps)
+        announce(f"{name}, epoch {epoch + 1}: loss {mean:.4g}{held_out}", at.step, steps)
     return at

@@ -7,7 +7,7 @@ import filecmp
 import hashlib
 import itertools
 import shutil
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -19,7 +19,7 @@ from onnxq.calibrate.samples import float_shapes
 from onnxq.errors import InputError
 from onnxq.files import staged
 from onnxq.graph.edit import tidy
-from onnxq.graph.interface import Array, Feed, input_specs
+from onnxq.graph.interface import Feed, input_specs
 from onnxq.graph.layers import find_layers
 from onnxq.graph.program import Program
 from onnxq.job import Job
@@ -119,14 +119,6 @@ def _first_structure(
 
 
 @dataclass(frozen=True)
-class _Phase:
-    step: int
-    losses: tuple[float, ...]
-    scores: tuple[Score, ...]
-    best_score: Score | None
-
-
-@dataclass(frozen=True)
 class _Method:
     """Version 1 had one method, and did not record it."""
 
@@ -135,42 +127,52 @@ class _Method:
     logits_as_values: bool = False
 
 
-@dataclass(frozen=True)
-class _Record:
-    version: int
-    identity: dict[str, str]
-    phases: dict[str, _Phase]
-    method: _Method = _Method()
-
-
 def migrate(
-    stored: Any,
-    arrays: Mapping[str, Array],
-    job: Job,
-    options: TrainingOptions,
-    identity: dict[str, str],
+    new: Checkpoint, stored: Any, arrays: State, job: Job, options: TrainingOptions
 ) -> tuple[Job, Checkpoint]:
-    """The job at the bit widths that the run had, and its checkpoint."""
-    path, choices = options.require("checkpoint"), job.choices
-    with reading(path):
-        old = typed(_Record, stored)
+    """The job at the bit widths that the run had, and its checkpoint in place of the `new` one."""
+    with reading(new.path):
+        identity = typed(dict[str, str], stored["identity"])
+        method = typed(_Method, stored.get("method", {}))
+        phases = {name: _old_phase(name, at, arrays) for name, at in stored["phases"].items()}
     plan = {  # what the user left open had 8 bits
         name: replace(
             entry,
-            weight_bits=8 if name in choices.open_weights else entry.weight_bits,
-            input_bits=8 if name in choices.open_inputs else entry.input_bits,
+            weight_bits=8 if name in job.choices.open_weights else entry.weight_bits,
+            input_bits=8 if name in job.choices.open_inputs else entry.input_bits,
         )
-        for name, entry in choices.plan.items()
+        for name, entry in job.choices.plan.items()
     }
     as_then = {"model": model_digest(job.original), "plan": plan_digest(job.graph, plan)}
-    check_identity(old.identity, identity | as_then, options)
-    job = replace(job, choices=replace(choices, plan=plan))
-    return job, _Migrated(path, identity, old, arrays, job)
+    check_identity(identity, new.identity | as_then, options)
+    job = replace(job, choices=replace(job.choices, plan=plan))
+    new.keep("lasting_share", method.lasting_share)
+    if (last := phases.get(LAST_PHASE)) and last.best_score:
+        new.keep(_PROMISED, last.best_score)
+    new.resumed, version = True, stored["version"]
+    return job, _Migrated(**vars(new), version=version, method=method, old=phases, job=job)
+
+
+def _old_phase(name: str, record: Any, arrays: State) -> PhaseProgress:
+    """Its arrays go by number. Where none was the best, `best` is the last state."""
+
+    def numbered(folder: str) -> State:
+        start = f"{name}/{folder}/"
+        return {n.removeprefix(start): array for n, array in arrays.items() if n.startswith(start)}
+
+    best = numbered("best" if record["best_score"] else "state")
+    return typed(PhaseProgress, record | {"state": numbered("state"), "best": best})
 
 
 def migration_notes(checkpoint: Checkpoint, score: Score) -> list[str]:
     """For a run that ends with this score."""
-    notes = [checkpoint.note()] if isinstance(checkpoint, _Migrated) else []
+    notes = []
+    if isinstance(checkpoint, _Migrated):
+        notes.append(
+            f"That checkpoint had version {checkpoint.version}, which holds no model. So the model "
+            "was fitted again and scored again, and may differ from the one that the run gave. "
+            f"{checkpoint.remark}The checkpoint now has version {VERSION}."
+        )
     if _falls_short(checkpoint, score):
         notes.append(
             f"This model's held-out loss is {score.loss:.4g}, where the onnxq that began the run "
@@ -180,12 +182,13 @@ def migration_notes(checkpoint: Checkpoint, score: Score) -> list[str]:
 
 
 def _falls_short(checkpoint: Checkpoint, score: Score) -> bool:
-    if not checkpoint.holds(_PROMISED):
+    if _PROMISED not in checkpoint.entries:
         return False
     slack = 0.0 if score.top1 is None else _NEGLIGIBLE_ENTROPY
     return score.loss > _MUCH_WORSE * checkpoint.stored(_PROMISED, Score).loss + slack
 
 
+@dataclass(kw_only=True)
 class _Migrated(Checkpoint):
     """The old states are read on what is made anew, and where they lose much, are dropped.
 
@@ -193,119 +196,99 @@ class _Migrated(Checkpoint):
     round them otherwise.
     """
 
-    def __init__(
-        self,
-        path: Path,
-        identity: Mapping[str, str],
-        old: _Record,
-        arrays: Mapping[str, Array],
-        job: Job,
-    ) -> None:
-        super().__init__(path, identity)
-        self._file, self._old, self._arrays, self._job = path, old, arrays, job
-        self.resumed, self._remark = True, ""
-        self.keep("lasting_share", old.method.lasting_share)
-        if (last := old.phases.get(LAST_PHASE)) and last.best_score:
-            self.keep(_PROMISED, last.best_score)
+    version: int
+    method: _Method
+    old: dict[str, PhaseProgress]
+    job: Job
+    remark: str = ""
 
     def kept(self, name: str, kind: type[Kind], make: Callable[[], Kind]) -> Kind:
         return super().kept(name, kind, lambda: self._as_then(make()))
 
     def rank(self, start: State, score: Callable[[State], Score]) -> tuple[float, ...]:
         """The run took the starting point on which its state scores as it did."""
-        old, state = self._old.phases.get(LAST_PHASE), self._state(LAST_PHASE, start, best=True)
+        old = self.old.get(LAST_PHASE)
+        state = old and _fitting(old.best, start)
         if old and old.scores and state and not _falls_short(self, found := score(state)):
             return -np.inf, abs(found.loss - (old.best_score or old.scores[-1]).loss)
         return super().rank(start, score)
 
     def progress(
-        self, phase: str, like: State, steps: int, validator: Validator | None
-    ) -> PhaseProgress | None:
-        if (old := self._old.phases.get(phase)) is None:
-            return None
-        with reading(self._file):
+        self, phase: str, start: State, steps: int, validator: Validator | None
+    ) -> PhaseProgress:
+        if (old := self.old.get(phase)) is None:
+            return PhaseProgress(0, start)
+        with reading(self.path):
             if not 0 < old.step <= steps or not old.losses:
                 raise ValueError(f"{phase} stands at step {old.step} of {steps}")
             check = old.scores.index(old.best_score) + 1 if old.best_score else 0
-        state, best = (self._state(phase, like, best) for best in (False, True))
+        state, best = _fitting(old.state, start), _fitting(old.best, start)
         if not (state and best):
-            self._begin_again("do not fit the model as this onnxq makes it")
-            return None
+            return self._begin_again(start, "do not fit the model as this onnxq makes it")
         at = PhaseProgress(old.step, state, old.losses)
         if validator and check:
-            then = round(check * old.step / len(old.scores))
-            at = replace(
-                validator.validated(replace(at, step=then, state=best)), step=old.step, state=state
-            )
-            if _falls_short(self, at.scores[0]):
-                self._begin_again(f"had a loss of {at.scores[0].loss:.4g} on the new fit")
-                return None
+            then = replace(at, step=round(check * old.step / len(old.scores)), state=best)
+            at = replace(validator.validated(then), step=old.step, state=state)
+            if _falls_short(self, score := at.scores[0]):
+                return self._begin_again(start, f"had a loss of {score.loss:.4g} on the new fit")
         if validator and old.step == steps and steps not in at.checks:
             at = validator.validated(at)
-        self.put(phase, at)
+        self.keep(phase, at)
         return at
 
-    def note(self) -> str:
-        return (
-            f"That checkpoint had version {self._old.version}, which holds no model. So the model "
-            "was fitted again and scored again, and may differ from the one that the run gave. "
-            f"{self._remark}The checkpoint now has version {VERSION}."
-        )
-
-    def _begin_again(self, cause: str) -> None:
+    def _begin_again(self, start: State, cause: str) -> PhaseProgress:
         """A copy of the old file stays, since its own release can still make its model."""
-        stem = f"{self._file.name}.v{self._old.version}"
-        names = (self._file.with_name(stem + f".{n}" * bool(n)) for n in itertools.count())
-        copy = next(n for n in names if not n.exists() or filecmp.cmp(n, self._file, False))
+        path: Path = self.job.options.require("checkpoint")
+        names = (Path(f"{path}.v{self.version}" + f".{n}" * bool(n)) for n in itertools.count())
+        copy = next(name for name in names if not name.exists() or filecmp.cmp(name, path, False))
         with staged(copy) as draft:
-            shutil.copyfile(self._file, draft)
-        self._remark = f"Its weights {cause}, so training ran again. The old file is now {copy}. "
-        self._old = replace(self._old, phases={})
+            shutil.copyfile(path, draft)
+        self.remark = f"Its weights {cause}, so training ran again. The old file is now {copy}. "
+        self.old.clear()
         announce(f"Training again, since the checkpoint's weights {cause}")
+        return PhaseProgress(0, start)
 
     def _as_then(self, value: Any) -> Any:
-        method = self._old.method
         if isinstance(value, StartingPoint) and "state.checksum" in value.state:
             return self._integer_origin(value)
         if not isinstance(value, LossSpec):
             return value
-        if value.loss == "kl+mse" and not method.logits_as_values:
+        if value.loss == "kl+mse" and not self.method.logits_as_values:
             powers = {name: p for name, p in value.powers.items() if name != value.outputs[0]}
             value = replace(value, loss="kl", powers=powers)
-        finest = min(value.logit_scale, method.finest_logit_step)
+        finest = min(value.logit_scale, self.method.finest_logit_step)
         return replace(value, logit_scale=finest, emphasis={})
 
     def _integer_origin(self, today: StartingPoint) -> StartingPoint:
         """An integer state holds all of its numbers, so the best one can take the fit's place."""
-        old, first = self._old.phases.get(LAST_PHASE), self.stored("start", FittedStart).score
-        worth_it = old and old.best_score and old.best_score.beats(first, first)
-        state = self._named(LAST_PHASE, today.state, best=True)
-        if not (worth_it and state) or self._state(LAST_PHASE, today.state, best=True):
+        old, first = self.old.get(LAST_PHASE), self.stored("start", FittedStart).score
+        if not (old and old.best_score and old.best_score.beats(first, first)):
             return today
-        job = self._job
-        with reading(self._file):
-            recipe = FirstRecipe.model_validate_json(state["state.recipe"].tobytes())
+        if _fitting(old.best, today.state) or not (state := _named(old.best, today.state)):
+            return today
+        with reading(self.path):
+            job, recipe = self.job, FirstRecipe.model_validate_json(state["state.recipe"].tobytes())
             structure = _first_structure(job.graph, job.example, job.scheme, recipe, state)
             if not structure:
                 return today
             model = model_of_state(structure, state)
         return StartingPoint(model, today.stats, recipe.today().with_header(state, structure))
 
-    def _state(self, phase: str, like: State, best: bool) -> State | None:
-        """None unless it has the shapes of `like`, and the numbers that its integer step holds."""
-        if (found := self._named(phase, like, best)) is None:
-            return None
-        state = like | {name: values for name, values in found.items() if name not in HEADER}
-        fits = is_like(state, like)
-        if fits and "state.checksum" in like:
-            fits = bool((checksum(state) == checksum(like)).all())
-        return state if fits else None
 
-    def _named(self, phase: str, like: State, best: bool) -> State | None:
-        """The last state, or the best if there is one. Arrays went by the order of their names."""
-        old, names = self._old.phases.get(phase), sorted(like.keys() - {"state.model"})
-        folder = f"{phase}/{'best' if best and old and old.best_score else 'state'}/"
-        if sum(member.startswith(folder) for member in self._arrays) != len(names):
-            return None
-        with reading(self._file):
-            return {name: self._arrays[f"{folder}{number}"] for number, name in enumerate(names)}
+def _named(numbered: State | None, like: State) -> State | None:
+    """Arrays were numbered in the order of their names."""
+    names = {str(n): name for n, name in enumerate(sorted(like.keys() - {"state.model"}))}
+    if numbered is None or numbered.keys() != names.keys():
+        return None
+    return {name: numbered[number] for number, name in names.items()}
+
+
+def _fitting(numbered: State | None, like: State) -> State | None:
+    """None unless it has the shapes of `like`, and the numbers that its integer step holds."""
+    if (found := _named(numbered, like)) is None:
+        return None
+    state = like | {name: values for name, values in found.items() if name not in HEADER}
+    fits = is_like(state, like)
+    if fits and "state.checksum" in like:
+        fits = bool((checksum(state) == checksum(like)).all())
+    return state if fits else None

@@ -1,40 +1,195 @@
-"""Quantization-aware training at fixed bit widths, in float arithmetic."""
+"""Quantization-aware training at fixed bit widths, in float arithmetic.
 
+A layer computes exp(gain) × round(latent) · (x − mean input) + offset. Centring the input, and
+giving each channel a gain, restores the easy training that BatchNorm gave before it was folded: a
+weight that rounds to another value leaves its channel's mean output where it was.
+"""
+
+import itertools
 import math
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, partial
+from typing import Self
 
 import numpy as np
 
-from onnxq.fit.layers import LayerForm
-from onnxq.graph.layers import find_layers
+from onnxq.calibrate.patches import by_group, draw_positions, output_shape, patches_at
+from onnxq.calibrate.samples import Samples
+from onnxq.calibrate.stream import watch_floats
+from onnxq.fit.layers import LayerForm, quantized_weights
+from onnxq.graph.interface import Array
+from onnxq.graph.layers import Layer, find_layers
+from onnxq.numerics.qparams import SMALLEST_SCALE, QParams, ScaleForm
+from onnxq.numerics.weights import WeightQParams, tie
 from onnxq.runtime.session import Session
-from onnxq.spec.model import Encodings, Placement, QuantizedModel
-from onnxq.spec.targets import Scheme
+from onnxq.spec.model import Encodings, Placement, QuantizedModel, QuantizedWeights, Quantizer
 from onnxq.train import TUNING
 from onnxq.train.checkpoint import State
 from onnxq.train.fake_quantization import (
     BackwardPass,
-    Blend,
     FakeQuantGraph,
     FakeQuantValues,
     LossGradients,
 )
 from onnxq.train.loop import TrainingRun
 from onnxq.train.objective import TrainingBatch
-from onnxq.train.parameters import (
-    RANGES,
-    LayerStats,
-    TrainableLayer,
-    adam_step,
-    grown,
-    measure_stats,
-    with_moments,
-)
 from onnxq.train.stored import StoredModel
 
+RANGES = "ranges"  # in a state: the logarithm of the factor by which each quantizer's range grew
+_WIDEST_LOG = 5.0  # of a gain or such a factor
+_HALF_INTERVAL = 0.49  # how far a latent weight may lie from an integer and surely round to it
+_NEGLIGIBLE = 1e-3  # gradients this far below the others in their array are noise
+_TINY = 1e-30
 _TRIAL_LR = 1e-4  # small enough that the outputs move in proportion
+
+
+@dataclass(frozen=True)
+class LayerStats:
+    """Of a layer in the float model."""
+
+    input_mean: Array  # [groups, columns, 1]
+    output_std: Array  # [groups, channels, 1]
+
+
+def measure_stats(model: QuantizedModel, samples: Samples) -> dict[str, LayerStats]:
+    """For the layers that have a bias."""
+    readers: dict[str, list[Layer]] = {}
+    for name, layer in find_layers(model.lowered.graph).items():
+        if name in model.encodings.layers and layer.weight_only is None and not layer.batched:
+            readers.setdefault(layer.input.name, []).append(layer)
+    samples = samples.first(TUNING.mean_samples)
+    quota = -(-TUNING.mean_patches // samples.batches)
+    seen: dict[str, dict[int, tuple[Array, Array]]] = {}
+
+    def record(batch: int, values: Mapping[str, Array]) -> None:
+        for layer, tensor in ((layer, v) for n, v in values.items() for layer in readers[n]):
+            shape = output_shape(layer, tensor.shape)
+            if all(shape) and np.isfinite(tensor).all():
+                positions = draw_positions(layer, shape, quota, samples.rng(batch))
+                patches = by_group(layer, patches_at(layer, tensor, positions)).mT
+                found = patches.mean(-1, keepdims=True), layer.rows() @ patches
+                seen.setdefault(layer.name, {})[batch] = found
+
+    def joined(batches: Mapping[int, tuple[Array, Array]]) -> LayerStats:
+        means, outputs = zip(*(batches[batch] for batch in sorted(batches)), strict=True)
+        return LayerStats(np.mean(means, 0), np.concatenate(outputs, -1).std(-1, keepdims=True))
+
+    watch_floats(model.lowered.graph, samples, readers, record)
+    return {name: joined(seen[name]) for name in sorted(seen)}
+
+
+@dataclass(frozen=True)
+class TrainableLayer:
+    """Its parameters are latent weights as rows, and a gain and an offset for each channel."""
+
+    form: LayerForm
+    qparams: WeightQParams  # at a gain of zero
+    stats: LayerStats
+    biased: bool
+
+    @classmethod
+    def of(cls, form: LayerForm, fitted: QuantizedWeights, stats: LayerStats | None) -> Self:
+        """With the fitted scales. Only a layer that has a bias can be centred."""
+        layer, bits = form.layer, form.row_bits
+        if stats is None or fitted.bias is None:
+            mean = np.zeros((layer.groups, layer.columns, 1), np.float32)
+            stats = LayerStats(mean, np.zeros_like(layer.rows()[..., :1]))
+        strides = np.ones((1, 1, 1), np.float32)
+        if fitted.strides is not None:
+            coarse = bits < bits.max(-1, keepdims=True)
+            strides = np.where(coarse, fitted.strides.reshape(layer.groups, -1, 1), strides)
+        qparams = form.rules.qparams(fitted.scales.reshape(layer.groups, -1, 1), bits, strides)
+        return cls(form, qparams, stats, fitted.bias is not None)
+
+    @property
+    def layer(self) -> Layer:
+        return self.form.layer
+
+    @property
+    def keys(self) -> list[str]:
+        """Of its parameters in a state."""
+        return [f"{part} {self.layer.name}" for part in ("latent", "gain", "offset")]
+
+    def reading(self, qparams: QParams | None) -> Self:
+        """With its bias on the scale of this input, or with None a real one."""
+        scale = qparams.scale if qparams else None
+        return replace(self, form=replace(self.form, input_scale=scale))
+
+    def start(self, fitted: QuantizedWeights, leeway: float) -> State:
+        """Parameters that give the fitted values.
+
+        Each weight is as near the float one as the share `leeway` of its rounding interval allows.
+        """
+        layer, rows = self.layer, self.layer.rows(fitted.weight(self.layer))
+        reach = leeway * _HALF_INTERVAL * self.qparams.scales * self.qparams.strides
+        latent = np.clip(layer.rows(), rows - reach, rows + reach)
+        offset = rows @ self.stats.input_mean + self._real_bias(fitted).reshape(layer.groups, -1, 1)
+        return dict(zip(self.keys, (latent, np.zeros_like(offset), offset), strict=True))
+
+    def quantized(self, state: State) -> QuantizedWeights:
+        """Valid quantized values, scales and bias."""
+        latent, gain, offset = (state[key] for key in self.keys)
+        factor, rules, mean = np.exp(gain), self.form.rules, self.stats.input_mean
+        rows = latent * factor
+        # The offset bounds the bias closely enough for an accumulator with room to spare.
+        least = self.form.least_scales((offset - rows @ mean) * self.biased) / 16
+        scales = _just_under(self.qparams.scales * factor, rules.form)
+        scales = tie(np.maximum(scales, np.maximum(least, SMALLEST_SCALE)), rules.tied, np.maximum)
+        qparams = replace(self.qparams, scales=rules.form.snap_layer(scales))
+        values = qparams.nearest(rows)
+        bias = (offset - values @ mean * qparams.scales) * self.biased
+        return quantized_weights(self.form, values, qparams, bias)
+
+    def fake_quantized(self, state: State) -> tuple[Array, Array]:
+        """The real weight and bias that the quantized ones stand for."""
+        quantized = self.quantized(state)
+        return quantized.weight(self.layer), self._real_bias(quantized)
+
+    def centred(self, found: LossGradients) -> tuple[Array, Array]:
+        """The gradients of the real weights, as rows, and of the offset."""
+        layer = self.layer
+        bias = found.biases.get(layer.name, np.zeros(layer.channels, np.float32))
+        offset = bias.reshape(layer.groups, -1, 1)
+        return layer.rows(found.weights[layer.name]) - offset * self.stats.input_mean.mT, offset
+
+    def gradients(self, found: LossGradients) -> State:
+        """Of its parameters. Rounding passes them straight through."""
+        rows, offset = self.centred(found)
+        gain = np.einsum("gcw,gcw->gc", rows, self.layer.rows(found.at.weights[self.layer.name]))
+        gain = tie(gain, self.form.rules.tied, np.add).reshape(offset.shape)
+        return dict(zip(self.keys, (rows, gain, offset), strict=True))
+
+    def changes(self, state: State, updates: Sequence[Array]) -> tuple[Array, Array, Array]:
+        """A weight's update counts in its channel's RMS, and an offset's in its output's."""
+        size = np.sqrt(np.square(state[self.keys[0]]).mean(-1, keepdims=True))
+        latent, gain, offset = updates
+        offset = TUNING.offset_lr_factor * self.stats.output_std * offset
+        return size * latent, TUNING.gain_lr_factor * gain, offset
+
+    def updated(self, state: State, updates: Sequence[Array], decay: float) -> State:
+        changes = zip(self.keys, self.changes(state, updates), strict=True)
+        latent, gain, offset = (state[key] + change for key, change in changes)
+        # A weight far past the last quantized value would take many steps to come back.
+        (low, high), scales = self.qparams.bounds(), self.qparams.scales
+        reach = _HALF_INTERVAL * self.qparams.strides
+        latent = np.clip(latent, (low - reach) * scales, (high + reach) * scales)
+        gain = np.clip(gain - decay, -_WIDEST_LOG, _WIDEST_LOG)
+        return dict(zip(self.keys, (latent, gain, offset), strict=True))
+
+    def _real_bias(self, quantized: QuantizedWeights) -> Array:
+        if quantized.bias is None:
+            return np.zeros_like(quantized.scales)
+        if self.form.input_scale is None:
+            return quantized.bias
+        unit = quantized.scales * np.float32(self.form.input_scale)
+        return (quantized.bias * unit).astype(np.float32)
+
+
+def _just_under(scales: Array | float, form: ScaleForm) -> Array:
+    """What to round up, so that a scale of this form does not jump at the least rise."""
+    bits = {"fixed": form.bits, "pow2": 1, "float": np.inf}[form.scales]
+    return np.asarray(scales, np.float64) * (1 - 2.0 ** -(bits + 1))
 
 
 @dataclass(frozen=True)
@@ -45,26 +200,121 @@ class StartingPoint:
     stats: Mapping[str, LayerStats]
     state: State
 
-    def layers(self, scheme: Scheme) -> dict[str, TrainableLayer]:
-        model, trainable = self.model, {}
+
+@dataclass(frozen=True)
+class QatTrainer:
+    """A state holds the parameters, and Adam's means of each one's gradient and of its square."""
+
+    run: TrainingRun
+    origin: StartingPoint
+    lr: float
+
+    @cached_property
+    def layers(self) -> dict[str, TrainableLayer]:
+        model, trainable = self.origin.model, {}
         layers = find_layers(model.lowered.graph)
         for name, fitted in model.encodings.layers.items():
-            form = LayerForm.of(layers[name], model.lowered, scheme, _input_scale(model, name))
-            trainable[name] = TrainableLayer.of(form, fitted, self.stats.get(name))
+            form = LayerForm.within(model, layers[name], self.run.job.scheme)
+            trainable[name] = TrainableLayer.of(form, fitted, self.origin.stats.get(name))
         return trainable
 
+    @cached_property
+    def placement(self) -> Placement:
+        return self.origin.model.placement
 
-def _input_scale(model: QuantizedModel, layer: str) -> float | None:
-    qparams = model.encodings.input_qparams(model.placement, layer)
-    return qparams.scale if qparams else None
+    @cached_property
+    def backward(self) -> BackwardPass:
+        graph = self.origin.model.lowered.graph
+        return BackwardPass(self.run, graph, self.placement, self.values(self.start()))
+
+    def start(self, **others: Array) -> State:
+        ranges = np.zeros(len(self.placement.quantizers), np.float32)
+        state = self.origin.state | {RANGES: ranges} | others
+        for kind, name in itertools.product(("mean", "square"), list(state)):
+            state[f"{kind} {name}"] = np.zeros(state[name].shape, np.float32)
+        return state | {"count": np.zeros((), np.int64)}
+
+    def step(
+        self, state: State, batches: Iterable[TrainingBatch], lr_factor: float
+    ) -> tuple[State, float]:
+        found = self.backward.run(self.values(state), batches)
+        return self._adam_step(state, self.layers.values(), found, lr_factor * self.lr), found.loss
+
+    def model_of(self, state: State) -> QuantizedModel:
+        activations, layers = self._at_learned_ranges(state)
+        weights = {name: layer.quantized(state) for name, layer in layers.items()}
+        return replace(self.origin.model, encodings=Encodings(activations, weights))
+
+    def values(self, state: State) -> FakeQuantValues:
+        """Exactly those of the model that would be written."""
+        activations, layers = self._at_learned_ranges(state)
+        values = FakeQuantValues(quantizers={key: [own] for key, own in activations.items()})
+        for name, layer in layers.items():
+            values.weights[name], bias = layer.fake_quantized(state)
+            if layer.biased:
+                values.biases[name] = bias
+        return values
+
+    def _at_learned_ranges(
+        self, state: State
+    ) -> tuple[dict[Quantizer, QParams], dict[str, TrainableLayer]]:
+        """The activations' qparams, and the layers with their biases on those scales."""
+        activations = self._grown(state, self.origin.model.encodings.activations)
+        read = partial(Encodings(activations, {}).input_qparams, self.placement)
+        return activations, {name: own.reading(read(name)) for name, own in self.layers.items()}
+
+    @cached_property
+    def _quantizers(self) -> dict[Quantizer, int]:
+        return {quantizer: index for index, quantizer in enumerate(self.placement.quantizers)}
+
+    def _grown(self, state: State, fitted: Mapping[Quantizer, QParams]) -> dict[Quantizer, QParams]:
+        """Those that are placed, each with its range larger by the learned factor."""
+        form = self.run.job.scheme.scale_form
+        grown = {key: qparams for key, qparams in fitted.items() if key in self._quantizers}
+        for quantizer, qparams in grown.items():
+            if log_factor := float(state[RANGES][self._quantizers[quantizer]]):
+                scale = form.snap(_just_under(qparams.scale * np.exp(log_factor), form))
+                grown[quantizer] = replace(qparams, scale=float(scale))
+        return grown
+
+    def _adam_step(
+        self, state: State, layers: Iterable[TrainableLayer], found: LossGradients, lr: float
+    ) -> State:
+        # A weight that several layers share is stored once, and must stay the same in all.
+        moving = [own for own in layers if own.layer.name in found.weights and not own.layer.shared]
+        state = state | {"count": np.array(state["count"] + 1)}
+        for layer in moving:
+            gradients = layer.gradients(found).items()
+            updates = [-lr * self._uphill(state, key, gradient) for key, gradient in gradients]
+            state |= layer.updated(state, updates, lr * self.run.options.weight_decay)
+        if state[RANGES].size:
+            change = TUNING.range_lr_factor * lr * self._uphill(state, RANGES, found.log_scales)
+            state[RANGES] = np.clip(state[RANGES] - change, -_WIDEST_LOG, _WIDEST_LOG)
+        return state
+
+    def _uphill(self, state: State, name: str, gradient: Array) -> Array:
+        """Adam's direction, about 1 in size where the gradient is steady."""
+        gradient, mean, size = self._add_to_moments(state, name, gradient)
+        mean += TUNING.newest_gradient_share * (gradient - mean)
+        return mean / (size + (_NEGLIGIBLE * size.mean() + _TINY))
+
+    def _add_to_moments(self, state: State, name: str, gradient: Array) -> tuple[Array, ...]:
+        """Changes `state`. Gives the gradient in float32, and its recent mean and RMS."""
+        beta1, beta2, count = self.run.options.momentum, TUNING.adam_beta2, int(state["count"])
+        # Its square must stay finite.
+        gradient = np.clip(gradient, -1e18, 1e18).astype(np.float32, copy=False)
+        mean, square = state[f"mean {name}"], state[f"square {name}"]
+        state[f"mean {name}"] = mean = mean + (1 - beta1) * (gradient - mean)
+        state[f"square {name}"] = square = square + (1 - beta2) * (gradient * gradient - square)
+        return gradient, mean / (1 - beta1**count), np.sqrt(square / (1 - beta2**count))
 
 
 def starting_point(run: TrainingRun, fitted: QuantizedModel) -> StartingPoint:
     """Its state gives the fitted model."""
     model = _with_room_for_logits(run, fitted)
-    start = StartingPoint(model, measure_stats(model.lowered, run.job.samples), {})
+    start = StartingPoint(model, measure_stats(model, run.job.samples), {})
     leeway = 1.0 if run.objective.labelled else TUNING.distilling_leeway
-    for name, layer in start.layers(run.job.scheme).items():
+    for name, layer in QatTrainer(run, start, 0).layers.items():
         start.state.update(layer.start(model.encodings.layers[name], leeway))
     return start
 
@@ -83,57 +333,6 @@ def _with_room_for_logits(run: TrainingRun, model: QuantizedModel) -> QuantizedM
         scale = float(run.job.scheme.scale_form.snap(finest))
         activations[logits] = replace(activations[logits], scale=scale)
     return QuantizedModel(model.lowered, placement, Encodings(activations, model.encodings.layers))
-
-
-@dataclass(frozen=True)
-class QatTrainer:
-    run: TrainingRun
-    origin: StartingPoint
-    lr: float
-
-    @cached_property
-    def layers(self) -> dict[str, TrainableLayer]:
-        return self.origin.layers(self.run.job.scheme)
-
-    @cached_property
-    def backward(self) -> BackwardPass:
-        model, like = self.origin.model, self.values(self.start())
-        return BackwardPass(self.run, model.lowered.graph, model.placement, like)
-
-    def start(self) -> State:
-        ranges = np.zeros(len(self.origin.model.encodings.activations), np.float32)
-        return with_moments(self.origin.state | {RANGES: ranges})
-
-    def step(
-        self, state: State, batches: Iterable[TrainingBatch], lr_factor: float
-    ) -> tuple[State, float]:
-        found = self.backward.run(self.values(state), batches)
-        ranges = {RANGES: found.of_ranges(self.origin.model.encodings.activations)}
-        lr, options = lr_factor * self.lr, self.run.options
-        return adam_step(state, self.layers.values(), found, ranges, lr, options), found.loss
-
-    def model_of(self, state: State) -> QuantizedModel:
-        model, layers = self._at_learned_ranges(state)
-        model.encodings.layers.update({name: own.quantized(state) for name, own in layers.items()})
-        return model
-
-    def values(self, state: State) -> FakeQuantValues:
-        """Exactly those of the model that would be written."""
-        model, layers = self._at_learned_ranges(state)
-        real = {name: layer.fake_quantized(state) for name, layer in layers.items()}
-        return FakeQuantValues(
-            {name: weight for name, (weight, _) in real.items()},
-            {name: bias for name, (_, bias) in real.items() if layers[name].biased},
-            {key: Blend(qparams) for key, qparams in model.encodings.activations.items()},
-        )
-
-    def _at_learned_ranges(self, state: State) -> tuple[QuantizedModel, dict[str, TrainableLayer]]:
-        """The model without its weights, and the layers with their biases on its new scales."""
-        fitted, form = self.origin.model, self.run.job.scheme.scale_form
-        ranges = zip(fitted.encodings.activations.items(), state[RANGES].tolist(), strict=True)
-        activations = {quantizer: grown(qparams, by, form) for (quantizer, qparams), by in ranges}
-        model = replace(fitted, encodings=Encodings(activations, {}))
-        return model, {n: own.reading(_input_scale(model, n)) for n, own in self.layers.items()}
 
 
 def first_trainer(run: TrainingRun, fitted: QuantizedModel) -> QatTrainer:
@@ -172,4 +371,4 @@ def _after_trial_step(trainer: QatTrainer, found: LossGradients) -> FakeQuantVal
         weights[name] = weights[name] + own.layer.from_rows(change)
         if name in biases:
             biases[name] = biases[name] + (offset - change @ own.stats.input_mean).reshape(-1)
-    return FakeQuantValues(weights, biases, {})
+    return FakeQuantValues(weights, biases)

@@ -1,16 +1,12 @@
 """The phases of a search: learn the bit widths, round them, and train at whole ones."""
 
-import json
 import math
 from collections.abc import Iterator
 from dataclasses import replace
 from functools import cache
-from pathlib import Path
 
-from onnxq.files import staged
 from onnxq.fit import FittedModel
 from onnxq.graph.layers import find_layers
-from onnxq.graph.save import save_model
 from onnxq.job import Job
 from onnxq.options.commands import SearchOptions
 from onnxq.plan.allocator import Allocation, allocate
@@ -28,14 +24,13 @@ from onnxq.train.fractional import (
     AnnealingTrainer,
     FractionalTrainer,
     QParamsByWidth,
-    SearchedWidth,
     SearchSpace,
     qparams_by_width,
 )
 from onnxq.train.loop import Ending, FinishedRun, TrainingRun, run_phase
-from onnxq.train.qat import StartingPoint, first_trainer, starting_point
+from onnxq.train.qat import QatTrainer, StartingPoint, first_trainer, starting_point
 
-FRACTIONAL_KEY, _FRACTIONAL_VERSION = "onnxq.fractional", 1  # in a model's metadata
+_SEARCHING, _ROUNDING = "Searching widths", "Rounding widths"
 
 
 def search(run: TrainingRun, options: SearchOptions, build: Build) -> FinishedRun:
@@ -51,16 +46,17 @@ def search(run: TrainingRun, options: SearchOptions, build: Build) -> FinishedRu
     start = run.fitted_start(lambda: fit()[1])
     base, space = first_trainer(run, start.model), _search_space(job, first, share)
     by_width = kept("by_width", QParamsByWidth, lambda: qparams_by_width(base, space, start.fisher))
-    searching, annealing, training = kept("steps", tuple[int, int, int], lambda: _phase_steps(run))
+    phases = kept("phases", dict[str, int], lambda: _phases(run))
 
-    searcher = FractionalTrainer(base, space, by_width, searching)
-    found = run_phase(searcher, run, searching, "Searching widths", later=annealing + training)
+    searcher = FractionalTrainer(run, base.origin, base.lr, space, by_width, phases[_SEARCHING])
+    found = run_phase(run, searcher, phases, _SEARCHING, None)
     if options.save_fractional:
-        _save_fractional(searcher, found.state, options.save_fractional)
+        searcher.save(found.state, options.save_fractional)
 
     rounded = kept("rounded", Choices, lambda: _rounded(searcher, found.state, first))
-    annealer = AnnealingTrainer(searcher, found.state, space.widths_in(rounded.plan), annealing)
-    annealed = run_phase(annealer, run, annealing, "Rounding widths", None, searching, training)
+    goal = space.widths_in(rounded.plan)
+    annealer = AnnealingTrainer(searcher, found.state, goal, phases[_ROUNDING])
+    annealed = run_phase(run, annealer, phases, _ROUNDING, None)
 
     def origins() -> Iterator[tuple[Choices, StartingPoint]]:
         """With few samples, a fit may beat training, and the allocator may beat the search."""
@@ -80,8 +76,8 @@ def search(run: TrainingRun, options: SearchOptions, build: Build) -> FinishedRu
 
     choices, origin = kept("best", tuple[Choices, StartingPoint], lambda: min(origins(), key=rank))
     trainer = replace(base, origin=origin)
-    validator = Validator(trainer.model_of, score, start.score)
-    end = run_phase(trainer, run, training, LAST_PHASE, validator, searching + annealing)
+    validator = Validator(lambda state: score(trainer.model_of(state)), start.score)
+    end = run_phase(run, trainer, phases, LAST_PHASE, validator)
 
     def ending() -> Ending:
         model = trainer.model_of(end.best) if end.best else start.model
@@ -95,13 +91,13 @@ def search(run: TrainingRun, options: SearchOptions, build: Build) -> FinishedRu
     )
 
 
-def _phase_steps(run: TrainingRun) -> tuple[int, int, int]:
-    """Of searching, annealing and training. The first and the last get a whole epoch at least."""
+def _phases(run: TrainingRun) -> dict[str, int]:
+    """The steps of each. The first and the last get a whole epoch at least."""
     epochs, per_epoch = run.options.epochs, run.steps_per_epoch
     searching = max(epochs // TUNING.searching_epochs, 1) * per_epoch
     left = max(epochs * per_epoch - searching, per_epoch)
     annealing = min(searching // 2, left - per_epoch)
-    return searching, annealing, left - annealing
+    return {_SEARCHING: searching, _ROUNDING: annealing, LAST_PHASE: left - annealing}
 
 
 def _search_space(job: Job, first: Allocation, lasting_share: float) -> SearchSpace:
@@ -111,28 +107,20 @@ def _search_space(job: Job, first: Allocation, lasting_share: float) -> SearchSp
         WEIGHTS: {n for n in given.open_weights if len(budget.widths) > 1 and not layers[n].shared},
         INPUT: given.open_inputs if len(budget.input_widths) > 1 else (),
     }
-    searched = (SearchedWidth(n, side) for n in layers for side in sides if n in sides[side])
+    searched = ((n, side) for n in layers for side in sides if n in sides[side])
     return SearchSpace(tuple(searched), first.choices.plan, budget, lasting_share)
 
 
 def _rounded(searcher: FractionalTrainer, state: State, first: Allocation) -> Choices:
-    space, job = searcher.space, searcher.base.run.job
+    space, job = searcher.space, searcher.run.job
     losses = space.rounding_losses(state[WIDTHS], first.losses)
     weights, inputs = frozenset(space.layers(WEIGHTS)), frozenset(space.layers(INPUT))
     job = replace(job, choices=replace(first.choices, open_weights=weights, open_inputs=inputs))
     choices = allocate(find_layers(job.graph), job.choices, space.budget, losses)
 
     def with_searched_weights(trial: Choices) -> QuantizedModel:
-        trainer = replace(searcher.base, origin=searcher.at_whole_widths(state, trial.plan))
+        trainer = QatTrainer(searcher.run, searcher.at_whole_widths(state, trial.plan), 0)
         return trainer.model_of(trainer.start())
 
     allocation = Allocation(choices, space.budget, losses)
     return shrink_to_fit(job, allocation, with_searched_weights)[0].choices
-
-
-def _save_fractional(searcher: FractionalTrainer, state: State, path: Path) -> None:
-    job = searcher.base.run.job
-    record = {"version": _FRACTIONAL_VERSION, "layers": searcher.space.by_layer(state[WIDTHS])}
-    metadata = {**job.metadata, FRACTIONAL_KEY: json.dumps(record)}
-    with staged(path) as draft:
-        save_model(searcher.fractional_graph(state), job.original, draft, metadata)

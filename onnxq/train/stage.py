@@ -78,7 +78,7 @@ def training_strategy(model: ModelSource, options: TrainingOptions) -> tuple[Str
     def train_anew(job: Job, build: Build) -> Selection:
         checkpoint = Checkpoint(path, identity_of(options, shipped, job))
         if stored:
-            job, checkpoint = migrate(stored, arrays, job, options, checkpoint.record.identity)
+            job, checkpoint = migrate(checkpoint, stored, arrays, job, options)
         count, batch_size = job.samples.count, max(job.samples.counts)
         checkpoint.keep("setup", _Setup(job.graph, job.choices, job.metadata, count, batch_size))
         return _train(job, build, options, checkpoint)
@@ -90,7 +90,7 @@ def _resumed_job(
     model: ModelSource, shipped: Program, options: TrainingOptions, checkpoint: Checkpoint
 ) -> Job:
     # First without the data, which another model would not even take.
-    check_identity(checkpoint.record.identity, identity_of(options, shipped), options)
+    check_identity(checkpoint.identity, identity_of(options, shipped), options)
     setup = checkpoint.stored("setup", _Setup)
     original = with_pinned_shapes(shipped, options, setup.graph)
     data, scheme = read_data(original, options), scheme_for(options, original, setup.graph)
@@ -98,7 +98,7 @@ def _resumed_job(
     calibration = replace(calibration, metadata=setup.metadata)
     source, reference = Subject.of(model, shipped), Reference(original, data)
     job = Job.of(calibration, options, scheme, setup.choices, source, reference)
-    check_identity(checkpoint.record.identity, identity_of(options, shipped, job), options)
+    check_identity(checkpoint.identity, identity_of(options, shipped, job), options)
     return job
 
 
@@ -170,8 +170,9 @@ def _finetune_in_integers(run: TrainingRun, build: Build) -> FinishedRun:
 def _train_all_epochs(
     run: TrainingRun, start: FittedStart, trainer: QatTrainer | IntegerTrainer
 ) -> FinishedRun:
-    validator = Validator(trainer.model_of, run.score, start.score)
-    end = run_phase(trainer, run, run.options.epochs * run.steps_per_epoch, LAST_PHASE, validator)
+    validator = Validator(lambda state: run.score(trainer.model_of(state)), start.score)
+    phases = {LAST_PHASE: run.options.epochs * run.steps_per_epoch}
+    end = run_phase(run, trainer, phases, LAST_PHASE, validator)
 
     def ending() -> Ending:
         best = trainer.model_of(end.best) if end.best else start.model

@@ -4,7 +4,7 @@ A record's field of the type `StoredModel` or `StoredGraph` comes back as it was
 """
 
 from collections.abc import Mapping, Set
-from dataclasses import dataclass, fields, is_dataclass, replace
+from dataclasses import fields, is_dataclass, replace
 from functools import singledispatch
 from typing import Annotated, Any, TypeVar
 
@@ -39,6 +39,8 @@ def plain(value: Any) -> Any:
     """The value as dicts, lists, numbers, text and arrays. A dataclass goes by its field names."""
     if is_dataclass(value):
         return {field.name: plain(getattr(value, field.name)) for field in fields(value)}
+    if isinstance(value, gs.Tensor | gs.Node):  # of a graph that is stored beside it
+        return value.name
     if isinstance(value, Mapping):
         return {key: plain(item) for key, item in value.items()}
     if isinstance(value, frozenset | tuple | list):
@@ -52,35 +54,9 @@ def typed(kind: type[Kind], stored: Any) -> Kind:
     return TypeAdapter(tuple[kind], config=config).validate_python([stored])[0]  # type: ignore[valid-type]
 
 
-@dataclass(frozen=True)
-class _Graph:
-    proto: Array  # the bytes of a ModelProto
-    weights: dict[str, Array]  # of its placeholders; one that is not listed holds zeros
-
-
-@dataclass(frozen=True)
-class _Quantizer:
-    tensors: tuple[str, ...]
-    spec: QuantSpec
-    gate: str | None
-    opened: bool
-
-
-@dataclass(frozen=True)
-class _Model:
-    """A quantizer goes by its number."""
-
-    lowered: dict[str, Any]
-    quantizers: tuple[_Quantizer, ...]
-    reads: dict[str, dict[int, int]]
-    quantized: dict[str, int]
-    entries: dict[str, int]
-    activations: dict[int, QParams]
-    layers: dict[str, QuantizedWeights]
-
-
 @plain.register(gs.Graph)
 def _plain_graph(graph: gs.Graph, left_out: Set[str] = frozenset()) -> Any:
+    """The bytes of a ModelProto, and the weights of its placeholders. One left out holds zeros."""
     read = (tensor for node in all_nodes(graph) for tensor in node.inputs)
     constants = {tensor.name: tensor.values for tensor in read if isinstance(tensor, gs.Constant)}
     weights = {n: values for n, values in constants.items() if is_large(values) or n in left_out}
@@ -90,12 +66,12 @@ def _plain_graph(graph: gs.Graph, left_out: Set[str] = frozenset()) -> Any:
         for name, values in constants.items()
     )
     proto = np.frombuffer(model.SerializeToString(deterministic=True), np.uint8)
-    return plain(_Graph(proto, {n: values for n, values in weights.items() if n not in left_out}))
+    return {"proto": proto, "weights": {n: v for n, v in weights.items() if n not in left_out}}
 
 
 @plain.register(QuantizedModel)
 def plain_model(model: QuantizedModel, left_out: Set[str] = frozenset()) -> Any:
-    """`left_out` names the constants of which only the shape is kept."""
+    """A quantizer goes by its number. Of the constants in `left_out`, only the shape is kept."""
     lowered, placement, encodings = model.lowered, model.placement, model.encodings
     numbers = {quantizer: number for number, quantizer in enumerate(placement.quantizers)}
 
@@ -106,48 +82,44 @@ def plain_model(model: QuantizedModel, left_out: Set[str] = frozenset()) -> Any:
         "graph": _plain_graph(lowered.graph, left_out),
         "weight_bits": {name: _collapsed(bits) for name, bits in lowered.weight_bits.items()},
     }
-    quantizers = tuple(
-        _Quantizer(tuple(t.name for t in s.tensors), s.spec, s.gate and s.gate.name, s.opened)
-        for s in numbers
-    )
-    stored = _Model(
-        vars(lowered) | tables,
-        quantizers,
-        {name: numbered(operands) for name, operands in placement.reads.items()},
-        numbered(placement.quantized),
-        numbered(placement.entries),
-        {numbers[quantizer]: qparams for quantizer, qparams in encodings.activations.items()},
-        {name: replace(own, bits=_collapsed(own.bits)) for name, own in encodings.layers.items()},
-    )
+    stored = {
+        "lowered": vars(lowered) | tables,
+        "quantizers": list(numbers),
+        "reads": {name: numbered(operands) for name, operands in placement.reads.items()},
+        "quantized": numbered(placement.quantized),
+        "entries": numbered(placement.entries),
+        "activations": {numbers[key]: qparams for key, qparams in encodings.activations.items()},
+        "layers": {n: replace(w, bits=_collapsed(w.bits)) for n, w in encodings.layers.items()},
+    }
     return plain(stored)
 
 
 def load_model(record: Any, encoded: bool = True) -> QuantizedModel:
     """Raises if the parts do not fit together. Unless `encoded`, the model has no encodings."""
-    stored = typed(_Model, record)
-    graph = _load_graph(stored.lowered["graph"])
-    lowered, layers = typed(Lowered, stored.lowered | {"graph": graph}), find_layers(graph)
+    graph = _load_graph(record["lowered"]["graph"])
+    lowered, layers = typed(Lowered, record["lowered"] | {"graph": graph}), find_layers(graph)
     for name, bits in lowered.weight_bits.items():
         lowered.weight_bits[name] = np.broadcast_to(bits, layers[name].weight.shape)
     nodes = {node.name: node for node in all_nodes(graph)}
     tensors = {t.name: t for node in nodes.values() for t in [*node.inputs, *node.outputs]}
     tensors |= {tensor.name: tensor for tensor in graph.inputs}
-    quantizers = [
-        Quantizer(tuple(tensors[n] for n in s.tensors), s.spec, s.gate and nodes[s.gate], s.opened)
-        for s in stored.quantizers
-    ]
+
+    def quantizer(own: Any) -> Quantizer:
+        named, gate = tuple(tensors[n] for n in own["tensors"]), own["gate"] and nodes[own["gate"]]
+        return Quantizer(named, typed(QuantSpec, own["spec"]), gate, typed(bool, own["opened"]))
 
     def placed(numbers: Mapping[Any, int]) -> dict[Any, Quantizer]:
         return {key: quantizers[number] for key, number in numbers.items()}
 
-    reads = {nodes[name].name: placed(operands) for name, operands in stored.reads.items()}
-    placement = Placement(reads, placed(stored.quantized), placed(stored.entries))
+    quantizers = [quantizer(own) for own in record["quantizers"]]
+    slots = typed(dict[str, dict[int, int]], record["reads"])
+    reads = {nodes[name].name: placed(operands) for name, operands in slots.items()}
+    placement = Placement(reads, placed(record["quantized"]), placed(record["entries"]))
     if placement.quantizers != quantizers or not reads.keys() >= lowered.input_specs.keys():
         raise ValueError("its placement does not fit its graph")
-    encodings = Encodings(
-        {quantizers[number]: qparams for number, qparams in stored.activations.items()}, {}
-    )
-    for name, own in stored.layers.items():
+    activations = typed(dict[int, QParams], record["activations"])
+    encodings = Encodings({quantizers[number]: own for number, own in activations.items()}, {})
+    for name, own in typed(dict[str, QuantizedWeights], record["layers"]).items():
         layer = layers[name]
         vectors = {v.shape for v in (own.scales, own.bias, own.strides) if v is not None}
         if own.quantized.shape != layer.weight.shape or vectors != {(layer.channels,)}:
@@ -160,15 +132,15 @@ def load_model(record: Any, encoded: bool = True) -> QuantizedModel:
 
 
 def _load_graph(record: Any) -> gs.Graph:
-    stored = typed(_Graph, record)
-    model = onnx.ModelProto.FromString(stored.proto.tobytes())
+    weights = typed(dict[str, Array], record["weights"])
+    model = onnx.ModelProto.FromString(record["proto"].tobytes())
     held = [tensor for tensor in model.graph.initializer if is_external(tensor)]
     if len(held) < sum(isinstance(m, onnx.TensorProto) and is_external(m) for m in messages(model)):
         raise ValueError("its graph names another file")
     zeros = {t.name: np.broadcast_to(np.float32(0), tuple(t.dims)) for t in held}
-    if any(values.shape != zeros[name].shape for name, values in stored.weights.items()):
+    if any(values.shape != zeros[name].shape for name, values in weights.items()):
         raise ValueError("its weights do not fit its graph")
-    return load_graph(Program(model, zeros | stored.weights))
+    return load_graph(Program(model, zeros | weights))
 
 
 def _graph_proto(graph: gs.Graph) -> onnx.GraphProto:

@@ -23,8 +23,13 @@ AT = PhaseProgress(
 @pytest.fixture(scope="module")
 def saved(tmp_path_factory):
     path = tmp_path_factory.mktemp("checkpoint") / "run.ckpt"
-    Checkpoint(path, IDENTITY).save("Training", AT)
+    save(Checkpoint(path, IDENTITY), "Training", AT)
     return path
+
+
+def save(checkpoint, phase, at):
+    checkpoint.keep(phase, at)
+    checkpoint.flush()
 
 
 def opened(path):
@@ -58,8 +63,8 @@ def test_a_position_reads_back(saved):
 
 def test_an_earlier_phase_is_kept_when_a_later_one_is_saved(saved, tmp_path):
     checkpoint = opened(rewritten(saved, tmp_path / "c", lambda _, data: data))
-    assert checkpoint.progress("Later", STATE, 10, None) is None
-    checkpoint.save("Later", PhaseProgress(1, BEST, (1.0,)))
+    assert checkpoint.progress("Later", STATE, 10, None).step == 0
+    save(checkpoint, "Later", PhaseProgress(1, BEST, (1.0,)))
     assert_reads_back(tmp_path / "c")
 
 
@@ -73,7 +78,7 @@ def test_a_value_is_made_once_and_comes_back_in_its_type(tmp_path):
 
 
 def test_a_state_that_is_also_the_best_is_stored_once(tmp_path):
-    Checkpoint(tmp_path / "c").save("Training", replace(AT, best=STATE))
+    save(Checkpoint(tmp_path / "c"), "Training", replace(AT, best=STATE))
     assert len(read_checkpoint(tmp_path / "c")[1]) == len(STATE)
 
 

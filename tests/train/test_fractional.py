@@ -1,10 +1,7 @@
-from dataclasses import replace
-
 import numpy as np
 import onnx
 import pytest
 
-from onnxq.graph.save import save_model
 from onnxq.pipeline import build
 from onnxq.plan.budget import Budget
 from onnxq.spec import WIDTHS
@@ -12,7 +9,6 @@ from onnxq.spec.plan import LayerPlan
 from onnxq.train.fractional import (
     AnnealingTrainer,
     FractionalTrainer,
-    SearchedWidth,
     SearchSpace,
     qparams_by_width,
 )
@@ -30,10 +26,9 @@ def searcher(model, data):
     start = build(job, plan)
     base = QatTrainer(training, starting_point(training, start), 0.01)
     budget = Budget("bitops", 10**9, dict.fromkeys(plan, 1), WIDTHS, WIDTHS)
-    space = SearchSpace(
-        tuple(SearchedWidth(name, side) for name in plan for side in SIDES), plan, budget
-    )
-    return FractionalTrainer(base, space, qparams_by_width(base, space, start.fisher), 13), training
+    space = SearchSpace(tuple((name, side) for name in plan for side in SIDES), plan, budget)
+    by_width = qparams_by_width(base, space, start.fisher)
+    return FractionalTrainer(training, base.origin, base.lr, space, by_width, 13), training
 
 
 @pytest.fixture(scope="module")
@@ -46,7 +41,7 @@ def one_layer():
 def test_the_saved_model_is_the_interpolation_formula(one_layer, tmp_path):
     trainer, _ = one_layer
     state = trainer.start() | {"widths": np.array([2.25, 4.6])}
-    save_model(trainer.fractional_graph(state), trainer.base.run.job.original, tmp_path / "f.onnx")
+    trainer.save(state, tmp_path / "f.onnx")
     onnx.checker.check_model(tmp_path / "f.onnx", full_check=True)
     x, latent = normal(16, 24, seed=1, std=1.5), state["latent only"][0]
 
@@ -59,7 +54,7 @@ def test_the_saved_model_is_the_interpolation_formula(one_layer, tmp_path):
         levels = np.clip(np.rint(x / qparams.scale) + qparams.zero_point, 0, 2**bits - 1)
         return (levels - qparams.zero_point) * qparams.scale
 
-    mean = trainer.base.layers["only"].stats.input_mean.reshape(-1)
+    mean = trainer.layers["only"].stats.input_mean.reshape(-1)
     read, used = 0.4 * inputs(4) + 0.6 * inputs(5), 0.75 * weights(2) + 0.25 * weights(3)
     expected = (read - mean) @ used.T + state["offset only"].reshape(-1)
     np.testing.assert_allclose(run(tmp_path / "f.onnx", {"x": x})[0], expected, atol=1e-4)
@@ -85,8 +80,8 @@ def test_whole_widths_go_on_from_the_same_model(widths):
     trainer, training = searcher(classifier(), labelled(48))
     state = after_steps(trainer, training) | {"widths": np.array(widths, float)}
     plan = {n: LayerPlan(*widths[2 * at : 2 * at + 2]) for at, n in enumerate(trainer.space.plan)}
-    fixed = replace(trainer.base, origin=trainer.at_whole_widths(state, plan))
-    before, after = trainer.values(state)[0], fixed.values(fixed.start())
+    fixed = QatTrainer(training, trainer.at_whole_widths(state, plan), 0)
+    before, after = trainer.values(state), fixed.values(fixed.start())
     encodings = fixed.model_of(fixed.start()).encodings
     for name, entry in plan.items():
         qparams, blend = (
@@ -95,7 +90,7 @@ def test_whole_widths_go_on_from_the_same_model(widths):
         )
         assert qparams.spec.bits == entry.input_bits
         # At 8 bits, a layer reads the quantizer that its input shares with other readers.
-        assert qparams == blend.lower or qparams.spec.bits == 8
+        assert qparams == blend[0] or qparams.spec.bits == 8
         np.testing.assert_allclose(after.weights[name], before.weights[name], atol=1e-6)
         rounding = qparams.scale * encodings.layers[name].scales / 2
         assert (np.abs(after.biases[name] - before.biases[name]) <= rounding + 1e-6).all()
@@ -107,7 +102,7 @@ def test_widths_by_channel_take_each_channel_from_its_own_width(one_layer):
 
     def weights(bits):
         origin = trainer.at_whole_widths(trainer.start(), {"only": LayerPlan(bits, 3)})
-        fixed = replace(trainer.base, origin=origin)
+        fixed = QatTrainer(trainer.run, origin, 0)
         return fixed.values(fixed.start()).weights["only"]
 
     expected = np.concatenate([weights(3)[:1], weights(4)[1:]])

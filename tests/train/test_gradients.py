@@ -46,9 +46,9 @@ def test_a_quantizer_passes_gradients_straight_through_and_learns_its_scale():
     data = {"x": normal(12, 6), "labels": np.arange(12) % 4}
     trainer, training, _ = qat_trainer(text_model(text, w=normal(4, 6), b=normal(4)), data)
     values = trainer.values(trainer.start())
-    ((quantizer, blend),) = values.quantizers.items()
-    qparams = replace(blend.lower, scale=0.25, zero_point=3, spec=blend.lower.spec.with_bits(3))
-    values = replace(values, quantizers={quantizer: replace(blend, lower=qparams)})
+    ((quantizer, (fitted,)),) = values.quantizers.items()
+    qparams = replace(fitted, scale=0.25, zero_point=3, spec=fitted.spec.with_bits(3))
+    values = replace(values, quantizers={quantizer: [qparams]})
     found = trainer.backward.run(values, training.objective.batches(training.data))
 
     x, w = data["x"], values.weights["only"]
@@ -58,6 +58,4 @@ def test_a_quantizer_passes_gradients_straight_through_and_learns_its_scale():
     assert 0.2 < inside.mean() < 0.8
     np.testing.assert_allclose(found.weights["only"], errors.T @ read, atol=1e-4)
     np.testing.assert_allclose(found.biases["only"], errors.sum(0), atol=1e-4)
-    assert found.log_scales[quantizer] == pytest.approx(
-        np.sum(errors @ w * (read - x * inside)), 1e-3
-    )
+    assert found.log_scales[0] == pytest.approx(np.sum(errors @ w * (read - x * inside)), 1e-3)

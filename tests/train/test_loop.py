@@ -27,9 +27,13 @@ def training():
     return started(classifier(), labelled(24), batch_size=8)[1]
 
 
+def train(run, trainer, steps, validator=None):
+    return run_phase(run, trainer, {"Training": steps}, "Training", validator)
+
+
 def test_each_epoch_sees_every_sample_once_in_a_new_order(training):
     trainer = Counter()
-    end = run_phase(trainer, training, 6, "Training")
+    end = train(training, trainer, 6)
     assert [len(batch) for batch in trainer.batches] == [8, 8, 5] * 2
     first, second = (np.concatenate(trainer.batches[at : at + 3]) for at in (0, 3))
     assert sorted(first) == sorted(second) and len(set(first)) == 21
@@ -38,15 +42,15 @@ def test_each_epoch_sees_every_sample_once_in_a_new_order(training):
 
     other = Counter()
     reseeded = replace(training, options=training.options.model_copy(update={"seed": 1}))
-    run_phase(other, reseeded, 3, "Training")
+    train(reseeded, other, 3)
     assert other.batches != trainer.batches[:3]
 
 
 def test_phases_that_split_an_epoch_share_out_its_samples(training):
     whole, parts = Counter(), Counter()
-    run_phase(whole, training, 9, "Training")
-    run_phase(parts, training, 4, "Searching", later=5)
-    run_phase(parts, training, 5, "Training", earlier=4)
+    train(training, whole, 9)
+    for name in (phases := {"Searching": 4, "Training": 5}):
+        run_phase(training, parts, phases, name, None)
     assert parts.batches == whole.batches
 
 
@@ -60,16 +64,13 @@ def test_phases_that_split_an_epoch_share_out_its_samples(training):
 )
 def test_the_best_state_is_kept_if_it_is_no_worse_than_the_first(training, scores, kept):
     first = Score(1.0, scores[0].top1)
-    validator = Validator(
-        lambda state: int(state["steps"]), lambda steps: scores[steps // 3 - 1], first
-    )
-    end = run_phase(Counter(), training, 9, "Training", validator)
+    validator = Validator(lambda state: scores[state["steps"] // 3 - 1], first)
+    end = train(training, Counter(), 9, validator)
     assert (end.best and end.best["steps"]) == kept
 
 
 def test_the_learning_rate_rises_and_then_falls_through_both_phases():
-    whole = [lr_factor_at(step, 100) for step in range(100)]
+    whole = [lr_factor_at(step, 0, 100) for step in range(100)]
     assert whole[0] == 0.2 and np.argmax(whole) == 4 and 0 < whole[-1] < 0.001
     assert whole[50] == pytest.approx(0.5)
-    assert [lr_factor_at(step, 30, later=70) for step in range(30)] == whole[:30]
-    assert [lr_factor_at(step, 70, earlier=30) for step in range(4, 70)] == whole[34:]
+    assert [lr_factor_at(step, 30, 100) for step in range(4, 70)] == whole[34:]

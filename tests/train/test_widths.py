@@ -7,11 +7,11 @@ from onnxq.plan.allocator import Losses
 from onnxq.plan.budget import Budget
 from onnxq.spec import WIDTHS
 from onnxq.spec.plan import LayerPlan
-from onnxq.train.fractional import SearchedWidth, SearchSpace, between
+from onnxq.train.fractional import SearchSpace, between
 
 PLAN = {"a": LayerPlan(4, 4), "b": LayerPlan(4, 4)}
 SPACE = SearchSpace(
-    tuple(SearchedWidth(name, side) for name in PLAN for side in ("weight_bits", "input_bits")),
+    tuple((name, side) for name in PLAN for side in ("weight_bits", "input_bits")),
     PLAN,
     Budget("bitops", 16 * 400, {"a": 100, "b": 300}, WIDTHS, WIDTHS),
 )
@@ -45,9 +45,7 @@ def test_a_step_keeps_the_budget_and_its_rate(gradient):
 def test_widths_settle_where_the_loss_is_least():
     """With loss Σ c × 4^-width and equal costs, the widths differ by log4 of the c's ratio."""
     budget = Budget("average_bits", 800, {"a": 100, "b": 100}, WIDTHS)
-    space = SearchSpace(
-        (SearchedWidth("a", "weight_bits"), SearchedWidth("b", "weight_bits")), PLAN, budget
-    )
+    space = SearchSpace((("a", "weight_bits"), ("b", "weight_bits")), PLAN, budget)
     widths = space.widths_in(PLAN)
     for _ in range(100):
         gradient = -np.array([64, 1]) * 4.0**-widths
@@ -63,15 +61,13 @@ def test_a_width_with_no_gradient_stays():
 
 
 @pytest.mark.parametrize(
-    ("widths", "frailty", "rounded"),
+    ("widths", "ratio", "rounded"),
     [((5.1, 2.9), 1, 5), ((4.2, 3.8), 1, 4), ((4.5, 3.5), 5, 5), ((4.5, 3.5), 3, 4)],
 )
-def test_rounding_goes_to_the_nearest_and_measurements_decide_close_calls(widths, frailty, rounded):
-    """`frailty` is the measured loss of layer a over that of b. At 4, they would tie."""
+def test_rounding_goes_to_the_nearest_and_measurements_decide_close_calls(widths, ratio, rounded):
+    """`ratio` is the measured loss of layer a over that of b. At 4, they would tie."""
     budget = Budget("average_bits", 800, {"a": 100, "b": 100}, WIDTHS)
-    space = SearchSpace(
-        (SearchedWidth("a", "weight_bits"), SearchedWidth("b", "weight_bits")), PLAN, budget
-    )
-    measured = {n: {b: size * 4.0**-b for b in WIDTHS} for n, size in (("a", frailty), ("b", 1))}
+    space = SearchSpace((("a", "weight_bits"), ("b", "weight_bits")), PLAN, budget)
+    measured = {n: {b: size * 4.0**-b for b in WIDTHS} for n, size in (("a", ratio), ("b", 1))}
     losses = space.rounding_losses(np.array(widths), Losses(measured, {}, {})).weights
     assert min(range(2, 7), key=lambda b: losses["a"][b] + losses["b"][8 - b]) == rounded
