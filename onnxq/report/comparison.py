@@ -18,6 +18,7 @@ from onnxq.report.document import (
 from onnxq.report.layers import entry_text, error_percent, layer_charts, layer_table
 from onnxq.verify.baseline import BaselineChange
 from onnxq.verify.compare import Comparison
+from onnxq.verify.fidelity import RESHAPED
 from onnxq.verify.layers import Attribution, LayerError
 from onnxq.verify.metrics import Measurement, Sqnr
 
@@ -102,7 +103,7 @@ def figure_rows(found: Comparison) -> list[Row]:
         ("Size", *sizes, f"{found.bytes / found.float_bytes:.2f} of float"),
         ("Time, one thread", *times, f"speed-up {found.speedup:.2f}×"),
         ("Kernels", "", f"{found.integer_kernels} integer, {found.float_kernels} float", ""),
-        *map(_row, found.figures),
+        *(_row(m) for m in found.figures if m.value or m.figure != RESHAPED),
     ]
 
 
