@@ -17,7 +17,7 @@ from onnxq.graph.ops import Kernel, op_of
 from onnxq.numerics.qparams import QParams
 from onnxq.spec.model import Placement, Quantizer
 from onnxq.train.loop import TrainingRun
-from onnxq.train.objective import LossNodes, TrainingBatch
+from onnxq.train.objective import TrainingBatch
 
 
 @dataclass(frozen=True)
@@ -167,13 +167,14 @@ class BackwardPass:
         self, run: TrainingRun, graph: gs.Graph, placement: Placement, like: FakeQuantValues
     ) -> None:
         self._model = model = FakeQuantGraph(graph, placement, like, run.job.samples.declared)
-        self._loss, self._quantizers = LossNodes(model.builder, run.objective), placement.quantizers
+        self._objective, self._quantizers = run.objective, placement.quantizers
+        self._targets, self._loss = run.objective.add_nodes(model.builder)
         learned = (each for quantizer, each in model.activations.items() if not quantizer.gate)
         scales = [scale for each in learned for scale, _, _ in each]
         self._backprop = Backprop(
             model.builder,
-            [*model.inputs, *self._loss.inputs],
-            [self._loss.total],
+            [*model.inputs, *(tensor_info(name, np.float32) for name in self._targets)],
+            [self._loss],
             [*model.weights.values(), *model.biases.values(), *scales, *model.shares.values()],
             run.objective.outputs,
             overrides=model.overrides,
@@ -191,11 +192,12 @@ class BackwardPass:
         sums: dict[str, Array] = {}
         loss, count = 0.0, 0.0
         for batch in batches:
-            feed = batch.feed | numbers | self._loss.feed(batch)
-            gradients, outputs = self._backprop.run(feed, {self._loss.total: np.ones(())})
+            targets = (np.asarray(each, np.float32) for each in self._objective.targets(batch))
+            feed = batch.feed | numbers | dict(zip(self._targets, targets, strict=True))
+            gradients, outputs = self._backprop.run(feed, {self._loss: np.ones(())})
             sums |= {name: sums[name] + g if name in sums else g for name, g in gradients.items()}
-            loss += self._loss.objective.measure(outputs, batch)
-            count += self._loss.objective.weight(batch)
+            loss += self._objective.measure(outputs, batch)
+            count += self._objective.weight(batch)
         sums = {name: total for name, total in sums.items() if np.isfinite(total).all()}
 
         def reached(names: Mapping[str, str]) -> dict[str, Array]:

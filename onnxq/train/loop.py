@@ -124,8 +124,7 @@ class TrainingRun:
         job, objective = self.job, self.objective
         program = emit(model, job.scheme).finish(job.samples.declared, objective.outputs)
         try:
-            session, batches = Session(program, arena=True), objective.batches(job.judging)
-            return objective.score((session.run(batch.feed), batch) for batch in batches)
+            return objective.score(Session(program, arena=True), job.judging)
         except RuntimeFailure:  # a diverged run's scales can be past a kernel's range
             return Score(math.inf)
 

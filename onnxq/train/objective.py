@@ -1,7 +1,7 @@
 """What training minimizes: the loss on labels, or the distance to the float model's outputs."""
 
 import math
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -11,7 +11,7 @@ from onnxq.autodiff import Tensor
 from onnxq.data import Batch, Dataset
 from onnxq.data.labels import IGNORED, LabelTally
 from onnxq.errors import InputError, LabelError
-from onnxq.graph.builder import Builder, as_program, tensor_info
+from onnxq.graph.builder import Builder, as_program
 from onnxq.graph.interface import Array
 from onnxq.graph.outputs import (
     LEAST_PROBABILITY,
@@ -69,7 +69,7 @@ class LossSpec:
     loss: str  # "cross-entropy" on labels, or "kl", "kl+mse" or "mse" against the float model
     outputs: tuple[str, ...]  # the tensors that the loss reads
     classes: Classes | None  # of the first of them, unless the loss is "mse"
-    shape: tuple[int, ...]  # of the first of them, on some batch
+    class_count: int
     powers: Mapping[str, float]  # what each squared error counts as a share of
     logit_scale: float  # the least for a quantizer on that first one, which labels will make grow
     emphasis: Mapping[str, Array]  # on each channel of an output whose channels differ widely
@@ -92,18 +92,17 @@ class LossSpec:
         if loss == "auto" and not data.labelled and found[outputs[0]] is not None:
             loss = "mse"
         loss = _resolved(loss, classes, firsts, data)
-        finest = 0.0
-        if loss == "cross-entropy":
-            assert classes is not None and classes.axis is not None
-            data.check_labels(firsts[0].shape[classes.axis])
+        classes = None if loss == "mse" else classes
+        count, finest = classes.last(firsts[0]).shape[-1] if classes else 0, 0.0
+        if classes and loss == "cross-entropy":
+            data.check_labels(count)
             outputs = outputs[:1]
             finest = 0.0 if classes.probabilities else TUNING.finest_logit_scale
         squared = outputs if loss == "mse" else outputs[1:]
         powers = {name: _power(batches[name]) for name in squared}
         powers |= {outputs[0]: _LOGIT_POWER} if loss == "kl+mse" else {}
-        classes = None if loss == "mse" else classes
         emphasis = {name: factors for name in squared if (factors := found[name]) is not None}
-        return cls(loss, outputs, classes, firsts[0].shape, powers, finest, emphasis)
+        return cls(loss, outputs, classes, count, powers, finest, emphasis)
 
     @property
     def labelled(self) -> bool:
@@ -135,10 +134,10 @@ class Objective(LossSpec):
         if fault := tally.fault() or tally.merged_classes():
             raise LabelError(f"{fault} If the model is to learn other classes, give --new-task.")
 
-    def score(self, results: Iterable[tuple[Mapping[str, Array], TrainingBatch]]) -> Score:
-        """From a model's outputs on each batch."""
+    def score(self, model: Session, data: Dataset) -> Score:
         total, weight, hits, decisions = 0.0, 0.0, 0, 0
-        for got, batch in results:
+        for batch in self.batches(data):
+            got = model.run(batch.feed)
             total += self.measure(got, batch)
             weight += self.weight(batch)
             if self.labelled and self.classes and batch.labels is not None:
@@ -160,6 +159,47 @@ class Objective(LossSpec):
         if self.classes:
             terms.append(self._divergences(self.classes, got[self.outputs[0]], batch))
         return batch.count * sum(float(t.mean(dtype=np.float64)) for t in terms if t.size)
+
+    def add_nodes(self, builder: Builder) -> tuple[list[str], str]:
+        """Gives the inputs that take `targets`, and a sum that has the gradient of `measure`."""
+        inputs, terms, fresh = [], [], builder.names.fresh
+        if self.classes:
+            scores, rank = Tensor(builder, self.outputs[0]), self.classes.rank
+            if (axis := self.classes.axis) and axis < rank - 1:
+                scores = scores.transpose(*(a for a in range(rank) if a != axis), axis)
+            rows = scores.reshape(-1, self.class_count)
+            if self.classes.probabilities:
+                logs = rows.op("Max", rows.like(LEAST_PROBABILITY)).op("Log")
+            else:
+                logs = rows.op("LogSoftmax")
+            inputs.append(chances := Tensor(builder, fresh("chances")))
+            terms.append(-logs * chances)
+        for name in self.powers:
+            target, share = Tensor(builder, fresh("target")), Tensor(builder, fresh("share"))
+            errors = Tensor(builder, name).where(share > 0, 0) - target
+            inputs += [target, share]
+            terms.append(errors * errors * share)
+        return [each.name for each in inputs], builder.op("Sum", *(t.sum().name for t in terms))
+
+    def targets(self, batch: TrainingBatch) -> Iterator[Array]:
+        """The classes' probabilities, and each output's values with what each error counts for.
+
+        Rows that fill a fixed batch size repeat real samples, and share the weight with them.
+        """
+        if self.classes:
+            rows = self._target_probabilities(self.classes, batch)
+            yield rows * (batch.count / max(len(rows), 1))
+        for name, power in self.powers.items():
+            finite = np.isfinite(expected := batch.expected[name])
+            share = self.emphasis.get(name, 1) * batch.count / max(expected.size, 1) / power
+            yield from (np.where(finite, expected, 0), finite * share)
+
+    def _target_probabilities(self, classes: Classes, batch: TrainingBatch) -> Array:
+        if self.labelled and batch.labels is not None:
+            padded = batch.labels.size * (batch.count + batch.padding) // batch.count
+            return np.resize(batch.labels, padded)[:, None] == np.arange(self.class_count)
+        rows = classes.last(batch.expected[self.outputs[0]]).reshape(-1, self.class_count)
+        return rows if classes.probabilities else softmax(rows, axis=1)
 
     def _divergences(self, classes: Classes, output: Array, batch: TrainingBatch) -> Array:
         """Of each row, from its label or from the float model's."""
@@ -236,65 +276,3 @@ def _power(batches: list[Array]) -> float:
     finite = [values[np.isfinite(values)].astype(np.float64) for values in batches]
     total = math.fsum(float(values @ values) for values in finite)
     return total / sum(values.size for values in finite) if total else 1.0
-
-
-class LossNodes:
-    """The loss as nodes of a graph. `total` has the gradient of `Objective.measure`.
-
-    Rows that fill a fixed batch size repeat real samples, and share the weight with them.
-    """
-
-    def __init__(self, builder: Builder, objective: Objective) -> None:
-        self.objective, fresh, terms = objective, builder.names.fresh, []
-        # The inputs: what the classes' probabilities should be, and for each output what its
-        # values should be, and what each squared error counts for.
-        self._chances = fresh("chances") if objective.classes else None
-        self._targets = {name: fresh("target") for name in objective.powers}
-        self._shares = {name: fresh("share") for name in objective.powers}
-        names = [self._chances, *self._targets.values(), *self._shares.values()]
-        self.inputs = [tensor_info(name, np.float32) for name in names if name]
-        if self._chances:
-            scores = Tensor(builder, objective.outputs[0])
-            terms.append(-_log_probabilities(scores, objective) * Tensor(builder, self._chances))
-        for name, target in self._targets.items():
-            share = Tensor(builder, self._shares[name])
-            errors = Tensor(builder, name).where(share > 0, 0) - Tensor(builder, target)
-            terms.append(errors * errors * share)
-        self.total = builder.op("Sum", *(term.sum().name for term in terms))
-
-    def feed(self, batch: TrainingBatch) -> dict[str, Array]:
-        feed, count = {}, batch.count
-        if self._chances:
-            rows = _target_probabilities(self.objective, batch)
-            feed[self._chances] = rows * (count / max(len(rows), 1))
-        for name, power in self.objective.powers.items():
-            expected = batch.expected[name]
-            finite = np.isfinite(expected)
-            feed[self._targets[name]] = np.where(finite, expected, 0)
-            share = self.objective.emphasis.get(name, 1) * count / max(expected.size, 1) / power
-            feed[self._shares[name]] = finite * share
-        return {name: np.asarray(values, np.float32) for name, values in feed.items()}
-
-
-def _log_probabilities(output: Tensor, objective: Objective) -> Tensor:
-    """[rows, classes]."""
-    assert objective.classes is not None and objective.classes.axis is not None
-    axis = objective.classes.axis
-    if axis < (rank := len(objective.shape)) - 1:
-        output = output.transpose(*(a for a in range(rank) if a != axis), axis)
-    rows = output.reshape(-1, objective.shape[axis])
-    if objective.classes.probabilities:
-        return rows.op("Max", rows.like(LEAST_PROBABILITY)).op("Log")
-    return rows.op("LogSoftmax")
-
-
-def _target_probabilities(objective: Objective, batch: TrainingBatch) -> Array:
-    assert objective.classes is not None and objective.classes.axis is not None
-    axis = objective.classes.axis
-    if objective.labelled:
-        assert batch.labels is not None
-        padded = batch.labels.size * (batch.count + batch.padding) // batch.count
-        return np.resize(batch.labels, padded)[:, None] == np.arange(objective.shape[axis])
-    rows = objective.classes.last(batch.expected[objective.outputs[0]])
-    rows = rows.reshape(-1, objective.shape[axis])
-    return rows if objective.classes.probabilities else softmax(rows, axis=1)
