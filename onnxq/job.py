@@ -10,6 +10,7 @@ from tempfile import TemporaryDirectory
 from onnxq.backends import backend_for
 from onnxq.calibrate import Calibration
 from onnxq.files import staged
+from onnxq.graph.layers import Layer, find_layers
 from onnxq.graph.program import Program
 from onnxq.options.groups import ConversionOptions
 from onnxq.progress import announce
@@ -56,6 +57,10 @@ class Job(Calibration):
     @property
     def thorough(self) -> bool:
         return self.options.effort != "fast"
+
+    @cached_property
+    def layers(self) -> dict[str, Layer]:
+        return find_layers(self.graph)
 
     @cached_property
     def specs(self) -> Specs:

@@ -7,9 +7,8 @@ from onnxq.job import Job
 from onnxq.lower import lower
 from onnxq.options.groups import ConversionOptions
 from onnxq.place import place
-from onnxq.plan.defaults import default_choices
+from onnxq.plan.defaults import default_choices, scheme_for
 from onnxq.plan.judge import Strategy
-from onnxq.plan.scheme import scheme_for
 from onnxq.prepare import prepare_model
 from onnxq.publish import publish
 from onnxq.report.quantize import Quantized

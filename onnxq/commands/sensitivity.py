@@ -11,7 +11,8 @@ from onnxq.graph.read import ModelSource, model_files, read_model
 from onnxq.options.commands import SensitivityOptions
 from onnxq.options.config import resolve
 from onnxq.options.groups import SAMPLES
-from onnxq.plan.ranking import rank_layers, save_values
+from onnxq.plan.sensitivity import rank_layers, save_values
+from onnxq.plan.threshold import with_plan
 from onnxq.prepare import prepare_model
 from onnxq.publish.outputs import check_outputs, plan_outputs, report_outputs, sensitivity_outputs
 from onnxq.report.html import write_page
@@ -49,7 +50,9 @@ def sensitivity(
         runnable=original,
     )
     graph = Reference(original, drawn).faithful_graph(graph)
-    ranking = rank_layers(graph, drawn, chosen, start)
+    ranking = rank_layers(graph, drawn, chosen)
+    if chosen.threshold:
+        ranking = with_plan(ranking, find_layers(graph), chosen, start)
     if chosen.save:
         save_values(ranking.values, chosen.save)
     if chosen.output and ranking.plan is not None:

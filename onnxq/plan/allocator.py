@@ -7,13 +7,13 @@ tolerances would let a plan pass a limit of billions by a little.
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from itertools import pairwise
+from itertools import pairwise, product
 
 import numpy as np
 
 from onnxq.graph.interface import Array
-from onnxq.graph.layers import Layer
-from onnxq.plan.budget import Budget, keepers
+from onnxq.job import Job
+from onnxq.plan.budget import Budget, CurvePoint, average_bits, keepers
 from onnxq.spec.plan import Choices, LayerPlan, Plan
 
 _HALVINGS = 64
@@ -123,22 +123,15 @@ class Losses:
     blocked: Mapping[str, str]  # the layers with no gradient, and the op in the way
     bands: Mapping[str, Bands] = field(default_factory=dict)  # the layers that may mix two widths
 
-    def of(self, name: str, entry: LayerPlan) -> float:
-        if isinstance(entry.weight_bits, tuple) and name in self.bands:
-            losses = list(map(self.weights[name].__getitem__, entry.weight_bits))
-            return float(self.bands[name].shares @ losses)
-        sides = ((self.weights, entry.weight_bits), (self.inputs, entry.input_bits))
-        return sum(
-            side[name][bits] for side, bits in sides if name in side and isinstance(bits, int)
-        )
-
-    def discounted(self, share: float) -> "Losses":
-        """With this share of the weights' losses."""
-        weights = {n: {b: share * x for b, x in own.items()} for n, own in self.weights.items()}
-        return replace(self, weights=weights)
-
     def total(self, plan: Plan) -> float:
-        return sum(self.of(name, entry) for name, entry in plan.items())
+        return sum(self._of(name, entry) for name, entry in plan.items())
+
+    def _of(self, name: str, entry: LayerPlan) -> float:
+        weights, inputs = self.weights.get(name, {}), self.inputs.get(name, {})
+        if isinstance(entry.weight_bits, tuple) and name in self.bands:
+            return float(self.bands[name].shares @ [weights[bits] for bits in entry.weight_bits])
+        sides = ((weights, entry.weight_bits), (inputs, entry.input_bits))
+        return sum(side[bits] for side, bits in sides if side and isinstance(bits, int))
 
 
 @dataclass(frozen=True)
@@ -147,16 +140,24 @@ class Allocation:
     budget: Budget
     losses: Losses
 
+    def point(self, job: Job, plan: Plan, size: int, drop: float | None = None) -> CurvePoint:
+        """Where a plan of `size` bytes lies on the curve."""
+        bitops = self.budget.spent(plan) if self.budget.kind == "bitops" else None
+        bits, chosen = average_bits(job.layers, plan), plan == self.choices.plan
+        return CurvePoint(size / 1e6, bits, self.losses.total(plan), drop, bitops, chosen)
 
-def allocate(
-    layers: Mapping[str, Layer], choices: Choices, budget: Budget, losses: Losses
-) -> Choices:
-    """Exactly the best plan, or the cheapest where none fits. Its widths are then closed."""
-    plan = dict(choices.plan)
-    offers = [
-        _offers(group, choices, budget, losses.bands.get(group[0]))
-        for group in _groups(layers, choices, budget)
-    ]
+
+def allocate(job: Job, budget: Budget, losses: Losses, limit: int | None = None) -> Choices:
+    """Exactly the best plan, or the cheapest where none fits. Its widths are then closed.
+
+    A `limit` stands in for the budget's own.
+    """
+    choices, plan = job.choices, dict(job.choices.plan)
+    # Layers that store one copy of their weights get one width, or there would be two copies.
+    groups = defaultdict(list)
+    for name, keeper in keepers(job.layers, plan).items():
+        groups[name if budget.kind == "bitops" else keeper].append(name)
+    offers = [_offers(group, choices, budget, losses.bands.get(n)) for n, group in groups.items()]
     menus = [
         Menu(
             np.array([sum(budget.entry_cost(*item) for item in part.items()) for part in parts]),
@@ -164,29 +165,18 @@ def allocate(
         )
         for parts in offers
     ]
-    for parts, pick in zip(offers, best_picks(menus, budget.limit - budget.overhead), strict=True):
+    picks = best_picks(menus, (limit or budget.limit) - budget.overhead)
+    for parts, pick in zip(offers, picks, strict=True):
         plan |= parts[pick]
     return replace(choices, plan=plan, open_weights=frozenset(), open_inputs=frozenset())
 
 
 def extreme_plan(choices: Choices, budget: Budget, widest: bool) -> Plan:
     """Every open width at its widest, or at its narrowest."""
-    return {name: _offers([name], choices, budget)[-widest][name] for name in choices.plan}
+    return {name: _offers([name], choices, budget, None)[-widest][name] for name in choices.plan}
 
 
-def _groups(layers: Mapping[str, Layer], choices: Choices, budget: Budget) -> list[list[str]]:
-    """Layers that store one copy of their weights get one width, or there would be two copies."""
-    if budget.kind == "bitops":
-        return [[name] for name in layers]
-    groups = defaultdict(list)
-    for name, keeper in keepers(layers, choices.plan).items():
-        groups[keeper].append(name)
-    return list(groups.values())
-
-
-def _offers(
-    group: list[str], choices: Choices, budget: Budget, bands: Bands | None = None
-) -> list[Plan]:
+def _offers(group: list[str], choices: Choices, budget: Budget, bands: Bands | None) -> list[Plan]:
     """The entries that the group may get. Without bands, from the narrowest to the widest."""
     plan, first = choices.plan, group[0]
     weights = [plan[first].weight_bits]
@@ -195,10 +185,6 @@ def _offers(
         weights = [*budget.widths, *mixed]
     inputs = budget.input_widths if first in choices.open_inputs else ()
     return [
-        {
-            name: replace(plan[name], weight_bits=bits, input_bits=read or plan[name].input_bits)
-            for name in group
-        }
-        for bits in weights
-        for read in inputs or [0]
+        {n: LayerPlan(bits, read or plan[n].input_bits, plan[n].rounding) for n in group}
+        for bits, read in product(weights, inputs or [0])
     ]

@@ -1,4 +1,4 @@
-"""Budgets: what each layer's bits cost, and how much may be spent in all."""
+"""Budgets: what each layer's bits cost, how much may be spent in all, and what came of it."""
 
 import math
 from collections.abc import Collection, Mapping
@@ -12,7 +12,9 @@ from onnxq.backends.onnx.weights import UNPACK_BYTES
 from onnxq.graph.edit import all_nodes, constant
 from onnxq.graph.interface import Array
 from onnxq.graph.layers import Layer, find_layers, is_bulky
-from onnxq.spec.plan import FLOAT, LayerPlan, PerWeight, Plan, WeightBits, mean_bits, widths_used
+from onnxq.spec.plan import FLOAT, LayerPlan, Plan, mean_bits, widths_used
+from onnxq.verify.fidelity import Fidelity
+from onnxq.verify.limits import Drop
 
 Kind = Literal["average_bits", "size", "bitops"]
 
@@ -38,20 +40,39 @@ class Budget:
 
     def entry_cost(self, name: str, entry: LayerPlan) -> int:
         """Float counts as 32 bits."""
-        exact = self.cost(name, mean_bits(entry.weight_bits), mean_bits(entry.input_bits))
-        if self.kind == "size" and len(widths_used(entry.weight_bits)) > 1:
-            exact = min(exact + _mixing_bytes(entry.weight_bits), self.counts[name])
+        bits = entry.weight_bits
+        exact = self.cost(name, mean_bits(bits), mean_bits(entry.input_bits))
+        if self.kind == "size" and (mixed := len(widths_used(bits))) > 1:
+            # More nodes, and a mask or two bytes for each channel's place.
+            places = 2 * len(bits) if isinstance(bits, tuple) else self.counts[name] / 8
+            exact = min(exact + places + UNPACK_BYTES * mixed, self.counts[name])
         return math.ceil(round(exact, 4))
 
     def spent(self, plan: Plan) -> int:
         return self.overhead + sum(self.entry_cost(name, plan[name]) for name in self.counts)
 
 
-def _mixing_bytes(bits: WeightBits | None) -> float:
-    """More nodes, and a mask or each channel's place."""
-    mask = bits.mask.size / 8 if isinstance(bits, PerWeight) else 0
-    places = 2 * len(bits) if isinstance(bits, tuple) else 0
-    return mask + places + UNPACK_BYTES * len(widths_used(bits))
+@dataclass(frozen=True)
+class CurvePoint:
+    """One plan on the curve of size against error."""
+
+    megabytes: float  # measured for a model that was built, and otherwise estimated
+    average_bits: float
+    error: float  # predicted, from the widths that were open; only its ratios mean something
+    drop: float | None = None  # measured on the evaluation data, under `max_drop`
+    bitops: int | None = None  # under a budget of them
+    chosen: bool = False  # the model that was delivered
+
+
+@dataclass(frozen=True)
+class Outcome:
+    kind: Kind | Literal["max_drop"]
+    asked: float  # bits per weight, bytes, bit operations or points
+    reached: float
+    blocked: Mapping[str, str]  # the layers measured forward, and the op with no gradient rule
+    curve: tuple[CurvePoint, ...]
+    drop: Drop | None = None
+    evaluated: Fidelity | None = None  # the delivered model on the evaluation data
 
 
 def keepers(layers: Mapping[str, Layer], plan: Plan) -> dict[str, str]:
@@ -85,9 +106,7 @@ def stored_average_bits(graph: gs.Graph, plan: Plan) -> float:
     """Of every weight that the file stores, with the large float tensors that are no layer."""
     layers = find_layers(graph)
     planned = {(layer.node.name, layer.slot) for layer in layers.values()}
-    counted = {
-        n.weight_tensor.name for name, n in layers.items() if plan[name].weight_bits == FLOAT
-    }
+    counted = {n.weight_tensor.name for n in layers.values() if plan[n.name].weight_bits == FLOAT}
     others = {
         tensor.name: values
         for node in all_nodes(graph)

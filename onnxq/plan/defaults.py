@@ -1,32 +1,82 @@
-"""Completing a plan: the user's entries first, then the options, then rules on the graph."""
+"""What a conversion starts from: the form of the written model, and a complete plan.
+
+The user's entries in the plan come first, then the options, then rules on the graph.
+"""
+
+from collections.abc import Sequence
+from fnmatch import fnmatchcase
 
 import numpy as np
 import onnx_graphsurgeon as gs
 
 from onnxq.calibrate import Calibration
-from onnxq.errors import InputError
+from onnxq.errors import InputError, nearest
 from onnxq.graph.edit import all_nodes, reads
 from onnxq.graph.interface import Shapes
-from onnxq.graph.layers import Layer, find_layers, layers_of
+from onnxq.graph.layers import Layer, all_layers_of, find_layers, layers_of
 from onnxq.graph.ops import op_of
+from onnxq.graph.program import Program, model_nodes
 from onnxq.lower.transposed import has_fixed_padding, weight_growth
 from onnxq.numerics.channels import Statistics
+from onnxq.numerics.qparams import ScaleForm
 from onnxq.options.base import flag_name
-from onnxq.options.groups import ConversionOptions, SchemeOptions
+from onnxq.options.commands import TrainingOptions
+from onnxq.options.groups import BudgetOptions, ConversionOptions, SchemeOptions
 from onnxq.place.arithmetic import ArithmeticChoice
-from onnxq.plan.scheme import check_widths
-from onnxq.spec.plan import FLOAT, Choices, LayerPlan, Plan, load_plan, widths_used
-from onnxq.spec.targets import Scheme
+from onnxq.spec.plan import FLOAT, Choices, LayerPlan, Plan, check_widths, load_plan
+from onnxq.spec.targets import Scheme, Target, find_target
 
 
-def default_choices(
-    calibration: Calibration, scheme: Scheme, options: ConversionOptions
-) -> Choices:
-    graph, widths = calibration.graph, (options.weight_bits, options.activation_bits)
-    given = load_plan(options.plan, find_layers(graph)) if options.plan else None
-    choices = complete_plan(
-        graph, calibration.shapes, scheme, calibration.statistics, given, *widths
+def scheme_for(options: SchemeOptions, original: Program, graph: gs.Graph) -> Scheme:
+    target = find_target(options.target)
+    if target.scales != "fixed" and options.scales not in (None, target.scales):
+        raise InputError(
+            f"The target {target.name} takes only {target.scales} scales. Leave out --scales."
+        )
+    check_widths("--weight-bits asks for", options.weight_bits, target.weight_widths, target)
+    check_widths("--activation-bits asks for", options.activation_bits, target.input_widths, target)
+    for tensor in [*graph.inputs, *graph.outputs] if options.integer_io else ():
+        if isinstance(tensor.dtype, np.dtype) and tensor.dtype in (np.float16, np.float64):
+            raise InputError(
+                f"--integer-io needs float32 inputs and outputs, and {tensor.name!r} is "
+                f"{tensor.dtype}. Export the model in float32."
+            )
+    form = ScaleForm(options.scales or target.scales, options.scale_bits)
+    all_integer = (
+        options.all_integer
+        or options.activation_bits is not None
+        or form.scales == "pow2"
+        or isinstance(options, TrainingOptions)
+        or (isinstance(options, BudgetOptions) and options.bitops is not None)
     )
+    kept = _matching(options.keep_float, original, graph)
+    outputs = options.quantize_outputs or options.integer_io
+    return Scheme(target, form, options.bias_bits, outputs, all_integer, kept, options.integer_io)
+
+
+def _matching(patterns: Sequence[str], original: Program, graph: gs.Graph) -> frozenset[str]:
+    """The nodes that a pattern names, by their name or by the op type that they have or had."""
+    shipped = {node.name: node.op_type for node in model_nodes(original.proto)}
+    words = {
+        n.name: (n.name, n.op, shipped.get(n.name, n.op), *(own.name for own in all_layers_of(n)))
+        for n in all_nodes(graph)
+    }
+    known, found = sorted({word for own in words.values() for word in own}), set()
+    for pattern in patterns:
+        matches = {word for word in known if word == pattern or fnmatchcase(word, pattern)}
+        if not matches:
+            raise InputError(
+                f"--keep-float {pattern!r} matches no node name or op type. Write * for any text."
+                + nearest(pattern, known)
+            )
+        found |= matches
+    return frozenset(name for name, own in words.items() if found.intersection(own))
+
+
+def default_choices(found: Calibration, scheme: Scheme, options: ConversionOptions) -> Choices:
+    graph, widths = found.graph, (options.weight_bits, options.activation_bits)
+    given = load_plan(options.plan, find_layers(graph)) if options.plan else None
+    choices = complete_plan(graph, found.shapes, scheme, found.statistics, given, *widths)
     if given:
         _check_room_for_widths(options, graph, given, choices.plan)
     if options.all_integer:
@@ -43,13 +93,13 @@ def complete_plan(
     weight_bits: int | None = None,
     activation_bits: int | None = None,
 ) -> Choices:
-    layers, first = find_layers(graph), first_layers(graph)
+    layers, first = find_layers(graph), _first_layers(graph)
     plan, reasons, open_arithmetic, open_weights, open_inputs = {}, {}, set(), set(), set()
     for name, layer in layers.items():
         entry = (given or {}).get(name, LayerPlan())
         if layer.node.name in scheme.float_nodes:
             entry, reasons[name] = LayerPlan(FLOAT, FLOAT), "it matches --keep-float"
-        _check(layer, entry, scheme)
+        _check(layer, entry, scheme.target)
         weights = entry.weight_bits or weight_bits or scheme.target.weights.bits
         if entry.weight_bits is None and weight_bits is None:
             open_weights.add(name)
@@ -82,7 +132,7 @@ def arithmetic_choice(
     return ArithmeticChoice(graph, shapes, scheme, settled)
 
 
-def first_layers(graph: gs.Graph) -> set[str]:
+def _first_layers(graph: gs.Graph) -> set[str]:
     """The layers that read the model's own inputs, which keep the target's full bit width."""
     computed: set[str] = set()
     first = set()
@@ -112,24 +162,13 @@ def _needs_float(layer: Layer, scheme: Scheme, statistics: Statistics | None) ->
     return None
 
 
-def _check(layer: Layer, entry: LayerPlan, scheme: Scheme) -> None:
-    if entry.integer and (
-        why := layer.weight_only or (entry.weight_bits == FLOAT and "its weights are float")
-    ):
-        raise InputError(
-            f"The plan gives {layer.name!r} integer arithmetic, but {why}. "
-            'Set its input_bits to "float".'
-        )
-    target = scheme.target
-    check_widths(
-        f"The plan gives {layer.name!r}",
-        widths_used(entry.weight_bits),
-        target.weight_widths,
-        scheme,
-    )
-    check_widths(
-        f"The plan gives {layer.name!r}", widths_used(entry.input_bits), target.input_widths, scheme
-    )
+def _check(layer: Layer, entry: LayerPlan, target: Target) -> None:
+    who = f"The plan gives {layer.name!r}"
+    why = layer.weight_only or (entry.weight_bits == FLOAT and "its weights are float")
+    if entry.integer and why:
+        raise InputError(f'{who} integer arithmetic, but {why}. Set its input_bits to "float".')
+    check_widths(who, entry.weight_bits, target.weight_widths, target)
+    check_widths(who, entry.input_bits, target.input_widths, target)
 
 
 def _check_all_integer(graph: gs.Graph, scheme: Scheme) -> None:
@@ -154,7 +193,7 @@ def _check_room_for_widths(
     """Refuse a width that the plan overrules in every layer. A plan that agrees is a replay."""
     sides = (
         ("weight_bits", "weight_bits", set[str](), ""),
-        ("activation_bits", "input_bits", first_layers(graph), " or give --all-integer instead,"),
+        ("activation_bits", "input_bits", _first_layers(graph), " or give --all-integer instead,"),
     )
     for field, side, exempt, other_remedy in sides:
         if (wanted := getattr(options, field)) is None or options.overrules("plan", field):

@@ -1,16 +1,14 @@
 """The float fallback: float arithmetic where it buys most accuracy, and then float weights."""
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import partial
 from itertools import count
 
 import numpy as np
 
-from onnxq.calibrate.samples import Samples
 from onnxq.errors import InputError
 from onnxq.graph.interface import Array
-from onnxq.graph.layers import find_layers
 from onnxq.job import Job
 from onnxq.plan.defaults import arithmetic_choice
 from onnxq.plan.judge import (
@@ -69,19 +67,19 @@ class _Split:
 
 def with_fallback(job: Job, choices: Choices, try_plan: Attempter) -> Attempt:
     """Go on for as long as something is missed, and then take what accuracy comes cheap."""
-    first, samples = _first_attempt(choices, try_plan), job.judging_samples
-    best = first
+    first = best = _first_attempt(choices, try_plan)
     for done in count():
         # The margin grows, so that estimates that fall short cost few builds.
         margin = TUNING.margin_db * 2 ** min(max(done - 1, 0), 8)
-        gap = min(best.shortfall_db + margin, TUNING.longest_stride_db)
-        if not best.misses or (better := _remedied(job, best, gap, samples)) is None:
+        shortfall = max((miss.gap_db for miss in best.misses), default=0.0)
+        gap = min(shortfall + margin, TUNING.longest_stride_db)
+        if not best.misses or (better := _remedied(job, best, gap)) is None:
             break
         best = try_plan(better)
     # With narrow weights the noise is what the user asked for, and arithmetic does little about it.
     narrow = has_narrow_weights(first.choices.plan, job.scheme.target)
     # A few samples can flatter a model, by about this much.
-    aim = AIM_DB + max(TUNING.luck_db / np.sqrt(samples.count) - 1, 0)
+    aim = AIM_DB + max(TUNING.luck_db / np.sqrt(job.judging_samples.count) - 1, 0)
     # Without gradients at hand, looking for cheap accuracy would cost more than the fit did.
     costly = not job.thorough or bool(best.model.fisher.blocked) or best is not first
     ample = best.weakest.error_db >= (aim if costly else TUNING.ample_db)
@@ -103,14 +101,14 @@ def _first_attempt(choices: Choices, try_plan: Attempter) -> Attempt:
         return try_plan(choices.with_float(dict.fromkeys(sorted(choices.movable), reason)))
 
 
-def _remedied(job: Job, last: Attempt, gap_db: float, samples: Samples) -> Choices | None:
+def _remedied(job: Job, last: Attempt, gap_db: float) -> Choices | None:
     """The choices that should cut the noise by `gap_db`, at the least cost. None if all are spent.
 
     Plain rounding costs nothing, float arithmetic costs time, and float weights cost bytes too.
     """
     choices, movable = last.choices, last.choices.movable
     noises = attribute_noise(job, last.model) if movable else []
-    losses = rounding_losses(job, last.model, samples)
+    losses = rounding_losses(job, last.model)
     of_activations = sum(entry.noise for entry in noises)
     # A fit also makes up for earlier layers. That is no error, and plain rounding bounds the rest.
     noise = {name: float(pair.min()) for name, pair in losses.items()}
@@ -136,9 +134,9 @@ def _remedied(job: Job, last: Attempt, gap_db: float, samples: Samples) -> Choic
         if name in choices.open_weights and (name in movable or not choices.plan[name].integer)
     }
     if movable and (of_activations > room or not any(free.values())):
-        splits = _splits(job, choices, movable, noises)
+        splits = _splits(job, choices, noises)
         enough = (o for o in splits if o.floated and o.share * of_activations <= room)
-        floated = next(enough).floated if of_activations > room else frozenset(movable)
+        floated = next(enough).floated if of_activations > room else movable
         return choices.with_float(_reasons(floated, noises))
     if misfitted or not free:
         return choices if misfitted else None
@@ -155,7 +153,7 @@ def _remedied(job: Job, last: Attempt, gap_db: float, samples: Samples) -> Choic
 
 def _fewest(job: Job, noise: Mapping[str, float], allowed: float) -> list[str]:
     """As few layers as leave no more than `allowed` of the noise, and of those the smallest."""
-    sizes = {name: layer.weight.size for name, layer in find_layers(job.graph).items()}
+    sizes = {name: layer.weight.size for name, layer in job.layers.items()}
     if not any(noise.values()):
         return list(noise)
 
@@ -170,7 +168,7 @@ def _fewest(job: Job, noise: Mapping[str, float], allowed: float) -> list[str]:
 
 def _cheap_accuracy(job: Job, first: Attempt, try_plan: Attempter, aim: float) -> Attempt:
     noises = attribute_noise(job, first.model)
-    splits = _splits(job, first.choices, first.choices.movable, noises)
+    splits = _splits(job, first.choices, noises)
     current, best = splits[0], first
     of_weights = TUNING.weight_noise / max(first.weakest.noise, 1e-30)
     share = 1 - min(TUNING.weight_share, of_weights)  # of the noise, that the activations make
@@ -205,24 +203,19 @@ def _pick(later: list[_Split], gains: Array, current: _Split, missing: float) ->
     return later[index] if profits[index] > 0 and gains[index] >= least else None
 
 
-def _splits(
-    job: Job, choices: Choices, movable: set[str], noises: Sequence[QuantizerNoise]
-) -> list[_Split]:
+def _splits(job: Job, choices: Choices, noises: Sequence[QuantizerNoise]) -> list[_Split]:
     """The best splits as noise gets dearer: from the present one to none integer."""
     choice = arithmetic_choice(job.graph, job.shapes, job.scheme, choices)
-    total = sum(entry.noise for entry in noises) or 1.0
+    total, movable = sum(entry.noise for entry in noises) or 1.0, choices.movable
     splits: dict[frozenset[str], _Split] = {}
     for price in [0.0, *_PRICES]:
         cut = choice.best([(g.layers, price * choice.float_time * g.noise / total) for g in noises])
-        floated = frozenset(movable - cut.integer) if price else frozenset()
-        left = sum(
-            entry.noise for entry in noises if not entry.layers <= floated or not entry.layers
-        )
+        floated = movable - cut.integer if price else frozenset()
+        left = sum(g.noise for g in noises if not (g.layers and g.layers <= floated))
         splits.setdefault(floated, _Split(floated, left / total, cut.speedup))
     # With every open layer in float, what noise is left is not theirs to remove.
-    last = splits.pop(frozenset(movable), _Split(frozenset(movable), 0.0, 1.0))
-    splits[last.floated] = replace(last, share=0.0)
-    return list(splits.values())
+    speedup = splits.pop(movable).speedup if movable in splits else 1.0
+    return [*splits.values(), _Split(movable, 0.0, speedup)]
 
 
 def _reasons(floated: frozenset[str], noises: Sequence[QuantizerNoise]) -> dict[str, str]:

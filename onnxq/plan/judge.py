@@ -1,7 +1,7 @@
 """Judging a model against the aim and the user's limits, and saying where its error enters."""
 
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
 import onnx_graphsurgeon as gs
@@ -12,7 +12,7 @@ from onnxq.graph.ops import Writes, op_of
 from onnxq.graph.outputs import pinned_tensors
 from onnxq.job import Job
 from onnxq.options.groups import LimitOptions
-from onnxq.plan.outcome import Outcome
+from onnxq.plan.budget import Outcome
 from onnxq.spec.model import QuantizedModel, Quantizer
 from onnxq.spec.plan import Choices, Plan, has_narrow_weights, is_narrow
 from onnxq.verify.compare import Comparison
@@ -44,10 +44,6 @@ class Attempt:
     def weakest(self) -> PartError:
         return worst(list(self.parts))
 
-    @property
-    def shortfall_db(self) -> float:
-        return max((miss.gap_db for miss in self.misses), default=0.0)
-
 
 @dataclass(frozen=True)
 class Selection:
@@ -67,7 +63,9 @@ Strategy = Callable[[Job, Build], Selection]
 
 
 def attempt(job: Job, build: Build, choices: Choices) -> Attempt:
-    model, limits = build(job, choices.plan), _limits(job)
+    model, own, limits = build(job, choices.plan), job.options, Limits()
+    if isinstance(own, LimitOptions):
+        limits = Limits(None, own.min_sqnr, own.min_agreement)
     parts = job.output_check.parts(model)
     misses = aim_misses(worst(parts)) if _is_aimed(job) else []
     # The output check also sees joined pieces, and holds random draws and discrete choices equal.
@@ -98,18 +96,14 @@ def select(job: Job, final: Attempt, budget: Outcome | None = None) -> Selection
         )
 
     def judge_file(found: Fidelity) -> tuple[list[str], list[str]]:
-        return [], [] if failures else _written_failures(job, plan, found)
+        """The same verdict on the file itself, beside the user's own model."""
+        if failures or pinned_tensors(job.graph) or _has_own_bar(job):
+            return [], []
+        written = worst([part for output in found.outputs for part in output.parts])
+        misses = aim_misses(written, AIM_DB - TUNING.other_run_db) if _is_aimed(job) else []
+        return [], collapse_of(written, plan) + [miss.message for miss in misses]
 
     return Selection(final.choices, final.model, weakest, notes, failures, judge_file, budget)
-
-
-def _written_failures(job: Job, plan: Plan, found: Fidelity) -> list[str]:
-    """The same verdict on the file itself, beside the user's own model."""
-    if pinned_tensors(job.graph) or _has_own_bar(job):
-        return []
-    weakest = worst([part for output in found.outputs for part in output.parts])
-    misses = aim_misses(weakest, AIM_DB - TUNING.other_run_db) if _is_aimed(job) else []
-    return collapse_of(weakest, plan) + [miss.message for miss in misses]
 
 
 def collapse_of(weakest: PartError, plan: Plan) -> list[str]:
@@ -132,22 +126,12 @@ def _has_own_bar(job: Job) -> bool:
     return any(getattr(job.options, name, None) is not None for name in ("min_sqnr", "max_drop"))
 
 
-def _limits(job: Job) -> Limits:
-    own = job.options
-    return (
-        Limits(None, own.min_sqnr, own.min_agreement) if isinstance(own, LimitOptions) else Limits()
-    )
-
-
 def _diagnosis(job: Job, final: Attempt) -> str:
-    model = final.model
+    model, graph = final.model, final.model.lowered.graph
     if has_narrow_weights(final.choices.plan, job.scheme.target):
         return "Give more bits. `onnxq sensitivity` shows which layers need them."
     noises = attribute_noise(job, model)
-    ends = {
-        model.placement.held(t.name)
-        for t in model.lowered.graph.inputs + model.lowered.graph.outputs
-    }
+    ends = {model.placement.held(tensor.name) for tensor in graph.inputs + graph.outputs}
     noisiest = max(noises, key=lambda entry: entry.noise, default=None)
     if job.scheme.quantize_outputs and noisiest and noisiest.quantizer in ends:
         option = "--integer-io" if job.scheme.integer_io else "--quantize-outputs"
@@ -171,32 +155,25 @@ class QuantizerNoise:
 
 
 def attribute_noise(job: Job, model: FittedModel) -> list[QuantizerNoise]:
-    noise = quantizer_noise(model, job.samples, job.thorough)
-    return [QuantizerNoise(q, frozenset(owners), noise[q]) for q, owners in _owners(model).items()]
-
-
-def _owners(model: FittedModel) -> dict[Quantizer, set[str]]:
-    """The layers that read each quantizer or must write it. Failing those, the ones before it."""
-    graph, placement, integer = model.lowered.graph, model.placement, model.lowered.input_specs
+    """To the layers that read a quantizer or must write it. Failing those, to the one before it."""
+    placement, noise = model.placement, quantizer_noise(model, job.samples, job.thorough)
     owners: dict[Quantizer, set[str]] = defaultdict(set)
-    for node in graph.nodes:
-        if node.name in integer:
+    for node in model.lowered.graph.nodes:
+        if node.name in model.lowered.input_specs:
             owners[placement.reads[node.name][0]].add(node.name)
             if op_of(node).writes is Writes.QUANTIZED:
                 owners[placement.quantized[node.outputs[0].name]].add(node.name)
-    for quantizer in placement.quantizers:
-        if quantizer not in owners:
-            owners[quantizer] = set(_layer_before(quantizer.tensors[0], model))
-    return owners
+    owners |= {q: _layer_before(q.tensors[0], model) for q in noise if q not in owners}
+    return [QuantizerNoise(q, frozenset(layers), noise[q]) for q, layers in owners.items()]
 
 
-def _layer_before(tensor: gs.Tensor, model: FittedModel) -> Iterator[str]:
+def _layer_before(tensor: gs.Tensor, model: FittedModel) -> set[str]:
     while (node := producer(tensor)) is not None and variables(node.inputs):
         if node.name in model.lowered.input_specs:
-            yield node.name
-            return
+            return {node.name}
         inputs = variables(node.inputs)
         tensor = next((t for t in inputs if t.name in model.placement.quantized), inputs[0])
+    return set()
 
 
 def layer_shares(noises: Sequence[QuantizerNoise]) -> dict[str, float]:

@@ -18,18 +18,20 @@ from onnxq.calibrate.sensitivity import (
     MEASURING,
     LayerTrials,
     Nudged,
+    Tensors,
     Trial,
     gradient_fisher,
     sensitive_histograms,
     trial_losses,
 )
 from onnxq.calibrate.stream import Stream
+from onnxq.data import Dataset
 from onnxq.fit.layers import LayerForm, fit_layer, fits_to_data
 from onnxq.graph.edit import Editor, tidy
 from onnxq.graph.interface import Array
 from onnxq.graph.layers import Layer, find_layers
 from onnxq.job import Job
-from onnxq.lower import lower_and_place
+from onnxq.lower import lower
 from onnxq.numerics.gptq import LayerSamples, fit_rows
 from onnxq.numerics.qparams import ScaleForm
 from onnxq.numerics.ranges import rounding_errors, search_qparams
@@ -38,7 +40,6 @@ from onnxq.plan.allocator import Bands, ByWidth, Losses
 from onnxq.plan.budget import Budget
 from onnxq.progress import track
 from onnxq.spec.model import Lowered, QuantizedModel, QuantizedWeights
-from onnxq.spec.plan import Choices
 from onnxq.spec.targets import Scheme
 from onnxq.verify.output_error import OutputError, worst
 
@@ -48,6 +49,7 @@ _TINY, _HUGE = 1e-30, 1e30
 @dataclass(frozen=True)
 class LossTuning:
     narrowest_tried: int = 4  # widths, and the widest: past those, a loss follows the squared scale
+    judging_share: int = 4  # one sample in so many is kept from the trial roundings
     fall: float = 0.9  # one more bit leaves at most this share of a loss, whatever chance showed
     large_layer: int = 2**15  # weights; in a smaller one, a second width costs more than it saves
     bands: int = 4  # a large layer's channels are ranked into this many, which may differ in width
@@ -61,12 +63,11 @@ class LossTuning:
 TUNING = LossTuning()
 
 
-def estimate_losses(
-    job: Job, choices: Choices, budget: Budget, rounding: Samples | None, judging: Samples
-) -> Losses:
-    lowered, _ = lower_and_place(job, choices.plan)
+def estimate_losses(job: Job, budget: Budget, mixed: bool) -> Losses:
+    """With `mixed`, the channels of a large layer may have two neighbouring widths."""
+    lowered, (rounding, judging) = lower(job, job.choices.plan)[0], _split_samples(job)
     graph, every = lowered.graph, find_layers(lowered.graph)
-    layers = [layer for name, layer in every.items() if name in choices.open_weights]
+    layers = [layer for name, layer in every.items() if name in job.choices.open_weights]
     widths = sorted({*budget.widths[: TUNING.narrowest_tried], budget.widths[-1]})
     tried = _try_widths(job, lowered, layers, widths, rounding)
 
@@ -81,16 +82,26 @@ def estimate_losses(
     found = {name: loss / len(every[name].weight_tensor.outputs) for name, loss in found.items()}
     weights = _completed(found, {n.name: n.weight.size for n in layers}, widths, budget.widths)
     if not budget.input_widths:
-        return Losses(weights, {}, blocked, _bands(find_layers(job.graph), tried, by_channel))
-    readers = [layer for name, layer in every.items() if name in choices.open_inputs]
-    found, more = _input_losses(graph, readers, budget.input_widths, judging, job.scheme)
-    inputs = _completed(found, dict.fromkeys(found, 1), budget.input_widths, budget.input_widths)
+        return Losses(weights, {}, blocked, _bands(job, tried, by_channel) if mixed else {})
+    readers = [layer for name, layer in every.items() if name in job.choices.open_inputs]
+    inputs, more = _input_losses(job, graph, readers, budget.input_widths, judging)
     return Losses(weights, inputs, blocked | more)
 
 
-def rounding_losses(job: Job, model: QuantizedModel, samples: Samples) -> dict[str, Array]:
+def _split_samples(job: Job) -> tuple[Samples | None, Samples]:
+    """Those to round on, unless there is only one, and those to judge on."""
+    data, own = job.seen.take(job.samples.count), job.samples
+    cut = len(data) - max(len(data) // TUNING.judging_share, 1)
+
+    def read(part: Dataset) -> Samples:
+        return Samples.read(job.graph, job.shapes, part, max(own.counts), own.seed, specs=own.specs)
+
+    return read(data.take(cut)) if cut else None, read(replace(data, order=data.order[cut:]))
+
+
+def rounding_losses(job: Job, model: QuantizedModel) -> dict[str, Array]:
     """What each layer's quantized weights cost: as they were fitted, and rounded to nearest."""
-    graph, samples = model.lowered.graph.copy(), samples.first(TUNING.rounding_samples)
+    graph, samples = model.lowered.graph.copy(), job.judging_samples.first(TUNING.rounding_samples)
     layers = [layer for name, layer in find_layers(graph).items() if name in model.encodings.layers]
     tried = [_fitted_and_nearest(model, layer, job.scheme) for layer in layers]
     found = {name: losses.sum(1) for name, losses in trial_losses(graph, tried, samples)[0].items()}
@@ -112,34 +123,25 @@ def rounding_losses(job: Job, model: QuantizedModel, samples: Samples) -> dict[s
 
 
 def _input_losses(
-    graph: gs.Graph,
-    layers: Sequence[Layer],
-    widths: Sequence[int],
-    samples: Samples,
-    scheme: Scheme,
-) -> tuple[dict[str, Array], dict[str, str]]:
+    job: Job, graph: gs.Graph, layers: Sequence[Layer], widths: Sequence[int], samples: Samples
+) -> tuple[dict[str, ByWidth], dict[str, str]]:
     """Losses by layer and width, and the op in the way of those with no gradient. Edits `graph`."""
-    editor = Editor(graph)
+    editor, specs = Editor(graph), list(map(job.scheme.target.activations.with_bits, widths))
     for layer in layers:  # the tensor's other readers keep their bits, so each has a gradient
         layer.node.inputs[0] = editor.add("Identity", layer.input)
     tidy(graph)
     histograms, blocked = sensitive_histograms(graph, [layer.input for layer in layers], samples)
-
-    def loss(layer: Layer, bits: int) -> float:
-        histogram, spec = histograms[layer.input.name], scheme.target.activations.with_bits(bits)
-        qparams = search_qparams(histogram, spec, scheme.scale_form)
-        return float(rounding_errors([qparams], histogram)[0])
-
-    losses = {layer.name: np.array([loss(layer, bits) for bits in widths]) for layer in layers}
-    return losses, {n.name: blocked[n.input.name] for n in layers if n.input.name in blocked}
+    found = {}
+    for layer in layers:
+        histogram = histograms[layer.input.name]
+        best = (search_qparams(histogram, spec, job.scheme.scale_form) for spec in specs)
+        found[layer.name] = np.concatenate([rounding_errors([one], histogram) for one in best])
+    causes = {n.name: blocked[n.input.name] for n in layers if n.input.name in blocked}
+    return _completed(found, dict.fromkeys(found, 1), widths, widths), causes
 
 
 def _try_widths(
-    job: Job,
-    lowered: Lowered,
-    layers: Sequence[Layer],
-    widths: Sequence[int],
-    samples: Samples | None,
+    job: Job, lowered: Lowered, layers: list[Layer], widths: list[int], samples: Samples | None
 ) -> list[LayerTrials]:
     """Without samples, weights are rounded to the nearest value."""
     rankings = _rankings(lowered, layers, samples) if samples else {}
@@ -208,14 +210,12 @@ def _rankings(lowered: Lowered, layers: Sequence[Layer], samples: Samples) -> di
     return rankings
 
 
-def _bands(
-    original: Mapping[str, Layer], trials: Sequence[LayerTrials], by_channel: Mapping[str, Array]
-) -> dict[str, Bands]:
+def _bands(job: Job, trials: Sequence[LayerTrials], by_channel: Tensors) -> dict[str, Bands]:
     """Other samples ranked the channels, so a ranking that was only chance shows no gain here."""
     found = {}
     for trial in trials:
         name, ranking = trial.layer.name, trial.ranking
-        if ranking is None or len(ranking) != original[name].channels or name not in by_channel:
+        if ranking is None or len(ranking) != job.layers[name].channels or name not in by_channel:
             continue
         totals = by_channel[name].sum(1, keepdims=True)
         if len(trial.tried) >= TUNING.bands and totals.all() and np.isfinite(totals).all():
@@ -227,10 +227,7 @@ def _bands(
 
 
 def _completed(
-    found: Mapping[str, Array],
-    sizes: Mapping[str, int],
-    tried: Sequence[int],
-    widths: Sequence[int],
+    found: Tensors, sizes: Mapping[str, int], tried: Sequence[int], widths: Sequence[int]
 ) -> dict[str, ByWidth]:
     """A loss at every width, which falls as the width rises.
 

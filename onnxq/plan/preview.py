@@ -1,10 +1,11 @@
 """A model's layers, with no data: how they are stored, or what the default plan would do."""
 
+import math
 from collections import Counter
+from contextlib import suppress
 from dataclasses import dataclass
 
 import numpy as np
-import onnx_graphsurgeon as gs
 
 from onnxq.backends.onnx.reader import StoredLayer, read_layers
 from onnxq.calibrate.samples import float_shapes
@@ -71,54 +72,33 @@ def preview(program: Program) -> Preview:
 
 
 def _preview_float(program: Program) -> Preview:
-    graph, specs = prepare(program), input_specs(program.proto)
-    assumed = {spec.name: _assumed_shape(spec) for spec in specs}
-    shapes = _shapes_on_ones(graph, specs, assumed)
+    graph, specs, scheme = prepare(program), input_specs(program.proto), Scheme()
+    assumed, shapes = [_assumed_shape(spec) for spec in specs], {}
+    if all(math.prod(shape) <= _LARGEST_FEED for shape in assumed):
+        feed = {s.name: np.ones(shape, s.dtype) for s, shape in zip(specs, assumed, strict=True)}
+        with suppress(RuntimeFailure):
+            shapes = dict(float_shapes(graph, feed))
     layers = find_layers(graph)
     reasons = {name: layer.weight_only for name, layer in layers.items()}
     others = dict(Counter(node.op for node in graph.nodes if node.domain))
     if shapes:
-        choices = complete_plan(graph, shapes, Scheme())
+        choices = complete_plan(graph, shapes, scheme)
         reasons = dict(choices.reasons)
-        integer = {
-            name: Scheme().target.activations
-            for name, entry in choices.plan.items()
-            if entry.integer
-        }
-        others = float_ops(graph, place(graph, integer, shapes, Scheme()), shapes)
+        integer = {n: scheme.target.activations for n in layers if choices.plan[n].integer}
+        others = float_ops(graph, place(graph, integer, shapes, scheme), shapes)
+    counts = {name: macs(n, shapes) for name, n in layers.items() if shapes and not n.nested}
     rows = tuple(
-        FloatLayer(
-            name,
-            layer.op,
-            layer.weight.size,
-            layer.channels,
-            macs(layer, shapes) if shapes and not layer.nested else None,
-            reasons.get(name),
-        )
-        for name, layer in layers.items()
+        FloatLayer(name, n.op, n.weight.size, n.channels, counts.get(name), reasons.get(name))
+        for name, n in layers.items()
     )
-    inputs = tuple(_input(spec, assumed[spec.name] if shapes else None) for spec in specs)
+    inputs = tuple(_input(spec, _assumed_shape(spec) if shapes else None) for spec in specs)
     return Preview(False, inputs, rows, others)
 
 
 def _assumed_shape(spec: InputSpec) -> tuple[int, ...]:
     other = _IMAGE_SIDE if len(spec.shape or ()) == 4 else _OTHER_SIZE
-    return tuple(
-        size if isinstance(size, int) else other if axis else 1
-        for axis, size in enumerate(spec.shape or ())
-    )
-
-
-def _shapes_on_ones(
-    graph: gs.Graph, specs: list[InputSpec], shapes: dict[str, tuple[int, ...]]
-) -> dict[str, tuple[int, ...]]:
-    if any(np.prod(shape, dtype=np.float64) > _LARGEST_FEED for shape in shapes.values()):
-        return {}
-    feed = {spec.name: np.ones(shapes[spec.name], spec.dtype) for spec in specs}
-    try:
-        return dict(float_shapes(graph, feed))
-    except RuntimeFailure:
-        return {}
+    sizes = enumerate(spec.shape or ())
+    return tuple(size if isinstance(size, int) else other if axis else 1 for axis, size in sizes)
 
 
 def _input(spec: InputSpec, assumed: tuple[int, ...] | None = None) -> Input:
@@ -127,10 +107,8 @@ def _input(spec: InputSpec, assumed: tuple[int, ...] | None = None) -> Input:
 
 
 def _quantized(layer: StoredLayer) -> QuantizedLayer:
-    scales = (
-        None if layer.scales is None else (float(layer.scales.min()), float(layer.scales.max()))
-    )
+    node, scales = layer.node, layer.scales
+    ends = None if scales is None else (float(scales.min()), float(scales.max()))
     read = (layer.input.spec.bits, layer.input.scale) if layer.input else (None, None)
-    return QuantizedLayer(
-        layer.node.name, layer.node.op, layer.values.size, layer.bits, scales, layer.integer, *read
-    )
+    size = layer.values.size
+    return QuantizedLayer(node.name, node.op, size, layer.bits, ends, layer.integer, *read)

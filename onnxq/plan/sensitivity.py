@@ -1,8 +1,10 @@
-"""The size of the loss's derivative with respect to every weight, joined over samples."""
+"""The layers, ranked by the size of the loss's derivative with respect to their weights."""
 
+import zipfile
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import islice
+from pathlib import Path
 from typing import Literal
 
 import numpy as np
@@ -10,24 +12,90 @@ import onnx_graphsurgeon as gs
 
 from onnxq.autodiff.probes import cross_entropy_gradient, fisher_probe, mse_gradient
 from onnxq.calibrate.outputs import Watched
-from onnxq.calibrate.samples import Samples
+from onnxq.calibrate.samples import Samples, example_feed, float_shapes
 from onnxq.calibrate.sensitivity import MEASURING, Nudged, Probed, Tensors
 from onnxq.data import Batch, Dataset
 from onnxq.data.labels import IGNORED, LabelTally
 from onnxq.errors import InputError
+from onnxq.files import staged
 from onnxq.graph.interface import Array
 from onnxq.graph.layers import Layer, find_layers
 from onnxq.graph.outputs import OutputKind
+from onnxq.options.commands import SensitivityOptions
 from onnxq.progress import track
+from onnxq.spec.plan import Plan, WeightBits
 from onnxq.verify.fidelity import Classes, real_rows
 
 Loss = Literal["cross-entropy", "mse", "fisher"]
 Reduction = Literal["mean", "max", "min"]
 Granularity = Literal["layer", "channel", "weight"]
 
-_JOINS: dict[Reduction, np.ufunc] = {"mean": np.add, "max": np.maximum, "min": np.minimum}
 _MEASURED_SAMPLES = 16  # each layer with no gradient costs a run on each of them
 _NUDGE = 0.01  # of a weight's typical size
+_VERSION = {"onnxq.version": np.array(1)}
+
+
+@dataclass(frozen=True)
+class LayerSensitivity:
+    name: str
+    op: str
+    weights: int
+    value: float  # the mean over its weights
+    largest: float  # of its entries: the layer itself, its channels or its weights
+    largest_at: tuple[int, ...]  # that entry's index
+    no_gradient: str | None  # the op with no rule, where the value is from measured forward error
+    above: float | None = None  # percent of its entries that are at or above the threshold
+    bits: str | None = None  # in the plan
+
+
+@dataclass(frozen=True)
+class Change:
+    layer: str
+    before: WeightBits
+    after: WeightBits
+    entries: Array  # true for each layer, channel or weight that changed, as the values are shaped
+
+
+@dataclass(frozen=True)
+class Ranking:
+    loss: Loss
+    reduce: Reduction
+    per: Granularity
+    samples: int
+    layers: tuple[LayerSensitivity, ...]  # the most sensitive first
+    values: Mapping[str, Array]  # by layer: a scalar, one per channel, or in the weight's shape
+    notes: tuple[str, ...]
+    threshold: float | None = None  # as a value, also where it was given as a percentile
+    plan: Plan | None = None
+    changes: tuple[Change, ...] | None = None  # to the plan that was started from
+    left_alone: tuple[str, ...] = ()  # layers that would mix more precisions than a plan can hold
+
+
+def rank_layers(graph: gs.Graph, data: Dataset, options: SensitivityOptions) -> Ranking:
+    layers, shapes = find_layers(graph), float_shapes(graph, example_feed(data))
+    samples = Samples.read(graph, shapes, data, 1, options.seed, options.output_kind)
+    model = Probed(graph, samples, sorted({layer.weight_tensor.name for layer in layers.values()}))
+    if not (outputs := model.outputs):
+        raise InputError("The model has no float output to take a derivative of.")
+    first, reduction = next(iter(outputs.values())), options.reduce
+    loss = _choose_loss(options.loss, first.values[0], next(data.batches(1)).labels)
+
+    def seeds() -> Iterator[tuple[int, Tensors]]:
+        for index, batch in enumerate(data.batches(1)):
+            for seed in _output_gradients(loss, outputs, index, batch, samples.rng(index)):
+                yield index, seed
+
+    runs = track(seeds(), "Taking gradients", len(data))
+    found = _joined((model.backprop.run(samples.feed(i), seed)[0] for i, seed in runs), reduction)
+    blocked = model.blocked_layers(layers.values())
+    if stuck := [layers[name] for name in blocked]:
+        few = track(islice(seeds(), _MEASURED_SAMPLES), MEASURING)
+        found |= _joined(_measured(graph, samples.first(_MEASURED_SAMPLES), stuck, few), reduction)
+    values = {name: _pooled(layer, found, options.per) for name, layer in layers.items()}
+    rows = [_row(layer, values[name], blocked.get(name)) for name, layer in layers.items()]
+    ranked = tuple(sorted(rows, key=lambda row: -row.value))
+    notes = () if loss == "fisher" else _label_notes(first, data)
+    return Ranking(loss, reduction, options.per, len(data), ranked, values, notes)
 
 
 def _choose_loss(asked: Loss | Literal["auto"], first: Array, labels: Array | None) -> Loss:
@@ -68,9 +136,8 @@ def _probe(loss: Loss, watched: Watched, index: int, rng: np.random.Generator) -
         return mse_gradient(errors, np.zeros_like(errors))
     if not (watched.spec.is_classes and values.size):
         return watched.probe(index, rng)
-    return watched.spec.from_rows(
-        fisher_probe(watched.spec.rows(values), watched.kind, rng), values
-    )
+    direction = fisher_probe(watched.spec.rows(values), watched.kind, rng)
+    return watched.spec.from_rows(direction, values)
 
 
 def _from_labels(loss: Loss, values: Array, labels: Array, kind: OutputKind) -> Array:
@@ -87,11 +154,8 @@ def _from_labels(loss: Loss, values: Array, labels: Array, kind: OutputKind) -> 
 
 def _class_axis(values: Array, labels: Array) -> int | None:
     classes = Classes.of(values, labels)
-    return (
-        classes.axis
-        if classes and labels.size * values.shape[classes.axis or 0] == values.size
-        else None
-    )
+    fits = classes and labels.size * values.shape[classes.axis or 0] == values.size
+    return classes.axis if classes and fits else None
 
 
 def _label_notes(first: Watched, data: Dataset) -> tuple[str, ...]:
@@ -105,77 +169,21 @@ def _label_notes(first: Watched, data: Dataset) -> tuple[str, ...]:
     return (f"{fault} To rank the layers without labels, give --loss fisher.",) if fault else ()
 
 
-@dataclass(frozen=True)
-class Derivatives:
-    loss: Loss
-    of: dict[str, Array]  # by layer, in the weight's shape
-    blocked: dict[str, str]  # the layers with one measured value, and the op with no gradient rule
-    notes: tuple[str, ...]
-
-
-def weight_derivatives(
-    graph: gs.Graph,
-    samples: Samples,
-    data: Dataset,
-    asked: Loss | Literal["auto"],
-    reduction: Reduction,
-) -> Derivatives:
-    """`samples` holds `data` in batches of one."""
-    layers = find_layers(graph)
-    model = Probed(graph, samples, sorted({layer.weight_tensor.name for layer in layers.values()}))
-    if not (outputs := model.outputs):
-        raise InputError("The model has no float output to take a derivative of.")
-    first = next(iter(outputs.values()))
-    loss = _choose_loss(asked, first.values[0], next(data.batches(1)).labels)
-
-    def seeds() -> Iterator[tuple[int, Tensors]]:
-        for index, batch in enumerate(data.batches(1)):
-            for seed in _output_gradients(loss, outputs, index, batch, samples.rng(index)):
-                yield index, seed
-
-    runs = track(seeds(), "Taking gradients", len(data))
-    found = _joined((model.backprop.run(samples.feed(i), seed)[0] for i, seed in runs), reduction)
-    blocked = model.blocked_layers(layers.values())
-    if stuck := [layers[name] for name in blocked]:
-        few = track(islice(seeds(), _MEASURED_SAMPLES), MEASURING)
-        found |= _joined(_measured(graph, samples.first(_MEASURED_SAMPLES), stuck, few), reduction)
-    values = {
-        name: np.broadcast_to(
-            found.get(layer.weight_tensor.name, np.float32(0)), layer.weight.shape
-        )
-        for name, layer in layers.items()
-    }
-    return Derivatives(loss, values, blocked, () if loss == "fisher" else _label_notes(first, data))
-
-
-def pooled(layer: Layer, values: Array, per: Granularity) -> Array:
-    """The mean over the weights of each channel, or of the layer."""
-    if per == "weight":
-        return values
-    by_channel = layer.rows(values).mean(-1, dtype=np.float64).reshape(-1)
-    return by_channel if per == "channel" else np.array(by_channel.mean())
-
-
 def _joined(gradients: Iterable[Mapping[str, Array]], reduction: Reduction) -> dict[str, Array]:
-    totals: dict[str, Array] = {}
-    count = 0
+    totals, count = Tensors(), 0
+    join = {"mean": np.add, "max": np.maximum, "min": np.minimum}[reduction]
     for found in gradients:
         count += 1
         for name, gradient in found.items():
             size = np.abs(gradient, out=np.empty(np.shape(gradient), np.float32))
             if not np.isfinite(size.max()):  # as of a square root at zero
                 np.nan_to_num(size, copy=False, posinf=0)
-            totals[name] = (
-                _JOINS[reduction](totals[name], size, out=size) if name in totals else size
-            )
+            totals[name] = join(totals[name], size, out=size) if name in totals else size
     return {name: total / count if reduction == "mean" else total for name, total in totals.items()}
 
 
 def _measured(
-    graph: gs.Graph,
-    samples: Samples,
-    layers: Sequence[Layer],
-    seeds: Iterable[tuple[int, Tensors]],
+    graph: gs.Graph, samples: Samples, layers: Sequence[Layer], seeds: Iterable[tuple[int, Tensors]]
 ) -> Iterator[dict[str, Array]]:
     """Move all of a layer's weights at random. The loss moves by about that × one derivative."""
     tensors = {layer.weight_tensor.name: layer.weight_tensor for layer in layers}
@@ -189,3 +197,27 @@ def _measured(
             effect = sum(np.vdot(seed[output], values) for output, values in moved.items())
             found[name] = np.array(effect / (size * np.sqrt(change.size)))
         yield found
+
+
+def _pooled(layer: Layer, derivatives: Tensors, per: Granularity) -> Array:
+    """The layer's own, or their mean over the weights of each channel or of the layer."""
+    own = derivatives.get(layer.weight_tensor.name, np.float32(0))
+    values = np.broadcast_to(own, layer.weight.shape)
+    if per == "weight":
+        return values
+    by_channel = layer.rows(values).mean(-1, dtype=np.float64).reshape(-1)
+    return by_channel if per == "channel" else np.array(by_channel.mean())
+
+
+def _row(layer: Layer, values: Array, cause: str | None) -> LayerSensitivity:
+    where = tuple(int(index) for index in np.unravel_index(values.argmax(), values.shape))
+    mean, largest = float(values.mean(dtype=np.float64)), float(values[where])
+    return LayerSensitivity(layer.name, layer.op, layer.weight.size, mean, largest, where, cause)
+
+
+def save_values(values: Mapping[str, Array], path: Path) -> None:
+    """Not with numpy.savez, which takes a layer called `file` for its own argument."""
+    with staged(path) as draft, zipfile.ZipFile(draft, "w") as archive:
+        for name, array in {**_VERSION, **values}.items():
+            with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
+                np.lib.format.write_array(member, array)

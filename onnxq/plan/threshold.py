@@ -1,14 +1,25 @@
 """The threshold rule: one precision at or above a sensitivity, and another under it."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
 from onnxq.graph.interface import Array
 from onnxq.graph.layers import Layer
+from onnxq.options.commands import SensitivityOptions
+from onnxq.plan.sensitivity import Change, Ranking
 from onnxq.spec import FLOAT_WIDTH
-from onnxq.spec.plan import FLOAT, LayerPlan, PerWeight, Plan, WeightBits, bits_per_weight
+from onnxq.spec.plan import (
+    FLOAT,
+    LayerPlan,
+    PerWeight,
+    Plan,
+    WeightBits,
+    bits_per_weight,
+    mean_bits,
+    widths_used,
+)
 from onnxq.spec.targets import Scheme
 
 Widths = tuple[int, int]  # the fewest and the most bits; FLOAT_WIDTH stands for float
@@ -23,29 +34,35 @@ class Rule:
     below: Widths | None
 
 
-@dataclass(frozen=True)
-class Change:
-    layer: str
-    before: WeightBits
-    after: WeightBits
-    entries: Array  # true for each layer, channel or weight that changed, as the values are shaped
-
-
-@dataclass(frozen=True)
-class Ruling:
-    plan: Plan
-    changes: tuple[Change, ...]
-    left_alone: tuple[str, ...]  # the layers that would mix more precisions than a plan can hold
-
-
-def percentile(values: Mapping[str, Array], percent: float) -> float:
-    return float(np.percentile(np.concatenate(list(values.values()), axis=None), percent))
+def with_plan(
+    ranking: Ranking, layers: Mapping[str, Layer], options: SensitivityOptions, start: Plan | None
+) -> Ranking:
+    """With the plan that the options' threshold makes, from `start` if that is given."""
+    values, (threshold, is_percentile) = ranking.values, options.require("threshold")
+    if is_percentile:
+        threshold = float(np.percentile(np.concatenate([*values.values()], axis=None), threshold))
+    above, below = (options.low, options.high) if options.invert else (options.high, options.low)
+    rule = Rule(threshold, None if options.only_below else above, below)
+    plan, changes, left_alone = apply_rule(layers, values, rule, start)
+    rows = tuple(
+        replace(
+            row,
+            above=100 * float(np.mean(values[row.name] >= threshold)),
+            bits=bits_text(plan.get(row.name, LayerPlan()).weight_bits),
+        )
+        for row in ranking.layers
+    )
+    ranking = replace(ranking, layers=rows, threshold=threshold, plan=plan, left_alone=left_alone)
+    return ranking if start is None else replace(ranking, changes=changes)
 
 
 def apply_rule(
     layers: Mapping[str, Layer], values: Mapping[str, Array], rule: Rule, start: Plan | None
-) -> Ruling:
-    """A width within its range stays, and any other moves to the nearest end of it."""
+) -> tuple[Plan, tuple[Change, ...], tuple[str, ...]]:
+    """The plan, its changes, and the layers that would mix more precisions than a plan can hold.
+
+    A width within its range stays, and any other moves to the nearest end of it.
+    """
     plan = dict.fromkeys(layers, LayerPlan(DEFAULT_BITS)) if start is None else dict(start)
     changes, left_alone = [], []
     for name, layer in layers.items():
@@ -53,8 +70,10 @@ def apply_rule(
         before = entry.weight_bits or DEFAULT_BITS
         old = bits_per_weight(layer, FLOAT_WIDTH if before == FLOAT else before)
         assert old is not None
-        above = _per_weight(layer, values[name] >= rule.threshold)
-        new = np.where(above, _within(old, rule.above), _within(old, rule.below))
+        above = values[name] >= rule.threshold
+        above = above if above.shape in ((), layer.weight.shape) else layer.spread(above)
+        high, low = (np.clip(old, *ends) if ends else old for ends in (rule.above, rule.below))
+        new = np.where(above, high, low)
         if (new == old).all():
             continue
         if (after := _simplest(layer, new)) is None:
@@ -64,15 +83,7 @@ def apply_rule(
         reads = FLOAT if after == FLOAT else None if before == FLOAT else entry.input_bits
         plan[name] = LayerPlan(after, reads, entry.rounding)
         changes.append(Change(name, before, after, _like(layer, new != old, values[name])))
-    return Ruling(plan, tuple(changes), tuple(left_alone))
-
-
-def _within(bits: Array, widths: Widths | None) -> Array:
-    return bits if widths is None else np.clip(bits, *widths)
-
-
-def _per_weight(layer: Layer, marks: Array) -> Array:
-    return marks if marks.shape in ((), layer.weight.shape) else layer.spread(marks)
+    return plan, tuple(changes), tuple(left_alone)
 
 
 def _like(layer: Layer, marks: Array, values: Array) -> Array:
@@ -94,3 +105,9 @@ def _simplest(layer: Layer, bits: Array) -> WeightBits | None:
         return tuple(rows[:, 0].tolist())
     two = ((bits == fewest) | (bits == most)).all()
     return PerWeight(most, fewest, bits == most) if two else None
+
+
+def bits_text(bits: WeightBits | None) -> str:
+    if len(widths := sorted(widths_used(bits))) > 1:
+        return f"{'/'.join(map(str, widths))} (mean {mean_bits(bits):.2f})"
+    return str(widths[0] if widths else bits or DEFAULT_BITS)

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import onnx
 
-from onnxq.plan.outcome import CurvePoint, Outcome
+from onnxq.plan.budget import CurvePoint, Outcome
 from onnxq.report.charts import Point, curve_chart
 from onnxq.report.comparison import (
     Checked,

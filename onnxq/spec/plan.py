@@ -4,7 +4,7 @@ Users edit and commit it as a JSON file. Per-weight masks go in an .npz beside t
 """
 
 import json
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cache
 from pathlib import Path
@@ -107,6 +107,14 @@ def widths_used(bits: WeightBits | None) -> set[int]:
     return set(bits) if isinstance(bits, tuple) else {bits} if isinstance(bits, int) else set()
 
 
+def check_widths(who: str, bits: WeightBits | None, allowed: Sequence[int], target: Target) -> None:
+    if extra := sorted(widths_used(bits) - set(allowed)):
+        raise InputError(
+            f"{who} {extra[0]} bits, which the target {target.name} does not have. "
+            f"Use {' or '.join(map(str, allowed))}, or another target."
+        )
+
+
 @dataclass(frozen=True)
 class Choices:
     """A complete plan, and the parts of it that the user left to onnxq."""
@@ -127,9 +135,9 @@ class Choices:
         )
 
     @property
-    def movable(self) -> set[str]:
+    def movable(self) -> frozenset[str]:
         """The integer layers that may get float arithmetic."""
-        return {name for name in self.open_arithmetic if self.plan[name].integer}
+        return frozenset(name for name in self.open_arithmetic if self.plan[name].integer)
 
     def with_nearest(self, names: Iterable[str]) -> "Choices":
         changed = {name: replace(self.plan[name], rounding="nearest") for name in names}

@@ -16,7 +16,7 @@ from onnxq.data.dataset import generator
 from onnxq.fit import FittedModel
 from onnxq.job import Job
 from onnxq.options.commands import TrainingOptions
-from onnxq.plan.outcome import Outcome
+from onnxq.plan.budget import Outcome
 from onnxq.progress import announce
 from onnxq.runtime.session import RuntimeFailure, Session
 from onnxq.spec.model import QuantizedModel

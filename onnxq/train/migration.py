@@ -29,7 +29,7 @@ from onnxq.lower.padding import pad_before_pools, pad_depthwise, pad_inputs
 from onnxq.lower.transposed import transposed_as_conv
 from onnxq.options.commands import FinetuneOptions, TrainingOptions
 from onnxq.place import place
-from onnxq.plan.scheme import scheme_for
+from onnxq.plan.defaults import scheme_for
 from onnxq.prepare import prepare_model
 from onnxq.progress import announce
 from onnxq.spec.model import Lowered

@@ -18,8 +18,8 @@ from onnxq.job import Job
 from onnxq.options.base import flag_name
 from onnxq.options.commands import FORM_OPTIONS, FinetuneOptions, TrainingOptions
 from onnxq.options.groups import SAMPLES, ConversionOptions
+from onnxq.plan.defaults import scheme_for
 from onnxq.plan.judge import Selection
-from onnxq.plan.scheme import scheme_for
 from onnxq.prepare import prepare
 from onnxq.progress import announce
 from onnxq.runtime.session import RuntimeFailure

@@ -6,13 +6,11 @@ from dataclasses import replace
 from functools import cache
 
 from onnxq.fit import FittedModel
-from onnxq.graph.layers import find_layers
 from onnxq.job import Job
 from onnxq.options.commands import SearchOptions
 from onnxq.plan.allocator import Allocation, allocate
 from onnxq.plan.judge import Build
-from onnxq.plan.outcome import outcome_of
-from onnxq.plan.within_budget import allocate_bits, shrink_to_fit, written_size
+from onnxq.plan.within_budget import allocate_bits, outcome_of, shrink_to_fit, written_size
 from onnxq.spec.model import QuantizedModel
 from onnxq.spec.plan import Choices
 from onnxq.train import TUNING
@@ -39,7 +37,7 @@ def search(run: TrainingRun, options: SearchOptions, build: Build) -> FinishedRu
 
     @cache
     def fit() -> tuple[Allocation, FittedModel]:
-        allocation = allocate_bits(job, options, options.bit_choices is None, share)
+        allocation = allocate_bits(job, options, share)
         return shrink_to_fit(job, allocation, lambda choices: build(job, choices.plan))
 
     first = kept("allocation", Allocation, lambda: fit()[0])
@@ -82,7 +80,7 @@ def search(run: TrainingRun, options: SearchOptions, build: Build) -> FinishedRu
     def ending() -> Ending:
         model = trainer.model_of(end.best) if end.best else start.model
         own = choices if end.best else first.choices
-        outcome = outcome_of(job, replace(first, choices=own), model, written_size(job, model))
+        outcome = outcome_of(job, replace(first, choices=own), model)
         return Ending(model, own, trainer.backward.blocked, outcome, own.plan != rounded.plan)
 
     widths = space.by_layer(found.state[WIDTHS])
@@ -102,7 +100,7 @@ def _phases(run: TrainingRun) -> dict[str, int]:
 
 def _search_space(job: Job, first: Allocation, lasting_share: float) -> SearchSpace:
     """What the user left open. Shared weights do not train, and keep the allocator's bit widths."""
-    layers, given, budget = find_layers(job.graph), job.choices, first.budget
+    layers, given, budget = job.layers, job.choices, first.budget
     sides = {
         WEIGHTS: {n for n in given.open_weights if len(budget.widths) > 1 and not layers[n].shared},
         INPUT: given.open_inputs if len(budget.input_widths) > 1 else (),
@@ -116,7 +114,7 @@ def _rounded(searcher: FractionalTrainer, state: State, first: Allocation) -> Ch
     losses = space.rounding_losses(state[WIDTHS], first.losses)
     weights, inputs = frozenset(space.layers(WEIGHTS)), frozenset(space.layers(INPUT))
     job = replace(job, choices=replace(first.choices, open_weights=weights, open_inputs=inputs))
-    choices = allocate(find_layers(job.graph), job.choices, space.budget, losses)
+    choices = allocate(job, space.budget, losses)
 
     def with_searched_weights(trial: Choices) -> QuantizedModel:
         trainer = QatTrainer(searcher.run, searcher.at_whole_widths(state, trial.plan), 0)

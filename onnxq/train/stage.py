@@ -13,8 +13,8 @@ from onnxq.graph.program import Program
 from onnxq.graph.read import ModelSource, read_model
 from onnxq.job import Job
 from onnxq.options.commands import FORM_OPTIONS, FinetuneOptions, SearchOptions, TrainingOptions
+from onnxq.plan.defaults import scheme_for
 from onnxq.plan.judge import Attempt, Build, Selection, Strategy, select
-from onnxq.plan.scheme import scheme_for
 from onnxq.progress import announce
 from onnxq.spec.plan import Choices
 from onnxq.train.checkpoint import (

@@ -3,11 +3,11 @@ import itertools
 import numpy as np
 import pytest
 
-from onnxq.graph.layers import find_layers
 from onnxq.options.commands import QuantizeOptions
 from onnxq.pipeline import build
 from onnxq.plan.allocator import allocate
-from onnxq.plan.within_budget import budget_for, losses_for
+from onnxq.plan.losses import estimate_losses
+from onnxq.plan.within_budget import budget_for
 from onnxq.spec.plan import LayerPlan
 from tests.support import normal, run, text_model
 from tests.written import job_of
@@ -39,7 +39,7 @@ def estimated(model, samples, **options):
     chosen = QuantizeOptions.checked({"data": samples, **options})
     job = job_of(model, chosen)
     budget = budget_for(job, chosen)
-    return job, budget, losses_for(job, budget, mixed=True)
+    return job, budget, estimate_losses(job, budget, mixed=True)
 
 
 def real_loss(model, job, plan, folder):
@@ -98,7 +98,7 @@ def test_the_loss_is_not_flattered_by_samples_that_the_rounding_saw():
 @pytest.mark.parametrize("options", [{"average_bits": 3.6}, {"bitops": "3x5"}])
 def test_the_plan_is_the_best_of_all_that_fit(options):
     job, budget, losses = estimated(branches(), normal(40, 24), **options)
-    plan = allocate(find_layers(job.graph), job.choices, budget, losses).plan
+    plan = allocate(job, budget, losses).plan
     every = (
         {n: LayerPlan(w, plan[n].input_bits) for n, w in zip(plan, widths, strict=True)}
         for widths in itertools.product(range(2, 9), repeat=2)
@@ -114,6 +114,6 @@ def test_a_large_layer_gives_its_extra_bits_to_the_channels_that_matter():
     job, budget, losses = estimated(
         branches(width=192, gains=gains), normal(64, 192), average_bits=2.125
     )
-    plan = allocate(find_layers(job.graph), job.choices, budget, losses).plan
+    plan = allocate(job, budget, losses).plan
     assert plan["loud"].weight_bits == tuple(np.where(gains > 1, 3, 2))
     assert plan["quiet"].weight_bits == 2

@@ -1,3 +1,5 @@
+from types import SimpleNamespace
+
 import numpy as np
 import onnx_graphsurgeon as gs
 import pytest
@@ -14,7 +16,9 @@ LAYER = Layer("a", gs.Node("MatMul", "a", inputs=[gs.Variable("x"), WEIGHT]))
 
 
 def ruled(values, rule, entry=None):
-    return apply_rule({"a": LAYER}, {"a": np.array(values)}, rule, entry and {"a": entry})
+    start = entry and {"a": entry}
+    plan, changes, left_alone = apply_rule({"a": LAYER}, {"a": np.array(values)}, rule, start)
+    return SimpleNamespace(plan=plan, changes=changes, left_alone=left_alone)
 
 
 @pytest.mark.parametrize(

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import onnxq
-from onnxq.plan import outcome
+from onnxq.plan import within_budget
 from onnxq.progress import listening
 from onnxq.train import loop
 from tests.support import normal, op_types, run, sqnr, text_model
@@ -76,9 +76,9 @@ def test_an_interrupted_phase_goes_on_as_it_began(name, phase, whole, tmp_path, 
     with listening(interrupt), pytest.raises(KeyboardInterrupt):
         trained(name, checkpoint=tmp_path / "run")
     with monkeypatch.context() as patch, listening(allow_what_comes_after):
-        allocate = outcome.allocate
+        allocate = within_budget.allocate
         forbid_deciding(patch)
-        patch.setattr(outcome, "allocate", allocate)  # which draws the curve of other budgets
+        patch.setattr(within_budget, "allocate", allocate)  # which draws the curve of other budgets
         assert_same(trained(name, checkpoint=tmp_path / "run"), whole[name])
 
 
