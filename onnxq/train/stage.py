@@ -30,8 +30,13 @@ from onnxq.train.checkpoint import (
 )
 from onnxq.train.integer.state import NOTHING_SEEN, blank_state, structure_of
 from onnxq.train.integer.state_file import Recipe, export_step
-from onnxq.train.integer.step import build_step
-from onnxq.train.integer.trainer import IntegerTrainer, check_layers, integer_start, run_state
+from onnxq.train.integer.step import (
+    IntegerTrainer,
+    build_step,
+    check_layers,
+    integer_start,
+    run_state,
+)
 from onnxq.train.loop import (
     Ending,
     FinishedRun,
@@ -161,7 +166,7 @@ def _finetune_in_integers(run: TrainingRun, build: Build) -> FinishedRun:
     def export() -> list[str]:
         if (folder := getattr(run.options, "export_step", None)) is None:
             return []
-        export_step(trainer.model.program, finished.phases[-1].best or trainer.start(), folder)
+        export_step(trainer.program, finished.phases[-1].best or trainer.start(), folder)
         return [f"Wrote the training step and its state to {folder}."]
 
     return replace(finished, export=export)
@@ -191,7 +196,7 @@ def _trainable_in_integers(run: TrainingRun) -> Job:
     def tried(job: Job) -> Job:
         structure = structure_of(job, job.choices.plan)
         state = blank_state(structure) | run_state(run.options, 0)
-        build_step(structure, state, job.example, run.objective, {})
+        build_step(run, structure, state, {})
         return job
 
     with suppress(InputError):

@@ -4,40 +4,26 @@ import math
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from functools import partial
 from typing import Any
 
 import numpy as np
 import onnx_graphsurgeon as gs
-from onnx import helper
+from onnx import ValueInfoProto, helper
 
 from onnxq.autodiff.tensor import Shape, Tensor
 from onnxq.errors import InputError
-from onnxq.graph.builder import Builder, Operand
+from onnxq.graph.builder import Builder, Operand, tensor_info
 from onnxq.graph.edit import constant
-from onnxq.graph.interface import InputSpec, Shapes
+from onnxq.graph.interface import Feed, Shapes
 from onnxq.spec.model import Quantizer
 from onnxq.train.checkpoint import State
-from onnxq.train.integer.fixed_point import (
-    LEARNED_MULTIPLIERS,
-    Activation,
-    FixedScale,
-    bit_length,
-    power_of_two,
-    rescaled,
-    wide_exponent,
-    widened,
-)
-from onnxq.train.integer.gradients import (
-    MIDPOINT,
-    Gradient,
-    Gradient8,
-    Gradient32,
-    RoundingNoise,
-    merged,
-)
+from onnxq.train.integer.fixed_point import Activation, FixedScale, rescaled, wide_exponent, widened
+from onnxq.train.integer.gradients import MIDPOINT, Gradient, RoundingNoise, merged
 from onnxq.train.integer.products import run_sums
 from onnxq.train.integer.state import MULTIPLIERS, Structure
+
+Backward = Callable[[Gradient], None]  # given the gradient of an op's result
+Sources = Sequence[Activation] | None  # what an op reads. None for a layer, which always learns.
 
 _OPSET = 18  # the first with BitwiseXor
 
@@ -66,17 +52,16 @@ class LearnedQParams:
 class StepBuilder(Builder):
     """Gradients are taken with respect to real values, so that rescaling passes them on."""
 
-    def __init__(
-        self, structure: Structure, state: State, inputs: Sequence[InputSpec], shapes: Shapes
-    ) -> None:
+    def __init__(self, structure: Structure, state: State, example: Feed, shapes: Shapes) -> None:
         opset = helper.make_opsetid("", max(structure.lowered.graph.opset, _OPSET))
-        super().__init__([opset], [spec.name for spec in inputs])
+        super().__init__([opset], example)
         self._written: dict[str, str] = {}
         self.structure, self.placement = structure, structure.placement
         self.state, self.shapes = state, shapes
-        # The inputs, and what prepares them for a layer.
-        self.floats = {spec.name: Tensor(self, spec.name, spec.dtype) for spec in inputs}
-        self.batch = self.floats[inputs[0].name].op("Shape", dtype=np.int64, end=1)
+        self.inputs: list[ValueInfoProto] = []
+        # The model's inputs, and what prepares them for a layer.
+        self.floats = {name: self.input(name, x.dtype, x.shape[1:]) for name, x in example.items()}
+        self.batch = self.floats[self.inputs[0].name].op("Shape", dtype=np.int64, end=1)
         self.noise = RoundingNoise(self.stored("state.seed"), self.stored("state.step"))
         self.activations: dict[str, Activation] = {}
         self.gradients: dict[str, Tensor] = {}  # by name in the state, each up to a factor
@@ -84,7 +69,7 @@ class StepBuilder(Builder):
         # `batch` as it is known after the sums so far, and the sums that it does not yet wait for.
         self._turn, self._unawaited = self.batch, list[Tensor]()
         self._numbers = {each: number for number, each in enumerate(self.placement.quantizers)}
-        self._backward: dict[Activation, Callable[[Gradient], None]] = {}
+        self._backward: dict[Activation, Backward] = {}
         self._arrived: dict[Activation, list[Gradient]] = defaultdict(list)
         self._requantized: dict[tuple[Activation, Quantizer], Activation] = {}
 
@@ -94,6 +79,11 @@ class StepBuilder(Builder):
         if (key := repr((op_type, names, out, attrs))) not in self._written:
             self._written[key] = super().op(op_type, *names, out=out, **attrs)
         return self._written[key]
+
+    def input(self, name: str, dtype: Any, shape: Shape) -> Tensor:
+        """Declare a batch of samples that have this shape."""
+        self.inputs.append(tensor_info(name, dtype, ["batch", *shape]))
+        return Tensor(self, name, dtype)
 
     def stored(self, name: str) -> Tensor:
         """A tensor of the state, with two axes at most: a last axis of 1 is slow to broadcast."""
@@ -109,10 +99,8 @@ class StepBuilder(Builder):
         number = self._numbers[quantizer]
         exponent = int(self.state["state.grids.exponent"][number])
         zero_point = int(self.state["state.grids.zero_point"][number])
-        learned = self.stored(MULTIPLIERS).clip(*LEARNED_MULTIPLIERS).to(np.int64).take(number)
-        # The written model keeps the leading bits of a scale, and so does the forward pass.
-        unit = power_of_two(bit_length(learned) - self.structure.scale_bits)
-        scale = FixedScale((learned + unit // 2) // unit * unit, exponent, LEARNED_MULTIPLIERS)
+        multiplier = self.stored(MULTIPLIERS).take(number)
+        scale = FixedScale.learned(multiplier, exponent, self.structure.scale_bits)
         return LearnedQParams(number, scale, zero_point, 2**quantizer.spec.bits - 1)
 
     def read(self, node: gs.Node, index: int = 0) -> Activation:
@@ -135,66 +123,53 @@ class StepBuilder(Builder):
             return self.activations[tensor.name]
         return self.requantized(self.activations[tensor.name], quantizer)
 
-    def requantized(self, source: Activation, quantizer: Quantizer) -> Activation:
-        if (source, quantizer) not in self._requantized:
-            result = self._quantized([source], quantizer, source.shape)
-            self._requantized[source, quantizer] = result
-            if self.wants(source):
-                self._backward[result] = self.in_8_bits(
-                    partial(self.send, source), result, quantizer
-                )
-        return self._requantized[source, quantizer]
+    def requantized(self, x: Activation, quantizer: Quantizer) -> Activation:
+        if (key := (x, quantizer)) not in self._requantized:
+            result = self._requantized[key] = self._quantized([x], quantizer, x.shape)
+            if self.wants(x):
+                self._backward[result] = lambda g: self.send(x, self.passed(g, result, quantizer))
+        return self._requantized[key]
 
     def define(
-        self,
-        tensor: gs.Tensor,
-        result: Activation,
-        sources: Sequence[Activation] | None,
-        backward: Callable[[Gradient], None],
+        self, tensor: gs.Tensor, result: Activation, sources: Sources, backward: Backward
     ) -> None:
-        """`backward` will get the result's gradient. `sources` is None for a layer."""
         self.activations[tensor.name] = result
         if sources is None or any(map(self.wants, sources)):
             self._backward[result] = backward
 
     def define_sum(
-        self,
-        tensor: gs.Tensor,
-        terms: Sequence[Activation],
-        sources: Sequence[Activation] | None,
-        backward: Callable[[Gradient8], None],
+        self, tensor: gs.Tensor, terms: Sequence[Activation], sources: Sources, backward: Backward
     ) -> None:
-        """The tensor is the sum of the terms: quantized, or wide if it has no quantizer."""
+        """The tensor is the terms' sum: quantized, or else wide. `backward` is given 8 bits."""
         if quantizer := self.placement.quantized.get(tensor.name):
             result = self._quantized(terms, quantizer, self.shape(tensor))
         else:
             result = widened(terms, self.shape(tensor), wide_exponent(terms))
-        self.define(tensor, result, sources, self.in_8_bits(backward, result, quantizer))
+        self.define(tensor, result, sources, lambda g: backward(self.passed(g, result, quantizer)))
 
-    def in_8_bits(
-        self,
-        backward: Callable[[Gradient8], None],
-        result: Activation,
-        quantizer: Quantizer | None = None,
-    ) -> Callable[[Gradient], None]:
-        """`backward`, given the result's gradient rounded, and without what a quantizer clipped."""
+    def passed(self, g: Gradient, result: Activation, quantizer: Quantizer | None) -> Gradient:
+        """What passes the quantizer, in 8 bits. The rest goes to the bounds that clipped it."""
+        g = self.rounded(g, result.shape)
+        if quantizer is None:
+            return g
+        qparams, size = self.qparams(quantizer), math.prod(result.shape)
+        at_end = {end: result.integers.equals(end).to(np.uint8) for end in (0, qparams.top)}
+        for end, mask in at_end.items():
+            if quantizer.gate is None and end != qparams.zero_point:
+                picked = run_sums(g.values * mask, 0, size) - run_sums(mask, 0, size) * MIDPOINT
+                total = picked.sum() * (end - qparams.zero_point)
+                self.clip_gradients[qparams.number].append(Gradient.of_scalar(total, g.exponent))
+                self._unawaited.append(total)
+        return g.without(at_end[0] + at_end[qparams.top])
 
-        def round_first(gradient: Gradient) -> None:
-            narrow = self.rounded(gradient, result.shape)
-            backward(self._unclipped(narrow, result, quantizer) if quantizer else narrow)
-
-        return round_first
-
-    def rounded(self, gradient: Gradient, shape: Shape) -> Gradient8:
+    def rounded(self, g: Gradient, shape: Shape) -> Gradient:
         """In 8 bits, and only after the sums that read the gradients so far.
 
         onnxruntime would leave those for last, and hold every layer's activations until then.
         """
         while self._unawaited:
             self._turn += self._unawaited.pop().reshape(-1).take([0]) * 0
-        if isinstance(gradient, Gradient8):
-            return gradient
-        return self.noise.rounded(gradient, shape, self._turn)
+        return g if g.values.dtype == np.uint8 else self.noise.rounded(g, shape, self._turn)
 
     def keep(self, name: str, gradient: Tensor) -> None:
         self.gradients[name] = gradient
@@ -218,19 +193,3 @@ class StepBuilder(Builder):
         qparams = self.qparams(quantizer)
         low, high = -qparams.zero_point, qparams.top - qparams.zero_point
         return qparams.activation(rescaled(terms, qparams.scale, low, high).to(np.uint8), shape)
-
-    def _unclipped(
-        self, gradient: Gradient8, result: Activation, quantizer: Quantizer
-    ) -> Gradient8:
-        """A value at an end of its range gives its gradient to the clip bound, and to no other."""
-        qparams, size = self.qparams(quantizer), math.prod(result.shape)
-        at_end = {end: result.integers.equals(end).to(np.uint8) for end in (0, qparams.top)}
-        for end, mask in at_end.items():
-            if quantizer.gate is None and end != qparams.zero_point:
-                picked = run_sums(gradient.values * mask, 0, size)
-                picked -= run_sums(mask, 0, size) * MIDPOINT
-                total = picked.sum() * (end - qparams.zero_point)
-                part = Gradient32.of_scalar(total, gradient.exponent)
-                self.clip_gradients[qparams.number].append(part)
-                self._unawaited.append(total)
-        return gradient.without(at_end[0] + at_end[qparams.top])

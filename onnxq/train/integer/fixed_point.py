@@ -43,6 +43,13 @@ class FixedScale:
         multiplier, exponent = fixed_point(scale, SCALE_BITS)
         return cls(beside.constant(multiplier), int(exponent), (int(multiplier),) * 2)
 
+    @classmethod
+    def learned(cls, stored: Tensor, exponent: int, bits: int) -> "FixedScale":
+        """The written model keeps the leading `bits` of a scale, and so does the forward pass."""
+        multiplier = stored.clip(*LEARNED_MULTIPLIERS).to(np.int64)
+        unit = power_of_two(bit_length(multiplier) - bits)
+        return cls((multiplier + unit // 2) // unit * unit, exponent, LEARNED_MULTIPLIERS)
+
     @property
     def typical(self) -> float:
         return math.ldexp(math.sqrt(math.prod(self.limits)), self.exponent)
@@ -78,8 +85,9 @@ class Activation:
 
     @classmethod
     def wide(cls, integers: Tensor, exponent: int, shape: Shape) -> "Activation":
-        """From whole multiples of 2^exponent, within ±WIDE_BOUND."""
-        return cls(integers, 0, FixedScale.of(2.0**exponent, integers), WIDE_BOUND, shape)
+        """From whole multiples of 2^exponent."""
+        scale = FixedScale.of(2.0**exponent, integers)
+        return cls(integers.clip(-WIDE_BOUND, WIDE_BOUND), 0, scale, WIDE_BOUND, shape)
 
     @property
     def quantized(self) -> bool:
@@ -94,6 +102,13 @@ class Activation:
 
     def centred(self) -> Tensor:
         return self.integers.to(np.int64) - self.zero_point
+
+    def integer_at(self, real: float) -> Tensor:
+        """The integer that stands for a real number, or the nearest that this can hold."""
+        zero, far = self.zero_point, 16 * self.scale.typical * self.bound
+        low, high = (-zero, 255 - zero) if self.quantized else (-WIDE_BOUND, WIDE_BOUND)
+        near = self.constant(np.clip([real], -far, far), 0, self.integers)
+        return rescaled([near], self.scale, low, high).reshape() + (low + zero)
 
 
 def fixed_point(scales: Array | float, bits: int) -> tuple[Array, Array]:
@@ -122,14 +137,12 @@ def rescaled(terms: Sequence[Activation], scale: FixedScale, low: int, high: int
     fraction = 30 - bits if narrow else min(62 - bits, _FACTOR_BITS - math.frexp(max(ratios))[1])
     unit = 2 ** max(fraction, 0)
 
-    factors = [_factor(term.scale, scale, fraction) for term in terms]
-    offset = scale.multiplier.constant(unit // 2 - low * unit)
-    for term, factor in zip(terms, factors, strict=True):
+    products, offset = [], scale.multiplier.constant(unit // 2 - low * unit)
+    for term in terms:
+        factor = _factor(term.scale, scale, fraction)
+        products.append(term.integers.to(dtype) * factor)
         offset -= factor * term.zero_point if term.zero_point else 0
-    total = terms[0].integers.to(dtype) * factors[0] + offset
-    for term, factor in zip(terms[1:], factors[1:], strict=True):
-        total += term.integers.to(dtype) * factor
-    return (total // unit).clip(0, high - low)
+    return (sum(products[1:], products[0] + offset) // unit).clip(0, high - low)
 
 
 def _factor(source: FixedScale, target: FixedScale, fraction: int) -> Tensor:
@@ -143,7 +156,7 @@ def widened(terms: Sequence[Activation], shape: Shape, exponent: int) -> Activat
     """The terms' sum in int32, with a scale of 2^exponent."""
     scale = FixedScale.of(2.0**exponent, terms[0].integers)
     integers = rescaled(terms, scale, -WIDE_BOUND, WIDE_BOUND) - WIDE_BOUND
-    return Activation.wide(integers.to(np.int32), exponent, shape)
+    return Activation(integers.to(np.int32), 0, scale, WIDE_BOUND, shape)
 
 
 def wide_exponent(terms: Sequence[Activation]) -> int:

@@ -2,9 +2,7 @@
 
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
-from functools import reduce
-from operator import add
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -32,86 +30,68 @@ _MULTIPLIER = 1_583_458_089
 
 
 @dataclass(frozen=True)
-class Gradient32:
-    """values × 2^exponent, with the values in int32 and at most `bound` in magnitude."""
+class Gradient:
+    """(values − zero_point) × 2^exponent: in int32, or in the uint8 that a product reads."""
 
     values: Tensor
     exponent: Tensor
-    bound: int
+    bound: int = MIDPOINT - 1  # of |values − zero_point|
 
     @classmethod
-    def of(cls, values: Tensor, exponent: Tensor, bound: int) -> "Gradient32":
-        """From integers of any width."""
+    def of(cls, values: Tensor, exponent: Tensor, bound: int) -> "Gradient":
+        """From signed integers of any width."""
         shift = max(bound.bit_length() - _ROOM, 0)
         return cls((values // 2**shift).to(np.int32), exponent + shift, bound >> shift)
 
     @classmethod
-    def of_scalar(cls, value: Tensor, exponent: Tensor) -> "Gradient32":
+    def of_scalar(cls, value: Tensor, exponent: Tensor) -> "Gradient":
         """From one integer of unknown size. It keeps its leading bits."""
         shift = (bit_length(abs(value)) - _SCALAR_BITS).clip(0)
         return cls((value // power_of_two(shift)).to(np.int32), exponent + shift, 2**_SCALAR_BITS)
 
-    def wide(self) -> "Gradient32":
-        return self
+    @property
+    def zero_point(self) -> int:
+        return MIDPOINT if self.values.dtype == np.uint8 else 0
 
-    def moved(self, move: Move) -> "Gradient32":
-        return Gradient32(move(self.values, 0), self.exponent, self.bound)
+    def centred(self) -> Tensor:
+        return self.values.to(np.int32) - self.zero_point
 
-    def times(self, scale: FixedScale | float, factors: Term = 1, bound: int = 1) -> "Gradient32":
+    def moved(self, move: Move) -> "Gradient":
+        return replace(self, values=move(self.values, self.zero_point))
+
+    def without(self, mask: Tensor) -> "Gradient":
+        """Zero where the mask is 1. This is many times faster than the Where op."""
+        return self.moved(lambda values, zero_point: values * (1 - mask) + mask * zero_point)
+
+    def times(self, scale: FixedScale | float, factors: Term = 1, bound: int = 1) -> "Gradient":
         """Multiplied by `scale` × `factors`, where `bound` limits the factors."""
         scale = scale if isinstance(scale, FixedScale) else FixedScale.of(scale, self.values)
         bound *= self.bound * scale.limits[1]
-        product = self.values.to(np.int64) * factors * scale.multiplier
-        return Gradient32.of(product, self.exponent + scale.exponent, bound)
+        product = self.centred().to(np.int64) * factors * scale.multiplier
+        return Gradient.of(product, self.exponent + scale.exponent, bound)
+
+    def summed_to(self, shape: Shape, broadcast: Shape) -> "Gradient":
+        """The gradient of an operand whose samples were broadcast from `shape` to `broadcast`."""
+        if shape == broadcast:
+            return self
+        sums = self.centred().sum_to((-1, *shape), (-1, *broadcast))
+        count = math.prod(broadcast) // math.prod(shape)
+        return Gradient.of(sums, self.exponent, self.bound * count)
 
 
-@dataclass(frozen=True)
-class Gradient8:
-    """(values − MIDPOINT) × 2^exponent, with the values in uint8: what a product reads."""
-
-    values: Tensor
-    exponent: Tensor
-
-    def wide(self) -> Gradient32:
-        return Gradient32(self.values.to(np.int32) - MIDPOINT, self.exponent, MIDPOINT - 1)
-
-    def moved(self, move: Move) -> "Gradient8":
-        return Gradient8(move(self.values, MIDPOINT), self.exponent)
-
-    def without(self, mask: Tensor) -> "Gradient8":
-        """Zero where the uint8 mask is 1. This is many times faster than the Where op."""
-        return Gradient8(self.values * (1 - mask) + mask * MIDPOINT, self.exponent)
-
-
-Gradient = Gradient32 | Gradient8
-
-
-def merged(gradients: Sequence[Gradient]) -> Gradient:
+def merged(parts: Sequence[Gradient]) -> Gradient:
     """The sum, with an exponent that leaves room for the largest."""
-    if len(gradients) == 1:
-        return gradients[0]
-    parts = [gradient.wide() for gradient in gradients]
+    if len(parts) == 1:
+        return parts[0]
     room = _ROOM - (len(parts) - 1).bit_length()
     tops = [part.exponent + part.bound.bit_length() for part in parts]
-    exponent = tops[0].op("Max", *tops[1:]) - room
-    total = reduce(add, (_shifted(part, exponent) for part in parts))
-    return Gradient32(total, exponent, 2**_ROOM - 1)
-
-
-def _shifted(gradient: Gradient32, exponent: Tensor) -> Tensor:
-    values = gradient.values * power_of_two(gradient.exponent - exponent)
-    if gradient.bound.bit_length() <= _SPARE_BITS:
-        return values
-    return values // power_of_two((exponent - gradient.exponent).clip(0, _ROOM))
-
-
-def summed_to(gradient: Gradient, shape: Shape, broadcast: Shape) -> Gradient:
-    """The gradient of an operand whose samples were broadcast from `shape` to `broadcast`."""
-    if shape == broadcast:
-        return gradient
-    wide = gradient.wide()
-    bound = wide.bound * math.prod(broadcast) // math.prod(shape)
-    return Gradient32.of(wide.values.sum_to((-1, *shape), (-1, *broadcast)), wide.exponent, bound)
+    exponent, terms = tops[0].op("Max", *tops[1:]) - room, []
+    for part in parts:
+        values = part.centred() * power_of_two(part.exponent - exponent)
+        if part.bound.bit_length() > _SPARE_BITS:
+            values //= power_of_two((exponent - part.exponent).clip(0, _ROOM))
+        terms.append(values)
+    return Gradient(sum(terms[1:], terms[0]), exponent, 2**_ROOM - 1)
 
 
 class RoundingNoise:
@@ -122,7 +102,7 @@ class RoundingNoise:
         self._draws = 0
         self.scalar = _hashed(self._key)  # enough where a rounding error is far below one unit
 
-    def rounded(self, gradient: Gradient32, shape: Shape, batch: Tensor) -> Gradient8:
+    def rounded(self, gradient: Gradient, shape: Shape, batch: Tensor) -> Gradient:
         """`batch` samples of `shape`, at the least exponent that holds them in 8 bits.
 
         Each value becomes floor(value / unit + u) with u uniform in [0, 1): right on average.
@@ -141,7 +121,7 @@ class RoundingNoise:
         rows = self._draw(batch * (size // width)) % unit + unit * MIDPOINT
         noise = rows.to(np.int32).reshape(-1, 1) ^ self._draw(width) % unit
         values = (gradient.values.reshape(-1, channels, size) + noise.reshape(-1, 1, size)) // unit
-        return Gradient8(values.to(np.uint8).reshape(-1, *shape), gradient.exponent + shift)
+        return Gradient(values.to(np.uint8).reshape(-1, *shape), gradient.exponent + shift)
 
     def _draw(self, count: Tensor | int) -> Tensor:
         """`count` fresh numbers, uniform below 2^31 − 1."""

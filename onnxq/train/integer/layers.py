@@ -1,7 +1,6 @@
 """Conv, Gemm and MatMul, forward and backward."""
 
 import math
-from dataclasses import dataclass
 
 import numpy as np
 
@@ -10,6 +9,7 @@ from onnxq.graph.edit import value_readers
 from onnxq.graph.interface import Array
 from onnxq.graph.layers import Layer
 from onnxq.graph.windows import layer_windows, window_attributes
+from onnxq.train.integer import products
 from onnxq.train.integer.builder import StepBuilder, refusal
 from onnxq.train.integer.fixed_point import (
     WIDE_BOUND,
@@ -18,14 +18,8 @@ from onnxq.train.integer.fixed_point import (
     block_point,
     fixed_point,
 )
-from onnxq.train.integer.gradients import MIDPOINT, Gradient, Gradient8, Gradient32
-from onnxq.train.integer.products import (
-    LONGEST_SUM,
-    input_gradient,
-    long_product,
-    run_sums,
-    weight_gradient,
-)
+from onnxq.train.integer.gradients import MIDPOINT, Gradient
+from onnxq.train.integer.products import LONGEST_SUM
 from onnxq.train.integer.state import MULTIPLIERS, WEIGHT_FRACTION, weight_scales
 
 _FRACTION, _LARGEST_FACTOR = 12, 2**26
@@ -34,30 +28,20 @@ _LARGEST_BIAS = 2**29  # with LONGEST_SUM products beside it, a sum stays within
 _FACTOR_BITS = 15
 
 
-@dataclass(frozen=True)
 class LayerState:
     """One layer's part of the state, as its kernels and its update read it."""
 
-    step: StepBuilder
-    key: str
-    layer: Layer
-
-    @property
-    def scales(self) -> Array:
-        return weight_scales(self.step.state, self.key)
-
-    @property
-    def weights(self) -> Tensor:
-        return _quantized(self.step.stored(f"{self.key}.weight"))
-
-    @property
-    def bias_exponent(self) -> int:
-        return int(self.step.state[f"{self.key}.bias_exponent"])
-
-    @property
-    def channel_shape(self) -> tuple[int, int]:
-        """How one value per output channel broadcasts against the weight as a matrix."""
-        return (-1, 1) if self.layer.view_order[1] == 1 else (1, -1)
+    def __init__(self, step: StepBuilder, key: str, layer: Layer) -> None:
+        self.step, self.key, self.layer = step, key, layer
+        self.scales = weight_scales(step.state, key)
+        self.weights = _quantized(step.stored(f"{key}.weight"))
+        self.bias_exponent = int(step.state[f"{key}.bias_exponent"])
+        # How one value per output channel broadcasts against the weight as a matrix.
+        self.channel_shape = (-1, 1) if layer.view_order[1] == 1 else (1, -1)
+        self._input = step.qparams(step.placement.reads[layer.name][0])
+        # The input's scale at the start of training.
+        self._first_multiplier = int(step.state[MULTIPLIERS][self._input.number])
+        self._first_scale = math.ldexp(self._first_multiplier, self._input.scale.exponent)
 
     def bias(self, input_scale: FixedScale) -> Tensor:
         """In the scale of the layer's sums, which moves with that of its input."""
@@ -72,9 +56,9 @@ class LayerState:
         structure, layer = self.step.structure, self.layer
         input_bits = structure.lowered.input_specs[layer.name].bits
         most = -structure.weight_range(layer)[0].min() << input_bits
-        products = min(int(most) * layer.columns, WIDE_BOUND) << (_FACTOR_BITS + 1)
+        sums = min(int(most) * layer.columns, WIDE_BOUND) << (_FACTOR_BITS + 1)
         bias = math.ldexp(np.abs(self.step.state[f"{self.key}.bias"]).max(), self.bias_exponent)
-        return min(products + round(16 * bias / scale.typical), 2**60)
+        return min(sums + round(16 * bias / scale.typical), 2**60)
 
     def per_tensor(self) -> tuple[Tensor, int]:
         """The weights with one exponent for all channels, which the input's gradient sums over."""
@@ -91,7 +75,7 @@ class LayerState:
         After a Relu all inputs share a large mean. Without this, most of each step goes into that
         one direction, and a single weight that rounds the other way shifts a whole channel.
         """
-        now, first, _ = self._input_scale()
+        now, first = self._input.scale.multiplier, self._first_multiplier
         totals = self.step.gradients[f"{self.key}.bias"] * first // now
         sums = self.step.gradients[f"{self.key}.weight"].reshape(len(self.layer.weight), -1)
         return sums - totals.reshape(*self.channel_shape) * self._quantized_means(means)
@@ -100,19 +84,13 @@ class LayerState:
         """What the updated weights add to each channel's mean output, in the scale of its bias."""
         changes = (_quantized(updated).to(np.int32) - self.weights) * self._quantized_means(means)
         sums = changes.sum([self.channel_shape.index(1)], 255 * 255 * self.layer.columns)
-        factors = np.ldexp(self.scales * self._input_scale()[2], _FRACTION - self.bias_exponent)
+        factors = np.ldexp(self.scales * self._first_scale, _FRACTION - self.bias_exponent)
         shift = sums.reshape(-1) * np.rint(factors).clip(0, _LARGEST_FACTOR) // 2**_FRACTION
         return shift.clip(-_LARGEST_SHIFT, _LARGEST_SHIFT)
 
-    def _input_scale(self) -> tuple[Tensor, int, float]:
-        """Its multiplier now, its multiplier at the start, and its value at the start."""
-        qparams = self.step.qparams(self.step.placement.reads[self.layer.name][0])
-        first = int(self.step.state[MULTIPLIERS][qparams.number])
-        return qparams.scale.multiplier, first, math.ldexp(first, qparams.scale.exponent)
-
     def _quantized_means(self, means: Array) -> Array:
         """In the input's scale, and shaped to broadcast against the weight's matrix."""
-        rows = np.rint(means.mT / self._input_scale()[2]).clip(-255, 255)
+        rows = np.rint(means.mT / self._first_scale).clip(-255, 255)
         full = self.layer.from_rows(np.broadcast_to(rows, self.layer.rows().shape))
         matrix, axis = full.reshape(len(full), -1), self.channel_shape.index(-1)
         return matrix if self.layer.groups > 1 else matrix.take([0], axis)
@@ -141,25 +119,23 @@ def convolution(step: StepBuilder, key: str, layer: Layer) -> None:
         group=groups,
         **window_attributes(windows),
     )
+    result = qparams.activation(values, made)
 
-    def backward(g: Gradient8) -> None:
-        totals = run_sums(g.values, MIDPOINT, math.prod(made[1:]))
-        change = weight_gradient(
-            x.integers, x.zero_point, g.values, windows, shape, groups, step.batch
-        )
+    def backward(g: Gradient) -> None:
+        g = step.passed(g, result, quantizer)
+        totals = products.run_sums(g.values, MIDPOINT, math.prod(made[1:]))
+        change = products.weight_gradient(x, g.values, windows, shape, step.batch)
         step.keep(f"{key}.bias", totals.reshape(-1, layer.channels).sum([0]).reshape(-1))
         step.keep(f"{key}.weight", change)
         if step.wants(x):
             kernel, exponent = own.per_tensor()
-            back = input_gradient(g.values, kernel, windows, shape, groups)
-            bound = backward_terms * (MIDPOINT - 1) ** 2
-            gradient: Gradient = Gradient32(back.sums, g.exponent + exponent, bound)
+            sums, apart, order = products.input_gradient(g.values, kernel, windows, shape, groups)
+            back = Gradient(sums, g.exponent + exponent, backward_terms * (MIDPOINT - 1) ** 2)
             if len(value_readers(layer.input)) == 1:  # nothing is added, and bytes move faster
-                gradient = step.rounded(gradient, back.shape)
-            step.send(x, gradient.moved(back.side_by_side))
+                back = step.rounded(back, apart)
+            step.send(x, back.moved(order))
 
-    result = qparams.activation(values, made)
-    step.define(layer.output, result, None, step.in_8_bits(backward, result, quantizer))
+    step.define(layer.output, result, None, backward)
 
 
 def dense(step: StepBuilder, key: str, layer: Layer) -> None:
@@ -171,7 +147,7 @@ def dense(step: StepBuilder, key: str, layer: Layer) -> None:
 
     def times(left: Tensor, zero_point: int, weight: Tensor, length: int, width: int) -> Tensor:
         size = left.constant([length])
-        return long_product(left, weight, (zero_point, MIDPOINT), (1, rows, width), size)
+        return products.long_product(left, weight, (zero_point, MIDPOINT), (1, rows, width), size)
 
     matrix = own.weights.transpose(*as_rows[::-1])
     sums = times(x.integers, x.zero_point, matrix, inputs, outputs) + own.bias(x.scale)
@@ -180,16 +156,16 @@ def dense(step: StepBuilder, key: str, layer: Layer) -> None:
     bound = own.largest_output(scale)
     scaled = (sums * factors).clip(-bound, bound).reshape(-1, *made)
 
-    def backward(g: Gradient8) -> None:
-        totals = g.wide().values.reshape(-1, outputs).sum([0])
+    def backward(g: Gradient) -> None:
+        totals = g.centred().reshape(-1, outputs).sum([0])
         flipped, zeros = g.values.reshape(-1, outputs).transpose(1, 0), (MIDPOINT, x.zero_point)
-        change = long_product(flipped, x.integers, zeros, (1, outputs, inputs), rows)
+        change = products.long_product(flipped, x.integers, zeros, (1, outputs, inputs), rows)
         step.keep(f"{key}.bias", totals.reshape(-1))
         step.keep(f"{key}.weight", change.reshape(outputs, inputs).transpose(*as_rows))
         if step.wants(x):
             kernel, shift = own.per_tensor()
             back = times(g.values, MIDPOINT, kernel.transpose(*as_rows), outputs, inputs)
             most = outputs * (MIDPOINT - 1) ** 2
-            step.send(x, Gradient32.of(back.reshape(-1, *x.shape), g.exponent + shift, most))
+            step.send(x, Gradient.of(back.reshape(-1, *x.shape), g.exponent + shift, most))
 
     step.define_sum(layer.output, [Activation(scaled, 0, scale, bound, made)], None, backward)

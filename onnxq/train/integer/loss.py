@@ -8,11 +8,10 @@ import onnx_graphsurgeon as gs
 from onnxq.autodiff.tensor import Shape, Tensor
 from onnxq.errors import InputError
 from onnxq.graph.edit import producer
-from onnxq.graph.interface import InputSpec
 from onnxq.graph.ops import op_of
 from onnxq.train.integer.builder import StepBuilder, refusal
 from onnxq.train.integer.fixed_point import Activation, in_units, power_of_two, widened
-from onnxq.train.integer.gradients import Gradient32
+from onnxq.train.integer.gradients import Gradient
 from onnxq.train.integer.ops import write_forward
 from onnxq.train.objective import Objective
 
@@ -28,33 +27,31 @@ _EXP = np.rint(2**_ONE_BITS * np.exp(-np.arange(15 << _LOGIT_BITS) / 2**_LOGIT_B
 _LOG = np.rint(2**_ONE_BITS * np.log1p(np.arange(2**_LOG_BITS + 1) / 2**_LOG_BITS))
 
 
-def write_loss(step: StepBuilder, objective: Objective) -> tuple[Tensor, list[InputSpec]]:
-    """Run the model forward, and send the loss's gradient to its outputs.
-
-    Returns the mean loss as float32, and the input that holds each output's targets.
-    """
+def write_loss(step: StepBuilder, objective: Objective) -> Tensor:
+    """Run the model forward, and send the loss's gradient to its outputs. Returns the mean loss."""
     tensors = step.structure.lowered.graph.tensors()
     outputs = [tensors[name] for name in objective.outputs]
     if strange := [t.name for t in outputs if t.name not in step.shapes]:
         raise InputError(f"Integer training needs float32 outputs, and {strange[0]!r} is not one.")
     ends = [_logits(step, outputs[0], objective) if objective.classes else outputs[0], *outputs[1:]]
     write_forward(step, ends)
-    terms, targets = [], []
+    terms = []
     for number, (output, end) in enumerate(zip(outputs, ends, strict=True)):
         if end.name not in step.activations:
             raise InputError(
                 f"No layer leads to the output {output.name!r}, so it cannot be learned."
             )
         shape, name = step.shape(output), f"labels.{number}" if number else "labels"
-        target = Tensor(step, name, np.dtype(np.int64 if objective.labelled else np.float32))
+        if objective.labelled:
+            target = step.input(name, np.int64, _label_shape(shape, objective))
+        else:
+            target = step.input(name, np.float32, shape)
         value = step.activations[end.name]
         if objective.classes and not number:
             terms.append(_divergence(step, value, shape, target, objective))
         if output.name in objective.powers:
             terms.append(_squared_error(step, value, target, objective.powers[output.name]))
-        declared = _label_shape(shape, objective) if objective.labelled else shape
-        targets.append(InputSpec(name, target.dtype, ("batch", *declared)))
-    return sum(terms[1:], terms[0]) / step.batch.reshape(), targets
+    return sum(terms[1:], terms[0]) / step.batch.reshape()
 
 
 def _logits(step: StepBuilder, output: gs.Tensor, objective: Objective) -> gs.Tensor:
@@ -98,7 +95,7 @@ def _divergence(
         surprise -= own
     places = rows[0] * rows[2]
     errors = (got - wanted).to(np.int32).reshape(-1, *scores.shape)
-    step.send(scores, Gradient32(errors, errors.constant(-_ONE_BITS), one).times(1 / places))
+    step.send(scores, Gradient(errors, errors.constant(-_ONE_BITS), one).times(1 / places))
     row_losses = (wanted * surprise.clip(-(2**30), 2**30)).sum([2]) // one
     return row_losses.sum().to(np.float32) * (1 / one / places)
 
@@ -133,7 +130,7 @@ def _squared_error(step: StepBuilder, output: Activation, target: Tensor, power:
     exponent, size = round(math.log2(power) / 2) - _ERROR_BITS, math.prod(output.shape)
     got = widened([output], output.shape, exponent).integers
     errors = (got - in_units(target, exponent)).clip(-_LARGEST_ERROR, _LARGEST_ERROR)
-    gradient = Gradient32(errors, errors.constant(exponent), _LARGEST_ERROR)
+    gradient = Gradient(errors, errors.constant(exponent), _LARGEST_ERROR)
     step.send(output, gradient.times(2 / power / size))
     means = (errors * errors).reshape(-1, size).sum([1]) // size
     return means.sum().to(np.float32) * (4.0**exponent / power)

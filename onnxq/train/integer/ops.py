@@ -25,15 +25,8 @@ from onnxq.graph.windows import (
 )
 from onnxq.prepare.regions import Region, is_scalar_function, tabulate
 from onnxq.train.integer.builder import StepBuilder, refusal
-from onnxq.train.integer.fixed_point import (
-    WIDE_BOUND,
-    Activation,
-    block_point,
-    rescaled,
-    wide_exponent,
-    widened,
-)
-from onnxq.train.integer.gradients import MIDPOINT, Gradient, Gradient8, Gradient32, Move, summed_to
+from onnxq.train.integer.fixed_point import Activation, block_point, wide_exponent, widened
+from onnxq.train.integer.gradients import MIDPOINT, Gradient, Move
 from onnxq.train.integer.layers import convolution, dense
 from onnxq.train.integer.products import LONGEST_SUM, input_gradient
 
@@ -87,9 +80,9 @@ def _prepare_input(step: StepBuilder, node: gs.Node) -> None:
 def _add(step: StepBuilder, node: gs.Node) -> None:
     terms, made = _operands(step, node)
 
-    def backward(g: Gradient8) -> None:
+    def backward(g: Gradient) -> None:
         for term in filter(step.wants, terms):
-            step.send(term, summed_to(g, term.shape, made))
+            step.send(term, g.summed_to(term.shape, made))
 
     step.define_sum(node.outputs[0], terms, terms, backward)
 
@@ -101,11 +94,11 @@ def _multiply(step: StepBuilder, node: gs.Node) -> None:
         product, bound = product.clip(-_LARGEST_PRODUCT, _LARGEST_PRODUCT), _LARGEST_PRODUCT
     term = Activation(product, 0, a.scale.times(b.scale), bound, made)
 
-    def backward(g: Gradient8) -> None:
+    def backward(g: Gradient) -> None:
         for own, other in ((a, b), (b, a)):
             if step.wants(own):
-                gradient = g.wide().times(other.scale, other.centred(), other.bound)
-                step.send(own, summed_to(gradient, own.shape, made))
+                gradient = g.times(other.scale, other.centred(), other.bound)
+                step.send(own, gradient.summed_to(own.shape, made))
 
     step.define_sum(node.outputs[0], [term], [a, b], backward)
 
@@ -126,22 +119,14 @@ def _clamp(step: StepBuilder, node: gs.Node) -> None:
     if rectified and bounds[1] == math.inf:
         step.activations[node.outputs[0].name] = x
         return
-    low, high = (_integer_at(x, bound) for bound in bounds)
-    result = replace(x, integers=x.integers.clip(low, high))
+    low, high = map(x.integer_at, bounds)
 
-    def backward(g: Gradient8) -> None:
+    def backward(g: Gradient) -> None:
         above = (x.integers > high).to(np.uint8)
-        step.send(x, g.without(above if rectified else above + (x.integers <= low)))
+        clipped = above if rectified else above + (x.integers <= low)
+        step.send(x, step.rounded(g, x.shape).without(clipped))
 
-    step.define(node.outputs[0], result, [x], step.in_8_bits(backward, result))
-
-
-def _integer_at(x: Activation, real: float) -> Tensor:
-    """The integer that stands for a real number, or the nearest that x can hold."""
-    low, high = (-x.zero_point, 255 - x.zero_point) if x.quantized else (-WIDE_BOUND, WIDE_BOUND)
-    far = 16 * x.scale.typical * x.bound
-    near = Activation.constant(np.clip([real], -far, far), 0, x.integers)
-    return rescaled([near], x.scale, low, high).reshape() + (low + x.zero_point)
+    step.define(node.outputs[0], replace(x, integers=x.integers.clip(low, high)), [x], backward)
 
 
 def _function(step: StepBuilder, node: gs.Node) -> None:
@@ -161,11 +146,11 @@ def _function(step: StepBuilder, node: gs.Node) -> None:
     if source.quantized:
         y, derivative = (table.take(source.integers.to(np.int32)) for table in (y, derivative))
 
-    def backward(g: Gradient8) -> None:
+    def backward(g: Gradient) -> None:
         unit, bound = 2.0**-_DERIVATIVE_BITS, _STEEPEST << _DERIVATIVE_BITS
-        step.send(source, g.wide().times(unit, derivative, bound))
+        step.send(source, g.times(unit, derivative, bound))
 
-    term = Activation.wide(y.clip(-WIDE_BOUND, WIDE_BOUND), -_VALUE_BITS, made)
+    term = Activation.wide(y, -_VALUE_BITS, made)
     step.define_sum(node.outputs[0], [term], [source], backward)
 
 
@@ -192,19 +177,16 @@ def _average_pool(step: StepBuilder, node: gs.Node) -> None:
     channels, taps = made[0], math.prod(w.taps for w in windows)
     if not x.quantized or taps > LONGEST_SUM:
         raise refusal(node, "its input is not quantized, or its window is too large")
-    ones, zero = (
-        np.ones((channels, 1, *(w.taps for w in windows)), np.uint8),
-        np.uint8(x.zero_point),
-    )
-    form = window_attributes(windows)
+    form, zero = window_attributes(windows), np.uint8(x.zero_point)
+    ones = np.ones((channels, 1, *form["kernel_shape"]), np.uint8)
     sums = x.integers.op("ConvInteger", ones, zero, dtype=np.int32, group=channels, **form)
     shares, exponent = block_point(1 / pool_divisors(node.attrs, windows), _SHARE_BITS)
 
-    def backward(g: Gradient8) -> None:
-        g = step.rounded(g.wide().times(2.0**exponent, shares, 2**_SHARE_BITS), made)
+    def backward(g: Gradient) -> None:
+        g = step.rounded(g.times(2.0**exponent, shares, 2**_SHARE_BITS), made)
         kernel = g.values.like(ones + MIDPOINT)
-        back = input_gradient(g.values, kernel, windows, ones.shape, channels)
-        step.send(x, Gradient32(back.side_by_side(back.sums), g.exponent, taps * MIDPOINT))
+        back, _, in_order = input_gradient(g.values, kernel, windows, ones.shape, channels)
+        step.send(x, Gradient(back, g.exponent, taps * MIDPOINT).moved(in_order))
 
     scale, bound = x.scale.times(2.0**exponent), 255 * taps << _SHARE_BITS
     term = Activation(sums.to(np.int64) * shares, 0, scale, bound, made)
@@ -215,8 +197,8 @@ def _global_average(step: StepBuilder, node: gs.Node, x: Activation) -> None:
     area, made = math.prod(x.shape[1:]), step.shape(node.outputs[0])
     sums = x.integers.sum(range(2, len(made) + 1), x.bound * area) - x.zero_point * area
 
-    def backward(g: Gradient8) -> None:
-        step.send(x, g.wide().times(1 / area).moved(lambda shares, _: shares.expand(1, *x.shape)))
+    def backward(g: Gradient) -> None:
+        step.send(x, g.times(1 / area).moved(lambda shares, _: shares.expand(1, *x.shape)))
 
     term = Activation(sums, 0, x.scale.times(1 / area), x.bound * area, made)
     step.define_sum(node.outputs[0], [term], [x], backward)
@@ -231,16 +213,14 @@ def _max_pool(step: StepBuilder, node: gs.Node) -> None:
     step.node("MaxPool", [x.integers.name], [largest, places], **window_attributes(windows))
     result = replace(x, integers=replace(x.integers, name=largest), shape=made)
 
-    def backward(g: Gradient8) -> None:
-        chosen = Tensor(step, places, np.int64).reshape(-1)
-        size, values = step.batch * math.prod(x.shape), g.wide().values.reshape(-1)
-        sums = (
-            values.like(0).op("Expand", size).op("ScatterElements", chosen, values, reduction="add")
-        )
+    def backward(g: Gradient) -> None:
+        g, chosen = step.rounded(g, made), Tensor(step, places, np.int64).reshape(-1)
+        zeros = chosen.constant(0, np.int32).op("Expand", step.batch * math.prod(x.shape))
+        sums = zeros.op("ScatterElements", chosen, g.centred().reshape(-1), reduction="add")
         bound = MIDPOINT * math.prod(-(-w.extent // w.stride) for w in windows)
-        step.send(x, Gradient32(sums.reshape(-1, *x.shape), g.exponent, bound))
+        step.send(x, Gradient(sums.reshape(-1, *x.shape), g.exponent, bound))
 
-    step.define(node.outputs[0], result, [x], step.in_8_bits(backward, result))
+    step.define(node.outputs[0], result, [x], backward)
 
 
 def _reshape(step: StepBuilder, node: gs.Node) -> None:

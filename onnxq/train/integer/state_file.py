@@ -20,11 +20,11 @@ from onnxq.spec.model import Encodings, QuantizedModel
 from onnxq.spec.plan import LayerPlan, Plan
 from onnxq.train.checkpoint import State
 from onnxq.train.integer.state import Structure, blank_state
-from onnxq.train.integer.step import STEP_NAME
 from onnxq.train.stored import load_model, plain_model
 
 VERSION = 2
 STEP_FILE, STATE_FILE = "step.onnx", "state.npz"
+STEP_NAME = "training step"  # of its graph
 # The arrays that describe a state, and that a step only hands on.
 HEADER = ("state.version", "state.recipe", "state.model", "state.checksum")
 

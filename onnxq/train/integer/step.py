@@ -1,7 +1,9 @@
-"""One training step as a standard ONNX model."""
+"""One training step as a standard ONNX model, and the trainer that runs it as a device does."""
 
-from collections.abc import Mapping
-from dataclasses import dataclass
+import math
+from collections.abc import Iterable, Mapping
+from dataclasses import replace
+from typing import Any
 
 import numpy as np
 
@@ -9,12 +11,19 @@ from onnxq.autodiff.tensor import Tensor, concat
 from onnxq.calibrate.samples import float_shapes
 from onnxq.errors import InputError
 from onnxq.graph.builder import tensor_info
-from onnxq.graph.interface import Array, Feed, InputSpec
+from onnxq.graph.interface import Array, Feed, input_specs
+from onnxq.graph.layers import StoredOperand, find_layers
 from onnxq.graph.program import Program
+from onnxq.job import Job
+from onnxq.options.commands import TrainingOptions
+from onnxq.runtime.session import Session
+from onnxq.spec.model import QuantizedModel
+from onnxq.spec.plan import Choices, PerWeight
 from onnxq.train.checkpoint import State
-from onnxq.train.integer.builder import StepBuilder
+from onnxq.train.integer.builder import StepBuilder, refusal
 from onnxq.train.integer.fixed_point import (
     SCALE_BITS,
+    TUNING,
     absolute_maximum,
     bit_length,
     largest_divisor,
@@ -30,10 +39,14 @@ from onnxq.train.integer.state import (
     RATES,
     WEIGHT_FRACTION,
     Structure,
+    model_of_state,
+    model_state,
 )
-from onnxq.train.objective import Objective
+from onnxq.train.integer.state_file import STEP_NAME, Recipe
+from onnxq.train.loop import TrainingRun
+from onnxq.train.objective import TrainingBatch
+from onnxq.train.qat import StartingPoint, measure_lr, starting_point
 
-STEP_NAME = "training step"
 LARGEST_BATCH = 4096  # up to which no sum can overflow
 
 _MEAN = 2**8  # the mean magnitude of a normalized gradient
@@ -48,11 +61,88 @@ _BIAS_SIZE = 2 ** (BIAS_BITS - 1)
 _MULTIPLIER_SIZE = 2 ** (SCALE_BITS - 3)
 
 
-@dataclass(frozen=True)
-class StepModel:
-    program: Program
-    inputs: list[InputSpec]  # the model's own
-    targets: list[InputSpec]
+def check_layers(job: Job, choices: Choices) -> None:
+    """Refuse the layers that cannot be trained in integers."""
+    for name, layer in find_layers(job.graph).items():
+        if isinstance(layer, StoredOperand):  # a stored constant, which does not train
+            continue
+        entry = choices.plan[name]
+        if not entry.integer:
+            raise refusal(layer.node, choices.reasons.get(name, "the plan leaves it in float"))
+        if layer.op == "ConvTranspose":
+            raise refusal(layer.node)
+        if layer.batched:
+            raise refusal(layer.node, "its weight is a stack of matrices")
+        if isinstance(entry.weight_bits, PerWeight):
+            raise refusal(layer.node, "the plan mixes two widths within its channels")
+
+
+def integer_start(
+    run: TrainingRun, fitted: QuantizedModel, recipe: Recipe | None = None
+) -> StartingPoint:
+    """With the first state, of which the step holds some numbers as constants."""
+    start = starting_point(run, fitted)
+    lr = run.options.lr or TUNING.rate_factor * measure_lr(run, start)
+    structure = Structure(fitted.lowered, fitted.placement, run.job.scheme)
+    state = run_state(run.options, lr) | model_state(structure, start.model.encodings)
+    return replace(start, state=recipe.with_header(state, structure) if recipe else state)
+
+
+def run_state(options: TrainingOptions, lr: float) -> State:
+    """The part of the state that steers a run. A rate above zero never rounds to zero."""
+    given = zip(RATES, (lr, options.momentum, options.weight_decay), strict=True)
+    state = {
+        f"state.{name}": np.array(math.ceil(rate * 2**RATE_FRACTION), np.int32)
+        for name, rate in given
+    }
+    return state | {
+        "state.seed": np.array(options.seed % 2**63, np.int64),
+        "state.step": np.array(0, np.int64),
+    }
+
+
+class IntegerTrainer:
+    def __init__(self, run: TrainingRun, origin: StartingPoint) -> None:
+        self._structure = Structure(origin.model.lowered, origin.model.placement, run.job.scheme)
+        self._start, self._example = origin.state, run.job.example
+        self._outputs = run.objective.outputs
+        self.lr = int(origin.state["state.learning_rate"]) / 2**RATE_FRACTION
+        means = {name: stats.input_mean for name, stats in origin.stats.items()}
+        self.program = build_step(run, self._structure, self._start, means)
+        self._session = Session(self.program, arena=True)
+        self._inputs = input_specs(self.program.proto)  # the model's, the targets, and the state
+
+    def start(self) -> State:
+        return self._start
+
+    def step(
+        self, state: State, batches: Iterable[TrainingBatch], lr_factor: float
+    ) -> tuple[State, float]:
+        rate = state["state.learning_rate"]
+        scheduled = {"state.learning_rate": np.array(round(int(rate) * lr_factor), np.int32)}
+        results = self._session.run(self._feed(list(batches)) | state | scheduled)
+        following = {name: results[next_name(name)] for name in state}
+        return following | {"state.learning_rate": rate}, float(results["loss"])
+
+    def model_of(self, state: State) -> QuantizedModel:
+        return model_of_state(self._structure, state)
+
+    def _feed(self, batches: list[TrainingBatch]) -> Feed:
+        """One batch, without the rows that filled a fixed batch size."""
+        feed = {}
+        for name in (tensor.name for tensor in self._structure.lowered.graph.inputs):
+            parts, shape = [x.feed[name][: x.count] for x in batches], self._example[name].shape[1:]
+            if other := next((p.shape[1:] for p in parts if p.shape[1:] != shape), None):
+                raise InputError(
+                    f"Integer training needs samples of one shape, and {name!r} has both "
+                    f"{shape} and {other}. Resize them, or use finetune without --integer."
+                )
+            feed[name] = np.concatenate(parts)
+        for output, spec in zip(self._outputs, self._inputs[len(feed) :], strict=False):
+            parts = [np.asarray(x.expected.get(output, x.labels), spec.dtype) for x in batches]
+            sizes = [size if isinstance(size, int) else -1 for size in spec.shape or ()]
+            feed[spec.name] = np.concatenate(parts).reshape(sizes)
+        return feed
 
 
 def next_name(name: str) -> str:
@@ -60,43 +150,37 @@ def next_name(name: str) -> str:
 
 
 def build_step(
-    structure: Structure,
-    state: State,
-    example: Feed,
-    objective: Objective,
-    means: Mapping[str, Array],
-) -> StepModel:
-    """For samples of the example's shape, in batches of any size."""
-    graph = structure.lowered.graph
-    inputs = [_sampled_input(tensor.name, example) for tensor in graph.inputs]
+    run: TrainingRun, structure: Structure, state: State, means: Mapping[str, Array]
+) -> Program:
+    """For samples of the shape of the job's example, in batches of any size."""
+    graph, example = structure.lowered.graph, run.job.example
+    inputs = {t.name: _checked_input(t.name, example.get(t.name)) for t in graph.inputs}
     step = StepBuilder(structure, state, inputs, float_shapes(graph, example))
-    loss, targets = write_loss(step, objective)
+    loss = write_loss(step, run.objective)
     step.write_backward()
     following = _updated(step, means)
-    declared = [tensor_info(spec.name, spec.dtype, spec.shape) for spec in inputs + targets]
     outputs = [tensor_info(step.op("Identity", loss.name, out="loss"), np.float32, [])]
     for name, values in state.items():
         made = following[name].name if name in following else name
         step.op("Reshape", made, np.array(values.shape, np.int64), out=next_name(name))
-        declared.append(tensor_info(name, values.dtype, values.shape))
+        step.inputs.append(tensor_info(name, values.dtype, values.shape))
         outputs.append(tensor_info(next_name(name), values.dtype, values.shape))
-    program = step.finish(declared, outputs)
+    program = step.finish(step.inputs, outputs)
     program.proto.graph.name, program.proto.producer_name = STEP_NAME, "onnxq"
-    return StepModel(program, inputs, targets)
+    return program
 
 
-def _sampled_input(name: str, example: Feed) -> InputSpec:
+def _checked_input(name: str, value: Any) -> Array:
     if name in ("labels", "loss") or name.startswith(("labels.", "state.", "next.")):
         raise InputError(
             f"The training step needs the name of the input {name!r}. Rename that input."
         )
-    value = example.get(name)
     if not isinstance(value, np.ndarray) or not value.ndim:
         raise InputError(
             f"The input {name!r} has no first axis of samples, which integer training needs. "
             "Use finetune without --integer."
         )
-    return InputSpec(name, value.dtype, ("batch", *value.shape[1:]))
+    return value
 
 
 def _updated(step: StepBuilder, means: Mapping[str, Array]) -> dict[str, Tensor]:
@@ -105,7 +189,8 @@ def _updated(step: StepBuilder, means: Mapping[str, Array]) -> dict[str, Tensor]
 
     def learn(name: str, direction: Tensor, size: int, shift: Tensor | int = 0) -> Tensor:
         moved, following[f"{name}_velocity"] = _descend(step, name, direction, size)
-        following[name] = (moved - shift).clip(*(_as_stored(limit) for limit in limits[name]))
+        bounds = (b if isinstance(b, int) else b.reshape(len(b), -1) for b in limits[name])
+        following[name] = (moved - shift).clip(*bounds)
         return following[name]
 
     learn(MULTIPLIERS, _clip_directions(step), _MULTIPLIER_SIZE)
@@ -119,10 +204,6 @@ def _updated(step: StepBuilder, means: Mapping[str, Array]) -> dict[str, Tensor]
             shift = own.output_shift(mean, learn(weight, direction, size))
             learn(bias, normalized(step.gradients[bias], layer.channels), _BIAS_SIZE, shift)
     return following
-
-
-def _as_stored(limit: Array | int) -> Array | int:
-    return limit if isinstance(limit, int) else limit.reshape(len(limit), -1)
 
 
 def normalized(gradient: Tensor, count: int) -> Tensor:
@@ -140,7 +221,7 @@ def _clip_directions(step: StepBuilder) -> Tensor:
     """Each bound is a tensor of one value, so its normalized gradient is its sign."""
     zero, count = step.batch.constant(0, np.int32), len(step.placement.quantizers)
     found = [step.clip_gradients.get(number) for number in range(count)]
-    sums = [(merged(parts).wide().values if parts else zero).reshape(1) for parts in found]
+    sums = [(merged(parts).values if parts else zero).reshape(1) for parts in found]
     return concat(sums, 0).clip(-1, 1) * _MEAN
 
 

@@ -11,7 +11,7 @@ from onnxq.graph.builder import Builder, tensor_info
 from onnxq.options.commands import FinetuneOptions
 from onnxq.pipeline import build
 from onnxq.train.checkpoint import Checkpoint
-from onnxq.train.integer.trainer import IntegerTrainer, check_layers, integer_start
+from onnxq.train.integer.step import IntegerTrainer, check_layers, integer_start
 from onnxq.train.loop import start_run
 from tests.support import normal, run, text_model
 from tests.written import job_of

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from scipy.special import log_softmax
 
 from onnxq.train.integer.fixed_point import LEARNED_MULTIPLIERS, Activation, FixedScale, rescaled
-from onnxq.train.integer.gradients import Gradient32, RoundingNoise, merged
+from onnxq.train.integer.gradients import Gradient, RoundingNoise, merged
 from onnxq.train.integer.loss import logarithm, softmax
 from onnxq.train.integer.step import normalized
 from tests.train.integer.harness import computed
@@ -19,7 +19,7 @@ quick = settings(max_examples=30, deadline=None, derandomize=True)
 
 def to_8_bits(values, seed=0, counter=0):
     def function(values, batch, seed, counter):
-        gradient = Gradient32(values, values.constant(0), 2**29)
+        gradient = Gradient(values, values.constant(0), 2**29)
         result = RoundingNoise(seed, counter).rounded(gradient, (size,), batch)
         return result.values, result.exponent
 
@@ -68,7 +68,7 @@ def test_the_largest_gradient_fills_8_bits_and_never_wraps(peak):
 def test_gradients_with_any_exponents_add_up(forms):
     def function(signs):
         parts = [
-            Gradient32(signs * (2**bits - 1), signs.constant(e), 2**bits - 1) for bits, e in forms
+            Gradient(signs * (2**bits - 1), signs.constant(e), 2**bits - 1) for bits, e in forms
         ]
         total = merged(parts)
         return total.values, total.exponent

@@ -6,6 +6,7 @@ from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 
 from onnxq.graph.windows import Window
+from onnxq.train.integer.fixed_point import Activation
 from onnxq.train.integer.products import LONGEST_SUM, input_gradient, long_product, weight_gradient
 from tests.train.integer.harness import computed
 
@@ -45,11 +46,9 @@ def test_both_gradients_of_a_convolution_are_exact(geometry, batch, groups, inpu
     g = rng.integers(1, 256, (batch, groups * outputs, *(w.count for w in geometry)))
 
     def both(source, weight, gradient, count):
-        phases = input_gradient(gradient, weight, geometry, w.shape, groups)
-        return (
-            phases.side_by_side(phases.sums),
-            weight_gradient(source, zero, gradient, geometry, w.shape, groups, count),
-        )
+        sums, _, in_order = input_gradient(gradient, weight, geometry, w.shape, groups)
+        source = Activation(source, zero, None, 255, x.shape[1:])
+        return in_order(sums, 0), weight_gradient(source, gradient, geometry, w.shape, count)
 
     got = computed(both, *(a.astype(np.uint8) for a in (x, w, g)), [batch])
     for mine, true in zip(

@@ -132,7 +132,7 @@ def written_loss(run, state):
 def test_a_step_sees_the_written_models_loss_and_goes_the_float_gradients_way(name, monkeypatch):
     monkeypatch.setattr("onnxq.train.qat.measure_stats", lambda *_: {})  # no centring
     run = Run.of(MODELS[name], samples_for(MODELS[name]))
-    onnx.checker.check_model(run.trainer.model.program.embedded(), full_check=True)
+    onnx.checker.check_model(run.trainer.program.embedded(), full_check=True)
     state, loss = run.step()
     assert loss == pytest.approx(written_loss(run, run.trainer.start()), rel=0.005)
     for key, true in float_gradients(run).items():
@@ -263,7 +263,7 @@ def test_the_first_state_is_the_fitted_model():
 
 
 def test_only_the_edges_of_the_step_are_float():
-    model = Run.of(RESIDUAL, samples_for(RESIDUAL)).trainer.model.program.embedded()
+    model = Run.of(RESIDUAL, samples_for(RESIDUAL)).trainer.program.embedded()
     graph = onnx.shape_inference.infer_shapes(model).graph
     types = {v.name: v.type.tensor_type for v in [*graph.value_info, *graph.input, *graph.output]}
     floats = [n for n in graph.node if types[n.output[0]].elem_type == onnx.TensorProto.FLOAT]
@@ -283,7 +283,7 @@ def test_only_the_edges_of_the_step_are_float():
 def test_a_label_outside_the_classes_stops_the_step():
     trainer = Run.of(RESIDUAL, samples_for(RESIDUAL)).trainer
     feed = trainer.start() | {"x": np.ones((1, 4, 6, 6), np.float32)}
-    assert run(trainer.model.program.embedded(), feed | {"labels": ints(2)})[0] > 0
+    assert run(trainer.program.embedded(), feed | {"labels": ints(2)})[0] > 0
     for label in (-1, 3):
         with pytest.raises(Exception, match="out of data bounds"):
-            run(trainer.model.program.embedded(), feed | {"labels": ints(label)})
+            run(trainer.program.embedded(), feed | {"labels": ints(label)})
