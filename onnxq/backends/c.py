@@ -3,16 +3,17 @@
 import json
 import math
 import re
+from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import onnx_graphsurgeon as gs
 
-from onnxq.backends.integer.network import Network, NetworkOutput, Operation
+from onnxq.backends.integer.extract import Network
+from onnxq.backends.integer.network import Operation
 from onnxq.backends.integer.reference import evaluate
 from onnxq.backends.onnx.records import ShortBiases
 from onnxq.errors import InputError
@@ -22,7 +23,9 @@ from onnxq.graph.interface import Array, Feed
 from onnxq.progress import track
 from onnxq.runtime.session import Session
 
-Tensors = Mapping[Operation, Array]
+# For each operation: its output for each sample, and the most that it differs from onnxruntime's
+# when both are given the same inputs. That is in quantized values, and only where the model has it.
+Vectors = tuple[dict[Operation, list[Array]], dict[Operation, int]]
 
 FORMAT, VERSION = "onnxq-export", 1
 MANIFEST = "manifest.json"
@@ -50,20 +53,13 @@ static inline int64_t {prefix}_rounding_shift(int64_t value, int32_t shift) {{
 """
 
 
-@dataclass(frozen=True)
-class Vectors:
-    expected: Tensors  # of every operation but the constants, with a first axis for the samples
-    # In quantized values, given onnxruntime's own inputs. Only for those that the model has too.
-    differences: Mapping[Operation, int]
-
-
 def make_vectors(network: Network, graph: gs.Graph, feeds: Sequence[Feed]) -> Vectors:
     named = [operation for operation in network.operations if operation.tensor]
     fed = {tensor.name for tensor in graph.inputs}
     returned = [operation.tensor for operation in named if operation.tensor not in fed]
     returned += [tensor.name for tensor in graph.outputs]
     session = Session(as_program(graph, list(dict.fromkeys(returned))))
-    runs, differences = [], dict[Operation, int]()
+    expected, differences = defaultdict(list), dict[Operation, int]()
     for feed in track(feeds, "Running the integer reference"):
         tensors = feed | session.run(feed)
         theirs = {operation: tensors[operation.tensor] for operation in named}
@@ -72,47 +68,97 @@ def make_vectors(network: Network, graph: gs.Graph, feeds: Sequence[Feed]) -> Ve
                 "The samples differ in shape, and an export has fixed shapes. "
                 "Give samples of one shape."
             )
-        ours, gaps = _run_beside(network, theirs)
-        runs.append(ours)
-        differences = {o: max(gap, differences.get(o, 0)) for o, gap in gaps.items()}
-    varying = (operation for operation in network.operations if operation.op != "Constant")
-    return Vectors({o: np.stack([run[o] for run in runs]) for o in varying}, differences)
+        for operation, alone, restarted in _run_beside(network, theirs):
+            if operation.op != "Constant":
+                expected[operation].append(alone)
+            if operation in theirs and operation.op != "Input":
+                gap = np.abs(restarted.astype(np.int32) - theirs[operation])
+                differences[operation] = int(gap.max(initial=differences.get(operation, 0)))
+    return expected, differences
 
 
-def _run_beside(network: Network, theirs: Tensors) -> tuple[Tensors, dict[Operation, int]]:
-    """The reference's own run, and its gap to onnxruntime where it restarts from those values."""
-    ours, restarted, gaps = dict[Operation, Array](), dict[Operation, Array](), {}
-    for operation in network.operations:
-        if operation.op == "Input":
-            ours[operation] = restarted[operation] = theirs[operation]
-            continue
-        ours[operation] = values = evaluate(operation, [ours[given] for given in operation.inputs])
-        if not all(np.array_equal(ours[given], restarted[given]) for given in operation.inputs):
-            values = evaluate(operation, [restarted[given] for given in operation.inputs])
-        restarted[operation] = theirs.get(operation, values)
-        if operation in theirs:
-            gaps[operation] = int(
-                np.abs(values.astype(np.int32) - theirs[operation]).max(initial=0)
-            )
-    return ours, gaps
+def _run_beside(
+    network: Network, theirs: Mapping[Operation, Array]
+) -> Iterator[tuple[Operation, Array, Array]]:
+    """Each output in the reference's own run, and where it restarts from onnxruntime's values."""
+    ours, known = dict(theirs), dict(theirs)
+    for o in network.operations:
+        if o.op != "Input":
+            ours[o] = evaluate(o, [ours[given] for given in o.inputs])
+        agree = all(np.array_equal(ours[given], known[given]) for given in o.inputs)
+        restarted = ours[o] if agree else evaluate(o, [known[given] for given in o.inputs])
+        known.setdefault(o, restarted)
+        yield o, ours[o], restarted
 
 
-def write_header(
-    path: Path, prefix: str, manifest: Mapping[str, Any], files: Mapping[str, Array]
-) -> None:
-    with path.open("w", encoding="ascii", newline="\n") as header:
-        header.write(_OPENING.format(prefix=prefix, macro=prefix.upper(), **manifest))
-        for layer in manifest["layers"]:
-            header.writelines(_layer(prefix, layer, files))
-        for index, output in enumerate(manifest["outputs"]):
-            name, layer = f"{prefix}_output{index}", output["layer"]
-            header.write(f"\n/* Output {index} is {layer}: (code - zero point) x scale. */\n")
-            header.write(f"#define {name.upper()}_ZERO_POINT ({output['zero_point']})\n")
-            header.writelines(_array(f"{name}_scale", np.array(output["scale"])))
-        header.write("\n#endif\n")
+def write_folder(
+    folder: Path, network: Network, vectors: Vectors, short: ShortBiases | None, prefix: str
+) -> dict[str, Any]:
+    """Returns the manifest."""
+    (expected, differences), width = vectors, len(str(len(network.operations)))
+    numbered = enumerate(network.operations)
+    names = {o: f"l{index:0{width}}_{_safe(o.node or o.op)}" for index, o in numbered}
+    layers = []
+    for operation, name in names.items():
+        arrays, qparams = dict(operation.arrays), operation.qparams
+        if operation in expected:
+            arrays["expected"] = np.stack(expected[operation])
+        layer = {
+            "name": name,
+            "node": operation.node,
+            "op": operation.op,
+            "inputs": [names[given] for given in operation.inputs],
+            "shape": list(operation.shape),
+            "dtype": operation.dtype.name,
+            **({"scale": qparams.scale, "zero_point": qparams.zero_point} if qparams else {}),
+            "attributes": dict(operation.attributes),
+            "arrays": {key: _saved(folder / f"{name}.{key}.npy", arrays[key]) for key in arrays},
+        }
+        if short and "short_bias" in arrays:
+            layer["short_bias"] = {"bits": short.bits, "step": short.steps[operation.node]}
+        if operation in differences:
+            layer["difference"] = differences[operation]
+        layers.append(layer)
+    manifest = {
+        "format": FORMAT,
+        "version": VERSION,
+        "header": f"{prefix}.h",
+        "rounding": "half to even",
+        "samples": max(map(len, expected.values()), default=0),
+        "float_before": list(network.before),
+        "float_after": list(network.after),
+        "inputs": [name for operation, name in names.items() if operation.op == "Input"],
+        "outputs": [
+            {"name": name, "layer": names[operation], "scale": scale.tolist(), "zero_point": zero}
+            for name, (operation, scale, zero) in network.results.items()
+        ],
+        "layers": layers,
+    }
+    with (folder / f"{prefix}.h").open("w", encoding="ascii", newline="\n") as header:
+        header.writelines(_header(folder, prefix, manifest))
+    (folder / MANIFEST).write_text(json.dumps(manifest, indent=1) + "\n", "ascii", newline="\n")
+    return manifest
 
 
-def _layer(prefix: str, layer: Mapping[str, Any], files: Mapping[str, Array]) -> Iterator[str]:
+def _saved(path: Path, values: Array) -> dict[str, Any]:
+    np.save(path, np.asarray(values, order="C"))
+    return {"file": path.name, "dtype": values.dtype.name, "shape": list(values.shape)}
+
+
+def _header(folder: Path, prefix: str, manifest: Mapping[str, Any]) -> Iterator[str]:
+    """The same as the manifest and its arrays, in C."""
+    yield _OPENING.format(prefix=prefix, macro=prefix.upper(), **manifest)
+    for layer in manifest["layers"]:
+        yield from _layer(folder, prefix, layer)
+    for index, output in enumerate(manifest["outputs"]):
+        name = f"{prefix}_output{index}"
+        yield f"\n/* Output {index} is {output['layer']}: (code - zero point) x scale. */\n"
+        yield f"#define {name.upper()}_ZERO_POINT ({output['zero_point']})\n"
+        yield from _array(f"{name}_scale", np.array(output["scale"]))
+    yield "\n#endif\n"
+
+
+def _layer(folder: Path, prefix: str, layer: Mapping[str, Any]) -> Iterator[str]:
     name = f"{prefix}_{layer['name']}"
     yield f"\n/* {layer['op']}({', '.join(layer['inputs'])}), which writes {layer['dtype']}_t. */\n"
     facts = {key: layer[key] for key in ("shape", "scale", "zero_point") if key in layer}
@@ -122,9 +168,8 @@ def _layer(prefix: str, layer: Mapping[str, Any], files: Mapping[str, Array]) ->
         else:
             yield f"#define {name.upper()}_{key.upper()} ({value!r})\n"
     for key, entry in layer["arrays"].items():
-        lines = _array(f"{name}_{key}", files[entry["file"]])
         yield f"#ifdef {prefix.upper()}_TEST_VECTORS\n" * (key == "expected")
-        yield from lines
+        yield from _array(f"{name}_{key}", np.load(folder / entry["file"]))
         yield "#endif\n" * (key == "expected")
 
 
@@ -138,45 +183,6 @@ def _array(name: str, values: Array) -> Iterator[str]:
     for start in range(0, flat.size, _PER_LINE):
         yield f"    {str(flat[start : start + _PER_LINE].tolist())[1:-1]},\n"
     yield "};\n"
-
-
-def write_folder(
-    folder: Path, network: Network, vectors: Vectors | None, short: ShortBiases | None, prefix: str
-) -> dict[str, Any]:
-    """Returns the manifest."""
-    width = len(str(len(network.operations)))
-    names = {
-        o: f"l{index:0{width}}_{_safe(o.node or o.op)}"
-        for index, o in enumerate(network.operations)
-    }
-    layers, files = [], dict[str, Array]()
-    for operation, name in names.items():
-        arrays = dict(operation.arrays)
-        if vectors and operation in vectors.expected:
-            arrays["expected"] = vectors.expected[operation]
-        files |= {f"{name}.{key}.npy": values for key, values in arrays.items()}
-        layers.append(_layer_entry(operation, names, arrays))
-        if short and "short_bias" in arrays:
-            layers[-1]["short_bias"] = {"bits": short.bits, "step": short.steps[operation.node]}
-        if vectors and operation in vectors.differences:
-            layers[-1]["difference"] = vectors.differences[operation]
-    manifest = {
-        "format": FORMAT,
-        "version": VERSION,
-        "header": f"{prefix}.h",
-        "rounding": "half to even",
-        "samples": len(next(iter(vectors.expected.values()))) if vectors else 0,
-        "float_before": list(network.before),
-        "float_after": list(network.after),
-        "inputs": [name for operation, name in names.items() if operation.op == "Input"],
-        "outputs": [_output(result, names) for result in network.results.values()],
-        "layers": layers,
-    }
-    for file, values in files.items():
-        np.save(folder / file, np.asarray(values, order="C"))
-    write_header(folder / f"{prefix}.h", prefix, manifest, files)
-    (folder / MANIFEST).write_text(json.dumps(manifest, indent=1) + "\n", "ascii", newline="\n")
-    return manifest
 
 
 def exported_files(folder: Path) -> set[str]:
@@ -195,36 +201,3 @@ def _safe(name: str) -> str:
     # A path's end says the most. The word that the cut falls in goes too.
     ending = words if len(words) <= _LONGEST_NAME else words[-_LONGEST_NAME:].split("_", 1)[-1]
     return ending or "layer"
-
-
-def _layer_entry(
-    operation: Operation, names: Mapping[Operation, str], arrays: Mapping[str, Array]
-) -> dict[str, Any]:
-    name, qparams = names[operation], operation.qparams
-    return {
-        "name": name,
-        "node": operation.node,
-        "op": operation.op,
-        "inputs": [names[given] for given in operation.inputs],
-        "shape": list(operation.shape),
-        "dtype": operation.dtype.name,
-        **({"scale": qparams.scale, "zero_point": qparams.zero_point} if qparams else {}),
-        "attributes": dict(operation.attributes),
-        "arrays": {
-            key: {
-                "file": f"{name}.{key}.npy",
-                "dtype": values.dtype.name,
-                "shape": list(values.shape),
-            }
-            for key, values in arrays.items()
-        },
-    }
-
-
-def _output(result: NetworkOutput, names: Mapping[Operation, str]) -> dict[str, Any]:
-    return {
-        "name": result.tensor,
-        "layer": names[result.operation],
-        "scale": result.scale.tolist(),
-        "zero_point": result.zero_point,
-    }

@@ -7,7 +7,7 @@ import onnx
 
 from onnxq.backends.c import exported_files, make_vectors, write_folder
 from onnxq.backends.integer.extract import check_layers, extract
-from onnxq.backends.integer.traced import TracedModel
+from onnxq.backends.integer.network import TracedModel
 from onnxq.backends.onnx.records import IntegerIO, ShortBiases
 from onnxq.calibrate import open_samples
 from onnxq.data import DataSource
@@ -44,8 +44,8 @@ def export(
     check_layers(graph)
     feeds = [] if chosen.data is None else _feeds(program.proto, chosen)
     example = feeds[0] if feeds else {spec.name: _ones(spec) for spec in input_specs(program.proto)}
-    network = extract(TracedModel.of(graph, example, short))
-    vectors = make_vectors(network, graph, feeds) if feeds else None
+    network = extract(TracedModel(graph, example, short))
+    vectors = make_vectors(network, graph, feeds) if feeds else ({}, {})
     announce("Writing the files")
     with staged_folder(folder) as draft:
         return Exported(folder, write_folder(draft, network, vectors, short, chosen.prefix))
@@ -57,23 +57,17 @@ def _feeds(model: onnx.ModelProto, options: ExportOptions) -> list[Feed]:
     for value in model.graph.input:
         if value.name in ports.inputs:
             value.type.tensor_type.elem_type = onnx.TensorProto.FLOAT
-    samples = open_samples(options.data, options, [model], needs_labels=False).take(
-        options.max_samples
-    )
-    return [ports.encode(batch.feed) for batch in samples.batches(1)]
+    samples = open_samples(options.data, options, [model], needs_labels=False)
+    return [ports.encode(batch.feed) for batch in samples.take(options.max_samples).batches(1)]
 
 
 def _ones(spec: InputSpec) -> Any:
     """One sample, for its shapes alone."""
-    shape = [
-        1 if axis == 0 and not isinstance(size, int) else size
-        for axis, size in enumerate(spec.shape or ())
-    ]
-    sizes = [size for size in shape if isinstance(size, int)]
-    if spec.shape is None or spec.sequence or sizes != shape:
+    if spec.shape is None or spec.sequence or not all(isinstance(n, int) for n in spec.shape[1:]):
         raise InputError(
             f"An export has fixed shapes, and the input {spec.name!r} has none. "
             "Give --input-shape or --data."
         )
+    sizes = [size if isinstance(size, int) else 1 for size in spec.shape]
     check_tensor_size(spec.name, sizes)
     return np.ones(sizes, spec.dtype)

@@ -1,31 +1,20 @@
 """The integer part of a quantized model: from before its first layer to after its last."""
 
-import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from contextlib import suppress
-from dataclasses import replace
+from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 import numpy as np
 import onnx_graphsurgeon as gs
 
-from onnxq.backends.integer.functions import (
-    positive_product,
-    scaled_accumulator,
-    tabulated,
-    thresholded,
-)
-from onnxq.backends.integer.network import (
-    Network,
-    NetworkOutput,
-    NotInteger,
-    Operation,
-    OutputRange,
-)
+from onnxq.backends.integer.functions import scaled_matmul, scaled_sum, tabulated, thresholded
+from onnxq.backends.integer.network import NotInteger, Operation, OutputRange, TracedModel
 from onnxq.backends.integer.operations import blends, is_average, is_move, moved, rescaled, sum_at
-from onnxq.backends.integer.traced import TracedModel
 from onnxq.backends.onnx.reader import read_layers
 from onnxq.errors import InputError
 from onnxq.graph.edit import all_nodes, clamp_bounds, downstream, producer, readers, reads, upstream
+from onnxq.graph.interface import Array
 from onnxq.graph.ops import op_of
 
 _LONGEST_CHAIN = 128  # of float nodes between a DQ and a Q
@@ -35,6 +24,22 @@ _CUT = (
     "Or cut the float model around each such node with onnx.utils.extract_model, "
     "quantize and export each part, and run the node in your own code."
 )
+
+
+class Result(NamedTuple):
+    """Where the integer part ends. The value is (integer − zero_point) × scale."""
+
+    operation: Operation
+    scale: Array  # one, or one per channel
+    zero_point: int
+
+
+@dataclass(frozen=True)
+class Network:
+    operations: tuple[Operation, ...]  # in the order that they run, with each Input and Constant
+    results: Mapping[str, Result]  # by the model's float tensor that has the same value
+    before: tuple[str, ...]  # the float ops that lead to the inputs, and are left to the caller
+    after: tuple[str, ...]  # and those that follow the results
 
 
 def check_layers(graph: gs.Graph) -> None:
@@ -58,13 +63,14 @@ def check_layers(graph: gs.Graph) -> None:
 
 def extract(model: TracedModel) -> Network:
     graph = model.graph
-    products = [node for node in graph.nodes if op_of(node).product]
-    late = downstream(graph, (node.outputs[0] for node in products))
-    early = {node.name for node in upstream(graph, (node.outputs[0].name for node in products))}
+    products = [node.outputs[0] for node in graph.nodes if op_of(node).product]
+    late = downstream(graph, products)  # the tensors after a layer
+    early = {node.name for node in upstream(graph, (t.name for t in products))}  # nodes before one
     floats = _read_integers(model, late, early)
     results, after = _read_results(model, late)
     # A function that feeds both a layer and an output was read above, and the caller repeats it.
-    floats += [node for node in after if node.name in early and not _has_integer_form(node)]
+    shared = (node for node in after if node.name in early)
+    floats += [n for n in shared if not (op_of(n).elementwise or is_average(n) or is_move(n))]
     if floats:
         raise InputError(
             f"The model does float arithmetic in or between its layers: {_listed(floats)}. "
@@ -83,34 +89,31 @@ def _read_integers(model: TracedModel, late: set[str], early: set[str]) -> list[
     """Fill in `model.integers`. Returns the float nodes that lie between layers."""
     floats = []
     for tensor in model.graph.inputs:
-        if reader := next(
-            (n for n in _integer_readers(tensor) if n.op == "DequantizeLinear"), None
-        ):
+        if reader := _first_dequantizer(tensor):
             _take_as_input(model, tensor, reader, tensor.name)
     for node in (n for n in model.graph.nodes if n.outputs[0].name in model.fed):
-        follows = node.outputs[0].name in late
+        made = node.outputs[0]
+        between_layers = made.name in late and node.name in early
         try:
             if node.op == "QuantizeLinear":
-                _read_quantizer(model, node, between_layers=follows and node.name in early)
-            elif (
-                node.inputs[0].name in model.integers and node.outputs[0].name not in model.integers
-            ):
+                _read_quantizer(model, node, between_layers)
+            elif node.inputs[0].name in model.integers and made.name not in model.integers:
                 _read_on_integers(model, node)
         except NotInteger as failure:
-            if follows and node.name in early:
+            if between_layers:
                 floats.append(failure.args[0] or node)
-            if node.op == "QuantizeLinear" and (not follows or node.name in early):
+            if node.op == "QuantizeLinear" and (between_layers or made.name not in late):
                 name = "" if producer(node.inputs[0]) else node.inputs[0].name
-                _take_as_input(model, node.outputs[0], node, name)
+                _take_as_input(model, made, node, name)
     return floats
 
 
-def _integer_readers(tensor: gs.Tensor) -> list[gs.Node]:
-    """The tensor's readers, also through the Clip and the Pad that the writer may put first."""
+def _first_dequantizer(tensor: gs.Tensor) -> gs.Node | None:
+    """Among its readers, also through the Clip and the Pad that the writer may put first."""
     found = readers(tensor)
     for node in found:
         found += readers(node.outputs[0]) if node.op in ("Clip", "Pad") else []
-    return found
+    return next((node for node in found if node.op == "DequantizeLinear"), None)
 
 
 def _take_as_input(model: TracedModel, tensor: gs.Tensor, rounder: gs.Node, name: str) -> None:
@@ -179,8 +182,8 @@ def _rounded(
         axis = {"axis": node.attrs["axis"] % len(shape)}
         return Operation("Concat", tuple(map(before, node.inputs)), shape, wanted.qparams, axis)
     try:
-        if smoothed := _smoothed_product(model, tensor, wanted):
-            return smoothed
+        if scaled := scaled_matmul(model, tensor, wanted):
+            return scaled
         if found := sum_at(model, tensor):
             return rescaled(found, wanted)
     except NotInteger:
@@ -194,24 +197,7 @@ def _rounded(
     except NotInteger:
         if not between_layers:
             raise
-    return scaled_accumulator(model, tensor, wanted) or thresholded(model, tensor, wanted)
-
-
-def _smoothed_product(
-    model: TracedModel, tensor: gs.Tensor, wanted: OutputRange
-) -> Operation | None:
-    """A matrix product, perhaps a Relu, and positive factors, which join its multipliers."""
-    if (product := positive_product(model, tensor)) is None:
-        return None
-    given, factors = product
-    if math.prod(factors.shape[:-1]) > 1:
-        return None
-    if (maker := producer(given)) is not None and maker.op == "Relu":
-        given, wanted = maker.inputs[0], wanted.after_clamping(wanted.qparams.zero_point, np.inf)
-    found = sum_at(model, given)
-    if found is None or found[0].op not in ("Gemm", "MatMul"):
-        return None
-    return rescaled((found[0], found[1] * factors.reshape(-1)), wanted)
+    return scaled_sum(model, tensor, wanted) or thresholded(model, tensor, wanted)
 
 
 def _clipped(x: Operation, wanted: OutputRange) -> Operation:
@@ -223,11 +209,9 @@ def _clipped(x: Operation, wanted: OutputRange) -> Operation:
     return x if same else Operation("Reshape", (x,), x.shape, wanted.qparams)
 
 
-def _read_results(
-    model: TracedModel, late: set[str]
-) -> tuple[dict[str, NetworkOutput], list[gs.Node]]:
+def _read_results(model: TracedModel, late: set[str]) -> tuple[dict[str, Result], list[gs.Node]]:
     """The last integer tensors on the way to each output, and the float nodes after them."""
-    results: dict[str, NetworkOutput] = {}
+    results: dict[str, Result] = {}
 
     def is_result(tensor: gs.Tensor) -> bool:
         if tensor.name in late and tensor.name not in results:
@@ -242,17 +226,17 @@ def _read_results(
     return results, after
 
 
-def _result(model: TracedModel, tensor: gs.Tensor) -> NetworkOutput:
+def _result(model: TracedModel, tensor: gs.Tensor) -> Result:
     node = tensor.inputs[0]
     if tensor.name in model.integers or node.op == "DequantizeLinear":
         held = model.integers.get(tensor.name)
         held, qparams = (held, held.qparams) if held else model.dequantized(tensor)
         assert qparams is not None
-        return NetworkOutput(tensor.name, held, np.array([qparams.scale]), qparams.zero_point)
+        return Result(held, np.array([qparams.scale]), qparams.zero_point)
     found = sum_at(model, tensor) if op_of(node).product or node.op == "Add" else None
     if found is None or found[0].op == "Add":
         raise NotInteger(node)
-    return NetworkOutput(tensor.name, *found, 0)
+    return Result(*found, 0)
 
 
 def _in_order(ends: Iterable[Operation]) -> tuple[Operation, ...]:
@@ -265,11 +249,6 @@ def _in_order(ends: Iterable[Operation]) -> tuple[Operation, ...]:
         else:
             ordered[waiting.pop()] = None
     return tuple(ordered)
-
-
-def _has_integer_form(node: gs.Node) -> bool:
-    """Of the nodes that are not layers."""
-    return op_of(node).elementwise or is_average(node) or is_move(node)
 
 
 def _remedy(node: gs.Node) -> str:

@@ -13,19 +13,10 @@ from functools import partial
 import numpy as np
 import onnx_graphsurgeon as gs
 
-from onnxq.backends.integer.network import NotInteger, Operation, OutputRange, Sum
-from onnxq.backends.integer.operations import (
-    averaged,
-    blends,
-    is_average,
-    is_move,
-    moved,
-    rescaled,
-    sum_at,
-    sum_of,
-)
+from onnxq.backends.integer import operations
+from onnxq.backends.integer.network import NotInteger, Operation, OutputRange, Sum, TracedModel
+from onnxq.backends.integer.operations import blends, is_average, is_move, rescaled, sum_at
 from onnxq.backends.integer.reference import evaluate
-from onnxq.backends.integer.traced import TracedModel
 from onnxq.graph.builder import Builder, tensor_info
 from onnxq.graph.edit import constant, producer
 from onnxq.graph.interface import Array, Feed
@@ -91,9 +82,7 @@ def tabulated(model: TracedModel, tensor: gs.Tensor, wanted: OutputRange) -> Ope
     return replace(operation, qparams=wanted.qparams, arrays={"table": table})
 
 
-def _finely_tabulated(
-    model: TracedModel, tensor: gs.Tensor, bits: int
-) -> tuple[Operation, QParams]:
+def _fine_table(model: TracedModel, tensor: gs.Tensor, bits: int) -> tuple[Operation, QParams]:
     """For a function that the model does not round: entries within ±2^bits, and their scale."""
     operation, values = _table(model, tensor)
     if (largest := np.abs(values).max()) == np.finfo(values.dtype).max:  # it was infinite
@@ -132,7 +121,7 @@ def thresholded(model: TracedModel, tensor: gs.Tensor, wanted: OutputRange) -> O
     """
     node = tensor.inputs[0]
     given, body = _function_at(model, tensor, lambda t: _accumulator_at(model, t) is not None)
-    found = _accumulator_at(model, given)
+    found = model.accumulators[given.name]
     assert found is not None
     (sums, scales), argument = found, given.name
     varying = {name: values for name, values in body.constants.items() if values.size > 1}
@@ -208,6 +197,40 @@ def find_pieces(
     return arguments[order][changes].astype(np.int32), found[[0, *changes]]
 
 
+def scaled_sum(model: TracedModel, tensor: gs.Tensor, wanted: OutputRange) -> Operation | None:
+    """A sum, perhaps times positive factors, for which multipliers are enough."""
+    given, factors = _positive_product(model, tensor)
+    if (found := _accumulator_at(model, given)) is None:
+        return None
+    sums, scales = found
+    zeros = {"input_zero_points": np.zeros(1, np.int32)}
+    operation = Operation("Rescale", (sums,), sums.shape, None, {}, zeros)
+    return rescaled((operation, scales * factors), wanted)
+
+
+def scaled_matmul(model: TracedModel, tensor: gs.Tensor, wanted: OutputRange) -> Operation | None:
+    """A matrix product, perhaps a Relu, and positive factors, which join its multipliers."""
+    given, factors = _positive_product(model, tensor)
+    if given is tensor or math.prod(factors.shape[:-1]) > 1:
+        return None
+    if (maker := producer(given)) is not None and maker.op == "Relu":
+        given, wanted = maker.inputs[0], wanted.after_clamping(wanted.qparams.zero_point, np.inf)
+    found = sum_at(model, given)
+    if found is None or found[0].op not in ("Gemm", "MatMul"):
+        return None
+    return rescaled((found[0], found[1] * factors.reshape(-1)), wanted)
+
+
+def _positive_product(model: TracedModel, tensor: gs.Tensor) -> tuple[gs.Tensor, Array]:
+    """The tensor as another of its shape times positive constants, or else as itself times 1."""
+    node = tensor.inputs[0]
+    if node.op == "Mul" and (factors := constant(node.inputs[1])) is not None:
+        given, positive = node.inputs[0], np.all((factors > 0) & (factors < np.inf))
+        if positive and model.shape(given) == model.shape(tensor):
+            return given, factors
+    return tensor, np.ones(())
+
+
 def _accumulator_at(model: TracedModel, tensor: gs.Tensor, depth: int = _MOST_MOVES) -> Sum | None:
     """The int32 sum that a float tensor holds unrounded, if any. The scales broadcast to it."""
     if tensor.name not in model.accumulators:
@@ -217,33 +240,9 @@ def _accumulator_at(model: TracedModel, tensor: gs.Tensor, depth: int = _MOST_MO
     return model.accumulators[tensor.name]
 
 
-def scaled_accumulator(
-    model: TracedModel, tensor: gs.Tensor, wanted: OutputRange
-) -> Operation | None:
-    """A sum, perhaps times positive factors, for which multipliers are enough."""
-    given, factors = positive_product(model, tensor) or (tensor, np.ones(()))
-    if (found := _accumulator_at(model, given)) is None:
-        return None
-    sums, scales = found
-    zeros = {"input_zero_points": np.zeros(1, np.int32)}
-    operation = Operation("Rescale", (sums,), sums.shape, None, {}, zeros)
-    return rescaled((operation, scales * factors), wanted)
-
-
-def positive_product(model: TracedModel, tensor: gs.Tensor) -> tuple[gs.Tensor, Array] | None:
-    """The tensor as another of its shape times positive constants, if it is that."""
-    node = tensor.inputs[0]
-    if node.op != "Mul" or (factors := constant(node.inputs[1])) is None:
-        return None
-    given, positive = node.inputs[0], np.all((factors > 0) & (factors < np.inf))
-    return (given, factors) if positive and model.shape(given) == model.shape(tensor) else None
-
-
 def _accumulator(model: TracedModel, node: gs.Node, tensor: gs.Tensor, depth: int) -> Sum | None:
     if is_move(node) and node.op != "Pad" and not blends(node):  # it makes up no values
-        given = node.inputs[0]
-        found = _accumulator_at(model, given, depth - 1) or _function_as_sum(model, given)
-        return None if found is None else _moved_sum(model, tensor, *found)
+        return _moved_sum(model, node.inputs[0], tensor, depth)
     try:
         found = sum_at(model, tensor)
     except NotInteger:
@@ -264,36 +263,36 @@ def _accumulator(model: TracedModel, node: gs.Node, tensor: gs.Tensor, depth: in
     return sums, scales
 
 
-def _function_as_sum(model: TracedModel, tensor: gs.Tensor) -> Sum | None:
-    """For a move that lies between a function and more arithmetic, such as equalization's Mul."""
-    with suppress(NotInteger):
-        table, qparams = _finely_tabulated(model, tensor, _SUM_BITS)
-        return table, np.array([qparams.scale])
-    return None
-
-
 def _sum_of_functions(model: TracedModel, node: gs.Node) -> Sum | None:
     """An average or a product of unrounded functions, as in a squeeze-excite block."""
     if is_average(node):
         count = math.prod(node.attrs.get("kernel_shape", model.shape(node.inputs[0])[2:]))
-        values = _finely_tabulated(model, node.inputs[0], _SUM_BITS - count.bit_length())
-        return averaged(model, node, values)
+        values = _fine_table(model, node.inputs[0], _SUM_BITS - count.bit_length())
+        return operations.averaged(model, node, values)
     if node.op == "Mul":
-        factors = [_finely_tabulated(model, given, _SUM_BITS // 2) for given in node.inputs]
-        operation, scales = sum_of(model, node, "Mul", factors)
+        factors = [_fine_table(model, given, _SUM_BITS // 2) for given in node.inputs]
+        operation, scales = operations.sum_of(model, node, "Mul", factors)
         return operation, scales.prod(keepdims=True)
     return None
 
 
-def _moved_sum(model: TracedModel, tensor: gs.Tensor, sums: Operation, scales: Array) -> Sum | None:
+def _moved_sum(model: TracedModel, given: gs.Tensor, made: gs.Tensor, depth: int) -> Sum | None:
     """Each scale goes where its sum goes."""
+    if found := _accumulator_at(model, given, depth - 1):
+        sums, scales = found
+    else:  # the move may lie between a function and more arithmetic, such as equalization's Mul
+        try:
+            sums, qparams = _fine_table(model, given, _SUM_BITS)
+        except NotInteger:
+            return None
+        scales = np.array([qparams.scale])
 
     def scale_numbers(operation: Operation) -> Array:
         if operation is sums:
             return np.broadcast_to(np.arange(scales.size).reshape(scales.shape), sums.shape)
         return evaluate(operation, [scale_numbers(operation.inputs[0])])
 
-    operation = moved(model, tensor, sums)
+    operation = operations.moved(model, made, sums)
     if operation.op == "MaxPool" and math.prod(scales.shape[2 - len(sums.shape) :]) > 1:
         return None  # sums of different scales cannot be compared
     numbers = scale_numbers(operation)

@@ -1,39 +1,19 @@
-"""A model as a list of integer operations on tensors of fixed shape."""
+"""A model as integer operations on tensors of fixed shape, and the graph they are read from."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
-from numpy.typing import ArrayLike
+import onnx_graphsurgeon as gs
 
-from onnxq.graph.interface import Array
+from onnxq.autodiff import trace
+from onnxq.backends.onnx.reader import Constants, stated_qparams
+from onnxq.backends.onnx.records import ShortBiases
+from onnxq.graph.builder import Builder, value_info
+from onnxq.graph.edit import downstream, operand, producer
+from onnxq.graph.interface import Array, Feed
 from onnxq.numerics.qparams import QParams
-
-_LARGEST_MULTIPLIER = 2**31 - 1
-_LARGEST_SHIFT = 62
-
-
-def as_multipliers(ratios: ArrayLike, shared: bool = False) -> tuple[Array, Array]:
-    """The smallest multipliers and shifts with ratio = multiplier × 2^-shift, to 31 bits.
-
-    A power of two below 1 thus gets the multiplier 1. With `shared`, there is one shift for all.
-    """
-    ratios = np.atleast_1d(np.asarray(ratios, np.float64))
-    _, exponents = np.frexp(ratios.max(keepdims=True) if shared else ratios)
-    shifts = np.clip(31 - exponents, 0, _LARGEST_SHIFT)
-    multipliers = np.rint(np.ldexp(ratios, shifts)).clip(0, _LARGEST_MULTIPLIER).astype(np.int64)
-    used = np.bitwise_or.reduce(multipliers, keepdims=True) if shared else multipliers
-    spare = np.minimum(np.bitwise_count((used & -used) - 1), shifts)  # trailing zeros
-    return (multipliers >> spare).astype(np.int32), (shifts - spare).astype(np.int32)
-
-
-def rounding_shift(values: Array, shifts: Array) -> Array:
-    """int64 values × 2^-shifts, rounded half to even."""
-    shifts = shifts.astype(np.int64)
-    odd = (values >> shifts) & 1
-    nudge = np.where(shifts > 0, ((1 << shifts) >> 1) - 1 + odd, 0)
-    return (values + nudge) >> shifts
 
 
 @dataclass(frozen=True, eq=False)
@@ -55,24 +35,6 @@ class Operation:
 
 
 Sum = tuple[Operation, Array]  # an operation that writes int32, and the scale of what it writes
-
-
-@dataclass(frozen=True)
-class NetworkOutput:
-    """Where the integer part ends. The value is (integer − zero_point) × scale."""
-
-    tensor: str  # the model's float tensor with that value
-    operation: Operation
-    scale: Array  # one, or one per channel
-    zero_point: int
-
-
-@dataclass(frozen=True)
-class Network:
-    operations: tuple[Operation, ...]  # in the order that they run, with each Input and Constant
-    results: Mapping[str, NetworkOutput]  # by the name of the model's output, where it is one
-    before: tuple[str, ...]  # the float ops that lead to the inputs, and are left to the caller
-    after: tuple[str, ...]  # and those that follow the results
 
 
 @dataclass(frozen=True)
@@ -102,3 +64,50 @@ class OutputRange:
 
 class NotInteger(Exception):
     """A value comes from float arithmetic. The argument is the node that does it, if any."""
+
+
+class TracedModel:
+    """A quantized graph, with what one run of it shows."""
+
+    def __init__(self, graph: gs.Graph, feed: Feed, short_biases: ShortBiases | None) -> None:
+        self.graph, self.constants, self.short_biases = graph, Constants(graph), short_biases
+        self.seen = trace(Builder.holding(graph), [value_info(t) for t in graph.inputs], feed)
+        # The tensors that depend on the inputs' values, and not only on their shapes.
+        self.fed = downstream(graph, graph.inputs)
+        # What has been read so far: the integer tensors, and the float ones rounded or as sums.
+        self.integers: dict[str, Operation] = {}
+        self.rounded: dict[tuple[str, OutputRange], Operation] = {}
+        self.accumulators: dict[str, Sum | None] = {}
+
+    def shape(self, tensor: gs.Tensor) -> tuple[int, ...]:
+        return self.seen[tensor.name].shape
+
+    def setting(self, node: gs.Node, index: int) -> Array | None:
+        """An operand that is the same for every sample, such as a Slice's bounds."""
+        if (tensor := operand(node, index)) is None:
+            return None
+        if tensor.name in self.fed:
+            raise NotInteger(node)
+        return self.constants[tensor] if tensor in self.constants else self.seen[tensor.name].values
+
+    def qparams(self, node: gs.Node) -> QParams:
+        """Of a Q or a DQ."""
+        qparams = stated_qparams(node, self.constants)
+        if qparams is None or np.prod(self.shape(node.inputs[1])) != 1:
+            raise NotInteger(node)
+        if qparams.spec.bits != 8 or not 0 < qparams.scale < np.inf:
+            raise NotInteger(node)
+        return qparams
+
+    def dequantized(self, tensor: gs.Tensor) -> tuple[Operation, QParams]:
+        """The integers behind a DQ, and the qparams that it reads them with."""
+        node = producer(tensor)
+        if node is None or node.op != "DequantizeLinear":
+            raise NotInteger(node)
+        given, qparams = node.inputs[0], self.qparams(node)
+        if given.name not in self.integers and given in self.constants:
+            shape, arrays = self.shape(given), {"values": self.constants[given]}
+            self.integers[given.name] = Operation("Constant", (), shape, qparams, {}, arrays)
+        if given.name not in self.integers:
+            raise NotInteger(producer(given))
+        return self.integers[given.name], qparams

@@ -1,23 +1,23 @@
 """The integer operation for each ONNX op: those that add up products, and those that move values.
 
-To add an op, name it in one of the two tables at the end, and give the reference any new operation.
+To add an op, give it a case in `sum_at` or in `moved`, and give the reference any new operation.
 """
 
 import math
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
 import numpy as np
 import onnx_graphsurgeon as gs
 
-from onnxq.backends.integer.network import NotInteger, Operation, OutputRange, Sum, as_multipliers
-from onnxq.backends.integer.traced import TracedModel
+from onnxq.backends.integer.network import NotInteger, Operation, OutputRange, Sum, TracedModel
+from onnxq.backends.integer.reference import as_multipliers
 from onnxq.backends.onnx.reader import channel_values
 from onnxq.graph.builder import Builder, tensor_info
 from onnxq.graph.edit import operand, producer
 from onnxq.graph.interface import Array
-from onnxq.graph.ops import op_of, ops_where
+from onnxq.graph.ops import Kernel, op_of
 from onnxq.graph.windows import (
     Window,
     pad_amounts,
@@ -35,28 +35,39 @@ _WIDEST_FILTER = 4  # cubic
 
 
 def is_average(node: gs.Node) -> bool:
-    return _SUMS.get(node.op) is _average_pool
+    return node.op in ("AveragePool", "GlobalAveragePool")
 
 
 def is_move(node: gs.Node) -> bool:
-    return node.op in _MOVES
+    return op_of(node).kernel is Kernel.MOVES or node.op in ("Gather", "GlobalMaxPool")
 
 
 def blends(node: gs.Node) -> bool:
     return node.op == "Resize" and node.attrs.get("mode", "nearest") != "nearest"
 
 
-def moved(model: TracedModel, made: gs.Tensor, x: Operation) -> Operation:
-    """What the move that makes a tensor does to the integers of its first input."""
-    return _MOVES[made.inputs[0].op](model, made.inputs[0], made, x)
-
-
 def sum_at(model: TracedModel, tensor: gs.Tensor) -> Sum | None:
     """The sum whose real value a float tensor holds. None where its node is of another kind."""
-    node = producer(tensor)
-    if node is None or node.op not in _SUMS or (is_move(node) and not blends(node)):
+    if (node := producer(tensor)) is None:
         return None
-    return _SUMS[node.op](model, node)
+    if op_of(node).convolves or node.op == "Gemm" or _has_matrix(model, node):
+        return _layer(model, node, operand(node, 2))
+    match node.op:
+        case "Add":
+            first, second = node.inputs
+            if _has_matrix(model, producer(first)) and second in model.constants:
+                return _layer(model, producer(first), second)
+            return _reading(model, node, "Add", node.inputs)
+        case "MatMul" | "Mul":
+            operation, scales = _reading(model, node, node.op, node.inputs)
+            return operation, scales.prod(keepdims=True)
+        case "DequantizeLinear":
+            return _reading(model, node, "Rescale", node.outputs)
+        case "AveragePool" | "GlobalAveragePool":
+            return averaged(model, node, model.dequantized(node.inputs[0]))
+        case "Resize" if blends(node):
+            return _resize(model, node)
+    return None
 
 
 def rescaled(found: Sum, wanted: OutputRange) -> Operation:
@@ -101,7 +112,7 @@ def _reading(model: TracedModel, node: gs.Node, op: str, tensors: list[gs.Tensor
     return sum_of(model, node, op, [model.dequantized(tensor) for tensor in tensors])
 
 
-def _layer(model: TracedModel, node: gs.Node, bias: gs.Tensor | None = None) -> Sum:
+def _layer(model: TracedModel, node: gs.Node, bias: gs.Tensor | None) -> Sum:
     plain = {"alpha": 1, "beta": 1, "transA": 0}
     convolves, by_row = op_of(node).convolves, node.op == "Conv" or node.attrs.get("transB", 0)
     stored = channel_values(node.inputs[1], 0 if by_row else 1, model.constants)
@@ -115,7 +126,7 @@ def _layer(model: TracedModel, node: gs.Node, bias: gs.Tensor | None = None) -> 
     elif not by_row:
         weights = weights.T
     scales = scale * np.resize(weight_scales, operation.shape[1 if convolves else -1])
-    biases = _biases(model, node, operand(node, 2) if bias is None else bias, scales)
+    biases = _biases(model, node, bias, scales)
     return replace(operation, arrays={"weights": weights, **biases, **operation.arrays}), scales
 
 
@@ -135,36 +146,14 @@ def _biases(
     scale, top = short.steps[node.name], 2 ** (short.bits - 1) - 1
     narrow = np.clip(np.rint(sums * scales / scale), -top, top).astype(np.min_scalar_type(-top))
     multipliers, shifts = as_multipliers(scale / scales)
-    return {
-        "bias": sums,
-        "short_bias": narrow,
-        "short_bias_multipliers": multipliers,
-        "short_bias_shifts": shifts,
-    }
+    rescaling = {"short_bias_multipliers": multipliers, "short_bias_shifts": shifts}
+    return {"bias": sums, "short_bias": narrow, **rescaling}
 
 
 def _has_matrix(model: TracedModel, node: gs.Node | None) -> bool:
     if node is None or node.op != "MatMul":
         return False
     return node.inputs[1] in model.constants and len(model.shape(node.inputs[1])) == 2
-
-
-def _product(model: TracedModel, node: gs.Node) -> Sum:
-    if _has_matrix(model, node):
-        return _layer(model, node)
-    operation, scales = _reading(model, node, node.op, node.inputs)
-    return operation, scales.prod(keepdims=True)
-
-
-def _add(model: TracedModel, node: gs.Node) -> Sum:
-    first, second = node.inputs
-    if _has_matrix(model, producer(first)) and second in model.constants:
-        return _layer(model, producer(first), second)
-    return _reading(model, node, "Add", node.inputs)
-
-
-def _average_pool(model: TracedModel, node: gs.Node) -> Sum:
-    return averaged(model, node, model.dequantized(node.inputs[0]))
 
 
 def _resize(model: TracedModel, node: gs.Node) -> Sum:
@@ -212,6 +201,42 @@ def _resize_taps(model: TracedModel, node: gs.Node) -> Iterator[tuple[int, Array
             yield axis, indices, weights
 
 
+def moved(model: TracedModel, made: gs.Tensor, x: Operation) -> Operation:
+    """What the move that makes a tensor does to the integers of its first input.
+
+    ONNX's many moves come down to five operations.
+    """
+    node, shape = made.inputs[0], model.shape(made)
+    match node.op:
+        case _ if op_of(node).reshapes:
+            return _then(x, "Reshape", shape)
+        case "MaxPool" | "GlobalMaxPool":
+            return _then(x, "MaxPool", shape, **_attributes(_windows(model, node)))
+        case "Transpose":
+            return _transposed(x, node.attrs.get("perm") or list(range(len(shape)))[::-1])
+        case "DepthToSpace":
+            return _then(_blocks_apart(node, x), "Reshape", shape)
+        case "Slice":
+            starts, _, axes, by = (model.setting(node, index) for index in range(1, 5))
+            assert starts is not None
+            return _take(x, slice_positions(x.shape, shape, starts, axes, by))
+        case "Split":
+            model.setting(node, 1)  # refuses sizes that depend on the sample
+            axis = node.attrs.get("axis", 0) % len(shape)
+            earlier = node.outputs[: [t.name for t in node.outputs].index(made.name)]
+            first = sum(model.shape(part)[axis] for part in earlier)
+            return _take(x, {axis: range(first, first + shape[axis])})
+        case "Gather" if (indices := model.setting(node, 1)) is not None:
+            axis = node.attrs.get("axis", 0) % len(x.shape)
+            return _then(_take(x, {axis: indices.ravel() % x.shape[axis]}), "Reshape", shape)
+        case "Resize":
+            taps = _resize_taps(model, node)
+            return _take(x, {axis: indices[weights > 0] for axis, indices, weights in taps})
+        case "Pad":
+            return _pad(model, node, made, x)
+    raise NotInteger(node)
+
+
 def _then(x: Operation, op: str, shape: Any, **attributes: Any) -> Operation:
     return Operation(op, (x,), tuple(map(int, shape)), x.qparams, attributes)
 
@@ -222,49 +247,19 @@ def _take(x: Operation, indices: Mapping[int, Array | range]) -> Operation:
     return Operation("Take", (x,), shape, x.qparams, {"axes": list(indices)}, arrays)
 
 
-def _transposed(x: Operation, perm: list[int] | None) -> Operation:
-    perm = perm or list(range(len(x.shape)))[::-1]
+def _transposed(x: Operation, perm: list[int]) -> Operation:
     return _then(x, "Transpose", [x.shape[axis] for axis in perm], perm=perm)
 
 
-def _depth_to_space(model: TracedModel, node: gs.Node, made: gs.Tensor, x: Operation) -> Operation:
+def _blocks_apart(node: gs.Node, x: Operation) -> Operation:
+    """A DepthToSpace, up to its last reshape."""
     (batch, channels, *sides), block = x.shape, node.attrs["blocksize"]
     depth = channels // block**2
     if node.attrs.get("mode", "DCR") == "DCR":
         apart, perm = (batch, block, block, depth, *sides), [0, 3, 4, 1, 5, 2]
     else:
         apart, perm = (batch, depth, block, block, *sides), [0, 1, 4, 2, 5, 3]
-    return _then(_transposed(_then(x, "Reshape", apart), perm), "Reshape", model.shape(made))
-
-
-def _slice(model: TracedModel, node: gs.Node, made: gs.Tensor, x: Operation) -> Operation:
-    starts, _, axes, by = (model.setting(node, index) for index in range(1, 5))
-    assert starts is not None
-    return _take(x, slice_positions(x.shape, model.shape(made), starts, axes, by))
-
-
-def _split(model: TracedModel, node: gs.Node, made: gs.Tensor, x: Operation) -> Operation:
-    model.setting(node, 1)  # refuses sizes that depend on the sample
-    axis = node.attrs.get("axis", 0) % len(x.shape)
-    earlier = node.outputs[: [t.name for t in node.outputs].index(made.name)]
-    first = sum(model.shape(part)[axis] for part in earlier)
-    return _take(x, {axis: range(first, first + model.shape(made)[axis])})
-
-
-def _gather(model: TracedModel, node: gs.Node, made: gs.Tensor, x: Operation) -> Operation:
-    axis, indices = node.attrs.get("axis", 0) % len(x.shape), model.setting(node, 1)
-    if indices is None:
-        raise NotInteger(node)
-    return _then(_take(x, {axis: indices.ravel() % x.shape[axis]}), "Reshape", model.shape(made))
-
-
-def _nearest(model: TracedModel, node: gs.Node, made: gs.Tensor, x: Operation) -> Operation:
-    taps = _resize_taps(model, node)
-    return _take(x, {axis: indices[weights > 0] for axis, indices, weights in taps})
-
-
-def _max_pool(model: TracedModel, node: gs.Node, made: gs.Tensor, x: Operation) -> Operation:
-    return _then(x, "MaxPool", model.shape(made), **_attributes(_windows(model, node)))
+    return _transposed(_then(x, "Reshape", apart), perm)
 
 
 def _pad(model: TracedModel, node: gs.Node, made: gs.Tensor, x: Operation) -> Operation:
@@ -278,28 +273,3 @@ def _pad(model: TracedModel, node: gs.Node, made: gs.Tensor, x: Operation) -> Op
     value = (x.qparams.quantize(fill) if fill.dtype.kind == "f" else fill).item()
     kept, added = _take(x, indices) if indices else x, amounts.clip(0).ravel().tolist()
     return _then(kept, "Pad", model.shape(made), pads=added, fill=value)
-
-
-_SUMS: dict[str, Callable[[TracedModel, gs.Node], Sum]] = {
-    **dict.fromkeys(["Conv", "ConvTranspose", "Gemm"], _layer),
-    **dict.fromkeys(["MatMul", "Mul"], _product),
-    **dict.fromkeys(["AveragePool", "GlobalAveragePool"], _average_pool),
-    "Add": _add,
-    "Resize": _resize,
-    "DequantizeLinear": lambda model, node: _reading(model, node, "Rescale", node.outputs),
-}
-# ONNX's many moves come down to five operations.
-_MOVES: dict[str, Callable[[TracedModel, gs.Node, gs.Tensor, Operation], Operation]] = {
-    **dict.fromkeys(
-        ops_where(lambda op: op.reshapes),
-        lambda model, _, made, x: _then(x, "Reshape", model.shape(made)),
-    ),
-    **dict.fromkeys(["MaxPool", "GlobalMaxPool"], _max_pool),
-    "Transpose": lambda _, node, made, x: _transposed(x, node.attrs.get("perm")),
-    "DepthToSpace": _depth_to_space,
-    "Slice": _slice,
-    "Split": _split,
-    "Gather": _gather,
-    "Resize": _nearest,
-    "Pad": _pad,
-}

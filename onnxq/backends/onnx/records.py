@@ -49,9 +49,8 @@ class Port(BaseModel):
 
     @property
     def qparams(self) -> QParams:
-        return QParams(
-            self.scale, self.zero_point, QuantSpec.stored_as(self.dtype, self.zero_point)
-        )
+        spec = QuantSpec.stored_as(self.dtype, self.zero_point)
+        return QParams(self.scale, self.zero_point, spec)
 
 
 class IntegerIO(_MetadataEntry):
@@ -97,7 +96,11 @@ def expose_quantized(builder: Builder, original: Program) -> tuple[Program, Inte
             entries[node.input[0]] = node
         elif node.op_type == "DequantizeLinear" and node.output[0] in outputs:
             exits[node.output[0]] = node
-    ports = {name: _port(builder, node) for name, node in (entries | exits).items()}
+    ports = {}
+    for name, node in (entries | exits).items():
+        scale, zero = (builder.constants[operand] for operand in node.input[1:])
+        dtype: Any = zero.dtype.name
+        ports[name] = Port(dtype=dtype, scale=float(scale), zero_point=int(zero))
 
     # The integers take each port's name. Its float value gets another, and goes if unread.
     names = {name: builder.names.fresh("f") for name in ports}
@@ -122,9 +125,3 @@ def expose_quantized(builder: Builder, original: Program) -> tuple[Program, Inte
         outputs={v.name: ports[v.name] for v in interface.graph.output if v.name in ports},
     )
     return Program(interface, original.weights), record
-
-
-def _port(builder: Builder, node: onnx.NodeProto) -> Port:
-    scale, zero = (builder.constants[name] for name in node.input[1:])
-    signed = zero.dtype.kind == "i"
-    return Port(dtype="int8" if signed else "uint8", scale=float(scale), zero_point=int(zero))

@@ -179,9 +179,8 @@ def _unpacked(builder: Builder, values: Array, bits: int, offset: int = 0) -> st
     """
 
     def part(indices: Array, by: Array, direction: str) -> str:
-        moved = builder.op(
-            "BitShift", builder.op("Gather", packed, indices), by, direction=direction
-        )
+        picked = builder.op("Gather", packed, indices)
+        moved = builder.op("BitShift", picked, by, direction=direction)
         return builder.op("Cast", builder.op("Mod", moved, np.uint8(2**bits)), to=TensorProto.INT32)
 
     packed = builder.constant(pack_bits(values, bits))

@@ -1,20 +1,23 @@
 """The walk that writes a graph's nodes with QuantizeLinear and DequantizeLinear around them."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
+from functools import cache, partial
 
 import numpy as np
 import onnx_graphsurgeon as gs
 
 from onnxq.backends.onnx.weights import WeightWriter
-from onnxq.backends.onnx.workarounds import Barriers, needs_gemm, write_as_gemm
 from onnxq.errors import InputError
+from onnxq.graph import edit
 from onnxq.graph.builder import Builder, Operand
-from onnxq.graph.edit import clamp_bounds, constant, nodes_inside, reads, value_readers, variables
+from onnxq.graph.edit import clamp_bounds, constant, producer, value_readers, variables
+from onnxq.graph.interface import fixed_sizes
 from onnxq.graph.layers import Layer, StoredOperand, all_layers_of, layers_of
 from onnxq.graph.ops import Kernel, op_of
 from onnxq.numerics.qparams import QParams, QuantSpec
-from onnxq.spec.model import Lowered, QuantizedModel, Quantizer
-from onnxq.spec.targets import Scheme
+from onnxq.place.kernels import keeps_own_layout
+from onnxq.spec.model import Lowered, Placement, QuantizedModel, Quantizer
+from onnxq.spec.targets import Scheme, Target
 
 
 def emit(model: QuantizedModel, scheme: Scheme) -> Builder:
@@ -47,7 +50,7 @@ class Writer:
         self.lowered, self.placement = model.lowered, model.placement
         self._qparams, self._layers = model.encodings.activations, model.encodings.layers
         self._weights = WeightWriter(builder, model.lowered, scheme.target)
-        self._barriers = Barriers(builder, model.placement, scheme.target)
+        self._barriers = _Barriers(builder, model.placement, scheme.target)
         # What has been written for each tensor.
         self._unrounded: dict[str, str] = {}
         self._integers: dict[tuple[str, Quantizer], str] = {}
@@ -138,23 +141,31 @@ class Writer:
         quantizer, weights = self.placement.reads[layer.name][0], self._layers[layer.name]
         operands = self._weights.integer_operands(layer, weights, self._qparams[quantizer].scale)
         results = self._results(layer.node)
-        if needs_gemm(layer, weights, self.target):
-            rows, leading = self._as_rows(layer, quantizer)
-            write_as_gemm(self.builder, layer, rows, leading, operands, results[0])
+        # Where it knows the shapes, onnxruntime would join a MatMul and its Add into a float Gemm.
+        # With int8 activations, the Reshape that it adds for that can keep the model from loading.
+        as_gemm = self.target.reshape_layers or fixed_sizes(layer.input.shape) is not None
+        if layer.op == "MatMul" and weights.bias is not None and as_gemm:
+            self._gemm(layer, quantizer, operands, results[0])
         else:
             source = self._dequantized(layer.input, quantizer)
             self.builder.copy(layer.node, [source, *operands], results)
 
-    def _as_rows(self, layer: Layer, quantizer: Quantizer) -> tuple[str, str]:
-        """The layer's input as a matrix behind a DQ, and the sizes that became its rows."""
+    def _gemm(self, layer: Layer, quantizer: Quantizer, operands: list[str], out: str) -> None:
+        """A MatMul as a Gemm: the leading axes of its input become rows, and are then put back."""
+        op = self.builder.op
         if (key := (layer.input.name, quantizer)) not in self._rows:
-            flat = self.builder.op(
-                "Reshape", self.floats(layer.input), np.array([-1, layer.columns])
-            )
+            flat = op("Reshape", self.floats(layer.input), np.array([-1, layer.columns]))
             rows = self._dq(self._q(flat, quantizer), self._qparams[quantizer])
-            sizes = self.builder.op("Shape", self.stored(layer.input))
-            self._rows[key] = rows, self.builder.op("Slice", sizes, np.array([0]), np.array([-1]))
-        return self._rows[key]
+            whole = op("Shape", self.stored(layer.input))
+            self._rows[key] = rows, op("Slice", whole, np.array([0]), np.array([-1]))
+        rows, leading = self._rows[key]
+        product = op("Gemm", rows, *operands, name=layer.name)
+        sizes = [n if isinstance(n, int) and n else -1 for n in layer.output.shape or ()]
+        if sizes and sizes[:-1].count(-1) <= 1:
+            shape = self.builder.constant(np.array([*sizes[:-1], layer.channels]))
+        else:
+            shape = op("Concat", leading, np.array([layer.channels]), axis=0)
+        op("Reshape", product, shape, allowzero=int(self.builder.makes(shape)), out=out)
 
     def _clamp(self, node: gs.Node) -> None:
         (source, *_), (result,) = node.inputs, node.outputs
@@ -201,18 +212,15 @@ class Writer:
             read = self.stored if self.target.integer_ops else self.floats
             self.builder.copy(node, [read(node.inputs[0])], self._results(node))
             return
-        for tensor in variables(reads(node)):
+        for tensor in variables(edit.reads(node)):
             self.floats(tensor)
         values = self._barriers.operands(node, [self.floats(tensor) for tensor in node.inputs])
         inputs: list[Operand] = [*values]
+        embeds = op_of(node).lookup and self.target.casts
         for layer in all_layers_of(node):
             self.builder.layer_nodes.add(node.name)
             if weights := self._layers.get(layer.name):
-                if (
-                    op_of(node).lookup
-                    and self.target.casts
-                    and not isinstance(layer, StoredOperand)
-                ):
+                if embeds and not isinstance(layer, StoredOperand):
                     self._weights.look_up(layer, weights, values[1], *self._results(node))
                     return
                 inputs[layer.slot] = self._weights.floats(layer, weights)
@@ -223,7 +231,8 @@ class Writer:
 
     def _define_nested_weights(self, node: gs.Node) -> None:
         """A body's weights become floats outside it, once for all that have the same numbers."""
-        for layer in (layer for n in nodes_inside(node) for layer in all_layers_of(n, nested=True)):
+        inside = edit.nodes_inside(node)
+        for layer in (layer for inner in inside for layer in all_layers_of(inner, nested=True)):
             self.builder.layer_nodes.add(layer.node.name)
             if weights := self._layers.get(layer.name):
                 floats = self._weights.floats(layer, weights)
@@ -232,3 +241,61 @@ class Writer:
 
 def _parameters(qparams: QParams) -> tuple[np.float32, np.integer]:
     return np.float32(qparams.scale), qparams.spec.dtype(qparams.zero_point)
+
+
+class _Barriers:
+    """Nodes that change no value, and keep onnxruntime's optimizer from undoing the placement."""
+
+    def __init__(self, builder: Builder, placement: Placement, target: Target) -> None:
+        self._builder, self._placement, self._target = builder, placement, target
+        self._behind_sum = cache(partial(builder.op, "Sum"))
+
+    def operands(self, node: gs.Node, values: Sequence[str]) -> list[str]:
+        """What a float node is to read, given the values of its inputs."""
+        hidden = list(values)
+        for slot, (tensor, value) in enumerate(zip(node.inputs, values, strict=True)):
+            if self._must_hide_dq(node, tensor) or self._must_hide_gemm(node, tensor):
+                hidden[slot] = self._behind_sum(value)
+        if keeps_own_layout(node) and self._placement.reads:
+            hidden[0] = self._behind_reshape(node.inputs[0], hidden[0])
+        return hidden
+
+    def _behind_reshape(self, tensor: gs.Tensor, value: str) -> str:
+        """No layout passes a Flatten. A Reshape alone is dropped where the sizes are known."""
+        builder, sizes = self._builder, fixed_sizes(tensor.shape)
+        maker = next((node for node in reversed(builder.nodes) if value in node.output), None)
+        if maker and maker.op_type == "DequantizeLinear" and self._target.integer_ops:
+            # On the integers, so that the node still reads a DQ.
+            quantized = self._behind_reshape(tensor, maker.input[0])
+            return builder.op("DequantizeLinear", quantized, *maker.input[1:])
+        shape = builder.op("Shape", value) if sizes is None else sizes
+        return builder.op("Reshape", builder.op("Flatten", value), shape, allowzero=1)
+
+    def _must_hide_dq(self, node: gs.Node, tensor: gs.Tensor) -> bool:
+        """onnxruntime quantizes a float layer between a DQ and a Q, and copies a DQ per reader."""
+        held, source = self._placement.held, tensor
+        while not held(source.name) and (maker := producer(source)) is not None:
+            if op_of(maker).kernel is not Kernel.MOVES:
+                break
+            source = maker.inputs[0]
+        float_readers = [n for n in value_readers(tensor) if n.name not in self._placement.reads]
+        exposed = op_of(node).product or (source is tensor and len(float_readers) > 1)
+        # From opset 21 it puts an int8 Q of its own after a move, and then fails to make it uint8.
+        moves = op_of(node).kernel is Kernel.MOVES or node.op == "MatMul"
+        clashes = self._target.activations.signed and self._builder.opset >= 21 and source is tensor
+        breaks = _is_misfused(node) or (clashes and moves)
+        return held(source.name) is not None and (breaks or (exposed and self._target.float_layers))
+
+    def _must_hide_gemm(self, node: gs.Node, tensor: gs.Tensor) -> bool:
+        """Before a Relu or Clip that no Q follows, onnxruntime leaves an integer Gemm in float."""
+        maker, reads = producer(tensor), self._placement.reads
+        if maker is None or maker.op != "Gemm" or maker.name not in reads:
+            return False
+        clamps = op_of(node).kernel is Kernel.CLAMPS and bool(value_readers(node.outputs[0]))
+        return clamps and self._target.float_layers and not self._placement.held(tensor.name)
+
+
+def _is_misfused(node: gs.Node) -> bool:
+    """The integer AveragePool has no `dilations`, and counts what `ceil_mode` adds as padding."""
+    miscounts = node.attrs.get("ceil_mode") and node.attrs.get("count_include_pad")
+    return node.op == "AveragePool" and bool(miscounts or "dilations" in node.attrs)

@@ -4,7 +4,7 @@ import numpy as np
 from hypothesis import given
 from hypothesis import strategies as st
 
-from onnxq.backends.integer.network import as_multipliers, rounding_shift
+from onnxq.backends.integer.reference import as_multipliers, rounding_shift
 
 
 @given(st.integers(-(2**62), 2**62), st.integers(0, 62), st.booleans())
