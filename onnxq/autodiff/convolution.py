@@ -1,7 +1,6 @@
 """Gradients of convolutions and pools."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
 from functools import reduce
 from itertools import product
 from math import ceil, prod
@@ -11,67 +10,43 @@ from typing import Any
 import numpy as np
 
 from onnxq.autodiff.movement import ADDING_SCATTER_OPSET
-from onnxq.autodiff.tensor import TUNING, Call, Tensor, concat
-from onnxq.graph.windows import Window, pool_divisors, windows_of
+from onnxq.autodiff.tensor import TUNING, Call, Shape, Tensor, concat
+from onnxq.graph.windows import Window, pool_divisors, window_attributes, windows_of
 
 
-@dataclass(frozen=True)
 class _Convolution:
-    windows: Sequence[Window]
-    batch: int
-    groups: int
-    inputs: int  # channels per group
-    outputs: int
+    """From `wide` to `narrow`, with weights of the given shape. A ConvTranspose runs it back."""
 
-    @classmethod
-    def of(cls, c: Call, wide: Tensor, narrow: Tensor) -> "_Convolution":
-        """For a ConvTranspose, `wide` is the output."""
-        (filters, inputs, *kernel), groups = c.inputs[1].shape, c.attrs.get("group", 1)
-        windows = windows_of(c.attrs, wide.shape[2:], narrow.shape[2:], kernel)
-        return cls(windows, wide.shape[0], groups, inputs, filters // groups)
+    def __init__(self, attrs: dict[str, Any], wide: Shape, narrow: Shape, weights: Shape) -> None:
+        self.batch, self.rank, self.groups = wide[0], len(wide), attrs.get("group", 1)
+        self.outputs, self.inputs = weights[0] // self.groups, weights[1]  # channels per group
+        self.kernel = weights[2:]
+        self.windows = windows_of(attrs, wide[2:], narrow[2:], self.kernel)
+        self.attrs = window_attributes(self.windows) | {"group": self.groups}
 
-    @property
-    def kernel(self) -> list[int]:
-        return [w.taps for w in self.windows]
-
-    @property
-    def rank(self) -> int:
-        return len(self.windows) + 2
-
-    @property
-    def attrs(self) -> dict[str, Any]:
-        strides, dilations = [w.stride for w in self.windows], [w.dilation for w in self.windows]
-        return {"group": self.groups, "strides": strides, "dilations": dilations}
+    def apply(self, x: Tensor, weights: Tensor, pads: list[tuple[int, int]]) -> Tensor:
+        """A Conv with other padding before and after each axis, which may be negative."""
+        cuts = np.minimum([(0, 0), (0, 0), *pads], 0).T.tolist()
+        attrs = self.attrs | {"pads": np.maximum(pads, 0).T.ravel().tolist()}
+        return x.pad(*cuts).op("Conv", weights, **attrs)
 
 
 def conv(c: Call) -> Tensor:
-    if c.at == 2:
-        return _bias(c)
     x, weights = c.inputs[:2]
-    k = _Convolution.of(c, x, c.y)
+    k = _Convolution(c.attrs, x.shape, c.y.shape, weights.shape)
     return _weight_gradient(k, x, c.g) if c.at else _input_gradient(k, c.g, weights)
 
 
 def conv_transpose(c: Call) -> Tensor:
-    if c.at == 2:
-        return _bias(c)
     x, weights = c.inputs[:2]
-    k = _Convolution.of(c, c.y, x)
+    k = _Convolution(c.attrs, c.y.shape, x.shape, weights.shape)
     if c.at:
         return _weight_gradient(k, c.g, x)
-    return _padded_conv(c.g, weights, [(w.before, w.after) for w in k.windows], k.attrs)
+    return k.apply(c.g, weights, [(w.before, w.after) for w in k.windows])
 
 
-def _bias(c: Call) -> Tensor:
+def bias(c: Call) -> Tensor:
     return c.g.reshape(*c.y.shape[:2], -1).sum([2]).sum([0]).reshape(-1)
-
-
-def _padded_conv(
-    x: Tensor, weights: Tensor, pads: list[tuple[int, int]], attrs: dict[str, Any]
-) -> Tensor:
-    """A Conv whose padding before and after each axis may be negative."""
-    cuts = np.minimum([(0, 0), (0, 0), *pads], 0).T.tolist()
-    return x.pad(*cuts).op("Conv", weights, pads=np.maximum(pads, 0).T.ravel().tolist(), **attrs)
 
 
 def _padded(x: Tensor, windows: Sequence[Window], first: int = 2) -> Tensor:
@@ -90,22 +65,16 @@ def _tap_views(x: Tensor, windows: Sequence[Window], first: int = 2) -> Iterator
 
 
 def _input_gradient(k: _Convolution, g: Tensor, weights: Tensor) -> Tensor:
-    # onnxruntime's fastest Conv kernels need constant weights.
-    if all(w.stride == 1 for w in k.windows) and weights.name in g.builder.constants:
-        return _flipped(k, g, weights)
-    pads = [w.before for w in k.windows] + [max(w.after, 0) for w in k.windows]
-    unread = [max(-w.after, 0) for w in k.windows]
-    return g.op("ConvTranspose", weights, pads=pads, output_padding=unread, **k.attrs)
-
-
-def _flipped(k: _Convolution, g: Tensor, weights: Tensor) -> Tensor:
-    """A Conv with the kernel mirrored and its channels swapped."""
+    if any(w.stride > 1 for w in k.windows) or weights.name not in g.builder.constants:
+        unread = [max(-w.after, 0) for w in k.windows]
+        return g.op("ConvTranspose", weights, output_padding=unread, **k.attrs)
+    # onnxruntime's fastest kernels are Convs with constant weights: here mirrored and transposed.
     taps = prod(k.kernel)
     mirrored = weights.reshape(k.groups, k.outputs, k.inputs, taps).swap(1, 2, 4)
     mirrored = mirrored.slice({3: range(taps - 1, -1, -1)} if taps > 1 else {})
     mirrored = mirrored.reshape(k.groups * k.inputs, k.outputs, *k.kernel)
     pads = [(w.extent - 1 - w.before, w.extent - 1 - w.after) for w in k.windows]
-    return _padded_conv(g, mirrored, pads, k.attrs)
+    return k.apply(g, mirrored, pads)
 
 
 def _weight_gradient(k: _Convolution, x: Tensor, g: Tensor) -> Tensor:
@@ -146,29 +115,23 @@ def _correlated(k: _Convolution, x: Tensor, g: Tensor) -> Tensor:
     """One Conv in which g is the kernel and the samples are the channels."""
     space = [w.size for w in k.windows]
     by_channel = x.reshape(k.batch, k.groups, k.inputs, -1).swap(0, 2, 4)
-    found = _padded(by_channel.reshape(k.inputs, -1, *space), k.windows).op(
-        "Conv",
-        g.swap(0, 1, k.rank),
-        group=k.groups,
-        strides=k.attrs["dilations"],
-        dilations=k.attrs["strides"],
-    )
+    source = _padded(by_channel.reshape(k.inputs, -1, *space), k.windows)
+    swapped = {"strides": k.attrs["dilations"], "dilations": k.attrs["strides"]}
+    found = source.op("Conv", g.swap(0, 1, k.rank), group=k.groups, **swapped)
     return found.slice(dict(enumerate(map(range, k.kernel), start=2))).swap(0, 1, k.rank)
 
 
 def average_pool(c: Call) -> Tensor:
-    batch, channels, *sizes = c.x.shape
-    windows = windows_of(c.attrs, sizes, c.y.shape[2:])
-    shares = c.g * (1 / pool_divisors(c.attrs, windows))
-    if all(w.taps == w.stride == w.extent for w in windows):
-        apart = shares.reshape(-1, *(n for w in windows for n in (w.count, 1)))
-        whole = apart.expand(1, *(n for w in windows for n in (w.count, w.taps)))
-        whole = whole.reshape(batch, channels, *(w.count * w.taps for w in windows))
-        return whole.pad(
-            [0, 0, *(-w.before for w in windows)], [0, 0, *(-w.after for w in windows)]
-        )
-    k = _Convolution(windows, batch, channels, 1, 1)
-    return _input_gradient(k, shares, c.g.like(np.ones([channels, 1, *k.kernel])))
+    batch, channels = c.x.shape[:2]
+    ones = np.ones([channels, 1, *c.attrs["kernel_shape"]])
+    k = _Convolution(c.attrs | {"group": channels}, c.x.shape, c.y.shape, ones.shape)
+    shares, windows = c.g * (1 / pool_divisors(c.attrs, k.windows)), k.windows
+    if not all(w.taps == w.stride == w.extent for w in windows):
+        return _input_gradient(k, shares, c.g.like(ones))
+    apart = shares.reshape(-1, *(n for w in windows for n in (w.count, 1)))
+    whole = apart.expand(1, *(n for w in windows for n in (w.count, w.taps)))
+    whole = whole.reshape(batch, channels, *(w.count * w.taps for w in windows))
+    return whole.pad([0, 0, *(-w.before for w in windows)], [0, 0, *(-w.after for w in windows)])
 
 
 def max_pool(c: Call) -> Tensor:
@@ -185,10 +148,7 @@ def max_pool(c: Call) -> Tensor:
     if builder.opset >= ADDING_SCATTER_OPSET:
         return scattered({}, reduction="add").reshape(*c.x.shape)
     # This scatter overwrites, so it takes windows that do not overlap.
-    parts = (scattered(dict(enumerate(spans, start=2))) for spans in product(*map(_apart, windows)))
+    gaps = [(w.count, ceil(w.extent / w.stride)) for w in windows]
+    apart = [[range(first, count, gap) for first in range(min(gap, count))] for count, gap in gaps]
+    parts = (scattered(dict(enumerate(spans, start=2))) for spans in product(*apart))
     return reduce(add, parts).reshape(*c.x.shape)
-
-
-def _apart(w: Window) -> list[range]:
-    gap = ceil(w.extent / w.stride)
-    return [range(first, w.count, gap) for first in range(min(gap, w.count))]

@@ -1,11 +1,13 @@
 """Gradients of the ops that move, pick or resample values."""
 
+from collections.abc import Sequence
 from itertools import accumulate
 from math import ceil, prod
 
 import numpy as np
 
 from onnxq.autodiff.tensor import TUNING, Call, NoRule, Tensor, concat, ints
+from onnxq.graph.builder import Operand
 from onnxq.graph.interface import Array
 from onnxq.graph.windows import pad_amounts, pad_positions, slice_positions
 
@@ -23,10 +25,6 @@ def _send_back(g: Tensor, axis: int, sources: Array, size: int) -> Tensor:
     if len(readers) == 1:
         return extended.take(readers[0], axis)
     return extended.take(readers, axis).op("ReduceSum", np.array([axis]), keepdims=0)
-
-
-def reshape(c: Call) -> Tensor:
-    return c.g.reshape(*c.x.shape)
 
 
 def slice_(c: Call) -> Tensor:
@@ -99,36 +97,28 @@ def _add_rows(rows: Tensor, places: Tensor, count: int, size: int, width: int) -
     return table.op("ScatterND", distinct, distinct.equals(places).to(np.float32) @ rows)
 
 
-def _from_front(indices: Tensor, sizes: int | tuple[int, ...]) -> Tensor:
-    return indices.to(np.int64) % np.array(sizes)
+def _numbered(c: Call, shape: Sequence[int]) -> Tensor:
+    """0, 1, 2 and so on. An op that picks values from x picks their positions from this."""
+    return c.g.constant(0).op("Range", np.int64(prod(shape)), np.int64(1)).reshape(*shape)
 
 
 def gather(c: Call) -> Tensor:
     shape, axis, count = c.x.shape, c.axis(0), prod(c.inputs[1].shape)
     outer, size, inner = prod(shape[:axis]), shape[axis], prod(shape[axis + 1 :])
     rows = c.g.reshape(outer, count, inner).swap(0, 1, 3)
-    table = _add_rows(rows, _from_front(c.inputs[1], size), count, size, outer * inner)
+    table = _add_rows(rows, c.inputs[1].to(np.int64) % size, count, size, outer * inner)
     return table.reshape(size, outer, inner).swap(0, 1, 3).reshape(*shape)
 
 
 def picked_along(c: Call, indices: Tensor, axis: int) -> Tensor:
-    shape = c.x.shape
-    strides = [prod(shape[later:]) for later in range(1, len(shape) + 1)]
-    places = _from_front(indices, shape[axis]) * strides[axis]
-    for other, positions in enumerate(np.indices(c.y.shape, np.int64, sparse=True)):
-        if other != axis:
-            places += positions * strides[other]
-    return _add_rows(c.g, places, prod(c.y.shape), prod(shape), 1).reshape(*shape)
+    places = _numbered(c, c.x.shape).op("GatherElements", indices, axis=axis)
+    return _add_rows(c.g, places, prod(c.y.shape), prod(c.x.shape), 1).reshape(*c.x.shape)
 
 
 def gather_nd(c: Call) -> Tensor:
-    shape, indices, batch = c.x.shape, c.inputs[1], c.attrs.get("batch_dims", 0)
-    end = batch + indices.shape[-1]
-    strides = ints(prod(shape[axis + 1 : end]) for axis in range(batch, end))
-    places = (_from_front(indices, shape[batch:end]) * strides).sum([-1])
-    starts = np.arange(prod(shape[:batch]), dtype=np.int64)[:, None] * prod(shape[batch:end])
-    places = places.reshape(len(starts), -1) + starts
-    count = prod(indices.shape[:-1])
+    shape, indices = c.x.shape, c.inputs[1]
+    end, count = c.attrs.get("batch_dims", 0) + indices.shape[-1], prod(indices.shape[:-1])
+    places = _numbered(c, shape[:end]).op("GatherND", indices, **c.attrs)
     return _add_rows(c.g, places, count, prod(shape[:end]), prod(shape[end:])).reshape(*shape)
 
 
@@ -141,16 +131,7 @@ def scatter_nd(c: Call) -> Tensor:
     return c.g if reduction == "add" else c.g.op("ScatterND", indices, c.g.zeros(*updates.shape))
 
 
-def _scales(c: Call) -> list[float] | None:
-    """One per axis, or None where the node is given sizes."""
-    if (given := c.setting(2)) is None or not given.size:
-        return None
-    scales = np.ones(len(c.x.shape))
-    scales[c.attrs.get("axes", slice(None))] = given
-    return scales.tolist()
-
-
-def _responses(c: Call, axis: int, period: int) -> Tensor:
+def _responses(c: Call, axis: int, scale: float, period: int) -> Tensor:
     """[period, outputs]: row p is the resized vector with ones at p, p + period, ...
 
     The node's own attributes resize them, so every mode agrees with the runtime. These nodes read
@@ -158,31 +139,27 @@ def _responses(c: Call, axis: int, period: int) -> Tensor:
     """
     combs = np.arange(c.x.shape[axis]) % period == np.arange(period)[:, None]
     attrs = {key: value for key, value in c.attrs.items() if key != "axes"}
-    if scales := _scales(c):
-        target: list[str | Array] = [np.array([1, 1, 1, scales[axis]], np.float32)]
-    else:
-        target = ["", ints([period, 1, 1, c.y.shape[axis]])]
+    scales, sizes = np.array([1, 1, 1, scale], np.float32), ints([period, 1, 1, c.y.shape[axis]])
+    target: list[Operand] = [scales] if scale else ["", sizes]
     resized = c.g.like(combs[:, None, None]).op("Resize", "", *target, **attrs)
     # The length is spelled out, since shape inference may round a scaled one the other way.
     return resized.reshape(period, c.y.shape[axis])
 
 
-def _dense(c: Call, axis: int, g: Tensor, inner: int) -> Tensor:
-    matrix = _responses(c, axis, c.x.shape[axis])
-    if inner == 1:
-        return g.reshape(-1, c.y.shape[axis]).op("Gemm", matrix, transB=1)
-    return matrix @ g
-
-
-def _banded(c: Call, axis: int, g: Tensor) -> Tensor:
-    size, count = c.x.shape[axis], c.y.shape[axis]
+def _resized_back(c: Call, axis: int, scale: float, g: Tensor) -> Tensor:
+    """Along one axis: by the whole matrix if it is short, and else by the band that is not zero."""
+    size, count, inner = c.x.shape[axis], c.y.shape[axis], prod(c.y.shape[axis + 1 :])
+    g = g.reshape(-1, count, inner)
+    if size <= TUNING.longest_dense:
+        matrix = _responses(c, axis, scale, size)
+        return matrix @ g if inner > 1 else g.reshape(-1, count).op("Gemm", matrix, transB=1)
     # In inputs: a cubic kernel's half width, and how far coordinate modes and rounding move it.
     radius = 4 * max(size / count, 1)
     period, reach = ceil(3 * radius), ceil(radius * count / size)
     inputs = np.arange(size, dtype=np.int64)
     near = inputs * count // size + np.arange(-reach, reach + 1)[:, None]
     inside, near = (near >= 0) & (near < count), near.clip(0, count - 1)
-    weights = _responses(c, axis, period).reshape(-1).take(inputs % period * count + near)
+    weights = _responses(c, axis, scale, period).reshape(-1).take(inputs % period * count + near)
     weights = (weights * inside).reshape(-1, size, 1)
     return (g.take(near, 1) * weights).sum([1])
 
@@ -191,10 +168,11 @@ def resize(c: Call) -> Tensor:
     cropping = c.attrs.get("coordinate_transformation_mode") == "tf_crop_and_resize"
     if cropping or c.attrs.get("keep_aspect_ratio_policy", "stretch") != "stretch":
         raise NoRule
-    g, scales = c.g, _scales(c)
-    for axis, (size, count) in enumerate(zip(c.x.shape, c.y.shape, strict=True)):
-        if size != count or (scales and scales[axis] != 1):
-            inner = prod(c.y.shape[axis + 1 :])
-            g = g.reshape(-1, count, inner)
-            g = _dense(c, axis, g, inner) if size <= TUNING.longest_dense else _banded(c, axis, g)
+    g, scales = c.g, np.zeros(len(c.x.shape))  # they stay 0 where the node is given sizes
+    if (given := c.setting(2)) is not None and given.size:
+        scales += 1
+        scales[c.attrs.get("axes", slice(None))] = given
+    for axis, scale in enumerate(scales.tolist()):
+        if c.x.shape[axis] != c.y.shape[axis] or scale not in (0, 1):
+            g = _resized_back(c, axis, scale, g)
     return g.reshape(*c.x.shape)

@@ -1,14 +1,15 @@
 """Appending a graph's backward pass to it, and running that."""
 
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from functools import cache, partial
 
 import numpy as np
 import onnx
 
 from onnxq.autodiff.rules import RULES, is_constant
 from onnxq.autodiff.tensor import Call, NoRule, Rule, Tensor
-from onnxq.autodiff.tracing import Example, Tracer, duplicate, sizing_tensors
+from onnxq.autodiff.tracing import Examples, Inputs, duplicate, sizing_tensors, trace, tracer
 from onnxq.errors import InputError, nearest
 from onnxq.graph.builder import Builder, attributes, names_read, tensor_info
 from onnxq.graph.interface import Array, Feed
@@ -28,12 +29,17 @@ class CustomGradient:
     rule: Rule | None  # None blocks the gradient
 
 
+Overrides = Mapping[str, CustomGradient]
+Arrays = dict[str, Array]
+_Run = Callable[[Feed, Mapping[str, Array]], tuple[Arrays, Arrays]]
+
+
 def backward(
     builder: Builder,
     seeds: Mapping[str, str],
     wrt: Sequence[str],
-    examples: Mapping[str, Example],
-    overrides: Mapping[str, CustomGradient] | None = None,
+    examples: Examples,
+    overrides: Overrides | None = None,
 ) -> tuple[dict[str, str], dict[str, str]]:
     """Append the gradient of Σ (tensor × its seed) with respect to each tensor in `wrt`.
 
@@ -43,7 +49,7 @@ def backward(
     for name in seeds:
         if name not in examples:
             raise InputError(f"The graph computes no tensor {name!r}.{nearest(name, examples)}")
-    wanted = [name for name in wrt if name in examples and _is_real(examples[name])]
+    wanted = [name for name in wrt if name in examples and examples[name].real]
     path, varying = _downstream(builder.nodes, wanted, examples, overrides or {})
     totals = {name: Tensor(builder, seed) for name, seed in seeds.items() if name in varying}
     blocked: dict[str, str] = {}
@@ -53,7 +59,7 @@ def backward(
         example = examples.get(name)
         if example is None or example.dtype is None:
             return Tensor(builder, name, example=example)
-        dtype = np.float32 if _is_real(example) or name in varying else example.dtype
+        dtype = np.float32 if example.real or name in varying else example.dtype
         return Tensor(builder, Tensor(builder, name, example.dtype).to(dtype).name, dtype, example)
 
     for node, how in reversed(path):
@@ -77,10 +83,7 @@ def backward(
 
 
 def _downstream(
-    nodes: Sequence[onnx.NodeProto],
-    wanted: Sequence[str],
-    examples: Mapping[str, Example],
-    overrides: Mapping[str, CustomGradient],
+    nodes: Sequence[onnx.NodeProto], wanted: Sequence[str], examples: Examples, overrides: Overrides
 ) -> tuple[list[tuple[onnx.NodeProto, CustomGradient]], set[str]]:
     """The nodes, each with its rule, and the tensors that vary with `wanted`."""
     path, varying = [], set(wanted)
@@ -92,22 +95,10 @@ def _downstream(
             continue
         # Quantized values stand for real numbers, so gradients cross them back to QuantizeLinear.
         for name in (name for name in node.output if name in examples):
-            if _is_real(examples[name]) or op == "QuantizeLinear" or examples[name].dtype in types:
+            if examples[name].real or op == "QuantizeLinear" or examples[name].dtype in types:
                 varying.add(name)
         path.append((node, how))
     return path, varying
-
-
-def _is_real(example: Example) -> bool:
-    """Sequences count, since they may hold real numbers."""
-    return example.dtype is None or "float" in example.dtype.name
-
-
-@dataclass(frozen=True)
-class _Built:
-    session: Session | None  # None where there is nothing to compute
-    gradients: dict[str, str]
-    seed_shapes: dict[str, tuple[int, ...]]
 
 
 class Backprop:
@@ -120,80 +111,70 @@ class Backprop:
     def __init__(
         self,
         builder: Builder,
-        inputs: Sequence[onnx.ValueInfoProto],
+        inputs: Inputs,
         seeds: Sequence[str],
         wrt: Sequence[str],
         also: Sequence[str] = (),
-        threads: int = 0,
-        overrides: Mapping[str, CustomGradient] | None = None,
+        overrides: Overrides | None = None,
         arena: bool = False,
     ) -> None:
         self.blocked: dict[str, str] = {}
         self._builder, self._inputs = duplicate(builder), list(inputs)
         self._seeds = {name: self._builder.names.fresh("seed") for name in seeds}
-        self._wrt, self._also, self._threads = list(wrt), list(also), threads
+        self._wrt, self._also = list(wrt), list(also)
         self._overrides, self._arena = dict(overrides or {}), arena
         self._sizing = sizing_tensors(builder, inputs)
-        self._tracer: Tracer | None = None
-        self._built: dict[Hashable, _Built] = {}
+        self._tracer = cache(partial(tracer, self._builder, self._inputs))
+        self._built: dict[Hashable, _Run] = {}
 
-    def run(
-        self, feed: Feed, seed_values: Mapping[str, Array]
-    ) -> tuple[dict[str, Array], dict[str, Array]]:
+    def run(self, feed: Feed, seed_values: Mapping[str, Array]) -> tuple[Arrays, Arrays]:
         """The gradients and the forward values, by tensor. Tensors may share one array."""
-        built, seeded = self._for(feed), dict(feed)
-        for name, shape in built.seed_shapes.items():
-            if name not in seed_values or np.shape(seed_values[name]) != shape:
-                raise InputError(f"The gradient at {name!r} must be given, with shape {shape}.")
-            seeded[self._seeds[name]] = np.asarray(seed_values[name], np.float32)
-        results = built.session.run(seeded) if built.session else {}
-        gradients = {name: results[held] for name, held in built.gradients.items()}
-        return gradients, {name: results[name] for name in self._also}
-
-    def _for(self, feed: Feed) -> _Built:
         # Where shapes follow from the feed's values, only a run tells whether they are new.
-        examples = self._trace(feed) if self._sizing else None
-        key = self._key(examples) if examples else self._feed_key(feed)
-        built = self._built.pop(key, None) or self._build(examples or self._trace(feed))
+        examples = self._tracer()(feed) if self._sizing else {}
+        key = self._key(feed, examples)
+        built = self._built.pop(key, None)
+        built = built or self._build(examples or trace(self._builder, self._inputs, feed))
         self._built[key] = built
         if len(self._built) > _SESSIONS_KEPT:
             del self._built[next(iter(self._built))]
-        return built
+        return built(feed, seed_values)
 
-    def _feed_key(self, feed: Feed) -> Hashable:
+    def _key(self, feed: Feed, examples: Examples) -> Hashable:
         given = [feed.get(value.name, ()) for value in self._inputs]
-        return tuple(tuple(map(np.shape, v)) if isinstance(v, list) else np.shape(v) for v in given)
-
-    def _key(self, examples: Mapping[str, Example]) -> Hashable:
+        fed = tuple(tuple(map(np.shape, v)) if isinstance(v, list) else np.shape(v) for v in given)
         held = [examples[name].values for name in self._sizing if name in examples]
         bounds = tuple(v.tobytes() for v in held if v is not None and v.dtype.kind == "i")
-        return tuple(example.shape for example in examples.values()), bounds
+        return fed, tuple(example.shape for example in examples.values()), bounds
 
-    def _trace(self, feed: Feed) -> dict[str, Example]:
-        tracer = self._tracer or Tracer(self._builder, self._inputs, self._threads)
-        self._tracer = tracer if self._sizing else None
-        return tracer.run(feed)
-
-    def _build(self, examples: Mapping[str, Example]) -> _Built:
-        builder = duplicate(self._builder)
-        gradients, blocked = backward(builder, self._seeds, self._wrt, examples, self._overrides)
+    def _build(self, examples: Examples) -> _Run:
+        builder, seeds, also = duplicate(self._builder), self._seeds, self._also
+        gradients, blocked = backward(builder, seeds, self._wrt, examples, self._overrides)
         self.blocked |= blocked
-        shapes = {name: examples[name].shape for name in self._seeds}
+        shapes = {name: examples[name].shape for name in seeds}
+        inputs = [tensor_info(seeds[name], np.float32, shape) for name, shape in shapes.items()]
+        outputs = list(dict.fromkeys([*gradients.values(), *also]))
+        program = builder.finish([*self._declared(examples), *inputs], outputs)
+        session = Session(program, arena=self._arena) if outputs else None
+
+        def run(feed: Feed, seed_values: Mapping[str, Array]) -> tuple[Arrays, Arrays]:
+            for name, shape in shapes.items():
+                if name not in seed_values or np.shape(seed_values[name]) != shape:
+                    raise InputError(f"The gradient at {name!r} must be given, with shape {shape}.")
+            seeded = {seeds[name]: np.asarray(seed_values[name], np.float32) for name in seeds}
+            results = session.run(feed | seeded) if session else {}
+            found = {name: results[held] for name, held in gradients.items()}
+            return found, {name: results[name] for name in also}
+
+        return run
+
+    def _declared(self, examples: Examples) -> Iterator[onnx.ValueInfoProto]:
+        """Fixed sizes let onnxruntime fold the arithmetic on shapes and choose faster kernels."""
         values = {name: example.values for name, example in examples.items()}
-        fixed = not any(
+        doubtful = any(
             sizes_are_doubtful(node.op_type, attributes(node), list(map(values.get, node.input)))
             for node in self._builder.nodes
         )
-        inputs = [_declared(value, examples[value.name], fixed) for value in self._inputs]
-        inputs += [tensor_info(self._seeds[n], np.float32, shape) for n, shape in shapes.items()]
-        outputs = list(dict.fromkeys([*gradients.values(), *self._also]))
-        program = builder.finish(inputs, outputs)
-        session = Session(program, self._threads, arena=self._arena) if outputs else None
-        return _Built(session, gradients, shapes)
-
-
-def _declared(value: onnx.ValueInfoProto, example: Example, fixed: bool) -> onnx.ValueInfoProto:
-    """Fixed sizes let onnxruntime fold the arithmetic on shapes and choose faster kernels."""
-    if value.type.HasField("tensor_type"):
-        return tensor_info(value.name, example.dtype, [n if fixed else None for n in example.shape])
-    return value
+        for value in self._inputs:
+            example, is_tensor = examples[value.name], value.type.HasField("tensor_type")
+            sizes = [None if doubtful else size for size in example.shape]
+            yield tensor_info(value.name, example.dtype, sizes) if is_tensor else value

@@ -92,11 +92,6 @@ def _mish(c: Call) -> Tensor:
     return c.g * (t + c.x * (1 - t * t) * c.x.op("Sigmoid"))
 
 
-def _softsign(c: Call) -> Tensor:
-    divisor = abs(c.x) + 1
-    return c.g / (divisor * divisor)
-
-
 def _swish(c: Call) -> Tensor:
     alpha = c.attrs.get("alpha", 1.0)
     gate = (c.x * alpha).op("Sigmoid")
@@ -171,7 +166,7 @@ RULES: dict[str, Rule] = {
     "Sigmoid": lambda c: c.g * c.y * (1 - c.y),
     "Sin": lambda c: c.g * c.x.op("Cos"),
     "Softplus": lambda c: c.g * c.x.op("Sigmoid"),
-    "Softsign": _softsign,
+    "Softsign": lambda c: c.g / (abs(c.x) + 1).op("Pow", np.float32(2)),
     "Sqrt": lambda c: c.g.over(c.y * 2),
     "Swish": _swish,
     "Tan": lambda c: c.g * (c.y * c.y + 1),
@@ -190,8 +185,8 @@ RULES: dict[str, Rule] = {
     "Where": _broadcasting(each(None, lambda c: c.g * c.inputs[0], lambda c: c.g * ~c.inputs[0])),
     # Products and pools
     "AveragePool": convolution.average_pool,
-    "Conv": convolution.conv,
-    "ConvTranspose": convolution.conv_transpose,
+    "Conv": each(convolution.conv, convolution.conv, convolution.bias),
+    "ConvTranspose": each(convolution.conv_transpose, convolution.conv_transpose, convolution.bias),
     "Einsum": reduction.einsum,
     "Gemm": reduction.gemm,
     "MatMul": reduction.matmul,
@@ -218,7 +213,7 @@ RULES: dict[str, Rule] = {
     "RMSNormalization": lambda c: reduction.layer_norm(c, centred=False),
     "Softmax": reduction.softmax,
     # Ops that move, pick or resample values
-    **dict.fromkeys(ops_where(lambda op: op.reshapes), each(movement.reshape)),
+    **dict.fromkeys(ops_where(lambda op: op.reshapes), each(lambda c: c.g.reshape(*c.x.shape))),
     "Concat": movement.concatenate,
     "DepthToSpace": movement.depth_to_space,
     "Gather": movement.gather,

@@ -1,8 +1,9 @@
 """Every tensor's type and shape, from one real run."""
 
 import copy
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from itertools import chain
 from math import prod
 from typing import Any
 
@@ -25,43 +26,50 @@ class Example:
     shape: tuple[int, ...]
     values: Array | None = None  # kept for small tensors only
 
+    @property
+    def real(self) -> bool:
+        """Sequences count, since they may hold real numbers."""
+        return self.dtype is None or "float" in self.dtype.name
 
-class Tracer:
+
+Examples = Mapping[str, Example]
+Inputs = Sequence[onnx.ValueInfoProto]
+
+
+def tracer(builder: Builder, inputs: Inputs) -> Callable[[Feed], Examples]:
     """Runs the nodes that `inputs` suffice for, and returns a few numbers about each tensor."""
+    builder, fed = duplicate(builder), [value.name for value in inputs]
+    constants = {name: _example(values) for name, values in builder.constants.items()}
+    known, whole = {"", *fed, *builder.constants}, list[str]()
+    summaries = {}  # of each tensor: its shape, and its first few values
+    for node in list(builder.nodes):
+        if not known.issuperset(node.input):
+            continue
+        known.update(node.output)
+        for name in (name for name in node.output if name and name not in fed):
+            if _makes_only_tensors(node):
+                flat = builder.op("Reshape", name, np.array([-1]))
+                head = builder.op("Slice", flat, np.array([0]), np.array([_KEPT_VALUES]))
+                summaries[name] = builder.op("Shape", name), head
+            else:
+                whole.append(name)
+    session = Session(builder.finish(inputs, [*whole, *chain(*summaries.values())]), plain=True)
 
-    def __init__(self, builder: Builder, inputs: Sequence[onnx.ValueInfoProto], threads: int = 0):
-        builder = duplicate(builder)
-        self._inputs = [value.name for value in inputs]
-        self._constants = {name: _example(values) for name, values in builder.constants.items()}
-        self._summaries: dict[str, tuple[str, str]] = {}
-        self._whole: list[str] = []
-        known = {"", *self._inputs, *builder.constants}
-        for node in list(builder.nodes):
-            if known.issuperset(node.input):
-                for name in (name for name in node.output if name and name not in self._inputs):
-                    if _makes_only_tensors(node):
-                        self._summaries[name] = _summary(builder, name)
-                    else:
-                        self._whole.append(name)
-                known.update(node.output)
-        outputs = [*self._whole, *(name for pair in self._summaries.values() for name in pair)]
-        self._session = Session(builder.finish(inputs, outputs), threads, plain=True)
-
-    def run(self, feed: Feed) -> dict[str, Example]:
-        results = self._session.run(feed)
-        examples = self._constants | {name: _example(feed.get(name)) for name in self._inputs}
-        examples |= {name: _example(results[name]) for name in self._whole}
-        for name, (shape_name, head_name) in self._summaries.items():
+    def run(feed: Feed) -> Examples:
+        results = session.run(feed)
+        examples = constants | {name: _example(feed.get(name)) for name in fed}
+        examples |= {name: _example(results[name]) for name in whole}
+        for name, (shape_name, head_name) in summaries.items():
             shape, head = tuple(results[shape_name].tolist()), results[head_name]
             values = head.reshape(shape) if head.size == prod(shape) else None
             examples[name] = Example(head.dtype, shape, values)
         return examples
 
+    return run
 
-def trace(
-    builder: Builder, inputs: Sequence[onnx.ValueInfoProto], feed: Feed
-) -> dict[str, Example]:
-    return Tracer(builder, inputs).run(feed)
+
+def trace(builder: Builder, inputs: Inputs, feed: Feed) -> Examples:
+    return tracer(builder, inputs)(feed)
 
 
 def duplicate(builder: Builder) -> Builder:
@@ -70,7 +78,7 @@ def duplicate(builder: Builder) -> Builder:
     return copy.deepcopy(builder, {id(item): item for item in shared})
 
 
-def sizing_tensors(builder: Builder, inputs: Sequence[onnx.ValueInfoProto]) -> list[str]:
+def sizing_tensors(builder: Builder, inputs: Inputs) -> list[str]:
     """The tensors that are computed from the feed's values and that decide some shape."""
     fed, sizing = {value.name for value in inputs}, []
     for node in builder.nodes:
@@ -79,13 +87,6 @@ def sizing_tensors(builder: Builder, inputs: Sequence[onnx.ValueInfoProto]) -> l
         if not op.shape_only and not fed.isdisjoint(names_read(node)):
             fed.update(name for name in node.output if name)
     return sizing
-
-
-def _summary(builder: Builder, name: str) -> tuple[str, str]:
-    """The tensor's shape, and its first few values."""
-    flat = builder.op("Reshape", name, np.array([-1]))
-    head = builder.op("Slice", flat, np.array([0]), np.array([_KEPT_VALUES]))
-    return builder.op("Shape", name), head
 
 
 def _makes_only_tensors(node: onnx.NodeProto) -> bool:

@@ -75,7 +75,7 @@ def check_gradients(builder, feed, outputs, entries=24):
     forward = Session(builder.finish(infos(feed), outputs), threads=1, plain=True)
     results = {n: v for n, v in forward.run(feed).items() if v.dtype.kind == "f"}
     seeds = {name: normal(*values.shape, seed=7) for name, values in results.items()}
-    backprop = Backprop(builder, infos(feed), list(seeds), list(feed), threads=1)
+    backprop = Backprop(builder, infos(feed), list(seeds), list(feed))
     gradients, _ = backprop.run(feed, seeds)
     assert not backprop.blocked
     # float32 rounds each output by about 1e-7 of its size.

@@ -106,7 +106,7 @@ def float_gradients(run):
         for kind, tensor in zip(("weight", "bias"), layer.node.inputs[1:], strict=False)
     }
     inputs, outputs = [value_info(t) for t in graph.inputs], objective.outputs
-    backprop = Backprop(Builder.holding(graph), inputs, outputs, list(tensors.values()), threads=1)
+    backprop = Backprop(Builder.holding(graph), inputs, outputs, list(tensors.values()))
     totals = dict.fromkeys(tensors, 0.0)
     for batch in run.batches():
         logits = objective.teacher._session.run(batch.feed)[outputs[0]]
