@@ -1,12 +1,13 @@
 """Gradients of the ops that sum over an axis: products, reductions and normalizations."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from math import prod
 from string import ascii_letters
 
 import numpy as np
 
-from onnxq.autodiff.tensor import Call, NoRule, Tensor, ints
+from onnxq.autodiff.tensor import Call, NoRule, Rule, Tensor, ints
 
 
 def matmul(c: Call) -> Tensor:
@@ -71,12 +72,20 @@ def einsum(c: Call) -> Tensor:
     return found.reshape(*(sizes[k] if k in kept else 1 for k in own)).expand(*c.x.shape)
 
 
-def reduced_axes(c: Call) -> list[int]:
-    rank = len(c.x.shape)
-    listed = c.attrs.get("axes", []) if (given := c.setting(1)) is None else given.tolist()
-    if listed or c.attrs.get("noop_with_empty_axes"):
-        return [axis % rank for axis in listed]
-    return list(range(rank))
+def reducing(rule: Rule, spatial: bool = False) -> Rule:
+    """The rule for a reduction, from one whose `y` and `g` keep the reduced `axes` with size 1."""
+
+    def with_axes_kept(c: Call) -> Tensor | None:
+        rank = len(c.x.shape)
+        listed = c.attrs.get("axes", []) if (given := c.setting(1)) is None else given.tolist()
+        if not listed and not c.attrs.get("noop_with_empty_axes"):
+            listed = range(2 if spatial else 0, rank)
+        axes = [axis % rank for axis in listed]
+        kept = [1 if axis in axes else size for axis, size in enumerate(c.x.shape)]
+        y, g = c.y.reshape(*kept), c.g.reshape(*kept)
+        return rule(replace(c, outputs=[y], gradients=[g], attrs={"axes": axes}))
+
+    return with_axes_kept
 
 
 def mean(c: Call) -> Tensor:

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from functools import cache, partial
+from functools import cached_property
 
 import numpy as np
 import onnx
@@ -124,13 +124,12 @@ class Backprop:
         self._wrt, self._also = list(wrt), list(also)
         self._overrides, self._arena = dict(overrides or {}), arena
         self._sizing = sizing_tensors(builder, inputs)
-        self._tracer = cache(partial(tracer, self._builder, self._inputs))
         self._built: dict[Hashable, _Run] = {}
 
     def run(self, feed: Feed, seed_values: Mapping[str, Array]) -> tuple[Arrays, Arrays]:
         """The gradients and the forward values, by tensor. Tensors may share one array."""
         # Where shapes follow from the feed's values, only a run tells whether they are new.
-        examples = self._tracer()(feed) if self._sizing else {}
+        examples = self._trace(feed) if self._sizing else {}
         key = self._key(feed, examples)
         built = self._built.pop(key, None)
         built = built or self._build(examples or trace(self._builder, self._inputs, feed))
@@ -138,6 +137,10 @@ class Backprop:
         if len(self._built) > _SESSIONS_KEPT:
             del self._built[next(iter(self._built))]
         return built(feed, seed_values)
+
+    @cached_property
+    def _trace(self) -> Callable[[Feed], Examples]:
+        return tracer(self._builder, self._inputs)
 
     def _key(self, feed: Feed, examples: Examples) -> Hashable:
         given = [feed.get(value.name, ()) for value in self._inputs]

@@ -4,12 +4,12 @@ A rule is a function of a `Call`, in which `x` is the input, `y` the output and 
 `y`. The element-wise rules are here, and the longer ones in the modules that the table names.
 """
 
-from dataclasses import replace
 from math import pi, prod, sqrt
 
 import numpy as np
 
 from onnxq.autodiff import convolution, movement, reduction
+from onnxq.autodiff.reduction import reducing
 from onnxq.autodiff.tensor import Call, NoRule, Rule, Tensor, Term
 from onnxq.graph.ops import op_named, ops_where
 
@@ -31,18 +31,6 @@ def each(*rules: Rule | None) -> Rule:
 def _broadcasting(rule: Rule) -> Rule:
     """The rule for an op that broadcasts its inputs, from one that returns y's shape."""
     return lambda c: (wide := rule(c)) and wide.sum_to(c.x.shape, c.y.shape)
-
-
-def _reducing(rule: Rule, spatial: bool = False) -> Rule:
-    """The rule for a reduction, from one whose `y` and `g` keep the reduced `axes` with size 1."""
-
-    def with_axes_kept(c: Call) -> Tensor | None:
-        axes = range(2, len(c.x.shape)) if spatial else reduction.reduced_axes(c)
-        kept = [1 if axis in axes else size for axis, size in enumerate(c.x.shape)]
-        y, g = c.y.reshape(*kept), c.g.reshape(*kept)
-        return rule(replace(c, outputs=[y], gradients=[g], attrs={"axes": list(axes)}))
-
-    return with_axes_kept
 
 
 def _unchanged(c: Call) -> Tensor:
@@ -193,17 +181,17 @@ RULES: dict[str, Rule] = {
     "MaxPool": convolution.max_pool,
     # Reductions
     "CumSum": reduction.running_sum,
-    "GlobalAveragePool": _reducing(reduction.mean, spatial=True),
-    "GlobalMaxPool": _reducing(reduction.extreme, spatial=True),
-    "ReduceL1": _reducing(lambda c: c.g * c.x.op("Sign")),
-    "ReduceL2": _reducing(lambda c: c.g.over(c.y) * c.x),
-    "ReduceLogSum": _reducing(lambda c: (c.g / c.y.op("Exp")).expand(*c.x.shape)),
-    "ReduceLogSumExp": _reducing(lambda c: c.g * (c.x - c.y).op("Exp")),
-    **dict.fromkeys(["ReduceMax", "ReduceMin"], _reducing(reduction.extreme)),
-    "ReduceMean": _reducing(reduction.mean),
-    "ReduceProd": _reducing(reduction.product),
-    "ReduceSum": _reducing(lambda c: c.g.expand(*c.x.shape)),
-    "ReduceSumSquare": _reducing(lambda c: c.g * 2 * c.x),
+    "GlobalAveragePool": reducing(reduction.mean, spatial=True),
+    "GlobalMaxPool": reducing(reduction.extreme, spatial=True),
+    "ReduceL1": reducing(lambda c: c.g * c.x.op("Sign")),
+    "ReduceL2": reducing(lambda c: c.g.over(c.y) * c.x),
+    "ReduceLogSum": reducing(lambda c: (c.g / c.y.op("Exp")).expand(*c.x.shape)),
+    "ReduceLogSumExp": reducing(lambda c: c.g * (c.x - c.y).op("Exp")),
+    **dict.fromkeys(["ReduceMax", "ReduceMin"], reducing(reduction.extreme)),
+    "ReduceMean": reducing(reduction.mean),
+    "ReduceProd": reducing(reduction.product),
+    "ReduceSum": reducing(lambda c: c.g.expand(*c.x.shape)),
+    "ReduceSumSquare": reducing(lambda c: c.g * 2 * c.x),
     # Normalizations
     "BatchNormalization": reduction.batch_norm,
     **dict.fromkeys(["GroupNormalization", "InstanceNormalization"], reduction.group_norm),

@@ -15,7 +15,7 @@ import onnx_graphsurgeon as gs
 from onnxq.backends.integer.extract import Network
 from onnxq.backends.integer.network import Operation
 from onnxq.backends.integer.reference import evaluate
-from onnxq.backends.onnx.records import ShortBiases
+from onnxq.backends.onnx import ShortBiases
 from onnxq.errors import InputError
 from onnxq.files import read_json
 from onnxq.graph.builder import as_program

@@ -8,7 +8,7 @@ import onnx
 from onnxq.backends.c import exported_files, make_vectors, write_folder
 from onnxq.backends.integer.extract import check_layers, extract
 from onnxq.backends.integer.network import TracedModel
-from onnxq.backends.onnx.records import IntegerIO, ShortBiases
+from onnxq.backends.onnx import IntegerIO, ShortBiases
 from onnxq.calibrate import open_samples
 from onnxq.data import DataSource
 from onnxq.errors import InputError

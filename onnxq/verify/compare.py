@@ -15,8 +15,7 @@ from onnx.helper import tensor_dtype_to_np_dtype
 
 from onnxq.autodiff.tracing import sizing_tensors
 from onnxq.backends import BACKENDS, Backend
-from onnxq.backends.onnx import load_onnx
-from onnxq.backends.onnx.records import IntegerIO
+from onnxq.backends.onnx import IntegerIO, load_onnx
 from onnxq.calibrate.samples import Column, MemoryLimit, example_feed, takes_batches, values_in
 from onnxq.calibrate.specs import Kinds, check_kinds, output_specs
 from onnxq.data import Batch, Dataset

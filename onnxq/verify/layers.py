@@ -11,8 +11,8 @@ import numpy as np
 import onnx_graphsurgeon as gs
 from scipy.optimize import linear_sum_assignment
 
+from onnxq.backends.onnx import IntegerIO
 from onnxq.backends.onnx.reader import StoredLayer, read_layers
-from onnxq.backends.onnx.records import IntegerIO
 from onnxq.calibrate.samples import choose_batch_size, example_feed, float_shapes
 from onnxq.data import Dataset
 from onnxq.errors import InputError

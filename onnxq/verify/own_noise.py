@@ -19,8 +19,8 @@ import numpy as np
 import onnx_graphsurgeon as gs
 
 from onnxq.autodiff.tracing import Example, trace
+from onnxq.backends.onnx import IntegerIO
 from onnxq.backends.onnx.reader import Constants, qparams_of
-from onnxq.backends.onnx.records import IntegerIO
 from onnxq.calibrate.samples import declare
 from onnxq.data import Dataset
 from onnxq.graph.builder import Builder, value_info

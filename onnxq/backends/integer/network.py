@@ -8,8 +8,8 @@ import numpy as np
 import onnx_graphsurgeon as gs
 
 from onnxq.autodiff import trace
+from onnxq.backends.onnx import ShortBiases
 from onnxq.backends.onnx.reader import Constants, stated_qparams
-from onnxq.backends.onnx.records import ShortBiases
 from onnxq.graph.builder import Builder, value_info
 from onnxq.graph.edit import downstream, operand, producer
 from onnxq.graph.interface import Array, Feed

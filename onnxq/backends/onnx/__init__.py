@@ -1,17 +1,94 @@
-"""The ONNX backend: standard QuantizeLinear and DequantizeLinear nodes. It makes no decisions."""
+"""The ONNX backend: standard QuantizeLinear and DequantizeLinear nodes. It makes no decisions.
 
+What the graph does not say stands in the model's metadata.
+"""
+
+import copy
 from collections.abc import Callable, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any, ClassVar, Literal, Self
 
-from onnxq.backends.onnx.records import IntegerIO, ShortBiases, expose_quantized
+import numpy as np
+import onnx
+from pydantic import BaseModel, Field, ValidationError
+
 from onnxq.backends.onnx.writer import emit
-from onnxq.graph.interface import Feed
+from onnxq.errors import InputError
+from onnxq.files import check_version
+from onnxq.graph.builder import Builder, rename
+from onnxq.graph.interface import Array, Feed
 from onnxq.graph.program import Program
 from onnxq.graph.save import save_model
+from onnxq.numerics.qparams import QParams, QuantSpec
 from onnxq.runtime.session import Session
 from onnxq.spec.model import QuantizedModel
 from onnxq.spec.targets import Scheme
+
+_Scale = Annotated[float, Field(gt=0, allow_inf_nan=False)]
+
+
+class _MetadataEntry(BaseModel):
+    KEY: ClassVar[str]
+    version: Literal[1] = 1
+
+    @classmethod
+    def read(cls, metadata: Mapping[str, str]) -> Self | None:
+        try:
+            return cls.model_validate_json(metadata[cls.KEY]) if cls.KEY in metadata else None
+        except ValidationError as error:
+            subject, fault = f"The model's metadata entry {cls.KEY!r}", error.errors()[0]
+            if fault["loc"] == ("version",):
+                check_version(subject, fault["input"], cls.model_fields["version"].default)
+            raise InputError(f"{subject} is damaged. Quantize again.") from error
+
+    @classmethod
+    def of(cls, model: onnx.ModelProto) -> Self | None:
+        return cls.read({entry.key: entry.value for entry in model.metadata_props})
+
+    def to_metadata(self) -> dict[str, str]:
+        return {self.KEY: self.model_dump_json()}
+
+
+class Port(BaseModel):
+    """An integer input or output, whose value q stands for (q − zero_point) × scale."""
+
+    dtype: Literal["uint8", "int8"]
+    scale: _Scale
+    zero_point: int = Field(ge=-128, le=255)
+
+    @property
+    def qparams(self) -> QParams:
+        spec = QuantSpec.stored_as(self.dtype, self.zero_point)
+        return QParams(self.scale, self.zero_point, spec)
+
+
+class IntegerIO(_MetadataEntry):
+    """The qparams of the inputs and outputs that stand for floats. Most models have none."""
+
+    KEY = "onnxq.io"
+    inputs: dict[str, Port] = {}
+    outputs: dict[str, Port] = {}
+
+    @classmethod
+    def of(cls, model: onnx.ModelProto) -> Self:
+        return super().of(model) or cls()
+
+    def encode(self, feed: Feed) -> Feed:
+        """A feed for the float model, as one for this model."""
+        given = {name: port.qparams for name, port in self.inputs.items() if name in feed}
+        return feed | {name: np.asarray(q.quantize(feed[name])) for name, q in given.items()}
+
+    def decode(self, outputs: Mapping[str, Array]) -> dict[str, Any]:
+        given = {name: port.qparams for name, port in self.outputs.items() if name in outputs}
+        return {**outputs, **{name: q.dequantize(outputs[name]) for name, q in given.items()}}
+
+
+class ShortBiases(_MetadataEntry):
+    """The one scale that each layer's biases were rounded to, for `--bias-bits`."""
+
+    KEY = "onnxq.bias"
+    bits: int = Field(ge=2, le=32)
+    steps: dict[str, _Scale]  # by layer
 
 
 def write_onnx(
@@ -27,7 +104,7 @@ def write_onnx(
     if scheme.bias_bits and scales:
         metadata |= ShortBiases(bits=scheme.bias_bits, steps=scales).to_metadata()
     if scheme.integer_io:
-        original, ports = expose_quantized(builder, original)
+        original, ports = _expose_quantized(builder, original)
         metadata |= ports.to_metadata()
     save_model(builder, original, path, metadata)
 
@@ -37,3 +114,48 @@ def load_onnx(model: Program | Path) -> Callable[[Feed], dict[str, Any]]:
     session = Session(model, arena=True)
     ports = IntegerIO.read(session.metadata) or IntegerIO()
     return lambda feed: ports.decode(session.run(ports.encode(feed)))
+
+
+def _expose_quantized(builder: Builder, original: Program) -> tuple[Program, IntegerIO]:
+    """Rewrite an emitted model in place. Returns the original with the new interface.
+
+    Each float input must have one Q, and each computed float output must come from a DQ.
+    """
+    interface = copy.deepcopy(original.proto)
+    inputs = {value.name for value in interface.graph.input}
+    outputs = {value.name for value in interface.graph.output}
+    entries, exits = {}, {}
+    for node in builder.nodes:
+        if node.op_type == "QuantizeLinear" and node.input[0] in inputs:
+            entries[node.input[0]] = node
+        elif node.op_type == "DequantizeLinear" and node.output[0] in outputs:
+            exits[node.output[0]] = node
+    ports = {}
+    for name, node in (entries | exits).items():
+        scale, zero = (builder.constants[operand] for operand in node.input[1:])
+        dtype: Any = zero.dtype.name
+        ports[name] = Port(dtype=dtype, scale=float(scale), zero_point=int(zero))
+
+    # The integers take each port's name. Its float value gets another, and goes if unread.
+    names = {name: builder.names.fresh("f") for name in ports}
+    names |= {node.output[0]: name for name, node in entries.items()}
+    twins = {}
+    for name, node in exits.items():
+        if names.setdefault(node.input[0], name) != name:
+            twins[name] = names[node.input[0]]
+    rename(builder.nodes, names)
+    for node in entries.values():
+        node.op_type = "DequantizeLinear"
+        node.input[0], node.output[0] = node.output[0], node.input[0]
+    for name, source in twins.items():
+        builder.op("Identity", source, out=name)
+
+    for value in [*interface.graph.input, *interface.graph.output]:
+        if value.name in ports:
+            kind = ports[value.name].dtype.upper()
+            value.type.tensor_type.elem_type = onnx.TensorProto.DataType.Value(kind)
+    record = IntegerIO(
+        inputs={name: ports[name] for name in entries},
+        outputs={v.name: ports[v.name] for v in interface.graph.output if v.name in ports},
+    )
+    return Program(interface, original.weights), record

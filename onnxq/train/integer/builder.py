@@ -18,8 +18,7 @@ from onnxq.graph.interface import Feed, Shapes
 from onnxq.spec.model import Quantizer
 from onnxq.train.checkpoint import State
 from onnxq.train.integer.fixed_point import Activation, FixedScale, rescaled, wide_exponent, widened
-from onnxq.train.integer.gradients import MIDPOINT, Gradient, RoundingNoise, merged
-from onnxq.train.integer.products import run_sums
+from onnxq.train.integer.gradients import MIDPOINT, Gradient, RoundingNoise, merged, run_sums
 from onnxq.train.integer.state import MULTIPLIERS, Structure
 
 Backward = Callable[[Gradient], None]  # given the gradient of an op's result

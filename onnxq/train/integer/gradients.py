@@ -21,6 +21,7 @@ Move = Callable[[Tensor, int], Tensor]  # given the integers, and their zero poi
 # The zero point of gradients and weights. uint8 × uint8 is exact on every CPU, while
 # uint8 × int8 saturates on x86 without VNNI.
 MIDPOINT = 128
+LONGEST_SUM = (2**31 - 1) // (255 * 255)  # of such products in int32, whatever the operands
 
 _ROOM = 29  # bits: a gradient leaves space in int32 for its rounding noise
 _SCALAR_BITS = 20
@@ -92,6 +93,14 @@ def merged(parts: Sequence[Gradient]) -> Gradient:
             values //= power_of_two((exponent - part.exponent).clip(0, _ROOM))
         terms.append(values)
     return Gradient(sum(terms[1:], terms[0]), exponent, 2**_ROOM - 1)
+
+
+def run_sums(values: Tensor, zero: int, length: int) -> Tensor:
+    """The sum of uint8 values − zero over each run of `length`, as a column of int64."""
+    width = largest_divisor(length, TUNING.widest_row)
+    ones = np.ones((width, 1), np.uint8)
+    rows = values.reshape(-1, width).op("MatMulInteger", ones, np.uint8(zero), dtype=np.int32)
+    return rows.reshape(-1, length // width).sum([1])
 
 
 class RoundingNoise:

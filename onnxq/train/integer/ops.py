@@ -26,9 +26,8 @@ from onnxq.graph.windows import (
 from onnxq.prepare.regions import Region, is_scalar_function, tabulate
 from onnxq.train.integer.builder import StepBuilder, refusal
 from onnxq.train.integer.fixed_point import Activation, block_point, wide_exponent, widened
-from onnxq.train.integer.gradients import MIDPOINT, Gradient, Move
-from onnxq.train.integer.layers import convolution, dense
-from onnxq.train.integer.products import LONGEST_SUM, input_gradient
+from onnxq.train.integer.gradients import LONGEST_SUM, MIDPOINT, Gradient, Move
+from onnxq.train.integer.layers import convolution, dense, input_gradient
 
 # A function's table has straight pieces of 2^-5 within ±16, and the outer two go on for ever.
 _TABLE_END, _PIECE_BITS = 16, 5

@@ -55,7 +55,7 @@ _LARGEST_VELOCITY = 2**18
 _PEAK_BITS = 12  # of a gradient on its way there
 _MOMENTUM_BITS = 12
 _FRACTION = 28  # the bits that an update has below a parameter's last
-_STRIDE_BITS = 11
+_GAIN_BITS = 11
 _COARSE_BITS = 8  # those of a weight that its decay leaves out
 _BIAS_SIZE = 2 ** (BIAS_BITS - 1)
 _MULTIPLIER_SIZE = 2 ** (SCALE_BITS - 3)
@@ -234,13 +234,13 @@ def _descend(step: StepBuilder, name: str, direction: Tensor, size: int) -> tupl
     momentum = (momentum // 2 ** (RATE_FRACTION - _MOMENTUM_BITS)).clip(0, whole - 1)
     kept = step.stored(f"{name}_velocity") * momentum // whole
     velocity = (kept + direction).clip(-_LARGEST_VELOCITY, _LARGEST_VELOCITY)
-    stride = rate * (whole - momentum) * size // (_MEAN * whole >> (_FRACTION - RATE_FRACTION))
+    gain = rate * (whole - momentum) * size // (_MEAN * whole >> (_FRACTION - RATE_FRACTION))
     values, noise = step.stored(name), step.noise.scalar
     shrink = rate * decay // 2 ** (2 * RATE_FRACTION - _FRACTION - _COARSE_BITS)
     # Both factors keep their leading bits, so that their products fit int32.
-    shift = (bit_length(stride.op("Max", shrink // 4)) - _STRIDE_BITS).clip(0, _FRACTION)
+    shift = (bit_length(gain.op("Max", shrink // 4)) - _GAIN_BITS).clip(0, _FRACTION)
     dropped, unit = power_of_two(shift), power_of_two(_FRACTION - shift)
-    change = velocity * (stride // dropped).clip(0, 2**_STRIDE_BITS - 1)
+    change = velocity * (gain // dropped).clip(0, 2**_GAIN_BITS - 1)
     if name.endswith(".weight"):
         change += values // 2**_COARSE_BITS * ((shrink + noise % dropped) // dropped)
     lift = step.batch.constant(2**30)  # above zero, division rounds down

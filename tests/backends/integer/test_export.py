@@ -172,12 +172,12 @@ def test_nothing_of_the_users_is_replaced(demo, tmp_path, monkeypatch):
 
 
 def test_a_failed_write_leaves_the_earlier_export(demo, tmp_path, monkeypatch):
-    def full(*_):
+    def full(*_, **__):
         raise OSError(28, "No space left on device")
 
     folder = onnxq.export(demo, tmp_path / "out").output
     before = contents(folder)
-    monkeypatch.setattr("onnxq.backends.c.write_header", full)
+    monkeypatch.setattr("pathlib.Path.write_text", full)
     with pytest.raises(InputError, match="No space left"):
         onnxq.export(demo, folder, digits(1))
     assert list(tmp_path.iterdir()) == [folder] and contents(folder) == before

@@ -7,7 +7,8 @@ from hypothesis import strategies as st
 
 from onnxq.graph.windows import Window
 from onnxq.train.integer.fixed_point import Activation
-from onnxq.train.integer.products import LONGEST_SUM, input_gradient, long_product, weight_gradient
+from onnxq.train.integer.gradients import LONGEST_SUM
+from onnxq.train.integer.layers import input_gradient, long_product, weight_gradient
 from tests.train.integer.harness import computed
 
 
