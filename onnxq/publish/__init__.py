@@ -25,7 +25,7 @@ from onnxq.spec.model import QuantizedModel
 from onnxq.spec.plan import save_plan
 from onnxq.spec.targets import Scheme, Target
 from onnxq.train.restore import RestoredModel
-from onnxq.train.stage import TrainedSelection
+from onnxq.train.verdict import TrainedSelection
 from onnxq.verify.compare import Comparison, Subject
 from onnxq.verify.layers import attribute_errors
 

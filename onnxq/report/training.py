@@ -7,8 +7,7 @@ from onnxq.report.charts import Chart, Point, curve_chart
 from onnxq.report.document import Block, Document, Section, Table, attributes
 from onnxq.report.quantize import Quantized, model_document
 from onnxq.spec.plan import Plan, mean_bits
-from onnxq.train.loop import WidthsByLayer
-from onnxq.train.stage import TrainingHistory
+from onnxq.train.verdict import TrainingHistory, WidthsByLayer
 from onnxq.verify.layers import Attribution
 
 _MOST_EPOCHS_DRAWN = 100

@@ -4,7 +4,7 @@ import json
 from bisect import bisect_right
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, partial
 from itertools import product
 from pathlib import Path
 
@@ -20,10 +20,11 @@ from onnxq.numerics.qparams import QParams
 from onnxq.numerics.ranges import search_qparams
 from onnxq.numerics.weights import choose_weight_qparams
 from onnxq.place import place
-from onnxq.plan.allocator import Losses
+from onnxq.plan.allocator import Allocation, Losses, allocate
 from onnxq.plan.budget import Budget
+from onnxq.plan.within_budget import shrink_to_fit
 from onnxq.spec.model import Encodings, Placement, QuantizedModel, Quantizer
-from onnxq.spec.plan import Plan, WeightBits, bits_per_weight, mean_bits
+from onnxq.spec.plan import Choices, Plan, WeightBits, bits_per_weight, mean_bits
 from onnxq.train import TUNING
 from onnxq.train.checkpoint import State
 from onnxq.train.fake_quantization import FakeQuantGraph, FakeQuantValues
@@ -253,6 +254,20 @@ class FractionalTrainer(QatTrainer):
         with staged(path) as draft:
             save_model(model.builder, job.original, draft, metadata)
 
+    def rounded(self, state: State, first: Allocation) -> Choices:
+        """The whole bit widths nearest to the searched ones that keep the budget."""
+        losses = self.space.rounding_losses(state[WIDTHS], first.losses)
+        weights, inputs = frozenset(self.space.layers(WEIGHTS)), frozenset(self.space.layers(INPUT))
+        searched = replace(first.choices, open_weights=weights, open_inputs=inputs)
+        job = replace(self.run.job, choices=searched)
+
+        def with_searched_weights(trial: Choices) -> QuantizedModel:
+            trainer = QatTrainer(self.run, self.at_whole_widths(state, trial.plan), 0)
+            return trainer.model_of(trainer.start())
+
+        allocation = Allocation(allocate(job, first.budget, losses), first.budget, losses)
+        return shrink_to_fit(job, allocation, with_searched_weights)[0].choices
+
     def at_whole_widths(self, state: State, plan: Plan) -> StartingPoint:
         """To go on from `state`. `plan` differs from the first only where it was searched."""
         job, fitted = self.run.job, self.origin.model
@@ -287,6 +302,22 @@ class FractionalTrainer(QatTrainer):
     def _blends(self, state: State) -> dict[tuple[str, str], tuple[int, int, float]]:
         widths = zip(self.space.searched, state[WIDTHS].tolist(), strict=True)
         return {(n, side): between(width, self.space.allowed(side)) for (n, side), width in widths}
+
+
+def first_searcher(
+    base: QatTrainer, first: Allocation, lasting_share: float, fisher: Fisher, steps: int
+) -> FractionalTrainer:
+    """For what the user left open. Shared weights do not train, and keep their first bit widths."""
+    run, budget, layers, given = base.run, first.budget, base.run.job.layers, base.run.job.choices
+    sides = {
+        WEIGHTS: {n for n in given.open_weights if len(budget.widths) > 1 and not layers[n].shared},
+        INPUT: given.open_inputs if len(budget.input_widths) > 1 else (),
+    }
+    searched = tuple((n, side) for n in layers for side in sides if n in sides[side])
+    space = SearchSpace(searched, first.choices.plan, budget, lasting_share)
+    measure = partial(qparams_by_width, base, space, fisher)
+    by_width = run.checkpoint.kept("by_width", QParamsByWidth, measure)
+    return FractionalTrainer(run, base.origin, base.lr, space, by_width, steps)
 
 
 def _identity(quantizer: Quantizer) -> tuple[object, ...]:

@@ -3,31 +3,25 @@
 import itertools
 import math
 import time
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from typing import Protocol
 
 import numpy as np
 
 from onnxq.backends.onnx.writer import emit
-from onnxq.calibrate.sensitivity import Fisher
 from onnxq.data import Dataset
 from onnxq.data.dataset import generator
-from onnxq.fit import FittedModel
 from onnxq.job import Job
 from onnxq.options.commands import TrainingOptions
-from onnxq.plan.budget import Outcome
 from onnxq.progress import announce
 from onnxq.runtime.session import RuntimeFailure, Session
 from onnxq.spec.model import QuantizedModel
-from onnxq.spec.plan import Choices
 from onnxq.train import TUNING
 from onnxq.train.checkpoint import Checkpoint, PhaseProgress, Score, State, Validator
 from onnxq.train.objective import LossSpec, Objective, Teacher, TrainingBatch
-from onnxq.train.stored import StoredModel
 
 Phases = Mapping[str, int]  # the steps of each, in order, by the name that the user sees
-WidthsByLayer = Mapping[str, Mapping[str, float]]  # and then by weight_bits and input_bits
 
 _SECONDS_BETWEEN_SAVES = 10.0
 
@@ -44,43 +38,6 @@ class Trainer(Protocol):
 
         Samples that cannot run together come as several batches, whose gradients add up.
         """
-
-
-@dataclass(frozen=True)
-class FittedStart:
-    """The model that a run begins with, and keeps if training does not beat it."""
-
-    model: StoredModel
-    errors: tuple[float, ...]  # in the order of its quantizers
-    fisher: Fisher
-    score: Score
-
-    @property
-    def fitted(self) -> FittedModel:
-        model = self.model
-        errors = dict(zip(model.placement.quantizers, self.errors, strict=False))
-        return FittedModel(model.lowered, model.placement, model.encodings, errors, self.fisher)
-
-
-@dataclass(frozen=True)
-class Ending:
-    """What a run came to. A finished checkpoint holds it, and needs no trainer to make it again."""
-
-    model: StoredModel
-    choices: Choices
-    blocked: Mapping[str, str]  # the layers that no gradient reached, each with the op in the way
-    budget: Outcome | None = None
-    search_lost: bool = False  # the allocator's bit widths scored better than the searched ones
-
-
-@dataclass(frozen=True)
-class FinishedRun:
-    start: FittedStart
-    phases: list[PhaseProgress]
-    ending: Ending
-    lr: float
-    fractional_widths: WidthsByLayer | None = None
-    export: Callable[[], list[str]] = list
 
 
 @dataclass(frozen=True)
@@ -110,14 +67,6 @@ class TrainingRun:
             for start in range(skipped * self.batch_size, len(data), self.batch_size):
                 yield replace(data, order=data.order[start : start + self.batch_size])
             skipped = 0
-
-    def fitted_start(self, fit: Callable[[], FittedModel]) -> FittedStart:
-        def start() -> FittedStart:
-            model = fit()
-            errors = tuple(model.errors[quantizer] for quantizer in model.placement.quantizers)
-            return FittedStart(model, errors, model.fisher, self.score(model))
-
-        return self.checkpoint.kept("start", FittedStart, start)
 
     def score(self, model: QuantizedModel) -> Score:
         """On the held-out samples, as it would be written. One that cannot run is the worst."""

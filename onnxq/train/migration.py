@@ -56,7 +56,6 @@ from onnxq.train.integer.state import (
     with_operands,
 )
 from onnxq.train.integer.state_file import HEADER, Recipe, checksum
-from onnxq.train.loop import FittedStart
 from onnxq.train.objective import LossSpec
 from onnxq.train.qat import StartingPoint
 from onnxq.train.stored import Kind, typed
@@ -261,7 +260,7 @@ class _Migrated(Checkpoint):
 
     def _integer_origin(self, today: StartingPoint) -> StartingPoint:
         """An integer state holds all of its numbers, so the best one can take the fit's place."""
-        old, first = self.old.get(LAST_PHASE), self.stored("start", FittedStart).score
+        old, first = self.old.get(LAST_PHASE), self.stored("first_score", Score)
         if not (old and old.best_score and old.best_score.beats(first, first)):
             return today
         if _fitting(old.best, today.state) or not (state := _named(old.best, today.state)):

@@ -1,12 +1,13 @@
-"""The model that an integer training state holds, as it comes back from a device."""
+"""Going on from a stored file: a checkpoint's job, and the model in a device's integer state."""
 
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
 from functools import partial
 
 import onnx
 import onnx_graphsurgeon as gs
 
-from onnxq.calibrate import Calibration, open_samples
+from onnxq.calibrate import Calibration, calibrate, open_samples, read_data
 from onnxq.calibrate.samples import Samples, choose_batch_size, example_feed, float_shapes
 from onnxq.calibrate.specs import check_kinds
 from onnxq.errors import InputError
@@ -26,7 +27,7 @@ from onnxq.runtime.session import RuntimeFailure
 from onnxq.spec.model import QuantizedModel
 from onnxq.spec.plan import Choices, Plan, load_plan
 from onnxq.spec.targets import Scheme
-from onnxq.train.checkpoint import model_digest
+from onnxq.train.checkpoint import Checkpoint, check_identity, identity_of, model_digest
 from onnxq.train.integer.state import NOTHING_SEEN, Structure, model_of_state, with_operands
 from onnxq.train.integer.state_file import (
     VERSION,
@@ -37,12 +38,40 @@ from onnxq.train.integer.state_file import (
     read_state,
 )
 from onnxq.train.migration import STATE_NOTE, FirstRecipe, migrate_state
+from onnxq.train.stored import StoredGraph
 from onnxq.train.verdict import judge_state
 from onnxq.verify.compare import Subject
 from onnxq.verify.equivalence import Reference
 
 _TRAINING_OPTIONS = TrainingOptions.model_fields.keys() - ConversionOptions.model_fields.keys()
 _FITTING_OPTIONS = {"effort", "max_samples"}
+
+
+@dataclass(frozen=True)
+class Setup:
+    """What a job decided, for a run that is resumed."""
+
+    graph: StoredGraph  # prepared
+    choices: Choices
+    metadata: Mapping[str, str]
+    calibration_samples: int
+    batch_size: int  # of calibration
+
+
+def resumed_job(
+    model: ModelSource, shipped: Program, options: TrainingOptions, checkpoint: Checkpoint
+) -> Job:
+    # First without the data, which another model would not even take.
+    check_identity(checkpoint.identity, identity_of(options, shipped), options)
+    setup = checkpoint.stored("setup", Setup)
+    original = _with_pinned_shapes(shipped, options, setup.graph)
+    data, scheme = read_data(original, options), scheme_for(options, original, setup.graph)
+    calibration = calibrate(setup.graph, data, options, setup.calibration_samples, setup.batch_size)
+    calibration = replace(calibration, metadata=setup.metadata)
+    source, reference = Subject.of(model, shipped), Reference(original, data)
+    job = Job.of(calibration, options, scheme, setup.choices, source, reference)
+    check_identity(checkpoint.identity, identity_of(options, shipped, job), options)
+    return job
 
 
 @dataclass(frozen=True)
@@ -74,7 +103,7 @@ def restore(source: ModelSource, options: FinetuneOptions) -> RestoredModel:
         flags = ", ".join(map(flag_name, unused))
         notes.append(f"--from-state neither fits nor trains, so nothing used {flags}.")
     options, stored = _as_exported(options, recipe), read_model_in(path, state, shipped)
-    original = with_pinned_shapes(shipped, options, stored.lowered.graph)
+    original = _with_pinned_shapes(shipped, options, stored.lowered.graph)
     scheme = scheme_for(options, original, stored.lowered.graph)
     check_state(path, state, structure := Structure(stored.lowered, stored.placement, scheme))
     if options.plan:
@@ -86,7 +115,7 @@ def restore(source: ModelSource, options: FinetuneOptions) -> RestoredModel:
     return RestoredModel(model, scheme, original, recipe, subject, options, trained, notes)
 
 
-def with_pinned_shapes(shipped: Program, options: TrainingOptions, graph: gs.Graph) -> Program:
+def _with_pinned_shapes(shipped: Program, options: TrainingOptions, graph: gs.Graph) -> Program:
     """The user's model with the shapes that the options pin, given a graph that was stored."""
     original = pin_inputs(shipped, dict(options.input_shape))
     return pin_outputs(original, graph) if options.input_shape else original

@@ -1,33 +1,37 @@
-"""The training stage: start or resume a run, train in float or in integers, and select a model."""
+"""The training stage: start or resume a run, and go through the phases of finetune or search."""
 
-from collections.abc import Callable, Mapping
+import math
+from collections.abc import Callable, Iterator
 from contextlib import suppress
-from dataclasses import dataclass, replace
-from functools import partial
-from pathlib import Path
+from dataclasses import replace
+from functools import cache, partial
 
-from onnxq.calibrate import calibrate, read_data
+from onnxq.calibrate.sensitivity import Fisher
 from onnxq.data.labels import IGNORED
 from onnxq.errors import InputError
+from onnxq.fit import FittedModel
 from onnxq.graph.program import Program
 from onnxq.graph.read import ModelSource, read_model
 from onnxq.job import Job
 from onnxq.options.commands import FORM_OPTIONS, FinetuneOptions, SearchOptions, TrainingOptions
-from onnxq.plan.defaults import scheme_for
-from onnxq.plan.judge import Attempt, Build, Selection, Strategy, select
+from onnxq.plan.allocator import Allocation
+from onnxq.plan.judge import Build, Selection, Strategy
+from onnxq.plan.within_budget import allocate_bits, outcome_of, shrink_to_fit, written_size
 from onnxq.progress import announce
+from onnxq.spec.model import QuantizedModel
 from onnxq.spec.plan import Choices
+from onnxq.train import TUNING
 from onnxq.train.checkpoint import (
     LAST_PHASE,
     VERSION,
     Checkpoint,
     Score,
     Validator,
-    check_identity,
     identity_of,
     model_digest,
     read_checkpoint,
 )
+from onnxq.train.fractional import WIDTHS, AnnealingTrainer, first_searcher
 from onnxq.train.integer.state import NOTHING_SEEN, blank_state, structure_of
 from onnxq.train.integer.state_file import Recipe, export_step
 from onnxq.train.integer.step import (
@@ -37,35 +41,15 @@ from onnxq.train.integer.step import (
     integer_start,
     run_state,
 )
-from onnxq.train.loop import (
-    Ending,
-    FinishedRun,
-    FittedStart,
-    TrainingRun,
-    WidthsByLayer,
-    run_phase,
-    start_run,
-)
-from onnxq.train.migration import migrate, migration_notes
+from onnxq.train.loop import TrainingRun, run_phase, start_run
+from onnxq.train.migration import migrate
 from onnxq.train.objective import ignored_labels
-from onnxq.train.qat import QatTrainer, StartingPoint, first_trainer
-from onnxq.train.restore import with_pinned_shapes
-from onnxq.train.search import search
-from onnxq.train.stored import StoredGraph
-from onnxq.train.verdict import ending_notes, judge_trained
-from onnxq.verify.compare import Subject
-from onnxq.verify.equivalence import Reference
+from onnxq.train.qat import QatTrainer, StartingPoint, first_trainer, starting_point
+from onnxq.train.restore import Setup, resumed_job
+from onnxq.train.stored import StoredModel
+from onnxq.train.verdict import Ending, conclude
 
-
-@dataclass(frozen=True)
-class _Setup:
-    """What a job decided, for a run that is resumed."""
-
-    graph: StoredGraph  # prepared
-    choices: Choices
-    metadata: Mapping[str, str]
-    calibration_samples: int
-    batch_size: int  # of calibration
+_SEARCHING, _ROUNDING = "Searching widths", "Rounding widths"
 
 
 def training_strategy(model: ModelSource, options: TrainingOptions) -> tuple[Strategy, Job | None]:
@@ -77,7 +61,7 @@ def training_strategy(model: ModelSource, options: TrainingOptions) -> tuple[Str
         announce(f"Resuming from {path}")
     if stored and stored["version"] == VERSION:
         held = Checkpoint.holding(path, stored)
-        job = _resumed_job(model, shipped, options, held)
+        job = resumed_job(model, shipped, options, held)
         return partial(_train, options=options, checkpoint=held), job
 
     def train_anew(job: Job, build: Build) -> Selection:
@@ -85,48 +69,10 @@ def training_strategy(model: ModelSource, options: TrainingOptions) -> tuple[Str
         if stored:
             job, checkpoint = migrate(checkpoint, stored, arrays, job, options)
         count, batch_size = job.samples.count, max(job.samples.counts)
-        checkpoint.keep("setup", _Setup(job.graph, job.choices, job.metadata, count, batch_size))
+        checkpoint.keep("setup", Setup(job.graph, job.choices, job.metadata, count, batch_size))
         return _train(job, build, options, checkpoint)
 
     return train_anew, None
-
-
-def _resumed_job(
-    model: ModelSource, shipped: Program, options: TrainingOptions, checkpoint: Checkpoint
-) -> Job:
-    # First without the data, which another model would not even take.
-    check_identity(checkpoint.identity, identity_of(options, shipped), options)
-    setup = checkpoint.stored("setup", _Setup)
-    original = with_pinned_shapes(shipped, options, setup.graph)
-    data, scheme = read_data(original, options), scheme_for(options, original, setup.graph)
-    calibration = calibrate(setup.graph, data, options, setup.calibration_samples, setup.batch_size)
-    calibration = replace(calibration, metadata=setup.metadata)
-    source, reference = Subject.of(model, shipped), Reference(original, data)
-    job = Job.of(calibration, options, scheme, setup.choices, source, reference)
-    check_identity(checkpoint.identity, identity_of(options, shipped, job), options)
-    return job
-
-
-@dataclass(frozen=True, kw_only=True)
-class TrainingHistory:
-    loss: str
-    training_samples: int
-    steps: int
-    lr: float  # given or measured
-    epoch_losses: tuple[float, ...]  # on the training samples
-    scores: tuple[Score, ...]  # of each check on the held-out samples
-    first_score: Score  # of the model that training began with
-    score: Score  # of the model that was kept
-    loss_epochs: tuple[float, ...]  # how far the run was at each of `epoch_losses`
-    score_epochs: tuple[float, ...]  # and at each of `scores`
-    fractional_widths: WidthsByLayer | None  # of a search, before they were rounded
-    fractional_output: Path | None
-
-
-@dataclass(frozen=True, kw_only=True)
-class TrainedSelection(Selection):
-    history: TrainingHistory
-    export: Callable[[], list[str]]  # writes what goes with an accepted model, and gives notes
 
 
 def _train(job: Job, build: Build, options: TrainingOptions, checkpoint: Checkpoint) -> Selection:
@@ -135,56 +81,59 @@ def _train(job: Job, build: Build, options: TrainingOptions, checkpoint: Checkpo
     if integer:
         check_layers(job, job.choices)
     run = start_run(job, options, checkpoint)
-    if isinstance(options, SearchOptions):
-        finished = search(run, options, build)
-    else:
-        finished = (_finetune_in_integers if integer else _finetune)(run, build)
-    checkpoint.flush()
-    selection, history = _select(run, finished), _history(run, finished)
-    return TrainedSelection(**vars(selection), history=history, export=finished.export)
-
-
-def _finetune(run: TrainingRun, build: Build) -> FinishedRun:
-    start = run.fitted_start(lambda: build(run.job, run.job.choices.plan))
-    return _train_all_epochs(run, start, first_trainer(run, start.model))
-
-
-def _finetune_in_integers(run: TrainingRun, build: Build) -> FinishedRun:
-    if run.objective.labelled and any(ignored.any() for ignored in ignored_labels(run.data)):
+    if integer and run.objective.labelled and any(x.any() for x in ignored_labels(run.data)):
         raise InputError(
             f"{run.data.origin} marks labels to ignore with {IGNORED}, and the integer step counts "
             "every one. Give each position its class, or use finetune without --integer."
         )
-    start = run.fitted_start(lambda: build(_trainable_in_integers(run), run.job.choices.plan))
-    announce("Building the training step")
-    origin = run.checkpoint.kept(
-        "origin", StartingPoint, lambda: integer_start(run, start.model, _recipe(run.job))
-    )
-    trainer = IntegerTrainer(run, origin)
-    finished = _train_all_epochs(run, start, trainer)
-
-    def export() -> list[str]:
-        if (folder := getattr(run.options, "export_step", None)) is None:
-            return []
-        export_step(trainer.program, finished.phases[-1].best or trainer.start(), folder)
-        return [f"Wrote the training step and its state to {folder}."]
-
-    return replace(finished, export=export)
+    if isinstance(options, SearchOptions):
+        return _search(run, options, build)
+    return _finetune(run, build, integer)
 
 
-def _train_all_epochs(
-    run: TrainingRun, start: FittedStart, trainer: QatTrainer | IntegerTrainer
-) -> FinishedRun:
-    validator = Validator(lambda state: run.score(trainer.model_of(state)), start.score)
+def _first_model(run: TrainingRun, fit: Callable[[], FittedModel]) -> tuple[FittedModel, Score]:
+    """The model that a run begins with, and keeps if training does not beat it."""
+
+    def parts() -> tuple[QuantizedModel, list[float], Fisher]:
+        model = fit()
+        return model, [model.errors[each] for each in model.placement.quantizers], model.fisher
+
+    kept = run.checkpoint.kept
+    model, listed, fisher = kept("fitted", tuple[StoredModel, list[float], Fisher], parts)
+    errors = dict(zip(model.placement.quantizers, listed, strict=False))
+    fitted = FittedModel(model.lowered, model.placement, model.encodings, errors, fisher)
+    return fitted, kept("first_score", Score, lambda: run.score(fitted))
+
+
+def _finetune(run: TrainingRun, build: Build, integer: bool) -> Selection:
+    job, plan, kept = run.job, run.job.choices.plan, run.checkpoint.kept
+    trainer: QatTrainer | IntegerTrainer
+    if integer:
+        fitted, first = _first_model(run, lambda: build(_trainable_in_integers(run), plan))
+        announce("Building the training step")
+        origin = kept("origin", StartingPoint, lambda: integer_start(run, fitted, _recipe(job)))
+        trainer = IntegerTrainer(run, origin)
+    else:
+        fitted, first = _first_model(run, lambda: build(job, plan))
+        trainer = first_trainer(run, fitted)
+    validator = Validator(lambda state: run.score(trainer.model_of(state)), first)
     phases = {LAST_PHASE: run.options.epochs * run.steps_per_epoch}
     end = run_phase(run, trainer, phases, LAST_PHASE, validator)
 
     def ending() -> Ending:
-        best = trainer.model_of(end.best) if end.best else start.model
+        best = trainer.model_of(end.best) if end.best else fitted
         blocked = trainer.backward.blocked if isinstance(trainer, QatTrainer) else {}
-        return Ending(best, run.job.choices, blocked)
+        return Ending(best, job.choices, trainer.lr, blocked)
 
-    return FinishedRun(start, [end], run.checkpoint.kept("ending", Ending, ending), trainer.lr)
+    def export() -> list[str]:
+        folder = getattr(run.options, "export_step", None)
+        if folder is None or isinstance(trainer, QatTrainer):
+            return []
+        export_step(trainer.program, end.best or trainer.start(), folder)
+        return [f"Wrote the training step and its state to {folder}."]
+
+    selection = conclude(run, fitted, first, [end], kept("ending", Ending, ending))
+    return replace(selection, export=export)
 
 
 def _trainable_in_integers(run: TrainingRun) -> Job:
@@ -219,40 +168,66 @@ def _recipe(job: Job) -> Recipe:
     )
 
 
-def _select(run: TrainingRun, finished: FinishedRun) -> Selection:
-    """If the best model has collapsed, the fitted one shows where the error comes from."""
-    start, ending, last = finished.start, finished.ending, finished.phases[-1]
-    parts = run.job.output_check.parts(ending.model)
-    selection = select(run.job, Attempt(ending.choices, start.fitted, parts), ending.budget)
-    if run.objective.labelled:  # then the model is meant to move away from the float one
-        judge = partial(judge_trained, ending.choices.plan)
-        selection = replace(selection, failures=[], judge_file=judge)
-    notes = [
-        *([f"Resumed from {run.checkpoint.path}."] if run.checkpoint.resumed else []),
-        *migration_notes(run.checkpoint, last.best_score or start.score),
-        *ending_notes(ending, start.score, last),
-    ]
-    return replace(selection, model=ending.model, notes=notes)
+def _search(run: TrainingRun, options: SearchOptions, build: Build) -> Selection:
+    """Learn the bit widths, round them, and train at whole ones."""
+    job, kept = run.job, run.checkpoint.kept
+    share = kept("lasting_share", float, lambda: TUNING.lasting_share)
+
+    @cache
+    def fit() -> tuple[Allocation, FittedModel]:
+        allocation = allocate_bits(job, options, share)
+        return shrink_to_fit(job, allocation, lambda choices: build(job, choices.plan))
+
+    first = kept("allocation", Allocation, lambda: fit()[0])
+    fitted, first_score = _first_model(run, lambda: fit()[1])
+    base, phases = first_trainer(run, fitted), kept("phases", dict[str, int], lambda: _phases(run))
+
+    searcher = first_searcher(base, first, share, fitted.fisher, phases[_SEARCHING])
+    found = run_phase(run, searcher, phases, _SEARCHING, None)
+    if options.save_fractional:
+        searcher.save(found.state, options.save_fractional)
+
+    rounded = kept("rounded", Choices, lambda: searcher.rounded(found.state, first))
+    goal = searcher.space.widths_in(rounded.plan)
+    annealer = AnnealingTrainer(searcher, found.state, goal, phases[_ROUNDING])
+    annealed = run_phase(run, annealer, phases, _ROUNDING, None)
+
+    def origins() -> Iterator[tuple[Choices, StartingPoint]]:
+        """With few samples, a fit may beat training, and the allocator may beat the search."""
+        yield rounded, searcher.at_whole_widths(annealed.state, rounded.plan)
+        yield first.choices, base.origin
+        if rounded.plan != first.choices.plan:
+            yield rounded, starting_point(run, build(job, rounded.plan))
+
+    def score(model: QuantizedModel) -> Score:
+        """Equal numbers are stored once, so training can add bytes. Past the limit, it loses."""
+        too_large = first.budget.kind == "size" and written_size(job, model) > first.budget.limit
+        return Score(math.inf) if too_large else run.score(model)
+
+    def rank(offer: tuple[Choices, StartingPoint]) -> tuple[float, ...]:
+        trainer = replace(base, origin=offer[1])
+        return run.checkpoint.rank(trainer.start(), lambda state: score(trainer.model_of(state)))
+
+    choices, origin = kept("best", tuple[Choices, StartingPoint], lambda: min(origins(), key=rank))
+    trainer = replace(base, origin=origin)
+    validator = Validator(lambda state: score(trainer.model_of(state)), first_score)
+    end = run_phase(run, trainer, phases, LAST_PHASE, validator)
+
+    def ending() -> Ending:
+        model = trainer.model_of(end.best) if end.best else fitted
+        own = choices if end.best else first.choices
+        outcome = outcome_of(job, replace(first, choices=own), model)
+        lost, widths = own.plan != rounded.plan, searcher.space.by_layer(found.state[WIDTHS])
+        return Ending(model, own, base.lr, trainer.backward.blocked, outcome, lost, widths)
+
+    ended = kept("ending", Ending, ending)
+    return conclude(run, fitted, first_score, [found, annealed, end], ended)
 
 
-def _history(run: TrainingRun, finished: FinishedRun) -> TrainingHistory:
-    phases, last, per_epoch = finished.phases, finished.phases[-1], run.steps_per_epoch
-    steps, loss_epochs = 0, list[float]()
-    for phase in phases:  # which may end within an epoch
-        ends = (min((epoch + 1) * per_epoch, phase.step) for epoch in range(len(phase.losses)))
-        loss_epochs += [(steps + end) / per_epoch for end in ends]
-        steps += phase.step
-    return TrainingHistory(
-        loss=run.objective.loss,
-        training_samples=len(run.data),
-        steps=steps,
-        lr=finished.lr,
-        epoch_losses=tuple(loss for phase in phases for loss in phase.losses),
-        scores=last.scores,
-        first_score=finished.start.score,
-        score=last.best_score or finished.start.score,
-        loss_epochs=tuple(loss_epochs),
-        score_epochs=tuple((steps - last.step + step) / per_epoch for step in last.checks),
-        fractional_widths=finished.fractional_widths,
-        fractional_output=getattr(run.options, "save_fractional", None),
-    )
+def _phases(run: TrainingRun) -> dict[str, int]:
+    """The steps of each. The first and the last get a whole epoch at least."""
+    epochs, per_epoch = run.options.epochs, run.steps_per_epoch
+    searching = max(epochs // TUNING.searching_epochs, 1) * per_epoch
+    left = max(epochs * per_epoch - searching, per_epoch)
+    annealing = min(searching // 2, left - per_epoch)
+    return {_SEARCHING: searching, _ROUNDING: annealing, LAST_PHASE: left - annealing}

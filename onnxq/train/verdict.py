@@ -1,14 +1,24 @@
-"""What to tell the user about a run, and about a model that was trained on labels."""
+"""What a run came to, and what to tell the user of it and of a model trained on labels."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+from pathlib import Path
 
-from onnxq.spec.plan import Plan, is_narrow
+from onnxq.fit import FittedModel
+from onnxq.plan.budget import Outcome
+from onnxq.plan.judge import Attempt, Selection, select
+from onnxq.spec.plan import Choices, Plan, is_narrow
 from onnxq.train.checkpoint import PhaseProgress, Score
-from onnxq.train.loop import Ending
+from onnxq.train.loop import TrainingRun
+from onnxq.train.migration import migration_notes
+from onnxq.train.stored import StoredModel
 from onnxq.verify.fidelity import Fidelity
 from onnxq.verify.limits import drop_of
 from onnxq.verify.output_error import AIM_DB, PartError
+
+WidthsByLayer = Mapping[str, Mapping[str, float]]  # and then by weight_bits and input_bits
 
 # The last fall is steep if it is this share both of the loss before it and of the whole fall.
 _STEEP = 0.1
@@ -19,7 +29,83 @@ _FITTED_KEPT = "so the fitted model that it began with was kept."
 _REMEDY = "Train again from an earlier state, with a lower state.learning_rate or more samples."
 
 
-def ending_notes(ending: Ending, first: Score, end: PhaseProgress) -> list[str]:
+@dataclass(frozen=True)
+class Ending:
+    """A finished checkpoint holds it, and needs no trainer to make it again."""
+
+    model: StoredModel
+    choices: Choices
+    lr: float
+    blocked: Mapping[str, str]  # the layers that no gradient reached, each with the op in the way
+    budget: Outcome | None = None
+    search_lost: bool = False  # the allocator's bit widths scored better than the searched ones
+    fractional_widths: WidthsByLayer | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class TrainingHistory:
+    loss: str
+    training_samples: int
+    steps: int
+    lr: float  # given or measured
+    epoch_losses: tuple[float, ...]  # on the training samples
+    scores: tuple[Score, ...]  # of each check on the held-out samples
+    first_score: Score  # of the model that training began with
+    score: Score  # of the model that was kept
+    loss_epochs: tuple[float, ...]  # how far the run was at each of `epoch_losses`
+    score_epochs: tuple[float, ...]  # and at each of `scores`
+    fractional_widths: WidthsByLayer | None  # of a search, before they were rounded
+    fractional_output: Path | None
+
+
+@dataclass(frozen=True, kw_only=True)
+class TrainedSelection(Selection):
+    history: TrainingHistory
+    export: Callable[[], list[str]] = list  # writes an accepted model's other files; gives notes
+
+
+def conclude(
+    run: TrainingRun, fitted: FittedModel, first: Score, phases: list[PhaseProgress], ending: Ending
+) -> TrainedSelection:
+    """If the best model has collapsed, the fitted one shows where the error comes from."""
+    run.checkpoint.flush()
+    history = _history(run, first, phases, ending)
+    parts = run.job.output_check.parts(ending.model)
+    selection = select(run.job, Attempt(ending.choices, fitted, parts), ending.budget)
+    if run.objective.labelled:  # then the model is meant to move away from the float one
+        judge = partial(_judge_trained, ending.choices.plan)
+        selection = replace(selection, failures=[], judge_file=judge)
+    notes = [f"Resumed from {run.checkpoint.path}."] if run.checkpoint.resumed else []
+    notes += migration_notes(run.checkpoint, history.score) + _notes(ending, first, phases[-1])
+    selection = replace(selection, model=ending.model, notes=notes)
+    return TrainedSelection(**vars(selection), history=history)
+
+
+def _history(
+    run: TrainingRun, first: Score, phases: list[PhaseProgress], ending: Ending
+) -> TrainingHistory:
+    last, per_epoch, steps, loss_epochs = phases[-1], run.steps_per_epoch, 0, list[float]()
+    for phase in phases:  # which may end within an epoch
+        ends = (min((epoch + 1) * per_epoch, phase.step) for epoch in range(len(phase.losses)))
+        loss_epochs += [(steps + end) / per_epoch for end in ends]
+        steps += phase.step
+    return TrainingHistory(
+        loss=run.objective.loss,
+        training_samples=len(run.data),
+        steps=steps,
+        lr=ending.lr,
+        epoch_losses=tuple(loss for phase in phases for loss in phase.losses),
+        scores=last.scores,
+        first_score=first,
+        score=last.best_score or first,
+        loss_epochs=tuple(loss_epochs),
+        score_epochs=tuple((steps - last.step + step) / per_epoch for step in last.checks),
+        fractional_widths=ending.fractional_widths,
+        fractional_output=getattr(run.options, "save_fractional", None),
+    )
+
+
+def _notes(ending: Ending, first: Score, end: PhaseProgress) -> list[str]:
     notes, blocked, layers = [], ending.blocked, len(ending.model.encodings.layers)
     if blocked:
         notes.append(
@@ -75,7 +161,7 @@ def _why_none_was_kept(first: Score, scores: Sequence[Score]) -> str:
     )
 
 
-def judge_trained(plan: Plan, found: Fidelity) -> tuple[list[str], list[str]]:
+def _judge_trained(plan: Plan, found: Fidelity) -> tuple[list[str], list[str]]:
     """Notes and failures."""
     collapse = _collapse(plan, found)
     return [], [collapse, "Give more bits, more --epochs or more samples."] if collapse else []
