@@ -23,10 +23,6 @@ class Watched:
     parts: list[Array]  # by batch: the part that each value belongs to
     spec: OutputSpec
 
-    @property
-    def kind(self) -> OutputKind:
-        return self.spec.kind
-
     def noise(self, batch: int, error: Array) -> float:
         """The mean square of a probe along the error. Other shapes cannot be compared."""
         if error.shape != self.values[batch].shape:
@@ -38,8 +34,12 @@ class Watched:
         values = self.values[batch]
         if not (self.spec.is_classes and values.size):
             return fisher_probe(values, OutputKind.OTHER, rng) * self._weights(batch)
-        rows = self.spec.rows(values)
-        direction = fisher_probe(_softened(rows, self.kind), self.kind, rng)
+        rows, kind = self.spec.rows(values), self.spec.kind
+        if kind is OutputKind.LOGITS and rows.shape[-1] > 1:
+            # The top logit is put no further than 1 ahead, as if every sample were a close call.
+            # Otherwise the few samples that the model is unsure of would decide every sensitivity.
+            rows = np.minimum(rows, np.partition(rows, -2, axis=-1)[..., -2:-1] + 1)
+        direction = fisher_probe(rows, kind, rng)
         return self.spec.from_rows(direction / np.float32(len(rows) ** 0.5), values)
 
     def _weights(self, batch: int) -> Array:
@@ -57,7 +57,10 @@ class Watched:
     @cached_property
     def _by_part(self) -> Array:
         count = 1 + max(int(numbers.max(initial=0)) for numbers in self.parts)
-        energy = np.sum(list(map(_energy, self.values, self.parts, [count] * len(self.parts))), 0)
+        energy = np.zeros(count)
+        for values, parts in zip(self.values, self.parts, strict=True):
+            squares = np.square(values, dtype=np.float64).ravel()
+            energy += np.bincount(parts.ravel(), squares, count) if count > 1 else squares.sum()
         return np.divide(1, energy, out=np.zeros_like(energy), where=energy > _SILENT)
 
     @cached_property
@@ -82,39 +85,12 @@ def float_outputs(graph: gs.Graph, samples: Samples) -> dict[str, tuple[list[Arr
     session = Session(builder.finish(samples.declared, outputs))
     runs = [session.run(samples.feed(batch)) for batch in range(samples.batches)]
     whole = np.zeros((), np.intp)
-    return {
-        name: (
-            [run[name] for run in runs],
-            [run[parts[name]] if name in parts else whole for run in runs],
-        )
-        for name in samples.watched
-    }
+    numbers = {n: [run[parts[n]] if n in parts else whole for run in runs] for n in samples.watched}
+    return {name: ([run[name] for run in runs], numbers[name]) for name in samples.watched}
 
 
 def watch_outputs(graph: gs.Graph, samples: Samples) -> dict[str, Watched]:
     return {
-        name: Watched(
-            [np.nan_to_num(batch, posinf=0, neginf=0) for batch in values],
-            parts,
-            samples.specs[name],
-        )
-        for name, (values, parts) in float_outputs(graph, samples).items()
+        n: Watched([np.nan_to_num(v, posinf=0, neginf=0) for v in own], parts, samples.specs[n])
+        for n, (own, parts) in float_outputs(graph, samples).items()
     }
-
-
-def _softened(values: Array, kind: OutputKind) -> Array:
-    """Logits with the top one no further than 1 ahead, as if every sample were a close call.
-
-    Otherwise the few samples that the model is unsure of would decide every sensitivity.
-    """
-    if kind is not OutputKind.LOGITS or values.shape[-1] < 2:
-        return values
-    runner_up = np.partition(values, -2, axis=-1)[..., -2:-1]
-    return np.minimum(values, runner_up + 1)
-
-
-def _energy(values: Array, parts: Array, count: int) -> Array:
-    squares = np.square(values, dtype=np.float64)
-    if count > 1:
-        return np.bincount(parts.ravel(), squares.ravel(), count)
-    return np.array([squares.sum()])

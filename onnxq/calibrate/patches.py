@@ -114,13 +114,12 @@ def patches_at(layer: Layer, tensor: Array, positions: Array, zero: int = 0) -> 
     """[positions, taps, input channels]: what the layer reads for each, with `zero` as padding."""
     if layer.channel_axis == -1:
         return values_at(layer, tensor, positions)[:, None]
-    windows = layer_windows(layer, tensor.shape[2:])
-    sample, *places = np.unravel_index(
-        positions, (len(tensor), *output_sizes(layer, tensor.shape[2:]))
-    )
+    sizes = tensor.shape[2:]
+    windows = layer_windows(layer, sizes)
+    sample, *places = np.unravel_index(positions, (len(tensor), *output_sizes(layer, sizes)))
     taps = np.unravel_index(np.arange(layer.taps), [w.taps for w in windows])
     index, inside = np.zeros((len(positions), layer.taps), np.intp), np.True_
-    for axis, (size, window) in enumerate(zip(tensor.shape[2:], windows, strict=True)):
+    for axis, (size, window) in enumerate(zip(sizes, windows, strict=True)):
         offset = taps[axis] * window.dilation - window.before
         if layer.op == "Conv":
             source = places[axis][:, None] * window.stride + offset

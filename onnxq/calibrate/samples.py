@@ -4,7 +4,6 @@ import math
 import threading
 import weakref
 from collections.abc import Hashable, Mapping
-from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
@@ -20,9 +19,13 @@ from onnxq.data import Dataset
 from onnxq.data.stored import Spool, Stored
 from onnxq.graph.builder import Builder, as_program, tensor_info, value_info
 from onnxq.graph.interface import Array, Feed, Shapes
-from onnxq.graph.outputs import OutputSpec, pinned_tensors, watched_tensors
+from onnxq.graph.outputs import (
+    OutputSpec,
+    pinned_tensors,
+    watched_tensors,
+)
 from onnxq.graph.program import Program
-from onnxq.runtime.session import RuntimeFailure, Session
+from onnxq.runtime.session import Session
 
 _FEED_BYTES = 192 * 2**20  # in memory; the rest goes to disk
 _FEWEST_UNSQUEEZED, _LARGEST_BUILT_IN = 4, 256  # batch sizes that a model may silently need
@@ -105,10 +108,8 @@ class Samples:
         read = cls(inputs, declared, tuple(counts), watched, seed, computed_values(graph, shapes))
         if specs is None and watched:
             session = Session(Builder.holding(graph).finish(declared, watched))
-            batches = enumerate(data.batches(batch_size))
-            specs = output_specs(
-                tensors, ((b, session.run(read.feed(i))) for i, b in batches), kinds
-            )
+            runs = ((b, session.run(read.feed(i))) for i, b in enumerate(data.batches(batch_size)))
+            specs = output_specs(tensors, runs, kinds)
         return replace(read, specs=specs or {})
 
     @property
@@ -130,9 +131,8 @@ class Samples:
 
     def first(self, count: int) -> "Samples":
         """The batches that hold the first `count` samples."""
-        return replace(
-            self, counts=self.counts[: np.searchsorted(np.cumsum(self.counts), count) + 1]
-        )
+        batches = np.searchsorted(np.cumsum(self.counts), count) + 1
+        return replace(self, counts=self.counts[:batches])
 
     def rng(self, *purpose: int) -> np.random.Generator:
         return np.random.default_rng([self.seed % 2**64, *purpose])
@@ -165,24 +165,15 @@ def choose_batch_size(graph: gs.Graph, shapes: Shapes, data: Dataset) -> int:
 
 def in_runnable_batches(data: Dataset, model: Program | Path) -> Dataset:
     """Some models declare a dynamic batch, but squeeze one of 1 away or have a size built in."""
-    session = Session(model, plain=True)
-    shipped = min(data.parts[0].count, _LARGEST_BUILT_IN)
-    for trial in (data, *map(data.in_batches_of, (_FEWEST_UNSQUEEZED, shipped))):
-        with suppress(RuntimeFailure):
-            session.run(next(trial.batches(1)).feed)
-            return trial
-    return data
+    session, shipped = Session(model, plain=True), min(data.parts[0].count, _LARGEST_BUILT_IN)
+    trials = (data, *map(data.in_batches_of, (_FEWEST_UNSQUEEZED, shipped)))
+    return next((trial for trial in trials if session.takes(next(trial.batches(1)).feed)), data)
 
 
 def takes_batches(model: Program | Path, data: Dataset) -> bool:
     """Some models declare a dynamic batch, but have a batch of 1 built into a Reshape."""
-    if (pair := next(data.batches(2))).count != 2:
-        return True
-    try:
-        Session(model, plain=True).run(pair.feed)
-    except RuntimeFailure:
-        return False
-    return True
+    pair = next(data.batches(2))
+    return pair.count != 2 or Session(model, plain=True).takes(pair.feed)
 
 
 def values_in(feed: Feed) -> int:

@@ -62,16 +62,20 @@ class Probed:
 
 
 class Nudged:
-    """The float model with more inputs, which rest at given values until they are changed."""
+    """The float model with more inputs, which rest at given values until they are changed.
+
+    An input that rests at a scalar takes changes of any shape.
+    """
 
     def __init__(
         self, builder: Builder, samples: Samples, resting: Tensors, also: Iterable[str] = ()
     ) -> None:
-        inputs = [tensor_info(name, v.dtype, v.shape) for name, v in resting.items()]
-        program = builder.finish([*samples.declared, *inputs], [*samples.watched, *also])
+        inputs = [tensor_info(name, v.dtype, v.shape or None) for name, v in resting.items()]
+        outputs = list(dict.fromkeys([*samples.watched, *also]))
+        program = builder.finish([*samples.declared, *inputs], outputs)
         self._session, self._samples, self._resting = Session(program), samples, resting
         # From this session: another's rounding of floats would pass for an effect.
-        self.still = [self._run(batch, {}) for batch in range(samples.batches)]
+        self.still = [self._run(batch, {}, outputs) for batch in range(samples.batches)]
 
     @classmethod
     def at(cls, constants: Iterable[gs.Tensor], graph: gs.Graph, samples: Samples) -> "Nudged":
@@ -79,14 +83,12 @@ class Nudged:
 
     def moved(self, batch: int, changes: Mapping[str, Array]) -> Tensors:
         """What adding `changes` does to each watched tensor that keeps its shape."""
-        still, got = self.still[batch], self._run(batch, changes)
-        return {
-            n: got[n] - still[n] for n in self._samples.watched if got[n].shape == still[n].shape
-        }
-
-    def _run(self, batch: int, changes: Mapping[str, Array]) -> Tensors:
         changed = {name: np.asarray(self._resting[name] + by) for name, by in changes.items()}
-        got = self._session.run(self._samples.feed(batch) | self._resting | changed)
+        still, got = self.still[batch], self._run(batch, changed, self._samples.watched)
+        return {n: got[n] - still[n] for n in got if got[n].shape == still[n].shape}
+
+    def _run(self, batch: int, changed: Tensors, outputs: list[str]) -> Tensors:
+        got = self._session.run(self._samples.feed(batch) | self._resting | changed, outputs)
         return {name: np.nan_to_num(values, posinf=0, neginf=0) for name, values in got.items()}
 
 
@@ -106,7 +108,10 @@ def gradient_fisher(graph: gs.Graph, tensors: Sequence[gs.Tensor], samples: Samp
         for name, gradient in gradients.items():
             if gradient.size:
                 seen.setdefault(name, []).append(_mean_square(gradient, by_name[name]))
-    means = {name: _averaged(values) for name, values in seen.items()}
+    for name, values in seen.items():  # an axis whose size changes by batch holds no channels
+        if len({value.shape for value in values}) > 1:
+            seen[name] = [value.mean(keepdims=True) for value in values]
+    means = {name: np.mean(values, axis=0) for name, values in seen.items()}
     usable = {name: mean for name, mean in means.items() if np.isfinite(mean).all() and mean.any()}
     return Fisher(usable, model.backprop.blocked)
 
@@ -118,17 +123,41 @@ def measured_fisher(
     samples = samples.first(TUNING.measured_activation_samples)
     if not tensors or not (outputs := watch_outputs(graph, samples)):
         return {}
-    builder, switch, errors = _with_switched_rounding(graph, [tensor.name for tensor in tensors])
-    model, fisher = Nudged(builder, samples, {switch: np.zeros((), np.int64)}, errors.values()), {}
-    for number, tensor in enumerate(track(tensors, MEASURING), 1):
-        injected = sum(still[errors[tensor.name]] for still in model.still)
-        noise = sum(
-            outputs[name].noise(batch, moved)
-            for batch in range(samples.batches)
-            for name, moved in model.moved(batch, {switch: np.array(number)}).items()
-        )
-        fisher[tensor.name] = float(noise / injected) if injected > _TINY else 0.0
+    builder, added = _with_added_inputs(graph, tensors)
+    resting = dict.fromkeys(added.values(), np.zeros((), np.float32))
+    model, fisher = Nudged(builder, samples, resting, also=added), {}
+    for name in track(list(added), MEASURING):
+        noise = injected = 0.0
+        for batch, still in enumerate(model.still):
+            error = _rounding_error(still[name])
+            injected += float(np.vdot(error, error))
+            moved = model.moved(batch, {added[name]: error})
+            noise += sum(outputs[output].noise(batch, by) for output, by in moved.items())
+        fisher[name] = noise / injected if injected > _TINY else 0.0
     return fisher
+
+
+def _rounding_error(values: Array) -> Array:
+    rms = np.linalg.norm(values) / np.sqrt(max(values.size, 1))
+    scale = np.float32(rms / TUNING.measured_levels + _TINY)
+    return np.rint(values / scale) * scale - values
+
+
+def _with_added_inputs(
+    graph: gs.Graph, tensors: Sequence[gs.Tensor]
+) -> tuple[Builder, dict[str, str]]:
+    """The graph with an input that is added to each tensor, and the names of those inputs."""
+    builder = Builder.beside(graph)
+    added = {tensor.name: builder.names.fresh("added") for tensor in tensors}
+    fed = [tensor.name for tensor in graph.inputs if tensor.name in added]
+    renamed = {name: builder.op("Add", name, added[name]) for name in fed}
+    for node in graph.nodes:
+        results = [builder.names.fresh("v") if t.name in added else t.name for t in node.outputs]
+        builder.copy(node, [renamed.get(t.name) or builder.use(t) for t in node.inputs], results)
+        for tensor, clean in zip(node.outputs, results, strict=True):
+            if tensor.name in added:
+                builder.op("Add", clean, added[tensor.name], out=tensor.name)
+    return builder, added
 
 
 def sensitive_histograms(
@@ -143,11 +172,8 @@ def sensitive_histograms(
             squares = None if name in blocked else np.square(gradients.get(name, 0), dtype=float)
             parts[name].append(Histogram.sampled(value, samples.histogram_quota, rng, squares))
     measured = measured_fisher(graph, [t for t in tensors if t.name in blocked], samples)
-    joined = {name: Histogram.joined(part) for name, part in parts.items()}
-    return {
-        name: Histogram(whole.values, whole.weights * (measured.get(name, 1) / samples.batches))
-        for name, whole in joined.items()
-    }, blocked
+    factors = {name: measured.get(name, 1) / samples.batches for name in parts}
+    return {name: Histogram.joined(own, factors[name]) for name, own in parts.items()}, blocked
 
 
 @dataclass(frozen=True)
@@ -191,14 +217,15 @@ class LayerTrials:
             rows[:, self.tried], bias[:, self.tried] = change, 0 if shift is None else shift
             yield dict(zip(names, (layer.from_rows(rows), bias.reshape(-1)), strict=False))
 
-    def effects(self, weight: Array, bias: Array | None) -> Iterator[Array]:
-        """For each trial, g·d of each tried channel, from the gradients at the constants."""
-        rows = self.layer.rows(weight)[:, self.tried]
+    def losses(self, gradients: Tensors) -> Array:
+        """(g·d)² as [trials, tried channels], from the gradients at the constants."""
+        own = [gradients.get(tensor.name) for tensor in self.constants]
+        rows, effects = self.layer.rows(own[0])[:, self.tried], []
         for change, shift in self.changes():
-            effect = np.vecdot(rows, change)
-            if shift is not None and bias is not None:
-                effect += bias.reshape(len(rows), -1)[:, self.tried] * shift[..., 0]
-            yield effect.reshape(-1)
+            effects.append(np.vecdot(rows, change))
+            if shift is not None and own[1] is not None:
+                effects[-1] += own[1].reshape(len(rows), -1)[:, self.tried] * shift[..., 0]
+        return np.square(effects, dtype=np.float64).reshape(len(effects), -1) * self.stands_for
 
 
 def trial_losses(
@@ -220,10 +247,8 @@ def trial_losses(
     for gradients, _, _ in model.runs("Weighing widths", TUNING.weight_probes):
         runs += 1
         for one in layers:
-            own = [gradients.get(tensor.name) for tensor in one.constants]
-            if own[0] is not None:
-                losses = np.square(list(one.effects(own[0], own[-1])), dtype=np.float64)
-                totals[one.layer.name] = totals.get(one.layer.name, 0) + losses * one.stands_for
+            if one.layer.weight_tensor.name in gradients:
+                totals[one.layer.name] = totals.get(one.layer.name, 0) + one.losses(gradients)
     blocked = model.blocked_layers(one.layer for one in layers)
     measured = _measured_losses(graph, [n for n in layers if n.layer.name in blocked], samples)
     return {name: total / runs for name, total in totals.items()} | measured, blocked
@@ -265,38 +290,6 @@ def _affordable(samples: Samples) -> Samples:
     return samples
 
 
-def _with_switched_rounding(
-    graph: gs.Graph, names: list[str]
-) -> tuple[Builder, str, dict[str, str]]:
-    """The graph with an input that numbers the tensor to round, and each one's squared error."""
-    builder = Builder.beside(graph)
-    switch = builder.names.fresh("switch")
-    numbers = {name: number for number, name in enumerate(names, 1)}
-    errors: dict[str, str] = {}
-    renamed: dict[str, str] = {}
-
-    def disturb(name: str, clean: str, out: str) -> str:
-        power = builder.op("ReduceMean", builder.op("Mul", clean, clean), keepdims=0)
-        rms = builder.op("Add", builder.op("Sqrt", power), np.float32(_TINY))
-        scale = builder.op("Div", rms, np.float32(TUNING.measured_levels))
-        rounded = builder.op("Mul", builder.op("Round", builder.op("Div", clean, scale)), scale)
-        error = builder.op("Sub", rounded, clean)
-        errors[name] = builder.op("ReduceSumSquare", error, keepdims=0)
-        chosen = builder.op("Equal", switch, np.int64(numbers[name]))
-        return builder.op("Where", chosen, rounded, clean, out=out)
-
-    for tensor in graph.inputs:
-        if tensor.name in numbers:
-            renamed[tensor.name] = disturb(tensor.name, tensor.name, "")
-    for node in graph.nodes:
-        results = [builder.names.fresh("v") if t.name in numbers else t.name for t in node.outputs]
-        builder.copy(node, [renamed.get(t.name) or builder.use(t) for t in node.inputs], results)
-        for tensor, clean in zip(node.outputs, results, strict=True):
-            if tensor.name in numbers:
-                disturb(tensor.name, clean, tensor.name)
-    return builder, switch, errors
-
-
 def _mean_square(gradient: Array, tensor: gs.Tensor) -> Array:
     """Per channel, with the other axes kept at size 1."""
     if gradient.ndim < 2:
@@ -308,10 +301,3 @@ def _mean_square(gradient: Array, tensor: gs.Tensor) -> Array:
     total = np.einsum(gradient, labels, gradient, labels, [axis])
     shape = [-1 if a == axis else 1 for a in labels]
     return (total * (total.size / gradient.size)).reshape(shape)
-
-
-def _averaged(values: list[Array]) -> Array:
-    """Over batches. An axis whose size changes between them holds no channels."""
-    if len({value.shape for value in values}) > 1:
-        values = [value.mean(keepdims=True) for value in values]
-    return np.mean(values, axis=0)

@@ -4,6 +4,7 @@ import hashlib
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 import onnx_graphsurgeon as gs
@@ -73,14 +74,13 @@ def observe(
     kept = samples.observations
     places = tuple((name, at.name) for name, at in judged.items())
     key = _digest(graph), places, tuple(layer.name for layer in layers), thorough
-    if key not in kept:
+    if (observed := kept.pop(key, None)) is None:
         if len(kept) >= TUNING.kept_observations:
             del kept[next(iter(kept))]
         fisher = gradient_fisher(graph, list(judged.values()) if thorough else [], samples)
         weights = {name: fisher.of[at] for name, at in places if at in fisher.of}
         found = sample_tensors(graph, samples, judged, weights, layers, thorough)
-        kept[key] = Observed(fisher, *found)
-    observed: Observed = kept.pop(key)
+        observed = Observed(fisher, *found)
     kept[key] = observed  # as the most recent
     return observed
 
@@ -95,7 +95,7 @@ def sample_tensors(
 ) -> tuple[dict[str, Histogram], LayerOutputs]:
     """One float pass, for the named tensors' histograms and the layers' outputs."""
     making, outputs = {layer.output.name: layer for layer in layers}, LayerOutputs()
-    parts: dict[str, dict[int, Histogram]] = {name: {} for name in names}
+    parts: dict[str, list[Any]] = {name: [None] * samples.batches for name in names}
 
     def watch(batch: int, values: Mapping[str, Array]) -> None:
         rng = samples.rng(batch)
@@ -109,11 +109,7 @@ def sample_tensors(
 
     announce("Observing the float model")
     watch_floats(graph, samples, {*parts, *making}, watch)
-    histograms = {}
-    for name, by_batch in parts.items():
-        whole = Histogram.joined([by_batch[batch] for batch in sorted(by_batch)])
-        histograms[name] = Histogram(whole.values, whole.weights / samples.batches)
-    return histograms, outputs
+    return {name: Histogram.joined(own, 1 / len(own)) for name, own in parts.items()}, outputs
 
 
 def _importance(fisher: Array, value: Array) -> Array | None:

@@ -1,6 +1,6 @@
 """Running a graph one segment at a time over all batches, keeping only the live tensors."""
 
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import TypeVar
 
@@ -49,9 +49,7 @@ class Stream:
         self._last_read = {t.name: i for i, node in enumerate(graph.nodes) for t in reads(node)}
         self._declared = {value.name: value for value in samples.declared}
         # A quantized tensor is held as integers.
-        self._live = {
-            name: samples.inputs.get(name, Column(self._memory)) for name in self._declared
-        }
+        self._live = {n: samples.inputs.get(n, Column(self._memory)) for n in self._declared}
 
     @classmethod
     def of_floats(cls, graph: gs.Graph, samples: Samples) -> "Stream":
@@ -72,19 +70,15 @@ class Stream:
         made = variables(tensor for node in nodes for tensor in node.outputs)
         needed = variables([*(tensor for node in nodes for tensor in reads(node)), *watched])
         given = list({t.name: t for t in needed if t.name in self._live}.values())
-        kept = {
-            t.name: Column(self._memory) for t in made if self._last_read.get(t.name, 0) >= stop
-        }
+        lasting = [tensor for tensor in made if self._last_read.get(tensor.name, 0) >= stop]
+        kept = {tensor.name: Column(self._memory) for tensor in lasting}
 
         builder = self._template.branch()
         writer = Writer(builder, self._model, self._scheme)
         for tensor in given:
             writer.resume(tensor)
         writer.write(nodes)
-        names = {
-            t.name: writer.stored(t)
-            for t in [*given, *watched, *(t for t in made if t.name in kept)]
-        }
+        names = {tensor.name: writer.stored(tensor) for tensor in [*given, *watched, *lasting]}
         inputs = [
             self._declared.get(t.name) or declare(names[t.name], self._live[t.name][0])
             for t in given
@@ -96,9 +90,7 @@ class Stream:
         def run(batch: int) -> None:
             values = {names[tensor.name]: self._live[tensor.name][batch] for tensor in given}
             if session:
-                values |= session.run(
-                    {n: value for n, value in values.items() if value is not None}
-                )
+                values |= session.run({n: v for n, v in values.items() if v is not None})
             for name, column in kept.items():
                 column[batch] = values[names[name]]
             if watcher:
@@ -112,20 +104,13 @@ class Stream:
 
 def watch_floats(graph: gs.Graph, samples: Samples, names: Iterable[str], watcher: Watcher) -> None:
     """Show `watcher` each of the float graph's named tensors once per batch, some at a time."""
-    stream, wanted, start = Stream.of_floats(graph, samples), set(names), 0
-    for stop in _segment_ends(graph):
-        made = [tensor for node in graph.nodes[start:stop] for tensor in node.outputs]
-        ready = made if start else [*graph.inputs, *made]
-        stream.advance(stop, [tensor for tensor in ready if tensor.name in wanted], watcher)
-        start = stop
-
-
-def _segment_ends(graph: gs.Graph) -> Iterator[int]:
-    held = 0
+    stream, wanted = Stream.of_floats(graph, samples), set(names)
+    ready, held = [tensor for tensor in graph.inputs if tensor.name in wanted], 0
     for position, node in enumerate(graph.nodes):
         size = sum(values.nbytes for t in reads(node) if (values := constant(t)) is not None)
         if held and held + size > _SEGMENT_WEIGHT_BYTES:
-            yield position
-            held = 0
+            stream.advance(position, ready, watcher)
+            ready, held = [], 0
+        ready += [tensor for tensor in node.outputs if tensor.name in wanted]
         held += size
-    yield len(graph.nodes)
+    stream.advance(len(graph.nodes), ready, watcher)

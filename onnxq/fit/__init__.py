@@ -1,6 +1,5 @@
 """The fit: activations first, then each layer in turn, on the quantized model's own activations."""
 
-from collections.abc import Mapping
 from dataclasses import dataclass
 
 import numpy as np
@@ -9,13 +8,13 @@ import onnx_graphsurgeon as gs
 from onnxq.calibrate.patches import gather_samples
 from onnxq.calibrate.samples import Samples
 from onnxq.calibrate.sensitivity import Fisher, gradient_fisher, measured_fisher
-from onnxq.calibrate.statistics import observe
+from onnxq.calibrate.statistics import Observed, observe
 from onnxq.calibrate.stream import Stream
 from onnxq.fit.layers import LayerForm, fit_layer, fits_to_data
 from onnxq.graph.edit import clamp_bounds, constant, producer, variables
 from onnxq.graph.layers import find_layers
 from onnxq.numerics import TUNING
-from onnxq.numerics.qparams import QParams
+from onnxq.numerics.qparams import QParams, ScaleForm
 from onnxq.numerics.ranges import Histogram, Response, rounding_errors, search_qparams
 from onnxq.prepare.regions import Region, elementwise_region, tabulate
 from onnxq.progress import track
@@ -41,9 +40,9 @@ def fit(
     model = FittedModel(lowered, placement, encodings, {}, observed.fisher)
 
     for quantizer in track(placement.quantizers, "Choosing ranges"):
-        encodings.activations[quantizer], model.errors[quantizer] = _choose_qparams(
-            graph, quantizer, observed.histograms, samples.count, scheme
-        )
+        parts = [_histogram_of(tensor, observed, samples.count) for tensor in quantizer.tensors]
+        chosen = _choose_qparams(graph, quantizer, Histogram.joined(parts), scheme.scale_form)
+        encodings.activations[quantizer], model.errors[quantizer] = chosen
     for layer in layers:
         if not fits_to_data(layer, lowered):
             encodings.layers[layer.name] = fit_layer(LayerForm.within(model, layer, scheme))
@@ -96,47 +95,36 @@ def _activation_after(graph: gs.Graph, quantizer: Quantizer) -> Region | None:
 
 
 def _choose_qparams(
-    graph: gs.Graph,
-    quantizer: Quantizer,
-    histograms: Mapping[str, Histogram],
-    samples: int,
-    scheme: Scheme,
+    graph: gs.Graph, quantizer: Quantizer, histogram: Histogram, form: ScaleForm
 ) -> tuple[QParams, float]:
     """The qparams, and the weighted squared error that they cause."""
-    histogram = Histogram.joined([_histogram_of(t, histograms, samples) for t in quantizer.tensors])
     region = _activation_after(graph, quantizer)
     response = _response(graph, region, histogram) if region else None
     if quantizer.gate is None:
-        qparams = search_qparams(histogram, quantizer.spec, scheme.scale_form, response)
+        candidates = [search_qparams(histogram, quantizer.spec, form, response)]
     else:
-        exact = _gate_qparams(quantizer, scheme)
-        qparams = exact[np.argmin(rounding_errors(exact, histogram, response))]
-    return qparams, float(rounding_errors([qparams], histogram, response)[0])
+        candidates = _gate_qparams(quantizer, quantizer.gate, form)
+    errors = rounding_errors(candidates, histogram, response)
+    return candidates[errors.argmin()], float(errors.min())
 
 
-def _gate_qparams(quantizer: Quantizer, scheme: Scheme) -> list[QParams]:
+def _gate_qparams(quantizer: Quantizer, gate: gs.Node, form: ScaleForm) -> list[QParams]:
     """The qparams with which the quantizer's gate is exact."""
     spec = quantizer.spec
-
-    def qparams(scale: float, zero_point: float) -> QParams:
-        return QParams(float(scheme.scale_form.snap(scale, np.rint)), round(zero_point), spec)
-
-    assert quantizer.gate is not None
     levels = spec.highest & ~1  # even, so that a gate of one half is exact
-    if quantizer.gate.op == "HardSwish":
-        return [qparams(3 / k, k) for k in range(1, levels // 2 + 1)]
-    if quantizer.opened:
-        return [qparams(1 / levels, 0)]
-    slope, offset = quantizer.gate.attrs.get("alpha", 0.2), quantizer.gate.attrs.get("beta", 0.5)
-    return [qparams(1 / slope / levels, offset * levels)]
+    if gate.op == "HardSwish":
+        exact = [(3 / k, k) for k in range(1, levels // 2 + 1)]
+    elif quantizer.opened:
+        exact = [(1 / levels, 0)]
+    else:
+        exact = [(1 / gate.attrs.get("alpha", 0.2) / levels, gate.attrs.get("beta", 0.5) * levels)]
+    return [QParams(float(form.snap(scale, np.rint)), round(zero), spec) for scale, zero in exact]
 
 
-def _histogram_of(
-    tensor: gs.Tensor, histograms: Mapping[str, Histogram], samples: int
-) -> Histogram:
+def _histogram_of(tensor: gs.Tensor, observed: Observed, samples: int) -> Histogram:
     if (values := constant(tensor)) is not None:
         return Histogram(values.reshape(-1), np.ones(values.size))
-    histogram = histograms[tensor.name]
+    histogram = observed.histograms[tensor.name]
     if samples >= TUNING.enough_samples:
         return histogram
     # Unseen samples reach further than a few seen ones, but not past a Clip.

@@ -9,7 +9,13 @@ from onnxq.graph.interface import Array
 from onnxq.graph.layers import Layer, StoredOperand
 from onnxq.numerics.gptq import LayerSamples, fit_rows
 from onnxq.numerics.qparams import QuantSpec
-from onnxq.numerics.weights import PAIR_LIMIT, WeightQParams, WeightRules, choose_weight_qparams
+from onnxq.numerics.weights import (
+    PAIR_LIMIT,
+    WeightQParams,
+    WeightRules,
+    choose_weight_qparams,
+    widest_pairs,
+)
 from onnxq.spec.model import Lowered, QuantizedModel, QuantizedWeights
 from onnxq.spec.targets import Scheme, Target
 
@@ -53,10 +59,9 @@ class LayerForm:
         tied = layer.channels if one_scale else lowered.phases.get(layer.name, 1)
         bits, least = lowered.weight_bits[layer.name], 0.0
         rules = WeightRules(scheme.scale_form, bool(pairing) and not crossed, tied, spec)
-        if (
-            crossed and bits.max() == spec.storage_bits
-        ):  # no one order of rounding suits pairs on two axes
-            least = max((_widest_pair(user) for user in pairing), default=0) / (PAIR_LIMIT - 1)
+        # No one order of rounding suits pairs on two axes.
+        for user in pairing if crossed and bits.max() == spec.storage_bits else ():
+            least = max(least, float(widest_pairs(user.rows()).max()) / (PAIR_LIMIT - 1))
         return cls(layer, bits, rules, input_scale, scheme.bias_bits, least)
 
     @classmethod
@@ -86,11 +91,6 @@ def _has_one_scale(layer: Layer, spec: QuantSpec, target: Target) -> bool:
     """In integers. A DQ has scales on one axis, and a grouped ConvTranspose channels on two."""
     scattered = layer.op == "ConvTranspose" and layer.groups > 1 and not target.reshape_layers
     return layer.batched or scattered or spec.granularity == "tensor"
-
-
-def _widest_pair(layer: Layer) -> float:
-    rows = layer.rows()
-    return float(np.abs(rows[..., :-1:2] + rows[..., 1::2]).max(initial=0))
 
 
 def fit_layer(

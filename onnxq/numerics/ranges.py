@@ -35,22 +35,20 @@ class Histogram:
         return cls(values[finite], weights[finite])
 
     @classmethod
-    def joined(cls, parts: Sequence["Histogram"]) -> "Histogram":
+    def joined(cls, parts: Sequence["Histogram"], factor: float = 1.0) -> "Histogram":
+        """With the weights times `factor`. A bin keeps its mean, so whole numbers stay whole."""
         values = np.concatenate([part.values for part in parts])
-        return cls(values, np.concatenate([part.weights for part in parts]))._condensed()
-
-    def _condensed(self) -> "Histogram":
-        """One value per bin. It is the bin's mean, so that whole numbers stay whole."""
-        if self.values.size <= TUNING.bins:
-            return self
-        values = self.values.astype(np.float64)
+        weights = np.concatenate([part.weights for part in parts])
+        if values.size <= TUNING.bins:
+            return cls(values, weights * factor)
+        values = values.astype(np.float64)
         width = np.ptp(values) / TUNING.bins or 1.0
         # Bin 0 holds the exact zeros, which any qparams represent.
         bins = np.where(values == 0, 0, 1 + (values - values.min()) // width).astype(np.intp)
         counts = np.bincount(bins)
         used = counts > 0
         means = np.bincount(bins, values)[used] / counts[used]
-        return Histogram(means, np.bincount(bins, self.weights)[used])
+        return cls(means, np.bincount(bins, weights)[used] * factor)
 
 
 def sample_values(values: Array, count: int, rng: np.random.Generator) -> tuple[Array, Array]:
@@ -104,9 +102,7 @@ def search_qparams(
     histogram: Histogram, spec: QuantSpec, form: ScaleForm, response: Response | None = None
 ) -> QParams:
     """Move one bound at a time to where the error is least."""
-    extremes = np.array(
-        [histogram.values.min(initial=0), histogram.values.max(initial=0)], np.float64
-    )
+    extremes = np.array([histogram.values.min(initial=0), histogram.values.max(initial=0)], float)
     if not extremes.any():
         return qparams_between(-_BLIND_BOUND, _BLIND_BOUND, spec, form)
     # Both bounds first shrink together: one alone may not reach the next allowed scale.
@@ -114,8 +110,7 @@ def search_qparams(
     shares = np.geomspace(1, TUNING.least_range, TUNING.range_trials)  # the widest wins a tie
     bounds = extremes
     for moving in moves if extremes.all() and not spec.symmetric else moves[:1]:
-        trials = np.where(moving, shares[:, None] * extremes, bounds)
-        trials = np.vstack([bounds, trials])
+        trials = np.vstack([bounds, np.where(moving, shares[:, None] * extremes, bounds)])
         candidates = [qparams_between(low, high, spec, form) for low, high in trials]
         best = int(np.argmin(rounding_errors(candidates, histogram, response)))
         bounds = trials[best]

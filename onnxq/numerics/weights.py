@@ -50,9 +50,8 @@ class WeightQParams:
         quantized = snap(wanted, low, high, self.strides)
         if self.pairs and rows.shape[-1] > 1:
             second = np.s_[..., 1::2]
-            low, high, strides = (
-                np.broadcast_to(a, rows.shape)[second] for a in (low, high, self.strides)
-            )
+            limits = (low, high, self.strides)
+            low, high, strides = (np.broadcast_to(a, rows.shape)[second] for a in limits)
             first = quantized[..., : 2 * low.shape[-1] : 2]
             quantized[second] = snap(wanted[second], *beside(first, low, high), strides)
         return quantized
@@ -68,6 +67,10 @@ def snap(wanted: Array, low: Array, high: Array, strides: Array) -> Array:
 def beside(partner: Array, low: Array, high: Array) -> tuple[Array, Array]:
     """The bounds of a weight whose partner in the pair is already chosen."""
     return np.maximum(low, -PAIR_LIMIT - partner), np.minimum(high, PAIR_LIMIT - partner)
+
+
+def widest_pairs(rows: Array) -> Array:
+    return np.abs(rows[..., :-1:2] + rows[..., 1::2]).max(-1, keepdims=True, initial=0)
 
 
 def choose_weight_qparams(
@@ -87,9 +90,8 @@ def choose_weight_qparams(
     qparams = rules.qparams(np.ones((1, 1, 1), np.float32), widest)
     low, high = qparams.bounds()
     scales = np.maximum(rows.max(-1, keepdims=True) / high, rows.min(-1, keepdims=True) / low)
-    if qparams.pairs and rows.shape[-1] > 1:
-        sums = rows[..., :-1:2] + rows[..., 1::2]
-        scales = np.maximum(scales, np.abs(sums).max(-1, keepdims=True) / (PAIR_LIMIT - 0.01))
+    if qparams.pairs:
+        scales = np.maximum(scales, widest_pairs(rows) / (PAIR_LIMIT - 0.01))
     # An all-zero channel takes the layer's largest scale, so that its bias fits as the others' do.
     scales = np.where(scales > 0, scales, scales.max() or 1 / np.iinfo(rules.spec.dtype).max)
 
@@ -126,9 +128,8 @@ def _with_strides(qparams: WeightQParams, rows: Array, importance: Array | None)
     longest = np.where(widest == qparams.spec.storage_bits, np.maximum(longest - 1, 1), longest)
 
     def strided(strides: Array) -> WeightQParams:
-        return replace(
-            qparams, strides=np.where(coarse, np.minimum(strides, longest), np.float32(1))
-        )
+        strides = np.where(coarse, np.minimum(strides, longest), np.float32(1))
+        return replace(qparams, strides=strides)
 
     choices = np.arange(1, longest.max() + 1, dtype=np.float32)
     errors = [_error(strided(stride), rows, importance) for stride in choices]

@@ -120,7 +120,7 @@ def _output_gradients(
     else:
         labels = batch.labels[np.arange(rows) % batch.count] if batch.padding else batch.labels
         seeds = {name: np.zeros_like(value) for name, value in values.items()}
-        seeds[first] = _from_labels(loss, values[first], labels, outputs[first].kind)
+        seeds[first] = _from_labels(loss, values[first], labels, outputs[first].spec.kind)
     if any(value.shape[:1] != (rows,) for value in values.values()):
         yield seeds
         return
@@ -136,7 +136,7 @@ def _probe(loss: Loss, watched: Watched, index: int, rng: np.random.Generator) -
         return mse_gradient(errors, np.zeros_like(errors))
     if not (watched.spec.is_classes and values.size):
         return watched.probe(index, rng)
-    direction = fisher_probe(watched.spec.rows(values), watched.kind, rng)
+    direction = fisher_probe(watched.spec.rows(values), watched.spec.kind, rng)
     return watched.spec.from_rows(direction, values)
 
 

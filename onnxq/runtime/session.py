@@ -8,8 +8,7 @@ import tempfile
 import time
 from collections import Counter
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
-from dataclasses import dataclass
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -102,6 +101,12 @@ class Session:
             values = self._session.run(names, {n: feed[n] for n in self.inputs if n in feed})
         return dict(zip(names, values, strict=True))
 
+    def takes(self, feed: Feed) -> bool:
+        with suppress(RuntimeFailure):
+            self.run(feed)
+            return True
+        return False
+
 
 def has_random_ops(model: onnx.ModelProto) -> bool:
     return any(op_named(op_name(node)).random for node in model_nodes(model))
@@ -128,27 +133,17 @@ def _explained(action: str) -> Iterator[None]:
     except Exception as error:  # onnxruntime's errors share no base class
         # Its messages quote the C++ file and function that failed.
         cause = re.sub(r"^\[ONNXRuntimeError\] : \d+ : \w+ : |\S+\.(cc|h):\d+ ", "", str(error))
-        raise RuntimeFailure(
-            f"onnxruntime cannot {action} the model: {brief(Exception(cause), 400)}"
-        ) from error
+        cause = brief(Exception(cause), 400)
+        raise RuntimeFailure(f"onnxruntime cannot {action} the model: {cause}") from error
 
 
-@dataclass(frozen=True)
-class Kernels:
-    """Convolutions and matrix products, after onnxruntime's own optimizations."""
-
-    integer: int
-    floating: int
-
-
-def count_kernels(model: Program | Path) -> Kernels:
+def count_kernels(model: Program | Path) -> tuple[int, int]:
+    """How many convolutions and matrix products onnxruntime runs in integers, and in float."""
     with tempfile.TemporaryDirectory() as folder:
         optimized = Path(folder) / "optimized.onnx"
         Session(model, threads=1, save_optimized=optimized)
         ops = [node.op_type for node in model_nodes(onnx.load(optimized, load_external_data=False))]
-    return Kernels(
-        sum(op in _INTEGER_KERNELS for op in ops), sum(op in _FLOAT_KERNELS for op in ops)
-    )
+    return sum(op in _INTEGER_KERNELS for op in ops), sum(op in _FLOAT_KERNELS for op in ops)
 
 
 def latencies(*runs: tuple[Program | Path, Feed]) -> list[float]:

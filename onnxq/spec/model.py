@@ -9,7 +9,7 @@ from onnxq.graph.edit import all_nodes
 from onnxq.graph.interface import Array
 from onnxq.graph.layers import Layer, find_layers
 from onnxq.numerics.qparams import QParams, QuantSpec
-from onnxq.spec.plan import Plan, bits_per_weight
+from onnxq.spec.plan import Plan, bits_per_weight, widths_used
 from onnxq.spec.targets import Target
 
 
@@ -33,12 +33,12 @@ class Lowered:
         nearest = frozenset(name for name, entry in plan.items() if entry.rounding)
         lowered = cls(_copied(graph), nearest=nearest)
         for name, layer in find_layers(lowered.graph).items():
-            if (bits := bits_per_weight(layer, plan[name].weight_bits)) is not None:
+            weights, inputs = plan[name].weight_bits, plan[name].input_bits
+            if (bits := bits_per_weight(layer, weights)) is not None:
                 lowered.weight_bits[name] = bits
-            if spec := plan[name].weight_spec(target):
-                lowered.weight_specs[name] = spec
-            if spec := plan[name].input_spec(target):
-                lowered.input_specs[name] = spec
+                lowered.weight_specs[name] = target.weights.with_bits(max(widths_used(weights)))
+            if isinstance(inputs, int):
+                lowered.input_specs[name] = target.activations.with_bits(inputs)
         return lowered
 
 

@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Annotated, Any, Literal
 
 import numpy as np
-from pydantic import BaseModel, ConfigDict, Field, ValidationError
+from pydantic import BaseModel, Field, ValidationError
 
 from onnxq.archive import read_archive
 from onnxq.errors import InputError, brief, nearest
@@ -61,16 +61,6 @@ class LayerPlan:
     @property
     def integer(self) -> bool:
         return isinstance(self.input_bits, int)
-
-    def input_spec(self, target: Target) -> QuantSpec | None:
-        """None under float arithmetic."""
-        bits = self.input_bits
-        return target.activations.with_bits(bits) if isinstance(bits, int) else None
-
-    def weight_spec(self, target: Target) -> QuantSpec | None:
-        """At the largest of the layer's bit widths. None for float weights."""
-        widths = widths_used(self.weight_bits)
-        return target.weights.with_bits(max(widths)) if widths else None
 
 
 Plan = Mapping[str, LayerPlan]
@@ -152,23 +142,19 @@ class Choices:
         return replace(self, plan={**self.plan, **changed}, reasons={**self.reasons, **reasons})
 
 
-class _PlanPart(BaseModel):
-    model_config = ConfigDict(extra="forbid")
-
-
-class _Masked(_PlanPart):
+class _Masked(BaseModel, extra="forbid"):
     high: _Width
     low: _Width
     mask: str  # the array's name in the masks file
 
 
-class _Entry(_PlanPart):
+class _Entry(BaseModel, extra="forbid"):
     weight_bits: _Width | Float | tuple[_Width, ...] | _Masked | None = None
     input_bits: _Width | Float | None = None
     rounding: Literal["nearest"] | None = None
 
 
-class _File(_PlanPart):
+class _File(BaseModel, extra="forbid"):
     version: Literal[1, 2]
     masks: str | None = None
     layers: dict[str, _Entry]
@@ -216,12 +202,10 @@ def load_plan(path: Path, layers: Mapping[str, Layer]) -> Plan:
             raise InputError(
                 f"The plan {path} names {name!r}, which is not a layer.{nearest(name, layers)}"
             )
-        bits: WeightBits | None
-        if isinstance(entry.weight_bits, _Masked):
+        bits: Any = entry.weight_bits
+        if isinstance(bits, _Masked):
             masks = path.parent / Path(parsed.masks or masks_path(path)).name
-            bits = _per_weight(entry.weight_bits, layers[name], masks, read_masks)
-        else:
-            bits = entry.weight_bits
+            bits = _per_weight(bits, layers[name], masks, read_masks)
         if isinstance(bits, tuple) and len(bits) != layers[name].channels:
             raise InputError(
                 f"The plan {path} gives {name!r} {len(bits)} widths, but it has "
@@ -251,10 +235,9 @@ def _fault(error: ValidationError) -> str:
     fault = next((f for f in faults if f["type"] == "extra_forbidden"), faults[0])
     where = [str(part) for part in fault["loc"]]
     if fault["type"] == "extra_forbidden":
-        owner: type[BaseModel] = (
-            _File if len(where) == 1 else _Entry if len(where) == 3 else _Masked
-        )
-        return f"has the unknown key {where[-1]!r}.{nearest(where[-1], owner.model_fields)}"
+        owners: dict[int, type[BaseModel]] = {1: _File, 3: _Entry}
+        known = owners.get(len(where), _Masked).model_fields
+        return f"has the unknown key {where[-1]!r}.{nearest(where[-1], known)}"
     if len(where) > 2:
         return f"has a wrong {where[2]} for {where[1]!r}. Give {_FORMS[where[2]]}."
     example = '{"version": 1, "layers": {"NAME": {"weight_bits": 8, "input_bits": 8}}}'

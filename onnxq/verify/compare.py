@@ -141,15 +141,15 @@ class Evaluation:
                 for s in (self.reference, candidate)
             )
         )
-        kernels = count_kernels(candidate.runnable)
+        integer_kernels, float_kernels = count_kernels(candidate.runnable)
         return Comparison(
             **vars(fidelity),
             bytes=candidate.bytes,
             float_bytes=self.reference.bytes,
             seconds=seconds,
             float_seconds=float_seconds,
-            integer_kernels=kernels.integer,
-            float_kernels=kernels.floating,
+            integer_kernels=integer_kernels,
+            float_kernels=float_kernels,
         )
 
     @cached_property

@@ -46,12 +46,12 @@ def test_a_written_model_keeps_to_its_specs_and_runs(target, weight_bits, input_
     job, entry = job_for(target, effort="fast"), LayerPlan(weight_bits, input_bits)
     model, profile = build(job, dict.fromkeys(LAYERS, entry)), job.scheme.target
     for name in LAYERS:
-        spec, weights = entry.weight_spec(profile), model.encodings.layers[name]
+        spec, weights = profile.weights.with_bits(weight_bits), model.encodings.layers[name]
         assert weights.quantized.dtype == spec.dtype
         assert spec.lowest <= weights.quantized.min() <= weights.quantized.max() <= spec.highest
         assert (len(set(weights.scales)) == 1) == (spec.granularity == "tensor")
         read = model.encodings.input_qparams(model.placement, name)
-        assert read.spec == entry.input_spec(profile)
+        assert read.spec == profile.activations.with_bits(input_bits)
         assert not (read.spec.symmetric and read.zero_point)
 
     size, outputs = written(job, model, tmp_path / "model")

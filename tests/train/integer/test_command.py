@@ -60,8 +60,8 @@ def test_the_step_has_the_documented_interface(exported):
     assert [value.name for value in graph.input] == ["x", "labels", *state]
     assert [value.name for value in graph.output] == ["loss", *(f"next.{n[6:]}" for n in state)]
     assert all(name.startswith("state.") and state[name].dtype.kind in "iu" for name in state)
-    kernels = count_kernels(exported / "step/step.onnx")
-    assert kernels.floating == 0 < kernels.integer
+    integer, floating = count_kernels(exported / "step/step.onnx")
+    assert floating == 0 < integer
 
 
 @pytest.mark.parametrize("batch", [1, 4096])
@@ -94,7 +94,7 @@ def test_the_documented_loop_learns_without_onnxq_and_its_state_comes_back(expor
     assert json.loads(capsys.readouterr().out)["measured"] is False
     fresh = shifted_samples(300)
     assert accuracy(exported / "o.onnx", fresh) > accuracy(MODEL, fresh) + 0.2
-    assert count_kernels(exported / "o.onnx").floating == 0
+    assert count_kernels(exported / "o.onnx")[1] == 0
 
 
 def test_a_trained_state_gives_the_same_model_with_other_data_or_none(tmp_path):
