@@ -6,6 +6,7 @@ onnxruntime folds these nodes when it loads the model, and then finds an ordinar
 import numpy as np
 from onnx import TensorProto
 
+from onnxq.autodiff.tensor import Tensor, concat
 from onnxq.graph.builder import Builder
 from onnxq.graph.interface import Array
 from onnxq.graph.layers import Layer
@@ -115,85 +116,66 @@ def write_packed(builder: Builder, layer: Layer, weights: QuantizedWeights) -> s
     bits = layer.rows(weights.bits).reshape(layer.channels, -1)
     widths = np.unique(bits[:, 0] if weights.strides is None else bits)
     if len(widths) == 1:
-        return _signed(builder, weights.quantized, int(widths[0]))
+        return _signed(builder, weights.quantized, int(widths[0])).name
     if weights.quantized.size - bits.sum(dtype=np.int64) / 8 < UNPACK_BYTES * (len(widths) + 1):
         return builder.constant(weights.quantized)
-    rows = layer.rows(weights.quantized).reshape(bits.shape)
+    rows, order = layer.rows(weights.quantized).reshape(bits.shape), layer.view_order
     if weights.strides is None:
         joined = _by_channel(builder, rows, bits[:, 0])
     else:
         joined = _by_weight(builder, rows, bits, weights.strides)
-    order = layer.view_order
-    moved = builder.op("Reshape", joined, np.array([layer.view_shape[axis] for axis in order]))
-    viewed = builder.op("Transpose", moved, perm=np.argsort(order).tolist())
-    return builder.op("Reshape", viewed, np.array(layer.weight.shape))
+    moved = joined.reshape(*(layer.view_shape[axis] for axis in order))
+    return moved.op("Transpose", perm=np.argsort(order).tolist()).reshape(*layer.weight.shape).name
 
 
-def _by_channel(builder: Builder, rows: Array, widths: Array) -> str:
+def _by_channel(builder: Builder, rows: Array, widths: Array) -> Tensor:
     parts = [_signed(builder, rows[widths == width], int(width)) for width in np.unique(widths)]
     places = np.argsort(np.argsort(widths, kind="stable"))
-    stored = places.astype(np.min_scalar_type(places.max()))
-    indices = builder.op("Cast", stored, to=TensorProto.INT32)
-    return builder.op("Gather", builder.op("Concat", *parts, axis=0), indices)
+    indices = parts[0].constant(places, np.min_scalar_type(places.max())).to(np.int32)
+    return concat(parts, 0).op("Gather", indices)
 
 
-def _by_weight(builder: Builder, rows: Array, bits: Array, strides: Array) -> str:
+def _by_weight(builder: Builder, rows: Array, bits: Array, strides: Array) -> Tensor:
     """Two streams of values, and a one-bit mask that says from which each weight comes."""
-    high = (bits == bits.max()).reshape(-1)
-    spacing = strides.astype(np.uint8)[:, None]
+    high, spacing = (bits == bits.max()).reshape(-1), strides.astype(np.uint8)[:, None]
     compact = np.where(high, rows.reshape(-1), (rows // spacing).reshape(-1)).astype(np.int8)
-    streams = [
-        _signed(builder, compact[high], int(bits.max())),
-        _signed(builder, compact[~high], int(bits.min())),
-    ]
-    stored = builder.op("Concat", *streams, axis=0)
-
-    def whole(tensor: str | Array) -> str:
-        return builder.op("Cast", tensor, to=TensorProto.INT32)
-
-    one, axis = np.int32(1), np.int32(0)
-    mask = whole(_unpacked(builder, high.astype(np.uint8), 1))
-    is_high = builder.op("Equal", mask, one)
-    highs_before = builder.op("CumSum", mask, axis, exclusive=1)
-    lows_before = builder.op("CumSum", builder.op("Sub", one, mask), axis, exclusive=1)
-    low_place = builder.op("Add", lows_before, np.int32(high.sum()))
-    places = builder.op("Where", is_high, highs_before, low_place)
-    shape = np.array(rows.shape)
-    picked = builder.op("Reshape", whole(builder.op("Gather", stored, places)), shape)
-    factors = builder.op("Where", builder.op("Reshape", is_high, shape), one, whole(spacing))
-    return builder.op("Cast", builder.op("Mul", picked, factors), to=TensorProto.INT8)
+    highs = _signed(builder, compact[high], int(bits.max()))
+    stored = concat([highs, _signed(builder, compact[~high], int(bits.min()))], 0)
+    mask = _unpacked(builder, high.astype(np.uint8), 1).to(np.int32)
+    is_high = mask.equals(1)
+    highs_before = mask.op("CumSum", np.int32(0), exclusive=1)
+    lows_before = (1 - mask).op("CumSum", np.int32(0), exclusive=1)
+    places = highs_before.where(is_high, lows_before + high.sum())
+    picked = stored.op("Gather", places).to(np.int32).reshape(*rows.shape)
+    factors = mask.like(1).where(is_high.reshape(*rows.shape), mask.constant(spacing, np.uint8))
+    return (picked * factors).to(np.int8)
 
 
-def _signed(builder: Builder, quantized: Array, bits: int) -> str:
+def _signed(builder: Builder, quantized: Array, bits: int) -> Tensor:
     if quantized.size * (8 - bits) / 8 < UNPACK_BYTES:
-        return builder.constant(quantized)
+        return Tensor(builder, builder.constant(quantized), np.int8)
     offset = 2 ** (bits - 1)
     return _unpacked(builder, (quantized + np.int8(offset)).view(np.uint8), bits, offset)
 
 
-def _unpacked(builder: Builder, values: Array, bits: int, offset: int = 0) -> str:
+def _unpacked(builder: Builder, values: Array, bits: int, offset: int = 0) -> Tensor:
     """Undoes `pack_bits`, to int8: each row's number starts in one byte and may end in the next.
 
     onnxruntime 1.20 and older can shift bytes, but neither add nor subtract them. Only those two
     steps are in int32, since the runtime holds every step's result while it loads the model.
     """
+    packed = Tensor(builder, builder.constant(pack_bits(values, bits)), np.uint8)
 
-    def part(indices: Array, by: Array, direction: str) -> str:
-        picked = builder.op("Gather", packed, indices)
-        moved = builder.op("BitShift", picked, by, direction=direction)
-        return builder.op("Cast", builder.op("Mod", moved, np.uint8(2**bits)), to=TensorProto.INT32)
+    def part(indices: Array, by: Array, direction: str) -> Tensor:
+        moved = packed.op("Gather", indices).op("BitShift", by, direction=direction)
+        return (moved % 2**bits).to(np.int32)
 
-    packed = builder.constant(pack_bits(values, bits))
     byte, shift = np.divmod(np.arange(8, dtype=np.int32) * bits, 8)
     shift = shift.astype(np.uint8)[:, None]
     numbers = part(byte, shift, "RIGHT")
     if 8 % bits:
-        rest = part(np.minimum(byte + 1, bits - 1), np.minimum(8 - shift, 7), "LEFT")
-        numbers = builder.op("Add", numbers, rest)
-    if offset:
-        numbers = builder.op("Sub", numbers, np.int32(offset))
-    numbers = builder.op("Cast", numbers, to=TensorProto.INT8)
+        numbers += part(np.minimum(byte + 1, bits - 1), np.minimum(8 - shift, 7), "LEFT")
+    numbers = (numbers - offset).to(np.int8)
     if values.size % 8:
-        flat = builder.op("Reshape", numbers, np.array([-1]))
-        numbers = builder.op("Slice", flat, np.array([0]), np.array([values.size]))
-    return builder.op("Reshape", numbers, np.array(values.shape))
+        numbers = numbers.reshape(-1).op("Slice", np.array([0]), np.array([values.size]))
+    return numbers.reshape(*values.shape)

@@ -22,7 +22,10 @@ Move = Callable[[Tensor, int], Tensor]  # given the integers, and their zero poi
 # uint8 × int8 saturates on x86 without VNNI.
 MIDPOINT = 128
 LONGEST_SUM = (2**31 - 1) // (255 * 255)  # of such products in int32, whatever the operands
+MEAN = 2**8  # the mean magnitude of a normalized gradient
 
+_PEAK_BITS = 12  # of a gradient on its way there
+_LARGEST_GRADIENT = 2**13  # of a normalized one
 _ROOM = 29  # bits: a gradient leaves space in int32 for its rounding noise
 _SCALAR_BITS = 20
 _SPARE_BITS = 12  # a gradient this narrow that has to shrink is too small to matter in a sum
@@ -93,6 +96,17 @@ def merged(parts: Sequence[Gradient]) -> Gradient:
             values //= power_of_two((exponent - part.exponent).clip(0, _ROOM))
         terms.append(values)
     return Gradient(sum(terms[1:], terms[0]), exponent, 2**_ROOM - 1)
+
+
+def normalized(gradient: Tensor, count: int) -> Tensor:
+    """`count` sums of any size, as int32 with a mean magnitude of 256."""
+    unit = power_of_two(bit_length(absolute_maximum(gradient)) - _PEAK_BITS)
+    values = (gradient // unit).to(np.int32)
+    width = largest_divisor(count, 2**_PEAK_BITS)
+    total = abs(values).reshape(-1, width).sum([1], width << _PEAK_BITS).sum()
+    # The factor has 10 bits after the point, and times a value it stays within int32.
+    factor = gradient.constant(count * MEAN * 2**10) // total.clip(count)
+    return (values * factor // 2**10).clip(-_LARGEST_GRADIENT, _LARGEST_GRADIENT)
 
 
 def run_sums(values: Tensor, zero: int, length: int) -> Tensor:

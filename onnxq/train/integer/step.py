@@ -21,15 +21,8 @@ from onnxq.spec.model import QuantizedModel
 from onnxq.spec.plan import Choices, PerWeight
 from onnxq.train.checkpoint import State
 from onnxq.train.integer.builder import StepBuilder, refusal
-from onnxq.train.integer.fixed_point import (
-    SCALE_BITS,
-    TUNING,
-    absolute_maximum,
-    bit_length,
-    largest_divisor,
-    power_of_two,
-)
-from onnxq.train.integer.gradients import merged
+from onnxq.train.integer.fixed_point import SCALE_BITS, TUNING, bit_length, power_of_two
+from onnxq.train.integer.gradients import MEAN, merged, normalized
 from onnxq.train.integer.layers import LayerState
 from onnxq.train.integer.loss import write_loss
 from onnxq.train.integer.state import (
@@ -49,10 +42,7 @@ from onnxq.train.qat import StartingPoint, measure_lr, starting_point
 
 LARGEST_BATCH = 4096  # up to which no sum can overflow
 
-_MEAN = 2**8  # the mean magnitude of a normalized gradient
-_LARGEST_GRADIENT = 2**13
 _LARGEST_VELOCITY = 2**18
-_PEAK_BITS = 12  # of a gradient on its way there
 _MOMENTUM_BITS = 12
 _FRACTION = 28  # the bits that an update has below a parameter's last
 _GAIN_BITS = 11
@@ -206,23 +196,12 @@ def _updated(step: StepBuilder, means: Mapping[str, Array]) -> dict[str, Tensor]
     return following
 
 
-def normalized(gradient: Tensor, count: int) -> Tensor:
-    """`count` sums of any size, as int32 with a mean magnitude of 256."""
-    unit = power_of_two(bit_length(absolute_maximum(gradient)) - _PEAK_BITS)
-    values = (gradient // unit).to(np.int32)
-    width = largest_divisor(count, 2**_PEAK_BITS)
-    total = abs(values).reshape(-1, width).sum([1], width << _PEAK_BITS).sum()
-    # The factor has 10 bits after the point, and times a value it stays within int32.
-    factor = gradient.constant(count * _MEAN * 2**10) // total.clip(count)
-    return (values * factor // 2**10).clip(-_LARGEST_GRADIENT, _LARGEST_GRADIENT)
-
-
 def _clip_directions(step: StepBuilder) -> Tensor:
     """Each bound is a tensor of one value, so its normalized gradient is its sign."""
     zero, count = step.batch.constant(0, np.int32), len(step.placement.quantizers)
     found = [step.clip_gradients.get(number) for number in range(count)]
     sums = [(merged(parts).values if parts else zero).reshape(1) for parts in found]
-    return concat(sums, 0).clip(-1, 1) * _MEAN
+    return concat(sums, 0).clip(-1, 1) * MEAN
 
 
 def _descend(step: StepBuilder, name: str, direction: Tensor, size: int) -> tuple[Tensor, Tensor]:
@@ -234,7 +213,7 @@ def _descend(step: StepBuilder, name: str, direction: Tensor, size: int) -> tupl
     momentum = (momentum // 2 ** (RATE_FRACTION - _MOMENTUM_BITS)).clip(0, whole - 1)
     kept = step.stored(f"{name}_velocity") * momentum // whole
     velocity = (kept + direction).clip(-_LARGEST_VELOCITY, _LARGEST_VELOCITY)
-    gain = rate * (whole - momentum) * size // (_MEAN * whole >> (_FRACTION - RATE_FRACTION))
+    gain = rate * (whole - momentum) * size // (MEAN * whole >> (_FRACTION - RATE_FRACTION))
     values, noise = step.stored(name), step.noise.scalar
     shrink = rate * decay // 2 ** (2 * RATE_FRACTION - _FRACTION - _COARSE_BITS)
     # Both factors keep their leading bits, so that their products fit int32.

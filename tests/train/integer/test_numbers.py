@@ -9,9 +9,8 @@ from hypothesis import strategies as st
 from scipy.special import log_softmax
 
 from onnxq.train.integer.fixed_point import LEARNED_MULTIPLIERS, Activation, FixedScale, rescaled
-from onnxq.train.integer.gradients import Gradient, RoundingNoise, merged
+from onnxq.train.integer.gradients import Gradient, RoundingNoise, merged, normalized
 from onnxq.train.integer.loss import logarithm, softmax
-from onnxq.train.integer.step import normalized
 from tests.train.integer.harness import computed
 
 quick = settings(max_examples=30, deadline=None, derandomize=True)
