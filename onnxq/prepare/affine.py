@@ -9,26 +9,20 @@ import onnx_graphsurgeon as gs
 from onnxq.graph.edit import Editor, constants, node_pass, rank, variables
 from onnxq.graph.interface import Array
 from onnxq.graph.ops import op_of
+from onnxq.prepare.regions import MOST_NODES, Region
 
 _ONE, _ZERO = np.ones(()), np.zeros(())
-_LONGEST_CHAIN = 32  # keeps a search from each node linear in the graph
 # Adding this much rounds a float32 to 2^-9. Models round in that way on purpose, and taking such an
 # offset away is exact only in the order that the model has.
 _ROUNDING_SHIFT = 2.0**14
 
 
 @dataclass(frozen=True)
-class Affine:
-    """`source × scale + shift`, which `nodes` compute. Both broadcast as in numpy."""
+class Affine(Region):
+    """`input × scale + shift`, which `nodes` compute. Both broadcast as in numpy."""
 
-    source: gs.Tensor
-    nodes: tuple[gs.Node, ...]
     scale: Array
     shift: Array
-
-    @property
-    def output(self) -> gs.Tensor:
-        return self.nodes[-1].outputs[0]
 
     @property
     def scales(self) -> bool:
@@ -38,16 +32,18 @@ class Affine:
     def shifts(self) -> bool:
         return bool(self.shift.any())
 
-    @property
-    def has_batch_norm(self) -> bool:
-        return any(node.op == "BatchNormalization" for node in self.nodes)
-
     def then(self, after: "Affine") -> "Affine":
         scale, shift = self.scale * after.scale, self.shift * after.scale + after.shift
-        return Affine(self.source, self.nodes + after.nodes, scale, shift)
+        return Affine(self.input, self.nodes + after.nodes, scale, shift)
 
-    def along(self, axis: int, channels: int, axes: int | None) -> tuple[Array, Array] | None:
-        """A scale and a shift per channel, if they vary along no other of the tensor's `axes`."""
+    def may_grow(self, values: Array) -> bool:
+        """Whether broadcasting against this constant can change the input's shape."""
+        own = self.input.shape or ()
+        pairs = zip(values.shape[::-1], own[::-1], strict=False)
+        return values.ndim > len(own) or any(size not in (1, other) for size, other in pairs)
+
+    def along(self, axis: int, channels: int, axes: int | None) -> "Affine | None":
+        """With one scale and shift per channel, if they vary along no other of its `axes`."""
         from_end = axis if axis < 0 else axis - (axes or 0)
         vectors = []
         for values in (self.scale, self.shift):
@@ -55,7 +51,7 @@ class Affine:
             if values.ndim > (axes or 1) or values.size != on_axis or on_axis not in (1, channels):
                 return None
             vectors.append(np.broadcast_to(values.ravel(), channels))
-        return vectors[0], vectors[1]
+        return replace(self, scale=vectors[0], shift=vectors[1])
 
 
 def affine_of(node: gs.Node | None, axes: int | None = None) -> Affine | None:
@@ -90,11 +86,11 @@ def affine_of(node: gs.Node | None, axes: int | None = None) -> Affine | None:
 def affine_chain(editor: Editor, node: gs.Node) -> Affine | None:
     """The run of affine nodes that starts at `node`, as far as its constants need not grow."""
     chain = affine_of(node)
-    while chain and len(chain.nodes) < _LONGEST_CHAIN:
-        step = affine_of(editor.sole_reader(chain.output))
-        if step is None or not _nested(chain.scale, chain.shift, step.scale, step.shift):
+    while chain and len(chain.nodes) < MOST_NODES:
+        after = affine_of(editor.sole_reader(chain.output))
+        if after is None or not _nested(chain.scale, chain.shift, after.scale, after.shift):
             break
-        longer = chain.then(step)
+        longer = chain.then(after)
         if rounds_away(longer.shift) or not fits_float32(longer.scale, longer.shift):
             break
         chain = longer
@@ -103,7 +99,7 @@ def affine_chain(editor: Editor, node: gs.Node) -> Affine | None:
 
 def write_affine(editor: Editor, chain: Affine, scale: Array | None, shift: Array | None) -> None:
     """Replace the chain's nodes by a Mul and an Add, either of which may be left out."""
-    tensor, output = chain.source, editor.detach(*chain.nodes)
+    tensor, output = chain.input, editor.detach(*chain.nodes)
     steps = [(op, v) for op, v in (("Mul", scale), ("Add", shift)) if v is not None]
     for op, values in steps[:-1]:
         tensor = editor.add(op, tensor, values.astype(np.float32))
@@ -145,34 +141,24 @@ def merge_affine_chains(editor: Editor, node: gs.Node) -> bool:
     chain = affine_chain(editor, node)
     if chain is None or any(op_of(reader).discrete for reader in chain.output.outputs):
         return False
-    if chain.has_batch_norm:
+    if "BatchNormalization" in chain.ops:
         return len(chain.nodes) > 1 and _as_batch_norm(editor, chain)
     # 6 × (1/6) is 1, whatever float32 made of the sixth.
     if len(chain.nodes) > 1 and np.allclose(chain.scale, 1, rtol=0, atol=5e-7):
         chain = replace(chain, scale=np.ones_like(chain.scale))
-    scale, shift = (
-        values if active or _may_grow(chain, values.shape) else None
-        for values, active in ((chain.scale, chain.scales), (chain.shift, chain.shifts))
-    )
+    scale = chain.scale if chain.scales or chain.may_grow(chain.scale) else None
+    shift = chain.shift if chain.shifts or chain.may_grow(chain.shift) else None
     if (scale is not None) + (shift is not None) >= len(chain.nodes):
         return False
     write_affine(editor, chain, scale, shift)
     return True
 
 
-def _may_grow(chain: Affine, shape: tuple[int, ...]) -> bool:
-    """Whether broadcasting against a constant of this shape can change the source's shape."""
-    own = chain.source.shape or ()
-    pairs = zip(shape[::-1], own[::-1], strict=False)
-    return len(shape) > len(own) or any(size not in (1, other) for size, other in pairs)
-
-
 def _as_batch_norm(editor: Editor, chain: Affine) -> bool:
-    norm = next(node for node in chain.nodes if node.op == "BatchNormalization")
-    channels = norm.inputs[1].values.size
-    if (vectors := chain.along(1, channels, rank(chain.source))) is None:
+    channels = chain.nodes[chain.ops.index("BatchNormalization")].inputs[1].values.size
+    if (norm := chain.along(1, channels, rank(chain.input))) is None:
         return False
-    operands = (v.astype(np.float32) for v in (*vectors, np.zeros(channels), np.ones(channels)))
+    operands = np.array([norm.scale, norm.shift, np.zeros(channels), np.ones(channels)], np.float32)
     output = editor.detach(*chain.nodes)
-    editor.add("BatchNormalization", chain.source, *operands, out=output, epsilon=0.0)
+    editor.add("BatchNormalization", chain.input, *operands, out=output, epsilon=0.0)
     return True

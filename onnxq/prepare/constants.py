@@ -1,16 +1,17 @@
 """Computing once whatever does not depend on the model's inputs, and storing each constant once."""
 
-import hashlib
 import math
 from collections import defaultdict
 from collections.abc import Callable, Hashable
+from contextlib import suppress
 
 import numpy as np
 import onnx
 import onnx_graphsurgeon as gs
-from onnx import helper, numpy_helper
+from onnx import helper
+from onnx.shape_inference import infer_shapes
 
-from onnxq.graph.builder import Builder, value_info
+from onnxq.graph.builder import Builder
 from onnxq.graph.edit import (
     Editor,
     all_constants,
@@ -19,6 +20,7 @@ from onnxq.graph.edit import (
     constant,
     constants,
     node_pass,
+    nodes_inside,
     operand,
     permutation,
     producer,
@@ -27,7 +29,7 @@ from onnxq.graph.edit import (
     variables,
 )
 from onnxq.graph.interface import Array
-from onnxq.graph.layers import all_layers_of, is_weight_operand, layers_of
+from onnxq.graph.layers import find_layers, is_weight_operand, layers_of
 from onnxq.graph.limits import MAX_GROWN_VALUES, check_tensor_size
 from onnxq.graph.ops import op_of
 from onnxq.graph.program import declared_shape, is_large
@@ -98,15 +100,19 @@ def _known_sizes(node: gs.Node) -> list[Array] | None:
 
 
 def _evaluate(graph: gs.Graph, node: gs.Node, allowance: int) -> list[Array] | None:
-    if variables(node.inputs) or not _is_pure(node) or _may_trap(node):
+    unpredictable = op_of(node).random or node.op == "Dropout"
+    if variables(node.inputs) or unpredictable or node.domain or bodies(node):
         return None
-    operands = {tensor.name: tensor.values for tensor in node.inputs if tensor.name}
+    divides = node.op in ("Div", "Mod") and (top := node.inputs[0].values).dtype.kind == "i"
+    if divides and (top == np.iinfo(top.dtype).min).any():
+        return None  # dividing the lowest integer by -1 ends the process
     builder = Builder(graph.import_domains)
     builder.copy(node)
-    if (shapes := _result_shapes(builder, node)) is None:
+    program = builder.finish([], [tensor.name for tensor in variables(node.outputs)])
+    if not (shapes := _result_shapes(program.proto)):
         return None
     size = sum(math.prod(shape) for shape in shapes)
-    given = sum(values.size for values in operands.values())
+    given = sum(values.size for values in builder.constants.values())
     if size > given:
         check_tensor_size(node.outputs[0].name, [size], MAX_GROWN_VALUES)
     if size > max(_SMALL, min(allowance, given)):
@@ -115,11 +121,21 @@ def _evaluate(graph: gs.Graph, node: gs.Node, allowance: int) -> list[Array] | N
         if node.op == "Transpose":
             return [first.transpose(perm)] if (perm := permutation(node)) else None
         return [first.reshape(shapes[0])] if first.size == size else None
-    program = builder.finish([], [tensor.name for tensor in variables(node.outputs)])
     try:
         return list(Session(program, threads=1, plain=True).run({}).values())
     except RuntimeFailure:  # it may be in a branch that never runs
         return None
+
+
+def _result_shapes(model: onnx.ModelProto) -> list[list[int]]:
+    """The outputs' shapes, if all are plain tensors whose sizes can be foretold."""
+    with suppress(*ONNX_ERRORS):
+        kinds = [value.type.tensor_type for value in infer_shapes(model).graph.output]
+        shapes = [[dim.dim_value for dim in kind.shape.dim] for kind in kinds]
+        plain = all(kind.elem_type in _PLAIN_TYPES for kind in kinds)
+        if plain and all(declared_shape(k) == tuple(s) for k, s in zip(kinds, shapes, strict=True)):
+            return shapes
+    return []
 
 
 def _is_view(node: gs.Node) -> bool:
@@ -127,57 +143,17 @@ def _is_view(node: gs.Node) -> bool:
     return op_of(node).reshapes or node.op in ("Identity", "Transpose")
 
 
-def _is_pure(node: gs.Node) -> bool:
-    unpredictable = op_of(node).random or node.op == "Dropout"
-    return not (unpredictable or node.domain or bodies(node))
-
-
-def _may_trap(node: gs.Node) -> bool:
-    """Dividing the lowest integer by -1 ends the process."""
-    if node.op not in ("Div", "Mod") or (values := node.inputs[0].values).dtype.kind != "i":
-        return False
-    return bool((values == np.iinfo(values.dtype).min).any())
-
-
-def _result_shapes(builder: Builder, node: gs.Node) -> list[tuple[int, ...]] | None:
-    """The shapes of a node's results, where they are plain tensors whose sizes can be foretold."""
-    types = {tensor.name: value_info(tensor).type for tensor in node.inputs if tensor.name}
-    small = {n: numpy_helper.from_array(v) for n, v in builder.constants.items() if not is_large(v)}
-    try:
-        inferred = onnx.shape_inference.infer_node_outputs(
-            onnx.defs.get_schema(node.op, builder.opset),
-            builder.nodes[-1],
-            types,
-            small,
-            opset_imports=[helper.make_opsetid("", builder.opset)],
-        )
-    except ONNX_ERRORS:
-        return None
-    shapes = []
-    for tensor in variables(node.outputs):
-        kind = inferred.get(tensor.name, onnx.TypeProto()).tensor_type
-        shape = declared_shape(kind)
-        if shape is None or kind.elem_type not in _PLAIN_TYPES:
-            return None
-        shapes.append(tuple(size for size in shape if isinstance(size, int)))
-        if shapes[-1] != shape:
-            return None
-    return shapes
-
-
 @node_pass("If")
 def take_known_branches(editor: Editor, node: gs.Node) -> bool:
     if (condition := constant(node.inputs[0])) is None or condition.size != 1:
         return False
-    taken, other = node.attrs["then_branch"], node.attrs["else_branch"]
-    if not condition.item():
-        taken, other = other, taken
+    taken = node.attrs["then_branch" if condition.item() else "else_branch"]
     if taken.inputs or len(taken.outputs) != len(node.outputs):
         return False
     results = list(zip(taken.outputs, node.outputs, strict=True))
-    editor.detach(*all_nodes(other), node)
     editor.graph.nodes.extend(taken.nodes)
     taken.nodes = []
+    editor.detach(*nodes_inside(node), node)
     for result, output in results:
         if output.name:
             editor.add("Identity", result, out=output)
@@ -187,7 +163,7 @@ def take_known_branches(editor: Editor, node: gs.Node) -> bool:
 def merge_equal_constants(graph: gs.Graph) -> bool:
     # A glance at a few values spares nearly every weight from being hashed.
     alike = _repeats(_large_constants(graph), _glance)
-    groups = [group for tensors in alike for group in _repeats(tensors, _digest)]
+    groups = [group for same in alike for group in _repeats(same, _digest)]
     editor = Editor(graph)
     for first, *copies in groups:
         for copy in copies:
@@ -197,7 +173,8 @@ def merge_equal_constants(graph: gs.Graph) -> bool:
 
 def tie_transposed_weights(graph: gs.Graph) -> bool:
     """Let the readers of a matrix's transpose read the matrix, as a tied output layer does."""
-    matrices = [t for t in _large_constants(graph) if t.values.ndim == 2 and _holds_weights(t)]
+    weights = {layer.weight_tensor.name for layer in find_layers(graph).values()}
+    matrices = [t for t in _large_constants(graph) if t.values.ndim == 2 and t.name in weights]
     kept: dict[str, gs.Constant] = {}
     for group in _repeats(matrices, lambda m: frozenset([_glance(m), _glance(m.T)])):
         # A product can read its weight either way round, so the other readers decide.
@@ -229,17 +206,11 @@ def _multiply_by_transpose(editor: Editor, node: gs.Node, matrix: gs.Constant) -
     node.attrs["transB"] = int(not node.attrs.get("transB", 0))
 
 
-def _holds_weights(tensor: gs.Constant) -> bool:
-    return any(n.weight_tensor is tensor for node in readers(tensor) for n in all_layers_of(node))
-
-
 def _large_constants(graph: gs.Graph) -> list[gs.Constant]:
     return [tensor for tensor in all_constants(graph) if is_large(tensor.values)]
 
 
-def _repeats(
-    tensors: list[gs.Constant], key: Callable[[Array], Hashable]
-) -> list[list[gs.Constant]]:
+def _repeats(tensors: list[gs.Tensor], key: Callable[[Array], Hashable]) -> list[list[gs.Tensor]]:
     groups = defaultdict(list)
     for tensor in tensors:
         groups[key(tensor.values)].append(tensor)
@@ -251,4 +222,4 @@ def _glance(values: Array) -> Hashable:
 
 
 def _digest(values: Array) -> Hashable:
-    return hashlib.sha256(np.ascontiguousarray(values).data).digest()
+    return sha256(np.ascontiguousarray(values).data).digest()

@@ -116,14 +116,17 @@ def narrow_doubles(graph: gs.Graph) -> bool:
 
     for node in editor.nodes():
         doubles = [tensor for tensor in node.inputs if tensor.dtype == np.float64]
-        if node in layers:
-            _set_large_bias_apart(editor, node)
-        elif not (
-            node in between and doubles and _may_narrow(node) and all(map(is_at_hand, doubles))
-        ):
+        follows = node in between and doubles and _may_narrow(node)
+        if not (node in layers or (follows and all(map(is_at_hand, doubles)))):
             continue
+        bias = operand(node, 2)
+        if node.op == "Gemm" and isinstance(bias, gs.Constant) and not _is_modest(bias):
+            node.inputs = node.inputs[:2]
+            editor.follow(node, "Add", bias.values * node.attrs.pop("beta", 1))
         for slot, tensor in enumerate(node.inputs):
-            if _is_double(node, tensor):
+            # A product's operands all have one type, even where inference lost it.
+            untyped = tensor.name and tensor.dtype is None and op_of(node).product
+            if tensor.dtype == np.float64 or untyped:
                 if single(tensor) is None:
                     cast = editor.add("Cast", tensor, to=TensorProto.FLOAT)
                     casts[id(editor.graph), tensor.name] = cast
@@ -146,13 +149,6 @@ def _has_double_weights(node: gs.Node) -> bool:
     )
 
 
-def _is_double(node: gs.Node, tensor: gs.Tensor) -> bool:
-    """A product's operands all have one type, even where inference lost it."""
-    return tensor.dtype == np.float64 or (
-        bool(tensor.name) and tensor.dtype is None and op_of(node).product
-    )
-
-
 def _may_narrow(node: gs.Node) -> bool:
     """Whether the node's types follow its inputs', and its result does not jump."""
     op, tensors = op_of(node), variables([*node.inputs, *node.outputs])
@@ -163,13 +159,6 @@ def _may_narrow(node: gs.Node) -> bool:
 
 def _is_modest(tensor: gs.Constant) -> bool:
     return bool(np.abs(tensor.values).max(initial=0) <= _LARGEST_CONSTANT)
-
-
-def _set_large_bias_apart(editor: Editor, node: gs.Node) -> None:
-    bias = operand(node, 2)
-    if node.op == "Gemm" and isinstance(bias, gs.Constant) and not _is_modest(bias):
-        node.inputs = node.inputs[:2]
-        editor.follow(node, "Add", bias.values * node.attrs.pop("beta", 1))
 
 
 def _reached(nodes: Iterable[gs.Node], starts: set[gs.Node], near: str, far: str) -> set[gs.Node]:

@@ -148,12 +148,9 @@ def _chain_after(editor: Editor, layer: Layer, any_scale: bool = False) -> Affin
     while (reader := editor.sole_reader(tensor)) is not None:
         if axes and (order := _axis_order(reader, axes)) and axis % axes in order:
             axis, axes = order.index(axis % axes), len(order)
-        elif (step := affine_of(reader, axes)) and (
-            terms := step.along(axis, layer.channels, axes)
-        ):
-            step = replace(step, scale=terms[0], shift=terms[1])
-            chain = chain.then(step) if chain else step
-            worth_a_copy = chain.has_batch_norm and _may_copy(layer)
+        elif (link := affine_of(reader, axes)) and (link := link.along(axis, layer.channels, axes)):
+            chain = chain.then(link) if chain else link
+            worth_a_copy = "BatchNormalization" in chain.ops and _may_copy(layer)
             if any_scale or worth_a_copy or not (layer.shared and chain.scales):
                 best = chain
         else:
@@ -183,29 +180,25 @@ def fold_through_activations(editor: Editor, node: gs.Node) -> bool:
     if (layer := _affine_layer(node)) is None or not _may_copy(layer):
         return False
     reader = editor.sole_reader(layer.output)
-    while reader is not None and _passes_factors(reader):
+    while reader is not None and op_of(reader).homogeneous:
+        # Pad and Resize may also move channels, or fill in a value of their own.
+        alone = reader.op not in ("Pad", "Resize") and not variables(reader.inputs[1:])
         # A pool takes its channels on axis 1.
-        if layer.channel_axis != 1 and not op_of(reader).elementwise:
+        on_channels = layer.channel_axis == 1 or op_of(reader).elementwise
+        if not (alone and on_channels and len(variables(reader.outputs)) == 1):
             return False
         reader = editor.sole_reader(reader.outputs[0])
     axes = _layer_rank(layer)
-    if (norm := affine_of(reader, axes)) is None or not norm.has_batch_norm:
+    if (norm := affine_of(reader, axes)) is None or norm.ops != ["BatchNormalization"]:
         return False
-    if (terms := norm.along(layer.channel_axis, layer.channels, axes)) is None:
+    if (by_channel := norm.along(layer.channel_axis, layer.channels, axes)) is None:
         return False
-    factors = np.abs(terms[0]).astype(np.float32)
+    factors = np.abs(by_channel.scale).astype(np.float32)
     if not _update_layer(editor, layer, layer.scaled(outputs=factors), layer.bias * factors):
         return False
     signs = np.where(norm.scale < 0, -1.0, 1.0)
     write_affine(editor, norm, signs if signs.min() < 0 else None, norm.shift)
     return True
-
-
-def _passes_factors(node: gs.Node) -> bool:
-    # Pad and Resize may also move channels, or fill in a value of their own.
-    alone = len(variables(node.inputs)) == len(variables(node.outputs)) == 1
-    plain = len(node.inputs) == 1 or (node.op == "PRelu" and variables(node.inputs[:1]))
-    return op_of(node).homogeneous and alone and bool(plain)
 
 
 @node_pass()
@@ -214,17 +207,21 @@ def fold_before_layers(editor: Editor, node: gs.Node) -> bool:
 
     So nothing is folded that evens out very unequal channels, or brings far values to zero.
     """
-    chain = affine_chain(editor, node)
-    if chain is None or editor.escapes(chain.output) or not (layers := _layers_reading(chain)):
+    if (chain := affine_chain(editor, node)) is None or editor.escapes(chain.output):
         return False
-    if not _keeps_channels_even(chain, layers):
+    found = [_affine_layer(reader) for reader in readers(chain.output)]
+    layers = [layer for layer in found if layer and not (layer.shared and chain.scales)]
+    if not 0 < len(layers) == len(found) or not _keeps_channels_even(chain, layers):
         return False
-    whole = not chain.shifts or (_is_near_zero(chain) and not any(map(_adds_zeros, layers)))
-    # scale × x + shift = scale × (x + shift / scale)
-    left = None if whole else chain.shift / chain.scale
-    if not whole and not (chain.scales and fits_float32(chain.shift / chain.scale)):
-        return False
-    changes = [_folded(layer, chain, whole) for layer in layers]
+    # Every quantizer's range holds zero, so the input's should hold it anyway.
+    rectified = any(op_of(n).kernel in (Kernel.CLAMPS, Kernel.GATES) for n in chain.input.inputs)
+    near_zero = rectified or np.abs(chain.shift).max() <= TUNING.largest_offset
+    left = None
+    if chain.shifts and (not near_zero or any(map(_adds_zeros, layers))):
+        left = chain.shift / chain.scale  # scale × x + shift = scale × (x + shift / scale)
+        if not (chain.scales and fits_float32(left)):
+            return False
+    changes = [_folded(layer, chain, with_shift=left is None) for layer in layers]
     if not all(change and fits_float32(*change) for change in changes):
         return False
     for layer, change in zip(layers, filter(None, changes), strict=True):
@@ -233,47 +230,27 @@ def fold_before_layers(editor: Editor, node: gs.Node) -> bool:
     return True
 
 
-def _layers_reading(chain: Affine) -> list[Layer]:
-    """The readers of the chain's result, if all of them are layers that can take it on."""
-    found = [_affine_layer(reader) for reader in readers(chain.output)]
-    layers = [layer for layer in found if layer and not (layer.shared and chain.scales)]
-    return layers if len(layers) == len(found) else []
-
-
 def _keeps_channels_even(chain: Affine, layers: list[Layer]) -> bool:
     if chain.scale.size == chain.shift.size == 1:
         return True
     # Before a matrix product, these are a table's units or a norm's gain.
-    if not chain.has_batch_norm and any(layer.channel_axis != 1 for layer in layers):
+    if "BatchNormalization" not in chain.ops and any(layer.channel_axis != 1 for layer in layers):
         return False
-    magnitudes = np.abs(chain.scale)
-    return magnitudes.max() <= TUNING.widest_spread * magnitudes.min()
-
-
-def _is_near_zero(chain: Affine) -> bool:
-    """Whether the source's range holds zero anyway, as every quantizer's must."""
-    maker = producer(chain.source)
-    rectified = maker is not None and op_of(maker).kernel in (Kernel.CLAMPS, Kernel.GATES)
-    return rectified or np.abs(chain.shift).max() <= TUNING.largest_offset
+    return np.abs(chain.scale).max() <= TUNING.widest_spread * np.abs(chain.scale).min()
 
 
 def _adds_zeros(layer: Layer) -> bool:
     """Whether some outputs see zeros in place of inputs, which an offset would not reach."""
-    attrs = layer.node.attrs
-    same = str(attrs.get("auto_pad")).startswith("SAME") and layer.taps > 1
-    return layer.op == "ConvTranspose" or same or bool(np.any(attrs.get("pads", 0)))
+    same = str(layer.node.attrs.get("auto_pad")).startswith("SAME") and layer.taps > 1
+    return layer.op == "ConvTranspose" or same or bool(np.any(layer.node.attrs.get("pads", 0)))
 
 
 def _folded(layer: Layer, chain: Affine, with_shift: bool) -> tuple[Array, Array] | None:
     """The layer's new weight and bias."""
-    channels, axes = layer.input_channels, _layer_rank(layer)
-    if (terms := chain.along(layer.channel_axis, channels, axes)) is None:
+    terms = chain.along(layer.channel_axis, layer.input_channels, _layer_rank(layer))
+    if terms is None or chain.may_grow(chain.scale) or chain.may_grow(chain.shift):
         return None
-    # The chain must not be what gives the input its shape.
-    shape, extent = chain.source.shape or (), np.broadcast(chain.scale, chain.shift)
-    if extent.ndim > len(shape) or (extent.size > 1 and shape[layer.channel_axis] != channels):
-        return None
-    scale, shift = (values.astype(np.float32) for values in terms)
+    scale, shift = (values.astype(np.float32) for values in (terms.scale, terms.shift))
     bias = layer.bias
     if with_shift and chain.shifts:
         bias = bias + layer.rows(layer.scaled(inputs=shift)).sum(axis=2, dtype=np.float64).ravel()
@@ -282,26 +259,18 @@ def _folded(layer: Layer, chain: Affine, with_shift: bool) -> tuple[Array, Array
 
 @node_pass("Conv")
 def fold_pads(editor: Editor, node: gs.Node) -> bool:
-    if node.attrs.get("auto_pad", "NOTSET") not in ("NOTSET", "VALID"):
-        return False
+    """A Conv takes on a Pad that only adds zeros, and only on spatial axes."""
     pad = producer(node.inputs[0])
-    if pad is None or pad.op != "Pad" or (added := _spatial_zeros(pad)) is None:
+    if pad is None or pad.op != "Pad" or (widths := pad_widths(pad)) is None:
         return False
-    own = node.attrs.get("pads", [0] * len(added))
-    if not isinstance(own, list) or len(own) != len(added):
+    zeros = pad.attrs.get("mode", "constant") == "constant" and pads_with_zeros(pad)
+    if not zeros or widths.shape[1] < 3 or widths[:, :2].any() or widths.min() < 0:
+        return False
+    added = widths[:, 2:].ravel()
+    own, mode = node.attrs.get("pads", 0 * added), node.attrs.get("auto_pad", "NOTSET")
+    if np.shape(own) != added.shape or mode not in ("NOTSET", "VALID"):
         return False
     node.attrs.pop("auto_pad", None)
-    node.attrs["pads"] = [a + b for a, b in zip(own, added, strict=True)]
+    node.attrs["pads"] = (own + added).tolist()
     node.inputs[0] = pad.inputs[0]
     return True
-
-
-def _spatial_zeros(pad: gs.Node) -> list[int] | None:
-    """The Pad's widths in the form that a Conv takes, if it only adds zeros on spatial axes."""
-    if pad.attrs.get("mode", "constant") != "constant" or variables(pad.inputs[1:]):
-        return None
-    if (widths := pad_widths(pad)) is None or not pads_with_zeros(pad):
-        return None
-    if widths.shape[1] < 3 or widths[:, :2].any() or widths.min() < 0:
-        return None
-    return widths[:, 2:].ravel().tolist()

@@ -4,7 +4,7 @@ A zone is a connected group of nodes that work in any order of axes. It is switc
 side of a neighbouring Transpose where that leaves fewer Transposes, or brings it next to a layer.
 """
 
-from dataclasses import dataclass
+from collections.abc import Iterable
 from functools import partial
 
 import numpy as np
@@ -27,7 +27,7 @@ from onnxq.graph.edit import (
 from onnxq.graph.layers import layers_of
 from onnxq.graph.ops import op_of
 from onnxq.graph.program import Shape
-from onnxq.prepare.regions import tied_group
+from onnxq.prepare.regions import TiedGroup, tied_group
 
 
 def merge_transposes(graph: gs.Graph) -> bool:
@@ -73,29 +73,15 @@ def keeps_order(shape: Shape | None, perm: list[int]) -> bool:
     return moved == sorted(moved)
 
 
-@dataclass(frozen=True)
-class _Zone:
-    """Each tensor is now `transpose(t, perm)`, and would become `t`."""
-
-    perm: list[int]
-    tensors: dict[str, gs.Tensor]
-    nodes: dict[str, gs.Node]
-
-    @property
-    def inverse(self) -> list[int]:
-        return np.argsort(self.perm).tolist()
-
-    def is_entry(self, tensor: gs.Tensor) -> bool:
-        return not any(maker.name in self.nodes for maker in tensor.inputs)
-
-
 def push_transposes(graph: gs.Graph) -> bool:
     seen: set[tuple[str, tuple[int, ...]]] = set()
     scope_of = {node.name: scope for scope in all_graphs(graph) for node in scope.nodes}
 
     def ties(scope: gs.Graph, perm: list[int], node: gs.Node) -> list[gs.Tensor]:
-        fits = scope_of.get(node.name) is scope and _can_switch(node, perm)
-        return _switched_tensors(node) if fits else []
+        if scope_of.get(node.name) is not scope or not _can_switch(node, perm):
+            return []
+        drops_axes = op_of(node).reduces and not keeps_axes(node)
+        return variables(_data(node) + ([] if drops_axes else list(node.outputs)))
 
     def push(editor: Editor, node: gs.Node) -> bool:
         if (perm := permutation(node)) is None:
@@ -103,12 +89,12 @@ def push_transposes(graph: gs.Graph) -> bool:
         for start, order in ((node.outputs[0], perm), (node.inputs[0], np.argsort(perm).tolist())):
             if (start.name, tuple(order)) in seen or not variables([start]):
                 continue
-            group = tied_group(start, partial(ties, editor.graph, order))
-            zone = _Zone(order, group.tensors, group.inner)
+            zone = tied_group(start, partial(ties, editor.graph, order))
             seen.update((name, tuple(order)) for name in zone.tensors)
-            if zone.nodes and _is_worth_it(editor, zone, node):
-                _switch(editor, zone)
-                for name in zone.nodes:  # once is enough, until the new Transposes are merged
+            saved = sum(_saving(editor, zone, order, tensor) for tensor in zone.tensors.values())
+            if zone.inner and (saved > 0 or (saved == 0 and _joins_a_layer(zone, node))):
+                _switch(editor, zone, order)
+                for name in zone.inner:  # once is enough, until the new Transposes are merged
                     del scope_of[name]
                 return True
         return False
@@ -127,11 +113,6 @@ def _data(node: gs.Node) -> list[gs.Tensor]:
     if _is_pointwise(node):
         return [t for t in node.inputs if t.name and rank(t) != 0]
     return list(node.inputs) if node.op == "Concat" else node.inputs[:1]
-
-
-def _switched_tensors(node: gs.Node) -> list[gs.Tensor]:
-    drops_axes = op_of(node).reduces and not keeps_axes(node)
-    return variables(_data(node) + ([] if drops_axes else list(node.outputs)))
 
 
 def _can_switch(node: gs.Node, perm: list[int]) -> bool:
@@ -154,66 +135,56 @@ def _can_switch(node: gs.Node, perm: list[int]) -> bool:
     )
 
 
-def _is_worth_it(editor: Editor, zone: _Zone, seed: gs.Node) -> bool:
-    saved = sum(_saving(editor, zone, tensor) for tensor in zone.tensors.values())
-    if saved != 0:
-        return saved > 0
-    # At no cost, a zone joins the layer before it, or else the layer after it.
+def _joins_a_layer(zone: TiedGroup, seed: gs.Node) -> bool:
+    """At no cost, a zone joins the layer before it, or else the layer after it."""
+
+    def has_product(nodes: Iterable[gs.Node]) -> bool:
+        return any(op_of(node).product and layers_of(node) for node in nodes)
+
     if seed.outputs[0].name in zone.tensors:
-        return _is_product(producer(seed.inputs[0]))
-    entries = [producer(tensor) for tensor in zone.tensors.values() if zone.is_entry(tensor)]
-    return any(map(_is_product, seed.outputs[0].outputs)) and not any(map(_is_product, entries))
+        return has_product(seed.inputs[0].inputs)
+    return has_product(seed.outputs[0].outputs) and not has_product(zone.makers.values())
 
 
-def _is_product(node: gs.Node | None) -> bool:
-    return node is not None and op_of(node).product and bool(layers_of(node))
-
-
-def _saving(editor: Editor, zone: _Zone, tensor: gs.Tensor) -> int:
+def _saving(editor: Editor, zone: TiedGroup, perm: list[int], tensor: gs.Tensor) -> int:
     """How many Transposes at this tensor the switch removes, less those that it adds."""
-    if keeps_order(tensor.shape, zone.inverse):
+    if keeps_order(tensor.shape, inverse := np.argsort(perm).tolist()):
         return 0
-    outside = [n for n in tensor.outputs if n.name not in zone.nodes and n.op != "Shape"]
-    perms = [permutation(node) for node in outside]
-    stays, undone = editor.escapes(tensor) or None in perms, zone.inverse in perms
-    if not zone.is_entry(tensor):
+    outside = [n for n in tensor.outputs if n.name not in zone.inner and n.op != "Shape"]
+    others = [permutation(node) for node in outside]
+    stays, undone = editor.escapes(tensor) or None in others, inverse in others
+    if any(maker.name in zone.inner for maker in tensor.inputs):
         return undone - stays
     made = permutation(producer(tensor))
     removed = made is not None and not stays
-    added = made != zone.perm and not undone
+    added = made != perm and not undone
     return removed - added
 
 
-def _switch(editor: Editor, zone: _Zone) -> None:
-    entries = {name for name, tensor in zone.tensors.items() if zone.is_entry(tensor)}
+def _switch(editor: Editor, zone: TiedGroup, perm: list[int]) -> None:
+    """Each tensor is now `transpose(t, perm)`, and becomes `t`."""
+    inverse = np.argsort(perm).tolist()
+    inner = {tensor.name for node in zone.inner.values() for tensor in node.outputs}
     switched = {name: editor.variable() for name in zone.tensors}
-    for node in zone.nodes.values():
-        _switch_settings(editor, node, zone)
+    for node in zone.inner.values():
+        _switch_settings(editor, node, perm)
         data = {tensor.name for tensor in _data(node)}
-        node.inputs = [
-            _switched(editor, t, zone, switched) if t.name in data else t for t in node.inputs
-        ]
+        for slot, tensor in enumerate(node.inputs):
+            values = constant(tensor)
+            if tensor.name in data and values is None:
+                node.inputs[slot] = switched[tensor.name]
+            elif tensor.name in data and values is not None and values.size != 1:
+                editor.set_operand(node, slot, np.array(values, ndmin=len(perm)).transpose(inverse))
         node.outputs = [switched.get(tensor.name, tensor) for tensor in node.outputs]
     for name, tensor in zone.tensors.items():
-        if name in entries:
-            editor.add("Transpose", tensor, out=switched[name], perm=zone.inverse)
+        if name in inner:
+            editor.add("Transpose", switched[name], out=tensor, perm=perm)
         else:
-            editor.add("Transpose", switched[name], out=tensor, perm=zone.perm)
+            editor.add("Transpose", tensor, out=switched[name], perm=inverse)
 
 
-def _switched(
-    editor: Editor, tensor: gs.Tensor, zone: _Zone, switched: dict[str, gs.Tensor]
-) -> gs.Tensor:
-    if (values := constant(tensor)) is None:
-        return switched[tensor.name]
-    if values.size == 1:
-        return tensor
-    return editor.constant(np.array(values, ndmin=len(zone.perm)).transpose(zone.inverse))
-
-
-def _switch_settings(editor: Editor, node: gs.Node, zone: _Zone) -> None:
+def _switch_settings(editor: Editor, node: gs.Node, perm: list[int]) -> None:
     """Axis `a` of a tensor is axis `perm[a]` of its switched form."""
-    perm = zone.perm
     if op_of(node).reduces:
         axes = sorted(perm[axis] for axis in reduced_axes(node) or ())
         if "axes" in node.attrs:
@@ -226,4 +197,4 @@ def _switch_settings(editor: Editor, node: gs.Node, zone: _Zone) -> None:
         listed = node.inputs[3].values
         editor.set_operand(node, 3, np.array(perm, listed.dtype)[listed % len(perm)])
     elif node.op == "Pad" and (widths := pad_widths(node)) is not None:
-        editor.set_operand(node, 1, widths[:, zone.inverse].ravel())
+        editor.set_operand(node, 1, widths[:, np.argsort(perm)].ravel())

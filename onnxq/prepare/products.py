@@ -9,7 +9,7 @@ import onnx_graphsurgeon as gs
 
 from onnxq.graph.edit import Editor, constant, node_pass, operand, producer, rank, variables
 from onnxq.graph.interface import Array
-from onnxq.graph.layers import Layer, layers_of
+from onnxq.graph.layers import layers_of
 
 _MOST_REPEATED = 4096  # values, in a weight that is broadcast
 _TERM = r"([a-zA-Z]*\.?[a-zA-Z]*)"
@@ -37,40 +37,30 @@ def canonicalize_matmuls(editor: Editor, node: gs.Node) -> bool:
     """The weight becomes a matrix on the right, and a product of two matrices becomes a Gemm."""
     if not (layers := layers_of(node)) or constant(layers[0].input) is not None:
         return False
-    axes = rank(layers[0].input)
-    on_left = layers[0].slot == 0
-    if on_left and not _move_weight_right(editor, layers[0], axes):
-        return False
-    reshaped = _make_matrix(editor, node, axes)
-    if is_gemm := axes == 2 and node.inputs[1].values.ndim == 2:
-        node.op = "Gemm"
-    return on_left or reshaped or is_gemm
-
-
-def _move_weight_right(editor: Editor, layer: Layer, axes: int | None) -> bool:
-    """W × X = (Xᵀ × Wᵀ)ᵀ. A vector is its own transpose."""
-    if not axes:
-        return False
-    node, weight, source = layer.node, layer.weight, layer.input
-    if axes > 1:
-        source = editor.add("Transpose", source, perm=last_two_swapped(axes))
-    transposed = editor.constant(weight.mT) if weight.ndim > 1 else node.inputs[0]
-    node.inputs = [source, transposed]
-    if axes > 1 and weight.ndim > 1:
-        editor.follow(node, "Transpose", perm=last_two_swapped(max(axes, weight.ndim)))
-    return True
-
-
-def _make_matrix(editor: Editor, node: gs.Node, axes: int | None) -> bool:
+    given, axes = layers[0].weight_tensor, rank(layers[0].input) or 0
+    if layers[0].slot == 0:
+        if not axes:
+            return False
+        _move_weight_right(editor, node, axes)
     weight = node.inputs[1].values
     if weight.ndim == 1:
         editor.set_operand(node, 1, weight[:, None])
         editor.follow(node, "Squeeze", [-1])
-        return True
-    if 2 < weight.ndim <= (axes or 0) and set(weight.shape[:-2]) == {1}:
+    elif 2 < weight.ndim <= axes and set(weight.shape[:-2]) == {1}:
         editor.set_operand(node, 1, weight.reshape(weight.shape[-2:]))
-        return True
-    return False
+    if axes == 2 and node.inputs[1].values.ndim == 2:
+        node.op = "Gemm"
+    return node.op == "Gemm" or node.inputs[1] is not given
+
+
+def _move_weight_right(editor: Editor, node: gs.Node, axes: int) -> None:
+    """W × X = (Xᵀ × Wᵀ)ᵀ. A vector is its own transpose."""
+    weight, source = node.inputs[0].values, node.inputs[1]
+    if axes > 1:
+        source = editor.add("Transpose", source, perm=last_two_swapped(axes))
+    node.inputs = [source, editor.constant(weight.mT) if weight.ndim > 1 else node.inputs[0]]
+    if axes > 1 and weight.ndim > 1:
+        editor.follow(node, "Transpose", perm=last_two_swapped(max(axes, weight.ndim)))
 
 
 def last_two_swapped(axes: int) -> list[int]:
@@ -90,7 +80,12 @@ def canonicalize_gemms(editor: Editor, node: gs.Node) -> bool:
         node.inputs[0] = editor.add("Transpose", node.inputs[0], perm=[1, 0])
     if (alpha := node.attrs.pop("alpha", 1)) != 1:
         editor.set_operand(node, 1, layers[0].weight * np.float32(alpha))
-    _place_bias(editor, node, layers[0].channels)
+    bias, channels = _take_bias(editor, node), layers[0].channels
+    rows = [(), (1,), (1, 1), (channels,), (1, channels)]
+    if isinstance(bias, np.ndarray) and bias.shape in rows:
+        editor.set_operand(node, 2, np.broadcast_to(bias.ravel(), channels).copy())
+    elif bias is not None:
+        editor.follow(node, "Add", bias)
     return True
 
 
@@ -102,15 +97,6 @@ def _swap_operands(editor: Editor, node: gs.Node) -> None:
     flags = node.attrs.get("transA", 0), node.attrs.get("transB", 0)
     node.attrs.update(transA=int(not flags[1]), transB=int(not flags[0]))
     editor.follow(node, "Transpose", perm=[1, 0])
-
-
-def _place_bias(editor: Editor, node: gs.Node, channels: int) -> None:
-    bias = _take_bias(editor, node)
-    rows = [(), (1,), (1, 1), (channels,), (1, channels)]
-    if isinstance(bias, np.ndarray) and bias.shape in rows:
-        editor.set_operand(node, 2, np.broadcast_to(bias.ravel(), channels).copy())
-    elif bias is not None:
-        editor.follow(node, "Add", bias)
 
 
 def _take_bias(editor: Editor, node: gs.Node) -> gs.Tensor | Array | None:
@@ -139,7 +125,8 @@ def einsums_as_matmuls(editor: Editor, node: gs.Node) -> bool:
     kept = "".join(label for label in other if label not in own)
     made = "".join(label for label in result if label in own)
     # No axis may be repeated, be summed in one operand alone, or pair the two up.
-    if not (summed and made) or weight.ndim != len(own) or _repeats(own) or _repeats(other):
+    repeats = any(len(set(labels)) < len(labels) for labels in (own, other))
+    if repeats or not (summed and made) or weight.ndim != len(own):
         return False
     if sorted(own) != sorted(summed + made) or sorted(result) != sorted(kept + made):
         return False
@@ -192,10 +179,6 @@ def _matched(weight: Array, sizes: list[int | str | None]) -> Array | None:
                 return None
             weight = weight.repeat(size, axis)
     return weight
-
-
-def _repeats(labels: str) -> bool:
-    return len(set(labels)) < len(labels)
 
 
 def _order(labels: str, wanted: str) -> list[int]:

@@ -14,7 +14,7 @@ from onnxq.graph.ops import op_of
 from onnxq.runtime.session import Session
 
 # More than any spelled-out op has. It keeps a search from each tensor linear in the graph.
-_MOST_NODES = 32
+MOST_NODES = 32
 
 
 @dataclass(frozen=True)
@@ -74,7 +74,7 @@ def elementwise_region(
         return None
     uses = sum(not op_of(node).shape_only for node in tensor.outputs)
     found = regions_from(tensor, lambda inner: inner.name in returned, admits)
-    return next((region for region in found if _reads(region.nodes)[tensor.name] == uses), None)
+    return next((region for region in found if _reads(region)[tensor.name] == uses), None)
 
 
 def is_scalar_function(node: gs.Node, axes: int | None) -> bool:
@@ -95,16 +95,18 @@ def regions_from(
     ancestry: dict[str, dict[int, gs.Node]] = {tensor.name: {}}
     reached = [tensor]
     for source in reached:
-        for node in source.outputs[:_MOST_NODES]:
+        for node in source.outputs[:MOST_NODES]:
             operands = [t.name for t in variables(node.inputs)]
-            if len(ancestry) > _MOST_NODES or node.outputs[0].name in ancestry:
+            if len(ancestry) > MOST_NODES or node.outputs[0].name in ancestry:
                 continue
             if not (all(name in ancestry for name in operands) and admits(node)):
                 continue
             nodes = {key: n for name in operands for key, n in ancestry[name].items()}
             ancestry[node.outputs[0].name] = nodes = nodes | {id(node): node}
             reached.append(node.outputs[0])
-            if _is_closed(region := Region(tensor, tuple(nodes.values())), is_output):
+            region = Region(tensor, tuple(nodes.values()))
+            inner, inside = (n.outputs[0] for n in region.nodes[:-1]), _reads(region)
+            if all(inside[t.name] == len(t.outputs) and not is_output(t) for t in inner):
                 found.append(region)
     return sorted(found, key=lambda region: -len(region.nodes))
 
@@ -125,11 +127,5 @@ def tabulate(graph: gs.Graph, region: Region, points: Array) -> Array:
     return region_function(graph, region)(np.ravel(points)).reshape(np.shape(points))
 
 
-def _is_closed(region: Region, is_output: Callable[[gs.Tensor], bool]) -> bool:
-    inside = _reads(region.nodes)
-    inner = (node.outputs[0] for node in region.nodes[:-1])
-    return all(inside[t.name] == len(t.outputs) and not is_output(t) for t in inner)
-
-
-def _reads(nodes: tuple[gs.Node, ...]) -> Counter[str]:
-    return Counter(tensor.name for node in nodes for tensor in node.inputs)
+def _reads(region: Region) -> Counter[str]:
+    return Counter(tensor.name for node in region.nodes for tensor in node.inputs)

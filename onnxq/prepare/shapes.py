@@ -27,22 +27,17 @@ def infer_shapes(graph: gs.Graph) -> None:
 
     Where ONNX's inference and onnxruntime work a size out differently, onnxruntime's holds.
     """
-    doubtful = [
-        node
-        for node in all_nodes(graph)
-        if sizes_are_doubtful(node.op, node.attrs, [constant(t) for t in node.inputs])
-    ]
-    corrected: dict[str, onnx.ValueInfoProto] = {}
+    nodes = all_nodes(graph)
+    doubtful = [n for n in nodes if sizes_are_doubtful(n.op, n.attrs, [*map(constant, n.inputs)])]
+    corrected: dict[str, Shape | None] = {}
     _infer(graph, corrected)
     for node in doubtful:
-        output = node.outputs[0]
-        if (shape := _real_shape(graph, node)) != output.shape:
+        if (shape := _real_shape(graph, node)) != node.outputs[0].shape:
             if len(corrected) >= _MOST_CORRECTIONS:
-                rest = (later.outputs[0] for later in doubtful)
-                unknown = {t.name: _stand_in(t, None) for t in rest if t.dtype is not None}
-                _infer(graph, unknown | corrected)
+                unknown = (n.outputs[0].name for n in doubtful if n.outputs[0].dtype is not None)
+                _infer(graph, dict.fromkeys(unknown) | corrected)
                 return
-            corrected[output.name] = _stand_in(output, shape)
+            corrected[node.outputs[0].name] = shape
             _infer(graph, corrected)
 
 
@@ -70,11 +65,8 @@ def sizes_are_doubtful(op: str, attrs: Mapping[str, Any], given: Sequence[Array 
     return False
 
 
-def _stand_in(tensor: gs.Tensor, shape: Shape | None) -> onnx.ValueInfoProto:
-    return tensor_info(f"{tensor.name}\0", tensor.dtype, shape)
-
-
-def _infer(graph: gs.Graph, corrected: Mapping[str, onnx.ValueInfoProto]) -> None:
+def _infer(graph: gs.Graph, shapes: Mapping[str, Shape | None]) -> None:
+    """`shapes` overrules inference."""
     computed = {t.name: t for node in all_nodes(graph) for t in node.outputs if t.name}
     # onnxruntime cannot run a Scan unless it knows the rank of all that the body returns.
     scans = (node for node in all_nodes(graph) if node.op == "Scan")
@@ -82,10 +74,10 @@ def _infer(graph: gs.Graph, corrected: Mapping[str, onnx.ValueInfoProto]) -> Non
     for name, tensor in computed.items():
         tensor.shape = None if (axes := ranks.get(name)) is None else (None,) * axes
     model = as_program(graph).proto
-    model.graph.input.extend(corrected.values())
     for node in model_nodes(model):
-        if value := corrected.get(node.output[0]):
-            node.CopyFrom(onnx.helper.make_node("Identity", [value.name], node.output[:1]))
+        if (name := node.output[0]) in shapes:  # an input of the right shape stands in for it
+            model.graph.input.append(tensor_info(f"{name}\0", computed[name].dtype, shapes[name]))
+            node.CopyFrom(onnx.helper.make_node("Identity", [f"{name}\0"], [name]))
     try:
         model = inferred(model)
     except ONNX_ERRORS as error:

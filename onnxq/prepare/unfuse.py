@@ -62,11 +62,11 @@ def _embedding_norm(editor: Editor, node: gs.Node) -> bool:
     if positions is None:
         positions = editor.add("Range", 0, _size(editor, ids, 1), 1)
     look_ups = {"word": (words, ids), "segment": (segments, kinds), "position": (places, positions)}
-    rows = [
-        _named(editor, editor.add("Gather", table, at), f"{node.name}/{part}")
-        for part, (table, at) in look_ups.items()
-        if table is not None and at is not None
-    ]
+    rows = []
+    for part, (table, at) in look_ups.items():
+        if table is not None and at is not None:
+            rows.append(editor.add("Gather", table, at))
+            rows[-1].inputs[0].name = editor.names.claim(f"{node.name}/{part}")
     total = editor.add("Add", _sum(editor, *rows[:-1]), rows[-1], out=total)
     _norm(editor, node, total, result, gain, offset)
     # Each row's length is the count of ones in its mask, and zero without a mask.
@@ -168,11 +168,6 @@ def _sum(editor: Editor, first: gs.Tensor, *others: gs.Tensor | None) -> gs.Tens
     return first
 
 
-def _named(editor: Editor, tensor: gs.Tensor, name: str) -> gs.Tensor:
-    tensor.inputs[0].name = editor.names.claim(name)
-    return tensor
-
-
 def _size(editor: Editor, tensor: gs.Tensor, axis: int) -> gs.Tensor:
     return editor.add("Gather", editor.add("Shape", tensor), axis)
 
@@ -205,12 +200,12 @@ def _split_activation(editor: Editor, node: gs.Node) -> bool:
     names = _ACTIVATIONS[activation]
     settings = dict(zip(names, listed, strict=False)) if isinstance(listed, list) else {}
     settings |= {n: node.attrs[key] for n in names if (key := f"activation_{n}") in node.attrs}
-    if activation == "Clip" and len(settings) != 2:
-        return False
-    if activation == "Clip":
+    if activation != "Clip":
+        editor.follow(node, activation, **settings)
+    elif len(settings) == 2:
         editor.follow(node, "Clip", *(float(settings[name]) for name in names))
     else:
-        editor.follow(node, activation, **settings)
+        return False
     if (residual := operand(node, 3)) is not None:
         editor.follow(node, "Add", residual)
     node.inputs = node.inputs[:3]
