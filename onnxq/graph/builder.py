@@ -11,11 +11,13 @@ import onnx_graphsurgeon as gs
 from onnx import helper
 
 from onnxq.graph.edit import Names, all_tensors, constant
-from onnxq.graph.interface import Array, fed_inputs
-from onnxq.graph.program import Program, bodies_of, is_large, model_nodes, placeholder
+from onnxq.graph.interface import Array
+from onnxq.graph.program import Program, initializer, is_large
 
 Operand = str | Array | np.generic  # a tensor's name ("" if omitted), or a constant's values
-_INTERFACES = "onnxq.interfaces"
+# An attribute of a loaded node whose op is not standard: each body's inputs and outputs as they
+# were. BeamSearch finds them by name and reads sizes from their types, and passes may change both.
+INTERFACES = "onnxq.interfaces"
 
 
 class Builder:
@@ -73,8 +75,9 @@ class Builder:
     ) -> onnx.NodeProto:
         names = [x if isinstance(x, str) else self.constant(x) for x in inputs]
         for name in outputs:
-            if name in self.constants:
-                self._set_aside(name)
+            if name in self.constants:  # the nodes so far keep its values, under another name
+                self.constants[other := self.names.fresh("k")] = self.constants.pop(name)
+                rename(self.nodes, {name: other})
         self.nodes.append(helper.make_node(op_type, names, outputs, **attrs))
         self._computed.update(outputs)
         return self.nodes[-1]
@@ -105,12 +108,17 @@ class Builder:
             product = self.op("MatMul", *inputs[:2], name=node.name)
             self.op("Add", product, inputs[2], out=outputs[0])
             return
-        attributes = [self._attribute(k, v) for k, v in node.attrs.items() if k != _INTERFACES]
-        if _INTERFACES in node.attrs:
+        attributes = [self._attribute(k, v) for k, v in node.attrs.items() if k != INTERFACES]
+        if INTERFACES in node.attrs:
             inner = [entry.g for entry in attributes if entry.HasField("g")]
             self._keep_to_common_reads(inner)
-            for body, ends in zip(inner, node.attrs[_INTERFACES].graphs, strict=True):
-                _restore_interface(body, ends)
+            for body, ends in zip(inner, node.attrs[INTERFACES].graphs, strict=True):
+                pairs = list(
+                    zip([*body.input, *body.output], [*ends.input, *ends.output], strict=True)
+                )
+                rename(body.node, {now.name: given.name for now, given in pairs})
+                for now, given in pairs:
+                    now.CopyFrom(given)
         op_type = node.op.removeprefix(f"{node.domain}.")
         written = self.node(op_type, inputs, outputs, name=node.name, domain=node.domain)
         written.attribute.extend(attributes)
@@ -128,22 +136,11 @@ class Builder:
                 needed.update(names_read(node))
         used = {n: v for n, v in self.constants.items() if n in needed and n not in given}
         weights = {name: values for name, values in used.items() if is_large(values)}
-        initializers = [
-            placeholder(name, values)
-            if name in weights
-            else onnx.numpy_helper.from_array(values, name)
-            for name, values in used.items()
-        ]
+        initializers = [initializer(name, values, name in weights) for name, values in used.items()]
         graph = helper.make_graph(kept[::-1], "graph", inputs, results, initializers)
         ir_version = helper.find_min_ir_version_for(self.opsets, ignore_unknown=True)
         model = helper.make_model(graph, opset_imports=self.opsets, ir_version=ir_version)
         return Program(model, weights)
-
-    def _set_aside(self, name: str) -> None:
-        """A node takes over a constant's name. The nodes so far keep its values, under another."""
-        other = self.names.fresh("k")
-        self.constants[other] = self.constants.pop(name)
-        rename(self.nodes, {name: other})
 
     def _attribute(self, key: str, value: Any) -> onnx.AttributeProto:
         if isinstance(value, onnx.AttributeProto):
@@ -194,29 +191,6 @@ class Builder:
             )
 
 
-def with_interfaces(program: Program) -> Program:
-    """The program with a record of each body's inputs and outputs, where the op is not standard.
-
-    BeamSearch finds them by name and reads sizes from their types. Loading and shape inference may
-    change both, and the builder writes them back.
-    """
-    if not any(node.domain and bodies_of(node) for node in model_nodes(program.proto)):
-        return program
-    model = copy.deepcopy(program.proto)
-    for node in (node for node in model_nodes(model) if node.domain and bodies_of(node)):
-        ends = [helper.make_graph([], "", fed_inputs(g), g.output) for g in bodies_of(node)]
-        if all(entry.name != _INTERFACES for entry in node.attribute):
-            node.attribute.append(helper.make_attribute(_INTERFACES, ends))
-    return Program(model, program.weights)
-
-
-def _restore_interface(body: onnx.GraphProto, ends: onnx.GraphProto) -> None:
-    pairs = list(zip([*body.input, *body.output], [*ends.input, *ends.output], strict=True))
-    rename(body.node, {now.name: given.name for now, given in pairs})
-    for now, given in pairs:
-        now.CopyFrom(given)
-
-
 def names_read(node: onnx.NodeProto) -> list[str]:
     """The node's inputs, and those of every node in its bodies."""
     inner = [n for attribute in node.attribute for n in attribute.g.node]
@@ -237,12 +211,9 @@ def attributes(node: onnx.NodeProto) -> dict[str, Any]:
     return {k: v.decode() if isinstance(v, bytes) else v for k, v in values.items()}
 
 
-def tensor_info(
-    name: str, dtype: Any, shape: Sequence[int | str | None] | None = None
-) -> onnx.ValueInfoProto:
-    return helper.make_tensor_value_info(
-        name, helper.np_dtype_to_tensor_dtype(np.dtype(dtype)), shape
-    )
+def tensor_info(name: str, dtype: Any, shape: Sequence[Any] | None = None) -> onnx.ValueInfoProto:
+    element = helper.np_dtype_to_tensor_dtype(np.dtype(dtype))
+    return helper.make_tensor_value_info(name, element, shape)
 
 
 def value_info(tensor: gs.Tensor) -> onnx.ValueInfoProto:

@@ -72,10 +72,6 @@ def all_tensors(graph: gs.Graph) -> list[gs.Tensor]:
     return list({t.name: t for h in holders for t in h.inputs + h.outputs if t.name}.values())
 
 
-def all_constants(graph: gs.Graph) -> list[gs.Constant]:
-    return [tensor for tensor in all_tensors(graph) if isinstance(tensor, gs.Constant)]
-
-
 def nodes_inside(node: gs.Node) -> list[gs.Node]:
     """The nodes of the node's bodies, at every depth."""
     return [inner for body in bodies(node) for inner in all_nodes(body)]
@@ -267,10 +263,6 @@ class Editor:
         self._captured = {
             tensor.name for node in nodes if bodies(node) for tensor in variables(reads(node))
         }
-
-    @property
-    def opset(self) -> int:
-        return self.root.opset
 
     def nodes(self) -> Iterator[gs.Node]:
         """Every node that is still wired in. New nodes go to the scope of the last one yielded."""

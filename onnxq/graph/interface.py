@@ -58,10 +58,30 @@ def pin_inputs(program: Program, shapes: Mapping[str, tuple[int, ...]]) -> Progr
     if not shapes:
         return program
     specs = {spec.name: spec for spec in input_specs(program.proto)}
-    pinned = {_named(name, specs): shape for name, shape in shapes.items()}
+    if "" in shapes and len(specs) != 1:
+        raise InputError(
+            f"--input-shape must name one of the inputs {list(specs)}, as in NAME=1x3x224x224."
+        )
+    pinned = {name or next(iter(specs)): shape for name, shape in shapes.items()}
     for name, shape in pinned.items():
-        _check(specs[name], shape)
+        if (spec := specs.get(name)) is None:
+            hint = nearest(name, specs)
+            raise InputError(f"--input-shape names {name!r}, which is not an input.{hint}")
+        if spec.dtype is None or spec.sequence or spec.optional:
+            raise InputError(f"--input-shape takes only plain tensors, and {name!r} is not one.")
+        check_tensor_size(name, shape)
+        declared = shape if spec.shape is None else spec.shape
+        pairs = zip(declared, shape, strict=False)
+        if len(declared) != len(shape) or any(isinstance(d, int) and d != n for d, n in pairs):
+            raise InputError(
+                f"--input-shape gives {name!r} the shape {_text(shape)}, but the model declares "
+                f"{_text(declared)}. Give every axis, and keep the sizes that are already fixed."
+            )
     return _with_shapes(program, pinned)
+
+
+def _text(shape: Shape) -> str:
+    return "x".join(str(size) if isinstance(size, int) else "?" for size in shape) or "a scalar"
 
 
 def pin_outputs(program: Program, graph: gs.Graph) -> Program:
@@ -76,42 +96,8 @@ def narrowed(spec: InputSpec, other: onnx.ModelProto) -> InputSpec:
     if spec.shape is None or theirs is None or len(theirs) != len(spec.shape):
         return spec if spec.shape is not None else replace(spec, shape=theirs)
     pairs = zip(spec.shape, theirs, strict=True)
-    shape = (
-        fixed if isinstance(fixed, int) and not isinstance(own, int) else own
-        for own, fixed in pairs
-    )
-    return replace(spec, shape=tuple(shape))
-
-
-def _named(name: str, specs: Mapping[str, InputSpec]) -> str:
-    if not name and len(specs) == 1:
-        return next(iter(specs))
-    if not name:
-        raise InputError(
-            f"--input-shape must name one of the inputs {list(specs)}, as in NAME=1x3x224x224."
-        )
-    if name not in specs:
-        raise InputError(
-            f"--input-shape names {name!r}, which is not an input.{nearest(name, specs)}"
-        )
-    return name
-
-
-def _check(spec: InputSpec, shape: tuple[int, ...]) -> None:
-    if spec.dtype is None or spec.sequence or spec.optional:
-        raise InputError(f"--input-shape takes only plain tensors, and {spec.name!r} is not one.")
-    check_tensor_size(spec.name, shape)
-    declared = shape if spec.shape is None else spec.shape
-    pairs = zip(declared, shape, strict=False)
-    if len(declared) != len(shape) or any(isinstance(d, int) and d != size for d, size in pairs):
-        raise InputError(
-            f"--input-shape gives {spec.name!r} the shape {_text(shape)}, but the model declares "
-            f"{_text(declared)}. Give every axis, and keep the sizes that are already fixed."
-        )
-
-
-def _text(shape: Shape) -> str:
-    return "x".join(str(size) if isinstance(size, int) else "?" for size in shape) or "a scalar"
+    sizes = (new if type(new) is int and type(own) is not int else own for own, new in pairs)
+    return replace(spec, shape=tuple(sizes))
 
 
 def _with_shapes(program: Program, shapes: Mapping[str, tuple[int, ...]]) -> Program:

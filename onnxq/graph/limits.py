@@ -3,8 +3,9 @@
 Each limit is well above what real models need.
 """
 
+import copy
 import math
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 
 import onnx
 
@@ -28,24 +29,17 @@ _MOST_PIECES = 1024
 _MOST_ROUNDS = 32
 
 
-def check_rank(name: str, rank: int) -> None:
-    if rank > MAX_RANK:
-        raise InputError(
-            f"The model's tensor {name!r} has more than the limit of {MAX_RANK} axes. "
-            "Export the model with fewer."
-        )
-
-
-def check_tensor_size(
-    name: str, shape: Iterable[int | str | None], limit: int = MAX_TENSOR_VALUES
-) -> None:
+def check_tensor_size(name: str, shape: Sequence[object], limit: float = MAX_TENSOR_VALUES) -> None:
     """Refuse a tensor that is too large even if each of its dynamic sizes is 1."""
-    values = math.prod(size for size in shape if isinstance(size, int) and size > 0)
-    if values > limit:
-        raise InputError(
-            f"The model's tensor {name!r} has more than the limit of {limit:,} values. "
-            "Export the model with smaller shapes."
-        )
+    sizes = (size for size in shape if isinstance(size, int) and size > 0)
+    holder, remedy = f"The model's tensor {name!r}", "Export the model with smaller shapes."
+    _check(len(shape), MAX_RANK, "axes", holder, remedy)
+    _check(math.prod(sizes), limit, "values", holder, remedy)
+
+
+def _check(count: int, limit: float, what: str, holder: str, remedy: str) -> None:
+    if count > limit:
+        raise InputError(f"{holder} has more than the limit of {limit:,} {what}. {remedy}")
 
 
 def check_extent(model: onnx.ModelProto) -> None:
@@ -55,7 +49,10 @@ def check_extent(model: onnx.ModelProto) -> None:
 
     def measure(body: Body, depth: int) -> tuple[int, int, int]:
         """The body's nodes, levels of nesting, and values inside functions."""
-        nodes, nesting, values = len(body.node), 0, _values_inside(body)
+        copied = scopes(body) if isinstance(body, onnx.FunctionProto) else ()
+        entries = [a for scope in copied for node in scope.node for a in node.attribute]
+        sizes = (abs(math.prod(t.dims)) for a in entries for t in (a.t, *a.g.initializer) if t.dims)
+        nodes, nesting, values = len(body.node), 0, sum(sizes)
         _check_counts(nodes, depth, values)
         for node in body.node:
             parts = [measure(inner, depth + 1) for inner in bodies_of(node)]
@@ -72,23 +69,10 @@ def check_extent(model: onnx.ModelProto) -> None:
 
 
 def _check_counts(nodes: int, nesting: int, values: int) -> None:
-    for count, limit, what in (
-        (nodes, MAX_NODES, "nodes"),
-        (nesting, MAX_NESTING, "levels of nested bodies and function calls"),
-        (values, MAX_GROWN_VALUES, "values inside local functions"),
-    ):
-        if count > limit:
-            raise InputError(
-                f"The model has more than the limit of {limit:,} {what}. "
-                "Export it in smaller parts."
-            )
-
-
-def _values_inside(body: Body) -> int:
-    """Of a function. A graph's are not copied."""
-    inside = scopes(body) if isinstance(body, onnx.FunctionProto) else ()
-    entries = [a for scope in inside for node in scope.node for a in node.attribute]
-    return sum(abs(math.prod(t.dims)) for a in entries for t in (a.t, *a.g.initializer) if t.dims)
+    words = "The model", "Export it in smaller parts."
+    _check(nodes, MAX_NODES, "nodes", *words)
+    _check(nesting, MAX_NESTING, "levels of nested bodies and function calls", *words)
+    _check(values, MAX_GROWN_VALUES, "values inside local functions", *words)
 
 
 def inferred(model: onnx.ModelProto) -> onnx.ModelProto:
@@ -97,21 +81,20 @@ def inferred(model: onnx.ModelProto) -> onnx.ModelProto:
     A node can double a rank, so inference stops wherever ranks may have run away, and goes on
     once it has seen that they did not.
     """
-    shapes: dict[str, Shape] = {}
-    stop: int | None = 0
-    follow = _shapes_stay_short(model.graph)
+    result, stop, follow = model, 0, _shapes_stay_short(model.graph)
     for _ in range(_MOST_ROUNDS):
-        stop = _safe_prefix(model, shapes, stop or 0)
-        result = onnx.shape_inference.infer_shapes(_cut(model, stop), data_prop=follow)
-        if stop is None:
-            break
-        shapes = _shapes(result)
+        if not (stop := _safe_prefix(model, _shapes(result), stop)):
+            return onnx.shape_inference.infer_shapes(model, data_prop=follow)
+        cut = copy.deepcopy(model)
+        for node in list(_in_order(cut.graph))[stop:]:
+            node.op_type = node.op_type if bodies_of(node) else "Unknown"
+        result = onnx.shape_inference.infer_shapes(cut, data_prop=follow)
     return result
 
 
 def check_ranks(model: onnx.ModelProto) -> None:
     """Refuse a model that would fill the memory of any program that infers its shapes."""
-    if _safe_prefix(model, {}, 0) is not None:
+    if _safe_prefix(model, _shapes(model), 0):
         bare = onnx.ModelProto(ir_version=model.ir_version, opset_import=model.opset_import)
         bare.graph.CopyFrom(model.graph)
         inferred(bare)
@@ -126,24 +109,22 @@ def _in_order(graph: onnx.GraphProto) -> Iterator[onnx.NodeProto]:
 
 
 def _shapes(model: onnx.ModelProto) -> dict[str, Shape]:
-    """Every shape that the model states, checked against the limit."""
+    """Every shape that the model states, with its rank checked."""
     shapes: dict[str, Shape] = {}
     for graph in model_graphs(model):
         for value in [*graph.input, *graph.value_info, *graph.output]:
             kind = value.type.sequence_type.elem_type.tensor_type
             kind = value.type.tensor_type if value.type.HasField("tensor_type") else kind
-            check_rank(value.name, len(kind.shape.dim))
             shapes[value.name] = declared_shape(kind) or ()
-        tensors = [(n.output[0], a.t) for n in graph.node for a in n.attribute if a.HasField("t")]
-        for name, tensor in [*tensors, *((t.name, t) for t in graph.initializer)]:
-            check_rank(name, len(tensor.dims))
-            shapes[name] = tuple(tensor.dims)
+            check_tensor_size(value.name, shapes[value.name], limit=math.inf)
+        held = {n.output[0]: a.t for n in graph.node for a in n.attribute if a.HasField("t")}
+        held |= {tensor.name: tensor for tensor in graph.initializer}
+        shapes |= {name: tuple(tensor.dims) for name, tensor in held.items()}
     return shapes
 
 
-def _safe_prefix(model: onnx.ModelProto, shapes: Mapping[str, Shape], seen: int) -> int | None:
-    """How many nodes can be inferred, given the shapes after the first `seen`. None for all."""
-    shapes = shapes or _shapes(model)
+def _safe_prefix(model: onnx.ModelProto, shapes: Mapping[str, Shape], seen: int) -> int:
+    """How many nodes can be inferred, given the shapes after the first `seen`. 0 for all."""
     ranks = {name: len(shape) for name, shape in shapes.items()}
     lengths = {name: _length(shape) or 1 for name, shape in shapes.items()}
     for index, node in enumerate(_in_order(model.graph)):
@@ -154,7 +135,7 @@ def _safe_prefix(model: onnx.ModelProto, shapes: Mapping[str, Shape], seen: int)
             shape = shapes.get(name, ()) if index < seen or not node.input else None
             ranks[name] = rank if shape is None else len(shape)
             lengths[name] = min(_length(shape) or length, _MOST_PIECES)
-    return None
+    return 0
 
 
 def _length(shape: Shape | None) -> int | None:
@@ -187,17 +168,6 @@ def _bounds(
         case "Concat":
             return rank, sum(counts)
     return rank, length
-
-
-def _cut(model: onnx.ModelProto, stop: int | None) -> onnx.ModelProto:
-    """The model with the nodes from `stop` on unknown, but for those that hold bodies."""
-    if stop is None:
-        return model
-    cut = onnx.ModelProto()
-    cut.CopyFrom(model)
-    for node in list(_in_order(cut.graph))[stop:]:
-        node.op_type = node.op_type if bodies_of(node) else "Unknown"
-    return cut
 
 
 def _shapes_stay_short(graph: onnx.GraphProto) -> bool:

@@ -12,10 +12,10 @@ import onnx
 import onnx_graphsurgeon as gs
 from onnx import AttributeProto
 
-from onnxq.graph.builder import with_interfaces
+from onnxq.graph.builder import INTERFACES
 from onnxq.graph.edit import Names, Node, all_nodes, tidy
 from onnxq.graph.interface import Array, fed_inputs
-from onnxq.graph.program import Program, declared_dtype, declared_shape, op_name
+from onnxq.graph.program import Program, bodies_of, declared_dtype, declared_shape, op_name
 
 Scope = ChainMap[str, gs.Tensor]
 _LITERAL_TYPES = {"value_float": np.float32, "value_int": np.int64, "value_string": object}
@@ -23,7 +23,6 @@ _LITERAL_TYPES = {"value_float": np.float32, "value_int": np.int64, "value_strin
 
 def load_graph(program: Program) -> gs.Graph:
     """The graph, sorted, with no Constant nodes and a unique name on every tensor and node."""
-    program = with_interfaces(program)
     graph = _Loader(program).graph(program.proto.graph, ChainMap())
     tidy(graph)
     names = Names()
@@ -36,7 +35,6 @@ class _Loader:
     def __init__(self, program: Program) -> None:
         self.weights = program.weights
         self.opsets = list(program.proto.opset_import)
-        self.opset = next(entry.version for entry in self.opsets if entry.domain == "")
         self.names = Names()
 
     def graph(self, proto: onnx.GraphProto, outer: Scope) -> gs.Graph:
@@ -67,9 +65,8 @@ class _Loader:
                 nodes.append(Node("Identity", inputs=[source], outputs=[tensor]))
             outputs.append(tensor)
         inputs = [scope[name] for name in fed]
-        return gs.Graph(
-            nodes, inputs, outputs, proto.name or "graph", None, self.opset, self.opsets
-        )
+        opset = next(entry.version for entry in self.opsets if entry.domain == "")
+        return gs.Graph(nodes, inputs, outputs, proto.name or "graph", None, opset, self.opsets)
 
     def _node(self, proto: onnx.NodeProto, scope: Scope) -> gs.Node:
         inputs, outputs = (
@@ -77,6 +74,9 @@ class _Loader:
             for side in (proto.input, proto.output)
         )
         attrs = {entry.name: self._attribute(entry, scope) for entry in proto.attribute}
+        if proto.domain and (inner := bodies_of(proto)):
+            ends = [onnx.helper.make_graph([], "", fed_inputs(body), body.output) for body in inner]
+            attrs.setdefault(INTERFACES, onnx.helper.make_attribute(INTERFACES, ends))
         return Node(op_name(proto), proto.name, attrs, inputs, outputs, proto.domain or None)
 
     def _attribute(self, entry: AttributeProto, scope: Scope) -> Any:

@@ -1,9 +1,10 @@
 """A graph's outputs: which tensors to watch, the parts that they join, and what they hold."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from enum import Enum, auto
+from itertools import islice
 
 import numpy as np
 import onnx
@@ -21,7 +22,7 @@ from onnxq.graph.edit import (
     variables,
 )
 from onnxq.graph.interface import Array, Shapes
-from onnxq.graph.layers import Layer, all_layers_of, layers_of
+from onnxq.graph.layers import all_layers_of, layers_of
 from onnxq.graph.ops import Kernel, op_of
 
 # Probabilities are divided by and their logarithm is taken, so smaller ones count as this.
@@ -38,7 +39,6 @@ _LIKE_SPREAD = 20.0  # the classes' deviations lie within this factor; a table's
 _STANDING_OUT, _FEWEST_TO_STAND_OUT = 1.5, 16
 _LARGEST_BESIDE_MASKS = 1000.0
 _FEWEST_TOKENS = 32
-_MOST_NODES = 512  # between an output and its last layers
 MOST_PARTS = 16  # more are the steps of a sequence, not different things
 _MOST_JOINS = 64
 
@@ -68,11 +68,10 @@ def watched_tensors(graph: gs.Graph, shapes: Shapes) -> list[gs.Tensor]:
     return [tensor for name, tensor in found.items() if name in shapes]
 
 
-def _deciders(graph: gs.Graph) -> Iterator[gs.Node]:
+def _deciders(graph: gs.Graph) -> list[gs.Node]:
     disturbed = _after_layers(graph, stops=set())
-    for node in graph.nodes:
-        if op_of(node).random or (_chooses(node) and any(t.name in disturbed for t in node.inputs)):
-            yield node
+    moved = {node.name for node in graph.nodes if any(t.name in disturbed for t in node.inputs)}
+    return [n for n in graph.nodes if op_of(n).random or (n.name in moved and _chooses(n))]
 
 
 def _chooses(node: gs.Node) -> bool:
@@ -109,25 +108,20 @@ class OutputEnding:
 
 
 def ending_of(tensor: gs.Tensor) -> OutputEnding:
-    layers: list[Layer] = []
-    nodes, waiting = dict[str, gs.Node](), [tensor]
-    for reached in waiting:
-        node = producer(reached)
-        if node is None or node.name in nodes or op_of(node).shape_only:
-            continue
-        if found := layers_of(node):
-            layers += found if op_of(node).product else []
-        elif len(nodes) < _MOST_NODES:
-            nodes[node.name] = node
-            waiting += variables(node.inputs)
-    ops = {node.op: op_of(node) for node in nodes.values()}
+    def stops(node: gs.Node) -> bool:
+        return op_of(node).shape_only or bool(layers_of(node))
+
+    near = _nodes_before(tensor, stops)
+    layers = [layer for node in near if op_of(node).product for layer in layers_of(node)]
+    ops = {node.op: op_of(node) for node in near if not stops(node)}
     curved = {name for name, op in ops.items() if not (op.kernel is Kernel.MOVES or op.copies)}
     copies = [node.outputs[0].name for node in readers(tensor) if op_of(node).copies]
     pickers = (node for node in readers(tensor) if op_of(node).softmax or node.op == "ArgMax")
     axes = (node.attrs.get("axis", 0 if node.op == "ArgMax" else -1) for node in pickers)
     # A pixel shuffle turns channels into positions.
-    shuffles = (node for node in nodes.values() if node.op == "DepthToSpace")
-    pixels = math.prod(node.attrs["blocksize"] ** 2 for node in shuffles)
+    pixels = math.prod(node.attrs["blocksize"] ** 2 for node in near if node.op == "DepthToSpace")
+    lookups = (node for node in _nodes_before(tensor, lambda _: False) if op_of(node).lookup)
+    tables = [values for node in lookups for values in constants(node.inputs[:1])]
     return OutputEnding(
         (tensor.name, *copies),
         frozenset((layer.channels // pixels, layer.channel_axis) for layer in layers),
@@ -135,21 +129,19 @@ def ending_of(tensor: gs.Tensor) -> OutputEnding:
         any(op.squashes for op in ops.values()),
         bool(layers) and curved <= {"Add", "GlobalAveragePool"},
         next(axes, None),
-        _vocabulary(tensor),
+        # A square table's rows cannot be told from its features.
+        max((len(t) for t in tables if t.ndim == 2 and t.shape[0] != t.shape[1]), default=0),
     )
 
 
-def _vocabulary(tensor: gs.Tensor) -> int:
-    nodes, waiting = dict[int, gs.Node](), [tensor]
+def _nodes_before(tensor: gs.Tensor, stops: Callable[[gs.Node], bool]) -> list[gs.Node]:
+    """The nodes that lead to the tensor, up to and with those that stop the search."""
+    found, waiting = dict[str, gs.Node](), [tensor]
     for reached in waiting:
-        if (node := producer(reached)) is not None and id(node) not in nodes:
-            nodes[id(node)] = node
-            waiting += variables(node.inputs)
-    tables = [t.shape for n in nodes.values() if op_of(n).lookup for t in constants(n.inputs[:1])]
-    # A square table's rows cannot be told from its features.
-    return max(
-        (shape[0] for shape in tables if len(shape) == 2 and shape[0] != shape[1]), default=0
-    )
+        if (node := producer(reached)) is not None and node.name not in found:
+            found[node.name] = node
+            waiting += [] if stops(node) else variables(node.inputs)
+    return list(found.values())
 
 
 def mark_parts(builder: Builder, graph: gs.Graph) -> dict[str, str]:
@@ -159,8 +151,9 @@ def mark_parts(builder: Builder, graph: gs.Graph) -> dict[str, str]:
     """
     marked = {}
     for output in graph.outputs:
-        sources = _sources(output)
-        if 1 < len(sources) <= MOST_PARTS:
+        tree = list(islice(_tree(output), _MOST_JOINS))
+        sources = list(dict.fromkeys(tensor.name for tensor in tree if not _joined(tensor)))
+        if len(tree) < _MOST_JOINS and 1 < len(sources) <= MOST_PARTS:
             marked[output.name] = _numbered(builder, output, sources)
     return marked
 
@@ -176,16 +169,10 @@ def _joined(tensor: gs.Tensor) -> list[gs.Tensor]:
     return node.inputs[:1] if moves or op_of(node).copies else []
 
 
-def _sources(output: gs.Tensor) -> list[str]:
-    found: list[str] = []
-    waiting = [output]
-    for _ in range(_MOST_JOINS):
-        if not waiting:
-            return list(dict.fromkeys(found))
-        tensor = waiting.pop()
-        waiting += reversed(_joined(tensor))
-        found += [] if _joined(tensor) else [tensor.name]
-    return []
+def _tree(tensor: gs.Tensor) -> Iterator[gs.Tensor]:
+    yield tensor
+    for part in _joined(tensor):
+        yield from _tree(part)
 
 
 def _numbered(builder: Builder, tensor: gs.Tensor, sources: list[str]) -> str:

@@ -1,5 +1,6 @@
 """A model whose large constants lie outside the protobuf and its 2 GB limit, and walks over it."""
 
+import copy
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any
@@ -30,26 +31,24 @@ def bodies_of(node: onnx.NodeProto) -> list[onnx.GraphProto]:
     return [entry.g for entry in node.attribute if entry.HasField("g")]
 
 
-def scopes(body: Body) -> Iterator[Body]:
-    """The graph or function, and every body inside it."""
-    yield body
-    for node in body.node:
-        for inner in bodies_of(node):
-            yield from scopes(inner)
+def roots(model: onnx.ModelProto) -> list[Body]:
+    return [model.graph, *model.functions]
+
+
+def scopes(*bodies: Body) -> Iterator[Body]:
+    """The graphs or functions, and every body inside them."""
+    for body in bodies:
+        yield body
+        yield from scopes(*(inner for node in body.node for inner in bodies_of(node)))
 
 
 def model_graphs(model: onnx.ModelProto) -> list[onnx.GraphProto]:
     """The main graph, and every body inside it or inside a function."""
-    return [scope for scope in _model_scopes(model) if isinstance(scope, onnx.GraphProto)]
+    return [scope for scope in scopes(*roots(model)) if isinstance(scope, onnx.GraphProto)]
 
 
 def model_nodes(model: onnx.ModelProto) -> list[onnx.NodeProto]:
-    return [node for scope in _model_scopes(model) for node in scope.node]
-
-
-def _model_scopes(model: onnx.ModelProto) -> list[Body]:
-    roots: list[Body] = [model.graph, *model.functions]
-    return [scope for root in roots for scope in scopes(root)]
+    return [node for scope in scopes(*roots(model)) for node in scope.node]
 
 
 def declared_dtype(tensor: onnx.TypeProto.Tensor) -> np.dtype[Any] | None:
@@ -83,24 +82,22 @@ class Program:
 
     def embedded(self) -> onnx.ModelProto:
         """The model as one protobuf."""
-        model = onnx.ModelProto()
-        model.CopyFrom(self.proto)
+        model = copy.deepcopy(self.proto)
         for tensor in model.graph.initializer:
-            if tensor.name in self.weights:
-                tensor.CopyFrom(
-                    onnx.numpy_helper.from_array(self.weights[tensor.name], tensor.name)
-                )
+            if (values := self.weights.get(tensor.name)) is not None:
+                tensor.CopyFrom(onnx.numpy_helper.from_array(values, tensor.name))
         return model
 
 
 def is_large(values: Array) -> bool:
-    return (
-        values.nbytes > INLINE_BYTES and values.dtype.kind in "fiu" and values.dtype.isbuiltin == 1
-    )
+    plain = values.dtype.kind in "fiu" and values.dtype.isbuiltin == 1
+    return plain and values.nbytes > INLINE_BYTES
 
 
-def placeholder(name: str, values: Array) -> onnx.TensorProto:
-    """An initializer that stands for `values` without holding them."""
+def initializer(name: str, values: Array, outside: bool) -> onnx.TensorProto:
+    """Where the values lie outside the protobuf, it stands for them without holding them."""
+    if not outside:
+        return onnx.numpy_helper.from_array(values, name)
     return onnx.TensorProto(
         name=name,
         data_type=onnx.helper.np_dtype_to_tensor_dtype(np.dtype(values.dtype)),

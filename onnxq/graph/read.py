@@ -18,11 +18,11 @@ from onnxq.graph.ops import op_named
 from onnxq.graph.program import (
     INLINE_BYTES,
     Program,
+    initializer,
     is_large,
     messages,
     model_nodes,
     op_name,
-    placeholder,
 )
 from onnxq.graph.validate import check_and_sort
 
@@ -105,10 +105,8 @@ class TensorReader:
             return np.require(np.frombuffer(piece, dtype), requirements="A").reshape(tensor.dims)
         # Types that numpy lacks may be packed, several to a byte.
         piece = self._piece(file, offset, int(where.get("length", file.stat().st_size - offset)))
-        inline = onnx.TensorProto(
-            data_type=tensor.data_type, dims=tensor.dims, raw_data=bytes(piece)
-        )
-        return numpy_helper.to_array(inline)
+        own = onnx.TensorProto(data_type=tensor.data_type, dims=tensor.dims, raw_data=bytes(piece))
+        return numpy_helper.to_array(own)
 
     def _piece(self, file: Path, offset: int, length: int) -> memoryview:
         """Tensors may share a piece of a file, but together take no more than the file has."""
@@ -133,8 +131,7 @@ def _damaged(name: str, error: Exception) -> InputError:
 
 def read_model(source: ModelSource) -> Program:
     """The model as it was shipped, checked, with its nodes sorted. The source is left untouched."""
-    path = None if isinstance(source, onnx.ModelProto) else _path(source)
-    shipped = source if isinstance(source, onnx.ModelProto) else _parse(_path(source))
+    shipped, path = (source, None) if isinstance(source, onnx.ModelProto) else _parse(source)
     limits.check_extent(shipped)
     model = _copy(shipped, "graph", "training_info")
     model.graph.CopyFrom(_copy(shipped.graph, "initializer", "sparse_initializer", "node"))
@@ -147,10 +144,7 @@ def read_model(source: ModelSource) -> Program:
         raise InputError(f"Cannot read {error.filename}: {error.strerror}.") from error
     weights = {name: values for name, values in stored if is_large(values)}
     _check_inline_bytes(sum(values.nbytes for _, values in stored if not is_large(values)))
-    model.graph.initializer.extend(
-        placeholder(name, values) if is_large(values) else numpy_helper.from_array(values, name)
-        for name, values in stored
-    )
+    model.graph.initializer.extend(initializer(n, values, n in weights) for n, values in stored)
     if all(entry.domain for entry in model.opset_import):
         model.opset_import.append(helper.make_opsetid("", _OPSET_IF_UNUSED))
     check_and_sort(model)
@@ -161,8 +155,7 @@ def model_files(source: ModelSource) -> list[Path]:
     """The model's file and its external data files."""
     if isinstance(source, onnx.ModelProto):
         return []
-    path = _path(source)
-    model = _parse(path)
+    model, path = _parse(source)
     limits.check_extent(model)
     tensors = (part for part in messages(model) if isinstance(part, onnx.TensorProto))
     return [path, *sorted({external_file(t, path) for t in tensors if is_external(t)})]
@@ -174,16 +167,13 @@ def is_quantized(model: onnx.ModelProto) -> bool:
     return model.producer_name == "onnxq" or any(op.quantized for op in ops)
 
 
-def _path(source: object) -> Path:
+def _parse(source: object) -> tuple[onnx.ModelProto, Path]:
     if not isinstance(source, str | os.PathLike):
         raise InputError(
             f"The model is of the type {type(source).__name__}. Give a path or an onnx.ModelProto, "
             "such as onnx.load_from_string(bytes), or a result's .output or .model."
         )
-    return Path(source)
-
-
-def _parse(path: Path) -> onnx.ModelProto:
+    path = Path(source)
     not_onnx = InputError(f"{path} is not an ONNX model, or is cut short. Give a whole .onnx file.")
     try:
         size = path.stat().st_size
@@ -198,7 +188,7 @@ def _parse(path: Path) -> onnx.ModelProto:
         raise not_onnx from error
     if not (model.HasField("graph") and model.opset_import):
         raise not_onnx
-    return model
+    return model, path
 
 
 def _copy(proto: _Proto, *left_out: str) -> _Proto:

@@ -1,9 +1,9 @@
 """Writing a built graph as a compact model file with the original's interface."""
 
-import itertools
 import string
 from collections import defaultdict
-from collections.abc import Iterator, Mapping, Set
+from collections.abc import Mapping, Set
+from itertools import count, product
 from pathlib import Path
 from types import MappingProxyType
 
@@ -49,7 +49,8 @@ def _compact(program: Program, layer_nodes: Set[str]) -> Program:
     # An op outside the standard may look its body's inputs and outputs up by name.
     public = [model.graph, *(g for n in model_nodes(model) if n.domain for g in bodies_of(n))]
     kept = {"", *(value.name for graph in public for value in [*graph.input, *graph.output])}
-    unused = (name for name in _short_names() if name not in kept)
+    words = (word for n in count(1) for word in product(string.ascii_letters, repeat=n))
+    unused = (name for name in map("".join, words) if name not in kept)
     names = defaultdict(lambda: next(unused), {name: name for name in kept})
     for node in model_nodes(model):
         node.input[:] = [names[name] for name in node.input]
@@ -65,11 +66,6 @@ def _compact(program: Program, layer_nodes: Set[str]) -> Program:
         for tensor in graph.initializer:
             tensor.name = names[tensor.name]
     return Program(model, {names[name]: values for name, values in program.weights.items()})
-
-
-def _short_names() -> Iterator[str]:
-    for length in itertools.count(1):
-        yield from map("".join, itertools.product(string.ascii_letters, repeat=length))
 
 
 def _describe(

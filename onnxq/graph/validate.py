@@ -5,16 +5,17 @@ outputs of no declared shape. So only its check of single nodes is used.
 """
 
 import contextlib
+import copy
 import graphlib
 from collections import ChainMap, Counter
 
 import onnx
-from onnx import helper, version_converter
+from onnx import version_converter
 
 from onnxq.errors import InputError, brief
 from onnxq.graph import limits
 from onnxq.graph.interface import fed_inputs, input_specs
-from onnxq.graph.program import Body, bodies_of, model_nodes
+from onnxq.graph.program import Body, bodies_of, declared_dtype, model_nodes, roots
 
 # What onnx's C++ code raises on a model that it cannot handle. They share no base class.
 ONNX_ERRORS = (
@@ -38,33 +39,23 @@ def check_and_sort(model: onnx.ModelProto) -> None:
         raise malformed("it has no outputs")
     for spec in input_specs(model):
         limits.check_tensor_size(spec.name, spec.shape or ())
-    _check_types(model)
+    for value in model.graph.input:
+        kind = value.type.WhichOneof("value")
+        if not kind or (kind == "tensor_type" and declared_dtype(value.type.tensor_type) is None):
+            raise malformed(f"the input {value.name!r} has no type")
     imports = [*(e for f in model.functions for e in f.opset_import), *model.opset_import]
-    context = onnx.checker.C.CheckerContext()
-    context.ir_version = onnx.IR_VERSION
     if not all(0 < entry.version < 2**31 for entry in imports):
         raise malformed("an opset's version is out of range")
-    context.opset_imports = opsets = {entry.domain: entry.version for entry in imports}
+    opsets = {entry.domain: entry.version for entry in imports}
     for node in model_nodes(model):
-        _check_node(node, context, opsets)
-    roots: list[Body] = [model.graph, *model.functions]
-    for root in roots:
+        _check_node(node, opsets)
+    for root in roots(model):
         _sort(root, ChainMap())
     with contextlib.suppress(*ONNX_ERRORS):  # whoever needs the types reports those
         limits.check_ranks(model)
 
 
-def _check_types(model: onnx.ModelProto) -> None:
-    for value in model.graph.input:
-        kind = value.type
-        known = kind.tensor_type.elem_type in helper.get_all_tensor_dtypes()
-        if not kind.WhichOneof("value") or (kind.HasField("tensor_type") and not known):
-            raise malformed(f"the input {value.name!r} has no type")
-
-
-def _check_node(
-    node: onnx.NodeProto, context: onnx.checker.C.CheckerContext, opsets: dict[str, int]
-) -> None:
+def _check_node(node: onnx.NodeProto, opsets: dict[str, int]) -> None:
     label = f"the {node.op_type!r} node {node.name or next(iter(node.output), '')!r}"
     if node.domain not in opsets:
         raise malformed(f"{label} is from the domain {node.domain!r}, which is not imported")
@@ -81,31 +72,25 @@ def _check_node(
         # runs the first GroupNormalization, which the standard has withdrawn.
         if node.op_type == "MeanVarianceNormalization":  # which had other attributes then
             return
-        context = onnx.checker.C.CheckerContext()
-        context.ir_version = onnx.IR_VERSION
-        since = onnx.defs.get_schema(node.op_type, node.domain).since_version
-        context.opset_imports = opsets | {node.domain: since}
+        version = onnx.defs.get_schema(node.op_type, node.domain).since_version
+    context = onnx.checker.C.CheckerContext()
+    context.ir_version, context.opset_imports = onnx.IR_VERSION, {node.domain: version}
+    bare = copy.deepcopy(node) if bodies_of(node) else node
+    for body in bodies_of(bare):  # their nodes are checked in turn
+        body.CopyFrom(onnx.GraphProto(name="body"))
     try:
-        onnx.checker.check_node(_without_bodies(node), context)
+        onnx.checker.check_node(bare, context)
     except ONNX_ERRORS as error:
         raise malformed(f"{label} is wrong: {brief(error, 200)}") from error
 
 
-def _without_bodies(node: onnx.NodeProto) -> onnx.NodeProto:
-    if not bodies_of(node):
-        return node
-    bare = helper.make_node(node.op_type, node.input, node.output, domain=node.domain)
-    empty = onnx.GraphProto(name="body")
-    bare.attribute.extend(
-        onnx.AttributeProto(name=a.name, type=a.type, g=empty) if a.HasField("g") else a
-        for a in node.attribute
-    )
-    return bare
-
-
 def _sort(body: Body, outer: ChainMap[str, int | None]) -> set[str]:
     """Sort the body's nodes. Returns the names that it takes from the scopes around it."""
-    given, results = _ends(body)
+    if isinstance(body, onnx.FunctionProto):
+        given, results = list(body.input), list(body.output)
+    else:
+        given = [tensor.name for tensor in body.initializer] + [v.name for v in fed_inputs(body)]
+        results = [value.name for value in body.output]
     made = [(name, index) for index, node in enumerate(body.node) for name in node.output if name]
     counts = Counter([*given, *(name for name, _ in made)])
     if twice := [name for name, count in counts.items() if count > 1 or not name]:
@@ -123,15 +108,6 @@ def _sort(body: Body, outer: ChainMap[str, int | None]) -> set[str]:
     if any(earlier and earlier[-1] >= index for index, earlier in enumerate(before)):
         _reorder(body, before)
     return taken
-
-
-def _ends(body: Body) -> tuple[list[str], list[str]]:
-    """The names that the body starts with, and those that it returns."""
-    if isinstance(body, onnx.FunctionProto):
-        return list(body.input), list(body.output)
-    stored = [tensor.name for tensor in body.initializer]
-    fed = [value.name for value in fed_inputs(body)]
-    return stored + fed, [value.name for value in body.output]
 
 
 def _reorder(body: Body, before: list[list[int]]) -> None:

@@ -1,5 +1,6 @@
 """Computing once whatever does not depend on the model's inputs, and storing each constant once."""
 
+import hashlib
 import math
 from collections import defaultdict
 from collections.abc import Callable, Hashable
@@ -14,8 +15,8 @@ from onnx.shape_inference import infer_shapes
 from onnxq.graph.builder import Builder
 from onnxq.graph.edit import (
     Editor,
-    all_constants,
     all_nodes,
+    all_tensors,
     bodies,
     constant,
     constants,
@@ -44,7 +45,7 @@ _PLAIN_TYPES = {helper.np_dtype_to_tensor_dtype(np.dtype(code)) for code in "?bB
 def fold_constants(graph: gs.Graph) -> bool:
     """Replace nodes by their results, unless that would make the file larger."""
     # A few steps on every weight fit in this, and endless copies of one do not.
-    allowance = 8 * sum(tensor.values.size for tensor in all_constants(graph)) + 2**22
+    allowance = 8 * sum(values.size for values in constants(all_tensors(graph))) + 2**22
     running = (node for node in all_nodes(graph) if variables(node.inputs))
     weights = [layer.weight for node in running for layer in layers_of(node)]
 
@@ -207,7 +208,7 @@ def _multiply_by_transpose(editor: Editor, node: gs.Node, matrix: gs.Constant) -
 
 
 def _large_constants(graph: gs.Graph) -> list[gs.Constant]:
-    return [tensor for tensor in all_constants(graph) if is_large(tensor.values)]
+    return [t for t in all_tensors(graph) if isinstance(t, gs.Constant) and is_large(t.values)]
 
 
 def _repeats(tensors: list[gs.Tensor], key: Callable[[Array], Hashable]) -> list[list[gs.Tensor]]:
@@ -222,4 +223,4 @@ def _glance(values: Array) -> Hashable:
 
 
 def _digest(values: Array) -> Hashable:
-    return sha256(np.ascontiguousarray(values).data).digest()
+    return hashlib.sha256(np.ascontiguousarray(values).data).digest()

@@ -142,7 +142,7 @@ def _write_activation(
     editor: Editor, region: Region, known: _Curve, factor: float, offset: float
 ) -> bool:
     scales = abs(factor - 1) > 5e-7
-    spelled = known.op == "Gelu" and editor.opset < _GELU_OPSET
+    spelled = known.op == "Gelu" and editor.root.opset < _GELU_OPSET
     if spelled and not (scales or offset) and " ".join(region.ops) in _GELUS:
         return False
     output = editor.detach(*region.nodes)

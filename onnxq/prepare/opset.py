@@ -4,6 +4,7 @@ onnx's own converter gives Upsample and Resize the wrong coordinates, and gives 
 unknown rank and on ops that it does not know. So the few ops that changed are listed here.
 """
 
+import copy
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -145,7 +146,7 @@ def _scan(editor: Editor, node: gs.Node) -> None:
 def _dropout(editor: Editor, node: gs.Node) -> None:
     """Before opset 12 onnxruntime's mask is all zeros, and before 10 it has the input's type."""
     for mask in variables(node.outputs[1:]):
-        dtype = bool if editor.opset >= 10 else node.inputs[0].dtype or np.float32
+        dtype = bool if editor.root.opset >= 10 else node.inputs[0].dtype or np.float32
         node.outputs.pop()
         zero = gs.Constant("", np.zeros(1, dtype))
         editor.add("ConstantOfShape", editor.add("Shape", node.inputs[0]), out=mask, value=zero)
@@ -239,8 +240,7 @@ def standardize(program: Program) -> Program:
 
 def _inlined(original: onnx.ModelProto) -> onnx.ModelProto:
     """onnx's inliner ignores default attributes, and skips a function of another opset."""
-    model = onnx.ModelProto()
-    model.CopyFrom(original)
+    model = copy.deepcopy(original)
     defaults = {(f.domain, f.name, f.overload): f.attribute_proto for f in model.functions}
     for node in model_nodes(model):
         given = {entry.name for entry in node.attribute}

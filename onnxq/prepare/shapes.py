@@ -12,7 +12,7 @@ from onnxq.errors import InputError, brief
 from onnxq.graph.builder import Builder, as_program, tensor_info
 from onnxq.graph.edit import all_nodes, bodies, constant, rank, variables
 from onnxq.graph.interface import Array
-from onnxq.graph.limits import check_rank, check_tensor_size, inferred
+from onnxq.graph.limits import check_tensor_size, inferred
 from onnxq.graph.program import Shape, declared_dtype, declared_shape, model_graphs, model_nodes
 from onnxq.graph.validate import ONNX_ERRORS
 from onnxq.runtime.session import RuntimeFailure, Session
@@ -96,7 +96,6 @@ def _assign(tensor: gs.Variable, kind: onnx.TypeProto) -> None:
     if (dtype := declared_dtype(kind.tensor_type)) is not None:
         tensor.dtype = dtype
     if (shape := declared_shape(kind.tensor_type)) is not None:
-        check_rank(tensor.name, len(shape))
         check_tensor_size(tensor.name, shape)
         # Inference makes up a new name for each size that it cannot work out.
         tensor.shape = tuple(None if str(size).startswith("unk__") else size for size in shape)

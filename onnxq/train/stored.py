@@ -19,7 +19,7 @@ from onnxq.graph.edit import all_nodes, variables
 from onnxq.graph.interface import Array
 from onnxq.graph.layers import find_layers
 from onnxq.graph.load import load_graph
-from onnxq.graph.program import Program, is_large, messages, placeholder
+from onnxq.graph.program import Program, initializer, is_large, messages
 from onnxq.graph.read import is_external
 from onnxq.numerics.qparams import QParams, QuantSpec
 from onnxq.spec.model import (
@@ -61,10 +61,7 @@ def _plain_graph(graph: gs.Graph, left_out: Set[str] = frozenset()) -> Any:
     constants = {tensor.name: tensor.values for tensor in read if isinstance(tensor, gs.Constant)}
     weights = {n: values for n, values in constants.items() if is_large(values) or n in left_out}
     model = onnx.ModelProto(graph=_graph_proto(graph), opset_import=graph.import_domains)
-    model.graph.initializer.extend(
-        placeholder(name, values) if name in weights else numpy_helper.from_array(values, name)
-        for name, values in constants.items()
-    )
+    model.graph.initializer.extend(initializer(n, v, n in weights) for n, v in constants.items())
     proto = np.frombuffer(model.SerializeToString(deterministic=True), np.uint8)
     return {"proto": proto, "weights": {n: v for n, v in weights.items() if n not in left_out}}
 
