@@ -9,8 +9,7 @@ from onnxq.graph.interface import Shapes
 from onnxq.job import Job
 from onnxq.lower.equalize import equalize, normalize_outputs
 from onnxq.lower.lowering import Lowering
-from onnxq.lower.padding import pad_before_pools, pad_depthwise, pad_inputs
-from onnxq.lower.transposed import transposed_as_conv
+from onnxq.lower.reshaping import pad_before_pools, pad_depthwise, pad_inputs, transposed_as_conv
 from onnxq.place import place
 from onnxq.spec.model import Lowered, Placement
 from onnxq.spec.plan import Plan

@@ -139,7 +139,7 @@ def _rescaling(
     elif users[0].name in work.lowered.input_specs and users[0].input.inputs:
         worth = best.gain >= TUNING.worth_a_mul
     else:
-        worth = best.gain >= TUNING.worth_a_float_mul and best.noise >= TUNING.harmful_noise
+        worth = best.gain >= TUNING.worth_a_float_mul and best.noise >= TUNING.least_averted_noise
     # Among few values, chance alone makes some channels look narrow.
     return _Rescaling(best.factors, users, makers) if worth and best.gain**2 >= doubt else None
 
@@ -191,7 +191,9 @@ def normalize_outputs(work: Lowering) -> bool:
     changed, levels = False, 2**work.scheme.target.activations.bits - 1
     for layer in work.integer_layers:
         node, seen = layer.node, work.statistics.outputs.get(layer.name)
-        if seen is None or work.editable(node) is None or not _is_last(layer):
+        later = (inner for after in nodes_after(node) for inner in [after, *nodes_inside(after)])
+        is_last = not any(op_of(other).product or layers_of(other) for other in later)
+        if seen is None or work.editable(node) is None or not is_last:
             continue
         # A matrix product writes floats, but a target may have one scale for all of its weights.
         shared = layer.channel_axis == 1 or work.scheme.target.weights.granularity == "tensor"
@@ -203,12 +205,6 @@ def normalize_outputs(work: Lowering) -> bool:
             work.follow(node, "Mul", layer.per_channel(room))
             changed = True
     return changed
-
-
-def _is_last(layer: Layer) -> bool:
-    """Whether its result reaches no other layer."""
-    later = (inner for node in nodes_after(layer.node) for inner in [node, *nodes_inside(node)])
-    return not any(op_of(node).product or layers_of(node) for node in later)
 
 
 def _centre_and_range(seen: Channels, levels: int) -> tuple[Array, Array] | None:
@@ -227,6 +223,6 @@ def _centre_and_range(seen: Channels, levels: int) -> tuple[Array, Array] | None
     before, after = (
         np.max((width / levels / deviation[varies]) ** 2) / 12 for width in (span, 2 * room[varies])
     )
-    if before < max(TUNING.harmless_output_noise, TUNING.worth_normalizing * after):
+    if before < max(TUNING.tolerable_output_noise, TUNING.worth_normalizing * after):
         return None
     return (seen.high + seen.low) / 2, np.where(varies, room, room[varies].min())

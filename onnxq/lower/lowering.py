@@ -23,10 +23,10 @@ class LowerTuning:
     worth_folding: float = 1.1  # where the factors fold into a layer, and so cost no time
     worth_a_mul: float = 1.5  # where they need a Mul of their own
     worth_a_float_mul: float = 4.0  # where that Mul is before a float layer or on an input
-    harmful_noise: float = 1e-3  # the least that such a Mul must avert
+    least_averted_noise: float = 1e-3  # by such a Mul
     # A channel that a Relu kept shut may open on other samples, by this share of its swing.
     dormant_share: float = 0.25
-    harmless_output_noise: float = 5e-4  # 33 dB in the weakest channel of a last layer
+    tolerable_output_noise: float = 5e-4  # 33 dB in the weakest channel of a last layer
     worth_normalizing: float = 8.0  # by how many times that noise must fall
     output_deviations: float = 3.0  # to either side: the least room that such a channel gets
 

@@ -1,16 +1,28 @@
 """The place stage: which nodes run in integers, and which tensors get a quantizer."""
 
+import math
 from collections import Counter, defaultdict
-from collections.abc import Mapping
+from collections.abc import Mapping, Set
 
+import numpy as np
 import onnx_graphsurgeon as gs
 
-from onnxq.graph.edit import producer, value_readers, variables
+from onnxq.graph.edit import (
+    clamp_bounds,
+    constant,
+    constants,
+    operand,
+    pads_with_zeros,
+    producer,
+    value_readers,
+    variables,
+)
 from onnxq.graph.interface import Shapes
 from onnxq.graph.layers import layers_of
 from onnxq.graph.ops import Kernel, Writes, op_of
 from onnxq.numerics.qparams import QuantSpec
-from onnxq.place.kernels import data_operands, integer_capable, size
+from onnxq.prepare.affine import rounds_away
+from onnxq.prepare.regions import elementwise_region
 from onnxq.spec.model import Placement, Quantizer
 from onnxq.spec.targets import Scheme
 
@@ -22,47 +34,53 @@ def place(
 
     What leads only to an output stays float: a quantizer there would cost accuracy and buy little.
     """
-    returned = {tensor.name for tensor in graph.outputs}
-    products = _integer_products(graph, input_specs, shapes, scheme)
-    sinks = {name for name in returned if name in shapes} if scheme.quantize_outputs else set()
+    returned, usual = {tensor.name for tensor in graph.outputs}, scheme.target.activations
     entries = {t.name: t for t in graph.inputs if t.name in shapes and scheme.integer_io}
-    between = _between_products(graph, products, set(entries), sinks, shapes, scheme)
+    integer = _integer_nodes(graph, input_specs.keys(), shapes, scheme)
+    quantized, operands = dict[str, gs.Tensor](), dict[str, list[gs.Tensor]]()
+    for name, node in integer.items():
+        of_activations = op_of(node).product and name not in input_specs
+        operands[name] = node.inputs[:2] if of_activations else _data_operands(node)
+        asked = any(reader.name in integer for reader in value_readers(node.outputs[0]))
+        writes = op_of(node).writes
+        if writes is Writes.QUANTIZED or (writes is Writes.EITHER and asked):
+            quantized |= {tensor.name: tensor for tensor in variables(node.outputs)}
+    if scheme.quantize_outputs:
+        quantized |= {t.name: t for t in graph.outputs if t.name in shapes and producer(t)}
 
-    operands = {node.name: products.get(node.name) or data_operands(node) for node in graph.nodes}
-    nodes = {n.name: n for n in graph.nodes if n.name in products or n.name in between}
-    integer = list(nodes.values())
-    made = ((node, tensor) for node in integer for tensor in variables(node.outputs))
-    quantized = {t.name: t for node, t in made if _writes_quantized(node, t, nodes)}
-    quantized |= {t.name: t for t in graph.outputs if t.name in sinks and producer(t) is not None}
-
-    def quantized_readers(tensor: gs.Tensor) -> list[gs.Node | None]:
-        """Who sees the tensor quantized. None stands for the caller."""
+    def users(tensor: gs.Tensor, group: set[str]) -> list[gs.Node | None]:
+        """Who takes the tensor out of its group. None stands for a float node, or the caller."""
+        found = [integer.get(node.name) for node in value_readers(tensor)]
+        found += [None] * (tensor.name in returned)
         held = tensor.name in quantized or tensor.name in entries
-        found = [n for n in value_readers(tensor) if held or n.name in nodes]
-        return [*found, None] if tensor.name in returned and held else [*found]
+        return [node for node in found if (held if node is None else not _passes_on(node, group))]
 
-    usual = scheme.target.activations
     quantizers: dict[str, Quantizer] = {}
-    read = {t.name: t for node in integer for i in operands[node.name] for t in [node.inputs[i]]}
-    for group in _sharing_groups(quantized | read | entries, integer):
+    read = {tensor.name: tensor for tensors in operands.values() for tensor in tensors}
+    for group in _sharing_groups(quantized | read | entries, list(integer.values())):
         inside = {tensor.name for tensor in group}
-        uses = [
-            (tensor, node)
-            for tensor in group
-            for node in quantized_readers(tensor)
-            if node is None or node.name not in nodes or not _passes_on(node, inside)
-        ]
-        quantizers |= dict.fromkeys(inside, _quantizer(group, uses, nodes, input_specs, usual))
+        tensors = tuple(tensor for tensor in group if users(tensor, inside)) or tuple(group)
+        nodes = [node for tensor in group for node in users(tensor, inside)]
+        if (opener := _opener(group)) is not None and opener.name in integer:
+            quantizer = Quantizer(tensors, usual, gate=opener, opened=True)
+        elif len(nodes) == 1 and nodes[0] and op_of(nodes[0]).kernel is Kernel.GATES:
+            quantizer = Quantizer(tensors, usual, gate=nodes[0])
+        else:
+            specs = [input_specs.get(node.name, usual) if node else usual for node in nodes]
+            quantizer = Quantizer(tensors, max(specs, key=lambda spec: spec.bits, default=usual))
+        quantizers |= dict.fromkeys(inside, quantizer)
 
     narrow: dict[tuple[str, QuantSpec], Quantizer] = {}
 
-    def quantizer_read(node: gs.Node, tensor: gs.Tensor) -> Quantizer:
-        spec = input_specs.get(node.name, usual)
+    def read_as(tensor: gs.Tensor, spec: QuantSpec) -> Quantizer:
         if spec.bits >= quantizers[tensor.name].spec.bits:
             return quantizers[tensor.name]
         return narrow.setdefault((tensor.name, spec), Quantizer((tensor,), spec))
 
-    reads = {n.name: {i: quantizer_read(n, n.inputs[i]) for i in operands[n.name]} for n in integer}
+    reads = {
+        name: {slot: read_as(t, input_specs.get(name, usual)) for slot, t in enumerate(tensors)}
+        for name, tensors in operands.items()
+    }
     inside_graph, at_inputs = ({n: quantizers[n] for n in held} for held in (quantized, entries))
     return Placement(reads, inside_graph, at_inputs)
 
@@ -80,39 +98,24 @@ def float_ops(graph: gs.Graph, placement: Placement, shapes: Shapes) -> dict[str
     return dict(ops.most_common())
 
 
-def _integer_products(
-    graph: gs.Graph, input_specs: Mapping[str, QuantSpec], shapes: Shapes, scheme: Scheme
-) -> dict[str, list[int]]:
-    """The convolutions and matrix products in integers, with the operands that are activations."""
-    products = {}
+def _integer_nodes(
+    graph: gs.Graph, layers: Set[str], shapes: Shapes, scheme: Scheme
+) -> dict[str, gs.Node]:
+    """The integer products, and the nodes that are fed quantized values and asked for such."""
+    capable = integer_capable(graph, shapes, scheme)
+    offered = {t.name for t in graph.inputs if t.name in shapes and scheme.integer_io}
+    sinks = {t.name for t in graph.outputs if t.name in shapes and scheme.quantize_outputs}
+    chosen, fed = set(), []
     for node in graph.nodes:
         floats = all(tensor.name in shapes for tensor in node.inputs)
         of_activations = node.op == "MatMul" and floats and not layers_of(node)  # as in attention
-        if node.name in input_specs:
-            products[node.name] = [0]
-        elif scheme.all_integer and of_activations and node.name not in scheme.float_nodes:
-            products[node.name] = [0, 1]
-    return products
-
-
-def _between_products(
-    graph: gs.Graph,
-    products: Mapping[str, list[int]],
-    entries: set[str],
-    sinks: set[str],
-    shapes: Shapes,
-    scheme: Scheme,
-) -> set[str]:
-    """The other integer nodes: those that are fed quantized values, and asked for such."""
-    capable = integer_capable(graph, shapes, scheme)
-    offered = set(entries)
-    fed = []
-    for node in graph.nodes:
-        if node.name in products:
+        allowed = scheme.all_integer and node.name not in scheme.float_nodes
+        if node.name in layers or (of_activations and allowed):
+            chosen.add(node.name)
             if op_of(node).writes is not Writes.FLOAT:
                 offered.add(node.outputs[0].name)
         elif node.name in capable:
-            data = variables(node.inputs[index] for index in data_operands(node))
+            data = variables(_data_operands(node))
             largest = max(size(tensor, shapes) for tensor in data)
             is_fed = any(t.name in offered and size(t, shapes) == largest for t in data)
             # Padding is cheaper after the Q than before it.
@@ -120,24 +123,16 @@ def _between_products(
                 fed.append(node)
                 offered.update(tensor.name for tensor in node.outputs)
 
-    between: set[str] = set()
     for node in reversed(fed):
         wanted = any(
-            tensor.name in sinks
-            or any(n.name in products or n.name in between for n in value_readers(tensor))
+            tensor.name in sinks or any(reader.name in chosen for reader in value_readers(tensor))
             for tensor in variables(node.outputs)
         )
         # A Conv quantizes its output in any case, and more finely if only what is kept counts.
         after_conv = any(maker.op == "Conv" for maker in node.inputs[0].inputs)
         if wanted or (after_conv and op_of(node).kernel is Kernel.CLAMPS):
-            between.add(node.name)
-    return between
-
-
-def _writes_quantized(node: gs.Node, output: gs.Tensor, integer: Mapping[str, gs.Node]) -> bool:
-    if (writes := op_of(node).writes) is Writes.EITHER:
-        return any(reader.name in integer for reader in value_readers(output))
-    return writes is Writes.QUANTIZED
+            chosen.add(node.name)
+    return {node.name: node for node in graph.nodes if node.name in chosen}
 
 
 def _sharing_groups(
@@ -158,10 +153,9 @@ def _sharing_groups(
         for tensor in variables(node.inputs) if node.op == "Concat" else ():
             source, joined = leader[tensor.name], leader[node.outputs[0].name]
             inside = {member.name for member in groups[source]}
-            ends = [
-                n for t in groups[source] for n in value_readers(t) if not _passes_on(n, inside)
-            ]
-            if source != joined and all(n is node for n in ends) and not _opener(groups[source]):
+            seen_by = (reader for member in groups[source] for reader in value_readers(member))
+            alone = all(reader is node or _passes_on(reader, inside) for reader in seen_by)
+            if source != joined and alone and not _opener(groups[source]):
                 groups[joined] += groups.pop(source)
                 leader |= dict.fromkeys(inside, joined)
     return list(groups.values())
@@ -177,18 +171,76 @@ def _opener(group: list[gs.Tensor]) -> gs.Node | None:
     return next((node for node in makers if node is not None and node.op == "HardSigmoid"), None)
 
 
-def _quantizer(
-    group: list[gs.Tensor],
-    uses: list[tuple[gs.Tensor, gs.Node | None]],
-    integer: Mapping[str, gs.Node],
-    input_specs: Mapping[str, QuantSpec],
-    usual: QuantSpec,
-) -> Quantizer:
-    tensors = tuple({tensor.name: tensor for tensor, _ in uses}.values()) or tuple(group)
-    if (opener := _opener(group)) is not None and opener.name in integer:
-        return Quantizer(tensors, usual, gate=opener, opened=True)
-    users = [node if node is not None and node.name in integer else None for _, node in uses]
-    if len(users) == 1 and users[0] is not None and op_of(users[0]).kernel is Kernel.GATES:
-        return Quantizer(tensors, usual, gate=users[0])
-    specs = [usual if node is None else input_specs.get(node.name, usual) for node in users]
-    return Quantizer(tensors, max(specs, key=lambda spec: spec.bits, default=usual))
+def size(tensor: gs.Tensor, shapes: Shapes) -> int:
+    return math.prod(shapes.get(tensor.name, (0,)))
+
+
+def _data_operands(node: gs.Node) -> list[gs.Tensor]:
+    """The operands that an integer kernel reads quantized."""
+    return list(node.inputs) if op_of(node).kernel is Kernel.COMPUTES else node.inputs[:1]
+
+
+def integer_capable(graph: gs.Graph, shapes: Shapes, scheme: Scheme) -> set[str]:
+    """The nodes, other than layers, that can run in integers."""
+    returned = {tensor.name for tensor in graph.outputs}
+    capable = {node.name for node in graph.nodes if _has_kernel(node, shapes, scheme, returned)}
+    # A spelled-out activation runs whole in one arithmetic, or the runtime could not fuse it.
+    for node in (n for n in graph.nodes if n.name in capable and op_of(n).elementwise):
+        for tensor in variables(node.inputs):
+            if len(value_readers(tensor)) > 1 and (region := elementwise_region(tensor, returned)):
+                names = {member.name for member in region.nodes}
+                capable -= set() if names <= capable else names
+    return capable
+
+
+def keeps_own_layout(node: gs.Node) -> bool:
+    """Whether it goes wrong with its channels last, as onnxruntime's integer layers have them."""
+    if node.op == "Pad":
+        return operand(node, 3) is not None
+    if node.op != "Resize":
+        return node.op == "CenterCropPad" and "axes" in node.attrs  # it is written out as a Pad
+    mode, scales = node.attrs.get("mode", "nearest"), constant(operand(node, 2))
+    if "axes" in node.attrs or mode == "nearest":
+        return "axes" in node.attrs
+    if scales is not None and scales.size:
+        # The cubic kernel cannot shrink, and skips an axis that grows by less than one value.
+        grows = ((scales == 1) | (scales >= 1.5)).all()
+        return scales[1:2].tolist() != [1] or (mode == "cubic" and not grows)
+    # The linear kernel keeps either the second axis or the last.
+    before, after = ((tensor.shape or ()) for tensor in (node.inputs[0], node.outputs[0]))
+    kept = [a is not None and a == b for a, b in zip(before, after, strict=False)]
+    return mode == "cubic" or (len(kept) > 2 and kept[-1] and not kept[1])
+
+
+def _has_kernel(node: gs.Node, shapes: Shapes, scheme: Scheme, returned: set[str]) -> bool:
+    kernel = op_of(node).kernel
+    ruled_out = node.op in scheme.target.float_ops or node.name in scheme.float_nodes
+    if kernel is Kernel.FLOAT or ruled_out or keeps_own_layout(node):
+        return False
+    data = _data_operands(node)
+    if not all(tensor.name in shapes for tensor in variables([*data, *node.outputs])):
+        return False
+    fixed = constants(data)
+    if not variables(data) or not all(np.isfinite(values).all() for values in fixed):
+        return False
+    if kernel is Kernel.GATES:
+        # The gate dictates its input's qparams, which would clip what other readers need.
+        alone = len(value_readers(data[0])) == 1 and data[0].name not in returned
+        rising = node.attrs.get("alpha", 0.2) > 0 and 0 <= node.attrs.get("beta", 0.5) <= 1
+        return scheme.integer_gates and alone and rising
+    if kernel is Kernel.CLAMPS:
+        bounds = clamp_bounds(node)
+        return bounds is not None and bounds[0] <= 0 <= bounds[1]
+    match node.op:
+        case "Mul":  # one scale would lose the small ones among several factors
+            return all(values.size == 1 for values in fixed)
+        case "Add":
+            return not any(map(rounds_away, fixed))
+        case "AveragePool":
+            return "dilations" not in node.attrs
+        case "Pad":
+            return pads_with_zeros(node)
+        case "Resize":  # the other modes blend values, and would have to round again
+            picks = node.attrs.get("mode", "nearest") == "nearest"
+            return picks and node.attrs.get("extrapolation_value", 0) == 0
+    return True

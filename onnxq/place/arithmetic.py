@@ -15,7 +15,7 @@ from onnxq.graph.edit import producer, value_readers, variables
 from onnxq.graph.interface import Array, Shapes
 from onnxq.graph.layers import Layer, layers_of
 from onnxq.graph.ops import Kernel, op_of
-from onnxq.place.kernels import integer_capable, size
+from onnxq.place import integer_capable, size
 from onnxq.spec.targets import Scheme
 
 

@@ -16,7 +16,7 @@ from onnxq.graph.interface import Shapes
 from onnxq.graph.layers import Layer, all_layers_of, find_layers, layers_of
 from onnxq.graph.ops import op_of
 from onnxq.graph.program import Program, model_nodes
-from onnxq.lower.transposed import has_fixed_padding, weight_growth
+from onnxq.lower.reshaping import has_fixed_padding, weight_growth
 from onnxq.numerics.channels import Statistics
 from onnxq.numerics.qparams import ScaleForm
 from onnxq.options.base import flag_name

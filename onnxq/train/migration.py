@@ -25,8 +25,7 @@ from onnxq.graph.program import Program
 from onnxq.job import Job
 from onnxq.lower.equalize import equalize
 from onnxq.lower.lowering import Lowering
-from onnxq.lower.padding import pad_before_pools, pad_depthwise, pad_inputs
-from onnxq.lower.transposed import transposed_as_conv
+from onnxq.lower.reshaping import pad_before_pools, pad_depthwise, pad_inputs, transposed_as_conv
 from onnxq.options.commands import FinetuneOptions, TrainingOptions
 from onnxq.place import place
 from onnxq.plan.defaults import scheme_for

@@ -12,8 +12,7 @@ from onnxq.graph.layers import find_layers
 from onnxq.graph.read import read_model
 from onnxq.lower.equalize import equalize
 from onnxq.lower.lowering import Lowering
-from onnxq.lower.padding import pad_depthwise, pad_inputs
-from onnxq.lower.transposed import transposed_as_conv
+from onnxq.lower.reshaping import pad_depthwise, pad_inputs, transposed_as_conv
 from onnxq.prepare import prepare
 from onnxq.spec.model import Lowered
 from onnxq.spec.plan import LayerPlan

@@ -15,7 +15,7 @@ from onnxq.graph.interface import fixed_sizes
 from onnxq.graph.layers import Layer, StoredOperand, all_layers_of, layers_of
 from onnxq.graph.ops import Kernel, op_of
 from onnxq.numerics.qparams import QParams, QuantSpec
-from onnxq.place.kernels import keeps_own_layout
+from onnxq.place import keeps_own_layout
 from onnxq.spec.model import Lowered, Placement, QuantizedModel, Quantizer
 from onnxq.spec.targets import Scheme, Target
 
