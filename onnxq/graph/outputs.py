@@ -238,7 +238,7 @@ def output_spec(ending: OutputEnding, batches: Sequence[Array], told: str = "aut
         return plain
     for axis in sorted(wide, key=lambda axis: axis not in plain.axes):
         rows = _rows(OutputSpec(axes=(axis,)), batches)
-        if _are_probabilities(rows):
+        if are_probabilities(rows):
             return OutputSpec(OutputKind.PROBABILITIES, (axis,), may_be_classes=True)
         if rows.max() <= 1e-3 and np.allclose(logsumexp(rows, -1), 0, atol=2e-3):
             return OutputSpec(OutputKind.LOGITS, (axis,), may_be_classes=True)
@@ -262,22 +262,6 @@ def output_spec(ending: OutputEnding, batches: Sequence[Array], told: str = "aut
     if any("logit" in name.lower() for name in ending.names):
         return replace(logits, may_be_multilabel=True)
     return replace(plain, may_be_classes=len(wide) == 1)
-
-
-def output_kind(*batches: Array) -> OutputKind:
-    """What an output's values alone look like, with classes along the last axis.
-
-    Only [samples, classes] counts as logits: token features and images have more axes.
-    """
-    if not all(b.dtype.kind == "f" and b.ndim > 1 and b.shape[-1] > 1 and b.size for b in batches):
-        return OutputKind.OTHER
-    if all(map(_are_probabilities, batches)):
-        return OutputKind.PROBABILITIES
-    classes = batches[0].shape[-1]
-    if any(b.shape[-1] != classes or b.size != len(b) * classes for b in batches):
-        return OutputKind.OTHER
-    rows = np.concatenate([b.reshape(-1, classes) for b in batches], dtype=np.float64)
-    return OutputKind.LOGITS if _are_logits(rows) else OutputKind.OTHER
 
 
 def _steady_axes(batches: Sequence[Array]) -> list[int]:
@@ -331,19 +315,23 @@ def _compete(rows: Array) -> bool:
 
 
 def _winners_stand_out(rows: Array) -> bool:
-    if min(rows.shape[1], 2 * len(rows)) < _FEWEST_TO_STAND_OUT or not _are_logits(rows):
+    if min(rows.shape[1], 2 * len(rows)) < _FEWEST_TO_STAND_OUT or not are_logits(rows):
         return False
     centred = rows - rows.mean(0)
     centred -= centred.mean(1, keepdims=True)
     return bool(np.median(centred.max(1) + _STANDING_OUT * centred.min(1)) > 0)
 
 
-def _are_probabilities(values: Array) -> bool:
-    return values.min() >= 0 and np.allclose(values.sum(axis=-1, dtype=np.float64), 1, atol=1e-3)
+def are_probabilities(values: Array) -> bool:
+    """Of classes along the last axis."""
+    if not values.size or values.shape[-1] < 2 or values.min() < 0:
+        return False
+    return np.allclose(values.sum(axis=-1, dtype=np.float64), 1, atol=1e-3)
 
 
-def _are_logits(rows: Array) -> bool:
-    if not np.isfinite(rows).all():
+def are_logits(rows: Array) -> bool:
+    """Whether [samples, classes] may be, going by the values alone."""
+    if not np.isfinite(rows := rows.astype(np.float64)).all():
         return False
     scores = rows.min() >= 0 and rows.max() <= 1
     embeddings = np.allclose(np.linalg.norm(rows, axis=1), 1, atol=1e-3)

@@ -106,16 +106,12 @@ def _sort(body: Body, outer: ChainMap[str, int | None]) -> set[str]:
         raise malformed(f"nothing makes the tensor {missing[0]!r}")
     before = [sorted(i for n in names if (i := makers.get(n)) is not None) for names in needs]
     if any(earlier and earlier[-1] >= index for index, earlier in enumerate(before)):
-        _reorder(body, before)
+        try:
+            order = list(graphlib.TopologicalSorter(dict(enumerate(before))).static_order())
+        except graphlib.CycleError as error:
+            node = body.node[error.args[1][0]]
+            raise malformed(f"the tensor {node.output[0]!r} depends on itself") from error
+        nodes = [body.node[index] for index in order]
+        del body.node[:]
+        body.node.extend(nodes)
     return taken
-
-
-def _reorder(body: Body, before: list[list[int]]) -> None:
-    try:
-        order = list(graphlib.TopologicalSorter(dict(enumerate(before))).static_order())
-    except graphlib.CycleError as error:
-        node = body.node[error.args[1][0]]
-        raise malformed(f"the tensor {node.output[0]!r} depends on itself") from error
-    nodes = [body.node[index] for index in order]
-    del body.node[:]
-    body.node.extend(nodes)

@@ -1,7 +1,6 @@
 """Rescaling channels, so that one scale for a whole tensor suits each of them."""
 
 import math
-from dataclasses import dataclass
 from functools import partial
 
 import numpy as np
@@ -25,16 +24,10 @@ from onnxq.numerics.equalization import Reader, best_equalization
 from onnxq.prepare.regions import TiedGroup, tied_group
 
 
-@dataclass(frozen=True)
-class _Rescaling:
-    factors: Array
-    users: list[Layer]
-    makers: list[gs.Node] | None  # None where a Mul has to apply the factors
-
-
 def equalize(work: Lowering) -> bool:
     """Scale a tensor's channels to a like range, and its readers' weights by the inverse."""
-    changes: list[_Rescaling | None] = []
+    # The layers that read a tensor, and the nodes that can take its factors. Else a Mul does.
+    places: list[tuple[list[Layer], list[gs.Node]]] = []
     foldable: dict[str, bool] = {}
     # No float Mul may follow a tensor that exists only quantized, and none gets two.
     closed = {*work.placement.quantized, *work.placement.entries}
@@ -48,18 +41,19 @@ def equalize(work: Lowering) -> bool:
             users = _users(work, group, axis)
             foldable |= dict.fromkeys(group.tensors, users is not None)
             if users is not None:
-                changes.append(_rescaling(work, users, list(group.makers.values())))
+                places.append((users, list(group.makers.values())))
         if not foldable[tensor.name] and tensor.name not in closed:
             closed.add(tensor.name)
             found = map(work.editable, readers(tensor))
             alike = [u for u in found if u and u.channel_axis == layer.channel_axis]
             integer = [user for user in alike if user.name in work.lowered.input_specs]
             small = [user for user in alike if user.name in work.lowered.weight_bits]
-            changes.append(_rescaling(work, integer or small, None))
-    # All factors were chosen on the weights that calibration saw.
-    for change in filter(None, changes):
-        _apply(work, change)
-    return any(changes)
+            places.append((integer or small, []))
+    # All factors are chosen on the weights that calibration saw.
+    chosen = [(factors, *ends) for ends in places if (factors := _factors(work, *ends)) is not None]
+    for factors, users, makers in chosen:
+        _apply(work, factors, users, makers)
+    return bool(chosen)
 
 
 def _ties(node: gs.Node, shapes: Shapes, axis: int) -> list[gs.Tensor]:
@@ -118,16 +112,14 @@ def _normalized_axis(node: gs.Node, shapes: Shapes) -> int | None:
     return axis if all(t.shape == (channels,) for t in node.inputs[1:3] if t.name) else None
 
 
-def _rescaling(
-    work: Lowering, users: list[Layer], makers: list[gs.Node] | None
-) -> _Rescaling | None:
+def _factors(work: Lowering, users: list[Layer], makers: list[gs.Node]) -> Array | None:
     """The best factors, if they are worth applying."""
     inputs, outputs = work.statistics.inputs, work.statistics.outputs
     seen = [side.get(user.name) for side in (inputs, outputs) for user in users]
     known = (s and s.count >= TUNING.fewest_values and np.isfinite(s.variance).all() for s in seen)
     if not users or not all(known):
         return None
-    swings = [outputs[node.name].early_absmax for node in makers or () if node.name in outputs]
+    swings = [outputs[node.name].early_absmax for node in makers if node.name in outputs]
     peaks = [inputs[user.name].early_absmax for user in users]
     peaks += [TUNING.dormant_share * swing for swing in swings]
     # Unseen samples may go this many times further in a channel than the seen ones did.
@@ -141,7 +133,7 @@ def _rescaling(
     else:
         worth = best.gain >= TUNING.worth_a_float_mul and best.noise >= TUNING.least_averted_noise
     # Among few values, chance alone makes some channels look narrow.
-    return _Rescaling(best.factors, users, makers) if worth and best.gain**2 >= doubt else None
+    return best.factors if worth and best.gain**2 >= doubt else None
 
 
 def _reader(work: Lowering, layer: Layer) -> Reader:
@@ -163,16 +155,16 @@ def _reader(work: Lowering, layer: Layer) -> Reader:
     )
 
 
-def _apply(work: Lowering, change: _Rescaling) -> None:
-    factors, first = change.factors, change.users[0]
-    for user in change.users:
+def _apply(work: Lowering, factors: Array, users: list[Layer], makers: list[gs.Node]) -> None:
+    for user in users:
         work.set_operand(user.node, 1, user.scaled(inputs=1 / factors))
-    if change.makers is None:
+    if not makers:
+        first = users[0]
         scaled = work.add("Mul", first.input, first.per_channel(factors))
         work.shapes[scaled.name] = work.shapes[first.input.name]
-        for user in change.users:
+        for user in users:
             user.node.inputs[0] = scaled
-    for node in change.makers or ():
+    for node in makers:
         layer = work.editable(node)
         weight = layer.scaled(outputs=factors) if layer else node.inputs[1].values * factors
         work.set_operand(node, 1, weight)

@@ -21,8 +21,7 @@ from onnxq.graph.interface import Shapes
 from onnxq.graph.layers import layers_of
 from onnxq.graph.ops import Kernel, Writes, op_of
 from onnxq.numerics.qparams import QuantSpec
-from onnxq.prepare.affine import rounds_away
-from onnxq.prepare.regions import elementwise_region
+from onnxq.prepare.regions import elementwise_region, rounds_away
 from onnxq.spec.model import Placement, Quantizer
 from onnxq.spec.targets import Scheme
 

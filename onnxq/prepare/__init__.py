@@ -13,17 +13,7 @@ from onnxq.graph.load import load_graph
 from onnxq.graph.ops import op_of
 from onnxq.graph.program import Program
 from onnxq.graph.validate import malformed
-from onnxq.prepare import (
-    affine,
-    constants,
-    float_types,
-    fold,
-    fuse,
-    layout,
-    products,
-    simplify,
-    unfuse,
-)
+from onnxq.prepare import constants, float_types, fold, fuse, layout, products, simplify, unfuse
 from onnxq.prepare.opset import LAYER_NORM_OPSET, raise_opset, standardize
 from onnxq.prepare.shapes import infer_shapes
 from onnxq.progress import announce
@@ -69,7 +59,7 @@ PASSES: list[tuple[int, list[Pass]]] = [
         fold.fold_pads,
         fold.fold_after_layers,
         fold.fold_through_activations,
-        affine.merge_affine_chains,
+        fold.merge_affine_chains,
         fold.fold_before_layers,
     ]),
     (1, [constants.merge_equal_constants]),

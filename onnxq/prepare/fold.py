@@ -1,4 +1,4 @@
-"""Folding BatchNormalization, constant Mul, Add, Sub and Div, and Pad into a neighbouring layer."""
+"""Folding BatchNormalization, constant Mul, Add, Sub and Div, and Pad into their neighbours."""
 
 from dataclasses import dataclass, replace
 
@@ -24,7 +24,7 @@ from onnxq.graph.interface import Array
 from onnxq.graph.layers import Layer, layers_of
 from onnxq.graph.ops import Kernel, op_of
 from onnxq.graph.program import is_large
-from onnxq.prepare.affine import Affine, affine_chain, affine_of, fits_float32, write_affine
+from onnxq.prepare.regions import Affine, affine_chain, affine_of, fits_float32, write_affine
 
 
 @dataclass(frozen=True)
@@ -198,6 +198,34 @@ def fold_through_activations(editor: Editor, node: gs.Node) -> bool:
         return False
     signs = np.where(norm.scale < 0, -1.0, 1.0)
     write_affine(editor, norm, signs if signs.min() < 0 else None, norm.shift)
+    return True
+
+
+@node_pass()
+def merge_affine_chains(editor: Editor, node: gs.Node) -> bool:
+    chain = affine_chain(editor, node)
+    if chain is None or any(op_of(reader).discrete for reader in chain.output.outputs):
+        return False
+    if "BatchNormalization" in chain.ops:
+        return len(chain.nodes) > 1 and _as_batch_norm(editor, chain)
+    # 6 × (1/6) is 1, whatever float32 made of the sixth.
+    if len(chain.nodes) > 1 and np.allclose(chain.scale, 1, rtol=0, atol=5e-7):
+        chain = replace(chain, scale=np.ones_like(chain.scale))
+    scale = chain.scale if chain.scales or chain.may_grow(chain.scale) else None
+    shift = chain.shift if chain.shifts or chain.may_grow(chain.shift) else None
+    if (scale is not None) + (shift is not None) >= len(chain.nodes):
+        return False
+    write_affine(editor, chain, scale, shift)
+    return True
+
+
+def _as_batch_norm(editor: Editor, chain: Affine) -> bool:
+    channels = chain.nodes[chain.ops.index("BatchNormalization")].inputs[1].values.size
+    if (norm := chain.along(1, channels, rank(chain.input))) is None:
+        return False
+    operands = np.array([norm.scale, norm.shift, np.zeros(channels), np.ones(channels)], np.float32)
+    output = editor.detach(*chain.nodes)
+    editor.add("BatchNormalization", chain.input, *operands, out=output, epsilon=0.0)
     return True
 
 

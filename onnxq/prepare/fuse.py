@@ -27,10 +27,10 @@ from onnxq.graph.edit import (
 )
 from onnxq.graph.interface import Array
 from onnxq.graph.ops import op_of
-from onnxq.prepare.affine import affine_of
 from onnxq.prepare.opset import LAYER_NORM_OPSET, raise_opset
 from onnxq.prepare.regions import (
     Region,
+    affine_of,
     is_scalar_function,
     region_function,
     regions_from,
@@ -119,28 +119,20 @@ def _as_curve(editor: Editor, region: Region) -> bool:
         return False
     if gated and affine_of(region.nodes[-1]):
         return False
+    points = _POINTS.astype(np.float64)
     values = tabulate(editor.root, region, _POINTS).astype(np.float64)
     for known in candidates:
-        if (terms := _match(known, values)) is not None:
-            return _write_activation(editor, region, known, *terms)
+        expected, factor, offset = known.function(points), 1.0, 0.0
+        if gated:
+            offset = values[points == 0].item()
+            factor = (values[points == 8].item() - offset) / expected[points == 8].item()
+        room = _TOLERANCE * abs(factor) * (np.maximum(np.abs(points), 1) if gated else 1)
+        if 0 < abs(factor) < np.inf and (np.abs(values - factor * expected - offset) <= room).all():
+            return _write(editor, region, known, factor, offset)
     return False
 
 
-def _match(known: _Curve, values: Array) -> tuple[float, float] | None:
-    """The factor and offset that turn the activation into these values."""
-    points = _POINTS.astype(np.float64)
-    expected, factor, offset = known.function(points), 1.0, 0.0
-    if known.gated:
-        offset, top = values[points == 0][0], points == 8
-        factor = ((values[top] - offset) / expected[top])[0]
-    room = _TOLERANCE * abs(factor) * (np.maximum(np.abs(points), 1) if known.gated else 1)
-    close = np.abs(values - factor * expected - offset) <= room
-    return (factor, offset) if factor and np.isfinite(factor) and close.all() else None
-
-
-def _write_activation(
-    editor: Editor, region: Region, known: _Curve, factor: float, offset: float
-) -> bool:
+def _write(editor: Editor, region: Region, known: _Curve, factor: float, offset: float) -> bool:
     scales = abs(factor - 1) > 5e-7
     spelled = known.op == "Gelu" and editor.root.opset < _GELU_OPSET
     if spelled and not (scales or offset) and " ".join(region.ops) in _GELUS:
@@ -152,9 +144,9 @@ def _write_activation(
         editor.add(known.op, region.input, out=output, **known.attrs)
     last = output.inputs[0]
     if offset:
-        editor.follow(last, "Add", float(offset))
+        editor.follow(last, "Add", offset)
     if scales:
-        editor.follow(last, "Mul", float(factor))
+        editor.follow(last, "Mul", factor)
     return True
 
 

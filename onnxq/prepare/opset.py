@@ -73,8 +73,8 @@ def _top_k(editor: Editor, node: gs.Node) -> None:
     editor.set_operand(node, 1, [node.attrs.pop("k")])
 
 
-def _rename(editor: Editor, node: gs.Node, op: str) -> None:
-    node.op = op
+def _respell(editor: Editor, node: gs.Node, op: str = "", **attrs: str) -> None:
+    node.op, node.attrs = op or node.op, node.attrs | attrs
 
 
 def _image_scaler(editor: Editor, node: gs.Node) -> None:
@@ -186,17 +186,13 @@ def _batch_norm(editor: Editor, node: gs.Node) -> None:
         node.outputs = node.outputs[:1]
 
 
-def _roi_align(editor: Editor, node: gs.Node) -> None:
-    node.attrs["coordinate_transformation_mode"] = "output_half_pixel"
-
-
 # From which opset on, the ops that changed, and how a node of theirs keeps its meaning.
 _CHANGES: list[tuple[int, tuple[str, ...], Callable[[Editor, gs.Node], None]]] = [
     (9, ("MeanVarianceNormalization",), _mean_variance),
     (9, ("Scan",), _scan),
     (9, ("Upsample",), partial(_to_inputs, scales=np.float32)),
     (10, ("Slice",), partial(_to_inputs, starts=np.int64, ends=np.int64, axes=np.int64)),
-    (10, ("DynamicSlice",), partial(_rename, op="Slice")),
+    (10, ("DynamicSlice",), partial(_respell, op="Slice")),
     (10, ("Affine", "ImageScaler", "Scale"), _image_scaler),
     (10, ("ScaledTanh",), partial(_scaled_curve, op="Tanh")),
     (10, ("ParametricSoftplus",), partial(_scaled_curve, op="Softplus")),
@@ -205,13 +201,13 @@ _CHANGES: list[tuple[int, tuple[str, ...], Callable[[Editor, gs.Node], None]]] =
     (11, ("Clip",), partial(_to_inputs, min=None, max=None)),
     (11, ("Pad",), partial(_to_inputs, pads=np.int64, value=None)),
     (11, ("Resize", "Upsample"), _resize),
-    (11, ("Scatter",), partial(_rename, op="ScatterElements")),
+    (11, ("Scatter",), partial(_respell, op="ScatterElements")),
     (12, ("Dropout",), _dropout),
     (13, ("ReduceSum", "Squeeze", "Unsqueeze"), partial(_to_inputs, axes=np.int64)),
     (13, ("Split",), partial(_to_inputs, split=np.int64)),
     (13, ("Resize",), _drop_empty_operands),
     (14, ("BatchNormalization",), _batch_norm),
-    (16, ("RoiAlign",), _roi_align),
+    (16, ("RoiAlign",), partial(_respell, coordinate_transformation_mode="output_half_pixel")),
 ]
 
 

@@ -161,7 +161,7 @@ def _terms(node: gs.Node, slot: int) -> tuple[str, str, str] | None:
     if not (match := _EQUATION.fullmatch(equation)) or "." in match[1 + slot]:
         return None
     own, other, result = match[1 + slot], match[2 - slot], match[3]
-    if result is None:  # the labels that occur once, in the order of their codes
+    if result is None:  # the labels that occur once, sorted
         result = "".join(sorted(x for x in own + other if (own + other).count(x) == 1))
     if (axes := rank(node.inputs[1 - slot])) is not None:
         digits = string.digits[: axes - len(other) + 1]

@@ -1,20 +1,25 @@
-"""Finding groups of nodes: those that are one function of a tensor, or that change together."""
+"""Groups of nodes that are one function of a tensor, such as an affine one, or change together."""
 
 from collections import Counter
 from collections.abc import Callable, Set
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from itertools import zip_longest
 
 import numpy as np
 import onnx_graphsurgeon as gs
 
 from onnxq.graph.builder import Builder, tensor_info
-from onnxq.graph.edit import constants, producer, rank, readers, variables
+from onnxq.graph.edit import Editor, constants, producer, rank, readers, variables
 from onnxq.graph.interface import Array
 from onnxq.graph.ops import op_of
 from onnxq.runtime.session import Session
 
 # More than any spelled-out op has. It keeps a search from each tensor linear in the graph.
-MOST_NODES = 32
+_MOST_NODES = 32
+_ONE, _ZERO = np.ones(()), np.zeros(())
+# Adding this much rounds a float32 to 2^-9. Models round in that way on purpose, and taking such an
+# offset away is exact only in the order that the model has.
+_ROUNDING_SHIFT = 2.0**14
 
 
 @dataclass(frozen=True)
@@ -95,9 +100,9 @@ def regions_from(
     ancestry: dict[str, dict[int, gs.Node]] = {tensor.name: {}}
     reached = [tensor]
     for source in reached:
-        for node in source.outputs[:MOST_NODES]:
+        for node in source.outputs[:_MOST_NODES]:
             operands = [t.name for t in variables(node.inputs)]
-            if len(ancestry) > MOST_NODES or node.outputs[0].name in ancestry:
+            if len(ancestry) > _MOST_NODES or node.outputs[0].name in ancestry:
                 continue
             if not (all(name in ancestry for name in operands) and admits(node)):
                 continue
@@ -129,3 +134,117 @@ def tabulate(graph: gs.Graph, region: Region, points: Array) -> Array:
 
 def _reads(region: Region) -> Counter[str]:
     return Counter(tensor.name for node in region.nodes for tensor in node.inputs)
+
+
+@dataclass(frozen=True)
+class Affine(Region):
+    """`input × scale + shift`, which `nodes` compute. Both broadcast as in numpy."""
+
+    scale: Array
+    shift: Array
+
+    @property
+    def scales(self) -> bool:
+        return bool((self.scale != 1).any())
+
+    @property
+    def shifts(self) -> bool:
+        return bool(self.shift.any())
+
+    def then(self, after: "Affine") -> "Affine":
+        scale, shift = self.scale * after.scale, self.shift * after.scale + after.shift
+        return Affine(self.input, self.nodes + after.nodes, scale, shift)
+
+    def may_grow(self, values: Array) -> bool:
+        """Whether broadcasting against this constant can change the input's shape."""
+        own = self.input.shape or ()
+        pairs = zip(values.shape[::-1], own[::-1], strict=False)
+        return values.ndim > len(own) or any(size not in (1, other) for size, other in pairs)
+
+    def along(self, axis: int, channels: int, axes: int | None) -> "Affine | None":
+        """With one scale and shift per channel, if they vary along no other of its `axes`."""
+        from_end = axis if axis < 0 else axis - (axes or 0)
+        vectors = []
+        for values in (self.scale, self.shift):
+            on_axis = values.shape[from_end] if values.ndim >= -from_end else 1
+            if values.ndim > (axes or 1) or values.size != on_axis or on_axis not in (1, channels):
+                return None
+            vectors.append(np.broadcast_to(values.ravel(), channels))
+        return replace(self, scale=vectors[0], shift=vectors[1])
+
+
+def affine_of(node: gs.Node | None, axes: int | None = None) -> Affine | None:
+    """What the node does, if it is affine. `axes` is its input's rank, where inference lost it."""
+    if node is None or not op_of(node).affine:
+        return None
+    sources, given = variables(node.inputs), constants(node.inputs)
+    if len(sources) != 1 or not given or any(v.dtype != np.float32 or not v.size for v in given):
+        return None
+    first = sources[0] is node.inputs[0]
+    values = given[0].astype(np.float64)
+    match node.op:
+        case "Add":
+            terms = _ONE, values
+        case "Sub":
+            terms = (_ONE, -values) if first else (-_ONE, values)
+        case "Mul":
+            terms = values, _ZERO
+        case "Div" if first and values.all():
+            terms = 1 / values, _ZERO
+        case "BatchNormalization" if first and not node.attrs.get("training_mode", 0):
+            axes = axes or rank(sources[0]) or 0
+            if axes < 2 or any(v.shape != (values.size,) for v in given):
+                return None
+            shape = (-1, *[1] * (axes - 2))
+            gain, bias, mean, variance = (v.astype(np.float64).reshape(shape) for v in given)
+            scale = gain / np.sqrt(variance + node.attrs.get("epsilon", 1e-5))
+            terms = scale, bias - mean * scale
+        case _:
+            return None
+    exact = node.op == "BatchNormalization" or not rounds_away(terms[1])
+    return Affine(sources[0], (node,), *terms) if exact and fits_float32(*terms) else None
+
+
+def affine_chain(editor: Editor, node: gs.Node) -> Affine | None:
+    """The run of affine nodes that starts at `node`, as far as its constants need not grow."""
+    chain = affine_of(node)
+    while chain and len(chain.nodes) < _MOST_NODES:
+        after = affine_of(editor.sole_reader(chain.output))
+        if after is None or not _nested(chain.scale, chain.shift, after.scale, after.shift):
+            break
+        longer = chain.then(after)
+        if rounds_away(longer.shift) or not fits_float32(longer.scale, longer.shift):
+            break
+        chain = longer
+    return chain
+
+
+def write_affine(editor: Editor, chain: Affine, scale: Array | None, shift: Array | None) -> None:
+    """Replace the chain's nodes by a Mul and an Add, either of which may be left out."""
+    tensor, output = chain.input, editor.detach(*chain.nodes)
+    terms = [(op, v) for op, v in (("Mul", scale), ("Add", shift)) if v is not None]
+    for op, values in terms:
+        out = output if op == terms[-1][0] else None
+        tensor = editor.add(op, tensor, values.astype(np.float32), out=out)
+    if not terms:
+        editor.redirect(output, tensor)
+
+
+def _nested(*arrays: Array) -> bool:
+    """Whether they all broadcast to the size of the largest."""
+    largest = max(arrays, key=lambda values: values.size).shape[::-1]
+    return all(
+        size in (1, limit)
+        for values in arrays
+        for size, limit in zip_longest(values.shape[::-1], largest, fillvalue=1)
+    )
+
+
+def rounds_away(shift: Array) -> bool:
+    """Whether adding it in float32 may lose digits that matter."""
+    return bool((np.abs(shift) >= _ROUNDING_SHIFT).any())
+
+
+def fits_float32(*arrays: Array) -> bool:
+    """False for infinities, NaN and the huge values that stand for a mask."""
+    return all(values.min() > -1e30 and values.max() < 1e30 for values in arrays)

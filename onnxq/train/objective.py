@@ -15,9 +15,9 @@ from onnxq.graph.builder import Builder, as_program
 from onnxq.graph.interface import Array
 from onnxq.graph.outputs import (
     LEAST_PROBABILITY,
-    OutputKind,
     OutputSpec,
-    output_kind,
+    are_logits,
+    are_probabilities,
     pinned_tensors,
 )
 from onnxq.job import Job
@@ -240,7 +240,7 @@ def _resolved(loss: str, classes: Classes | None, firsts: list[Array], data: Dat
     if loss == "auto" and data.labelled:
         loss = "cross-entropy"
     if loss == "auto":
-        return _distillation_loss([classes.last(values) for values in firsts]) if classes else "mse"
+        return _distillation_loss(classes, firsts)
     if loss == "cross-entropy" and not data.labelled:
         raise InputError(f"{data.origin} has no labels. Add them, or use --loss kl or mse.")
     if loss != "mse" and classes is None:
@@ -251,12 +251,18 @@ def _resolved(loss: str, classes: Classes | None, firsts: list[Array], data: Dat
     return loss
 
 
-def _distillation_loss(batches: list[Array]) -> str:
+def _distillation_loss(classes: Classes | None, firsts: list[Array]) -> str:
     """Logits cannot be told from a row of measurements, which KL alone would let drift."""
-    if (kind := output_kind(*batches)) is OutputKind.OTHER:
+    if classes is None or classes.axis is None:
         return "mse"
-    logarithms = all(np.allclose(logsumexp(rows, -1), 0, atol=1e-3) for rows in batches)
-    return "kl" if kind is OutputKind.PROBABILITIES or logarithms else "kl+mse"
+    batches = [classes.last(values) for values in firsts]
+    if all(map(are_probabilities, batches)):
+        return "kl"
+    # Only one row for each sample counts as logits: token features and images have more.
+    flat = all(0 < batch.size == len(batch) * batch.shape[-1] for batch in batches)
+    if not (flat and are_logits(rows := np.vstack([b.reshape(len(b), -1) for b in batches]))):
+        return "mse"
+    return "kl" if np.allclose(logsumexp(rows, -1), 0, atol=1e-3) else "kl+mse"
 
 
 def _emphasis(spec: OutputSpec, batches: list[Array]) -> Array | None:

@@ -11,7 +11,7 @@ from onnxq.data import Batch, Dataset
 from onnxq.data.labels import IGNORED, LabelTally
 from onnxq.errors import LabelError
 from onnxq.graph.interface import Array
-from onnxq.graph.outputs import OutputKind, OutputSpec, output_kind
+from onnxq.graph.outputs import OutputKind, OutputSpec, are_probabilities
 from onnxq.verify.metrics import (
     METRICS,
     Compared,
@@ -244,11 +244,10 @@ class Classes:
             axes = [a for a in wide if output.size == labels.size * output.shape[a]]
             axes.sort(key=lambda a: -int(cls(a).hits(output, labels).sum()))  # where sizes tie
         else:
-            axes = wide[-1:] if output_kind(output) is OutputKind.PROBABILITIES else []
+            axes = wide[-1:] if wide and are_probabilities(output) else []
         if not axes:
             return None
-        kind = output_kind(np.moveaxis(output, axes[0], -1))
-        return cls(axes[0], kind is OutputKind.PROBABILITIES, output.ndim)
+        return cls(axes[0], are_probabilities(np.moveaxis(output, axes[0], -1)), output.ndim)
 
     def last(self, output: Array) -> Array:
         """The output with its classes along the last axis."""

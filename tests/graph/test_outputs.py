@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 from scipy.special import log_softmax, softmax
 
-from onnxq.graph.outputs import OutputKind, output_kind, pinned_tensors
+from onnxq.graph.outputs import are_logits, are_probabilities, pinned_tensors
 from onnxq.graph.read import read_model
 from onnxq.prepare import prepare
 from tests.support import normal, text_model
@@ -12,38 +12,25 @@ LOGITS = normal(3, 4, std=2)
 P = softmax(LOGITS, axis=1)
 
 
-@pytest.mark.parametrize(
-    ("values", "kind"),
-    [
-        (LOGITS, OutputKind.LOGITS),
-        (log_softmax(LOGITS, axis=1), OutputKind.LOGITS),
-        (P, OutputKind.PROBABILITIES),
-        (softmax(normal(2, 5, 4), axis=2), OutputKind.PROBABILITIES),
-        (normal(2, 5, 4), OutputKind.OTHER),
-        (normal(3, 1), OutputKind.OTHER),
-        (LOGITS / np.linalg.norm(LOGITS, axis=1, keepdims=True), OutputKind.OTHER),
-        (1 / (1 + np.exp(LOGITS)), OutputKind.OTHER),
-        (LOGITS * 300, OutputKind.OTHER),
-        (np.eye(3, dtype=np.int64), OutputKind.OTHER),
-    ],
-)
-def test_output_kind(values, kind):
-    assert output_kind(values) is kind
+def test_probabilities_sum_to_one_along_the_last_axis():
+    assert are_probabilities(P) and are_probabilities(softmax(normal(2, 5, 4), axis=2))
+    assert not any(map(are_probabilities, [LOGITS, P.T, P[:0], np.ones((3, 1))]))
 
 
-@pytest.mark.parametrize("size", [1, 2, 32])
-def test_outputs_that_move_together_are_no_logits_however_they_are_batched(size):
+def test_logits_are_told_from_embeddings_scores_and_measurements():
+    assert are_logits(LOGITS) and are_logits(log_softmax(LOGITS, axis=1))
+    embeddings = LOGITS / np.linalg.norm(LOGITS, axis=1, keepdims=True)
+    assert not any(map(are_logits, [embeddings, 1 / (1 + np.exp(LOGITS)), LOGITS * 300]))
+
+
+def test_outputs_that_move_together_are_no_logits():
     shared, own = normal(32, 1), normal(32, 4, seed=1)
-    assert output_kind(*np.split(shared + 0.05 * own, 32 // size)) is OutputKind.OTHER
-    assert output_kind(*np.split(shared + own - 11, 32 // size)) is OutputKind.LOGITS
+    assert not are_logits(shared + 0.05 * own)
+    assert are_logits(shared + own - 11)
 
 
 def test_one_odd_row_does_not_decide():
-    assert output_kind(np.float32([[0.2, 0.3]]), np.float32([[-3, 4]])) is OutputKind.LOGITS
-
-
-def test_the_number_of_classes_is_fixed():
-    assert output_kind(normal(4, 4), normal(3, 3)) is OutputKind.OTHER
+    assert are_logits(np.float32([[0.2, 0.3], [-3, 4]]))
 
 
 def scored(ending):

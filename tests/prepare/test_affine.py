@@ -3,8 +3,12 @@
 import numpy as np
 import pytest
 
-from onnxq.prepare.affine import merge_affine_chains
-from onnxq.prepare.fold import fold_after_layers, fold_before_layers, fold_through_activations
+from onnxq.prepare.fold import (
+    fold_after_layers,
+    fold_before_layers,
+    fold_through_activations,
+    merge_affine_chains,
+)
 from tests.prepare.checks import applied, declines, ops
 from tests.support import normal, text_model
 
@@ -114,7 +118,7 @@ def test_a_scalar_chain_folds_forward_into_a_matmul():
         "m = Mul(x, two) p = MatMul(m, matrix) y = Add(p, m)",
     ],
 )
-def test_what_would_hurt_a_grid_or_be_wrong_does_not_fold_forward(body):
+def test_what_would_hurt_a_quantizer_or_be_wrong_does_not_fold_forward(body):
     assert declines(fold_before_layers, model(body))
 
 

@@ -83,7 +83,7 @@ def test_listed_axes_become_all_axes(body):
             count_include_pad=1>(a)""",
     ],
 )
-def test_onnxruntime_optimizes_the_written_model_without_harm(body, shape):
+def test_onnxruntime_optimizes_the_written_model_to_the_same_results(body, shape):
     others = [(2, 8, 7, 8), (1, 8, 5, 9)] if shape[0] == "N" else []
     _converted(_between(body, shape=shape), *others)
 

@@ -115,7 +115,7 @@ def test_a_spelled_out_softmax_becomes_one_op(body):
     assert ops(applied(fuse_softmaxes, model(body))) == ["Softmax"]
 
 
-def test_a_softmax_with_a_guarded_sum_stays():
+def test_a_softmax_with_an_epsilon_in_its_sum_stays():
     body = "e = Exp(x) s = ReduceSum(e, last) a = Add(s, eps) y = Div(e, a)"
     assert declines(fuse_softmaxes, model(body))
 
