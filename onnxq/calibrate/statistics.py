@@ -3,7 +3,6 @@
 import hashlib
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -50,23 +49,16 @@ def collect_statistics(graph: gs.Graph, samples: Samples) -> Statistics:
     return Statistics(merged(inputs), merged(outputs), samples.count)
 
 
-@dataclass(frozen=True)
-class Observed:
-    """All that the fit needs from the float model."""
-
-    fisher: Fisher
-    histograms: dict[str, Histogram]  # weighted by `fisher`, and per batch
-    outputs: LayerOutputs
-
-
 def observe(
     graph: gs.Graph,
     samples: Samples,
     judged: Mapping[str, gs.Tensor],
     layers: Sequence[Layer],
     thorough: bool,
-) -> Observed:
-    """`judged` names the tensors that need a histogram, and where the error of each is judged.
+) -> tuple[Fisher, dict[str, Histogram], LayerOutputs]:
+    """All that the fit needs from the float model. Histograms are per batch, weighted by Fisher.
+
+    `judged` names the tensors that need one, and where the error of each is judged.
 
     The result is kept with the samples. It is used again only for the very same request, so that a
     plan gives one model, whatever plans were tried before it.
@@ -79,8 +71,7 @@ def observe(
             del kept[next(iter(kept))]
         fisher = gradient_fisher(graph, list(judged.values()) if thorough else [], samples)
         weights = {name: fisher.of[at] for name, at in places if at in fisher.of}
-        found = sample_tensors(graph, samples, judged, weights, layers, thorough)
-        observed = Observed(fisher, *found)
+        observed = fisher, *sample_tensors(graph, samples, judged, weights, layers, thorough)
     kept[key] = observed  # as the most recent
     return observed
 

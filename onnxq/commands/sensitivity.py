@@ -11,8 +11,7 @@ from onnxq.graph.read import ModelSource, model_files, read_model
 from onnxq.options.commands import SensitivityOptions
 from onnxq.options.config import resolve
 from onnxq.options.groups import SAMPLES
-from onnxq.plan.sensitivity import rank_layers, save_values
-from onnxq.plan.threshold import with_plan
+from onnxq.plan.sensitivity import rank_layers, save_values, with_plan
 from onnxq.prepare import prepare_model
 from onnxq.publish.outputs import check_outputs, plan_outputs, report_outputs, sensitivity_outputs
 from onnxq.report.html import write_page

@@ -8,7 +8,7 @@ import onnx_graphsurgeon as gs
 from onnxq.calibrate.patches import gather_samples
 from onnxq.calibrate.samples import Samples
 from onnxq.calibrate.sensitivity import Fisher, gradient_fisher, measured_fisher
-from onnxq.calibrate.statistics import Observed, observe
+from onnxq.calibrate.statistics import observe
 from onnxq.calibrate.stream import Stream
 from onnxq.fit.layers import LayerForm, fit_layer, fits_to_data
 from onnxq.graph.edit import clamp_bounds, constant, producer, variables
@@ -35,12 +35,12 @@ def fit(
     graph = lowered.graph
     layers = [layer for name, layer in find_layers(graph).items() if name in lowered.weight_bits]
     fitted = [layer for layer in layers if fits_to_data(layer, lowered)]
-    observed = observe(graph, samples, _judged_tensors(graph, placement), fitted, thorough)
-    encodings = Encodings({}, {})
-    model = FittedModel(lowered, placement, encodings, {}, observed.fisher)
+    judged, encodings = _judged_tensors(graph, placement), Encodings({}, {})
+    fisher, histograms, outputs = observe(graph, samples, judged, fitted, thorough)
+    model = FittedModel(lowered, placement, encodings, {}, fisher)
 
     for quantizer in track(placement.quantizers, "Choosing ranges"):
-        parts = [_histogram_of(tensor, observed, samples.count) for tensor in quantizer.tensors]
+        parts = [_histogram_of(tensor, histograms, samples.count) for tensor in quantizer.tensors]
         chosen = _choose_qparams(graph, quantizer, Histogram.joined(parts), scheme.scale_form)
         encodings.activations[quantizer], model.errors[quantizer] = chosen
     for layer in layers:
@@ -52,7 +52,7 @@ def fit(
         holder = placement.quantized.get(layer.input.name)
         held = encodings.activations[holder] if holder else None
         read = encodings.input_qparams(placement, layer.name)
-        seen = gather_samples(layer, stream.input_of(layer), samples, observed.outputs, held, read)
+        seen = gather_samples(layer, stream.input_of(layer), samples, outputs, held, read)
         form = LayerForm.within(model, layer, scheme)
         encodings.layers[layer.name] = fit_layer(form, seen, thorough)
     return model
@@ -121,10 +121,10 @@ def _gate_qparams(quantizer: Quantizer, gate: gs.Node, form: ScaleForm) -> list[
     return [QParams(float(form.snap(scale, np.rint)), round(zero), spec) for scale, zero in exact]
 
 
-def _histogram_of(tensor: gs.Tensor, observed: Observed, samples: int) -> Histogram:
+def _histogram_of(tensor: gs.Tensor, histograms: dict[str, Histogram], samples: int) -> Histogram:
     if (values := constant(tensor)) is not None:
         return Histogram(values.reshape(-1), np.ones(values.size))
-    histogram = observed.histograms[tensor.name]
+    histogram = histograms[tensor.name]
     if samples >= TUNING.enough_samples:
         return histogram
     # Unseen samples reach further than a few seen ones, but not past a Clip.

@@ -107,7 +107,7 @@ def fit_layer(
     large = correcting and samples.inputs.size * layer.columns > _WORK_FOR_THREADS
     with _BLAS.limit(limits=None if large else 1):
         fitted = fit_rows(rows, bias, form.row_bits, form.rules, samples, least, correcting)
-    return quantized_weights(form, fitted.quantized, fitted.qparams, fitted.bias)
+    return quantized_weights(form, *fitted)
 
 
 def quantized_weights(

@@ -125,13 +125,6 @@ class LayerSamples:
     sample_starts: Array  # the first patch of each sample
 
 
-@dataclass(frozen=True)
-class FittedRows:
-    quantized: Array  # [groups, channels, columns]
-    qparams: WeightQParams
-    bias: Array  # [groups, channels, 1], real-valued
-
-
 def fit_rows(
     rows: Array,
     bias: Array,
@@ -140,8 +133,8 @@ def fit_rows(
     samples: LayerSamples,
     least_scales: Array | float = 0.0,
     correcting: bool = True,
-) -> FittedRows:
-    """Round `rows` and correct `bias`. Centres `samples.inputs` in place."""
+) -> tuple[Array, WeightQParams, Array]:
+    """The quantized rows, their qparams, and the corrected bias. Centres `samples.inputs`."""
     inputs, starts = samples.inputs, samples.sample_starts
     residual = None
     if samples.outputs is not None:
@@ -175,7 +168,7 @@ def fit_rows(
         quantized, qparams = _round(moved, qparams, hessians, rules, least_scales)
     else:
         quantized = qparams.nearest(moved)
-    return FittedRows(quantized, qparams, bias + (rows - quantized * qparams.scales) @ centre.mT)
+    return quantized, qparams, bias + (rows - quantized * qparams.scales) @ centre.mT
 
 
 def _round(
@@ -191,7 +184,10 @@ def _round(
         parts = []
         for block, hessian in hessians:
             start = None if earlier is None else earlier[..., block]
-            parts.append(round_correcting(rows[..., block], _cut(qparams, block), hessian, start))
+            own = qparams
+            if qparams.bits.shape[-1] > 1:
+                own = replace(own, bits=own.bits[..., block], strides=own.strides[..., block])
+            parts.append(round_correcting(rows[..., block], own, hessian, start))
         return np.concatenate(parts, axis=-1)
 
     def product(left: Array, right: Array) -> Array:
@@ -213,9 +209,8 @@ def _round(
         qparams = rescaled(qparams, product(values, rows), product(values, values))
         quantized = sweep(qparams, quantized)
     # The least error shrinks every channel a little, and that adds up through the network.
-    return quantized, rescaled(
-        qparams, product(rows, rows), product(rows, quantized * qparams.scales)
-    )
+    values = quantized * qparams.scales
+    return quantized, rescaled(qparams, product(rows, rows), product(rows, values))
 
 
 def trusted_mean(values: Array, sample_starts: Array) -> Array:
@@ -241,10 +236,3 @@ def _blocks(columns: int) -> Iterator[slice]:
     count = -(-columns // TUNING.hessian_columns)
     width = -(-columns // (2 * count)) * 2  # even, so that no pair is split
     return (slice(start, start + width) for start in range(0, columns, width))
-
-
-def _cut(qparams: WeightQParams, block: slice) -> WeightQParams:
-    bits, strides = (
-        a[..., block] if a.shape[-1] > 1 else a for a in (qparams.bits, qparams.strides)
-    )
-    return replace(qparams, bits=bits, strides=strides)

@@ -16,6 +16,7 @@ from onnxq.job import Job
 from onnxq.plan.budget import Budget, CurvePoint, average_bits, keepers
 from onnxq.spec.plan import Choices, LayerPlan, Plan
 
+ByWidth = Mapping[int, float]
 _HALVINGS = 64
 
 
@@ -93,9 +94,6 @@ def _topped_up(menus: Sequence[Menu], picks: list[int], limit: int) -> list[int]
 def _total(menus: Sequence[Menu], picks: Sequence[int]) -> tuple[int, float]:
     chosen = list(zip(menus, picks, strict=True))
     return sum(int(m.costs[p]) for m, p in chosen), sum(float(m.losses[p]) for m, p in chosen)
-
-
-ByWidth = Mapping[int, float]
 
 
 @dataclass(frozen=True)

@@ -193,10 +193,9 @@ def _pick(later: list[_Split], gains: Array, current: _Split, missing: float) ->
     """The fastest split that should gain the `missing` decibels, or else the best trade."""
     if not later:
         return None
-    if missing > 0:
-        for split, gain in zip(later, gains, strict=True):
-            if gain >= missing + TUNING.margin_db and split.speedup >= 1:
-                return split
+    for split, gain in zip(later, gains, strict=True):
+        if missing > 0 and gain >= missing + TUNING.margin_db and split.speedup >= 1:
+            return split
     rate, least = TUNING.short_of_aim if missing > 0 else TUNING.past_aim
     profits = gains - rate * np.log2([current.speedup / split.speedup for split in later])
     index = int(np.argmax(profits))

@@ -192,8 +192,8 @@ def _fitted(
     # Fixed scales share one exponent in a layer, which these copies would not.
     form = ScaleForm("float") if rules.form.scales == "fixed" else rules.form
     rules = replace(rules, form=form, tied=1)
-    fitted = fit_rows(copies, bias, bits, rules, samples, correcting=correcting)
-    whole = fitted.quantized.astype(rules.spec.dtype), fitted.qparams.scales, fitted.bias
+    quantized, qparams, shifts = fit_rows(copies, bias, bits, rules, samples, correcting=correcting)
+    whole = quantized.astype(rules.spec.dtype), qparams.scales, shifts
     return list(map(Trial, *(np.split(array, len(widths), axis=1) for array in whole)))
 
 

@@ -1,8 +1,11 @@
-"""The layers, ranked by the size of the loss's derivative with respect to their weights."""
+"""The layers, ranked by the size of the loss's derivative with respect to their weights.
+
+A threshold makes a plan of that: one precision at or above it, and another under it.
+"""
 
 import zipfile
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import islice
 from pathlib import Path
 from typing import Literal
@@ -23,13 +26,27 @@ from onnxq.graph.layers import Layer, find_layers
 from onnxq.graph.outputs import OutputKind
 from onnxq.options.commands import SensitivityOptions
 from onnxq.progress import track
-from onnxq.spec.plan import Plan, WeightBits
+from onnxq.spec import FLOAT_WIDTH
+from onnxq.spec.plan import (
+    FLOAT,
+    LayerPlan,
+    PerWeight,
+    Plan,
+    WeightBits,
+    bits_per_weight,
+    mean_bits,
+    widths_used,
+)
+from onnxq.spec.targets import Scheme
 from onnxq.verify.fidelity import Classes, real_rows
 
 Loss = Literal["cross-entropy", "mse", "fisher"]
 Reduction = Literal["mean", "max", "min"]
 Granularity = Literal["layer", "channel", "weight"]
+Widths = tuple[int, int]  # the fewest and the most bits; FLOAT_WIDTH stands for float
+Rule = tuple[Widths | None, Widths | None]  # at or above the threshold, and under it; None for any
 
+DEFAULT_BITS = Scheme().target.weights.bits  # what a layer gets where no plan names it
 _MEASURED_SAMPLES = 16  # each layer with no gradient costs a run on each of them
 _NUDGE = 0.01  # of a weight's typical size
 _VERSION = {"onnxq.version": np.array(1)}
@@ -221,3 +238,81 @@ def save_values(values: Mapping[str, Array], path: Path) -> None:
         for name, array in {**_VERSION, **values}.items():
             with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
                 np.lib.format.write_array(member, array)
+
+
+def with_plan(
+    ranking: Ranking, layers: Mapping[str, Layer], options: SensitivityOptions, start: Plan | None
+) -> Ranking:
+    """With the plan that the options' threshold makes, from `start` if that is given."""
+    values, (threshold, is_percentile) = ranking.values, options.require("threshold")
+    if is_percentile:
+        threshold = float(np.percentile(np.concatenate([*values.values()], axis=None), threshold))
+    above = {name: own >= threshold for name, own in values.items()}
+    over, under = (options.low, options.high) if options.invert else (options.high, options.low)
+    rule = None if options.only_below else over, under
+    plan, changes, left_alone = apply_rule(layers, above, rule, start)
+    bits = {name: bits_text(plan.get(name, LayerPlan()).weight_bits) for name in layers}
+    rows = tuple(
+        replace(row, above=100 * float(above[row.name].mean()), bits=bits[row.name])
+        for row in ranking.layers
+    )
+    ranking = replace(ranking, layers=rows, threshold=threshold, plan=plan, left_alone=left_alone)
+    return ranking if start is None else replace(ranking, changes=changes)
+
+
+def apply_rule(
+    layers: Mapping[str, Layer], above: Mapping[str, Array], rule: Rule, start: Plan | None
+) -> tuple[Plan, tuple[Change, ...], tuple[str, ...]]:
+    """The plan, its changes, and the layers that would mix more precisions than a plan can hold.
+
+    `above` marks each layer, channel or weight that reaches the threshold. A width within its range
+    stays, and any other moves to the nearest end of it.
+    """
+    plan = dict.fromkeys(layers, LayerPlan(DEFAULT_BITS)) if start is None else dict(start)
+    changes, left_alone = [], []
+    for name, layer in layers.items():
+        entry = plan.get(name, LayerPlan())
+        before = entry.weight_bits or DEFAULT_BITS
+        old = bits_per_weight(layer, FLOAT_WIDTH if before == FLOAT else before)
+        assert old is not None
+        marks = above[name]
+        by_weight = marks if marks.shape in ((), layer.weight.shape) else layer.spread(marks)
+        over, under = (np.clip(old, *widths) if widths else old for widths in rule)
+        new = np.where(by_weight, over, under)
+        if (new == old).all():
+            continue
+        if (after := _simplest(layer, new)) is None:
+            left_alone.append(name)
+            continue
+        # Float weights have float arithmetic. Once they are small, it is open again.
+        reads = FLOAT if after == FLOAT else None if before == FLOAT else entry.input_bits
+        plan[name] = LayerPlan(after, reads, entry.rounding)
+        changes.append(Change(name, before, after, _like(layer, new != old, marks)))
+    return plan, tuple(changes), tuple(left_alone)
+
+
+def _like(layer: Layer, marks: Array, values: Array) -> Array:
+    """Marks on weights, as marks on the entries that hold them."""
+    if values.shape == marks.shape:
+        return marks
+    return layer.rows(marks).any(-1).reshape(-1) if values.ndim else np.array(marks.any())
+
+
+def _simplest(layer: Layer, bits: Array) -> WeightBits | None:
+    """A plan's entry for these widths, one per weight, if there is one."""
+    fewest, most = int(bits.min()), int(bits.max())
+    if most == FLOAT_WIDTH:
+        return FLOAT if fewest == most else None
+    if fewest == most:
+        return most
+    rows = layer.rows(bits).reshape(layer.channels, -1)
+    if (rows == rows[:, :1]).all():
+        return tuple(rows[:, 0].tolist())
+    two = ((bits == fewest) | (bits == most)).all()
+    return PerWeight(most, fewest, bits == most) if two else None
+
+
+def bits_text(bits: WeightBits | None) -> str:
+    if len(widths := sorted(widths_used(bits))) > 1:
+        return f"{'/'.join(map(str, widths))} (mean {mean_bits(bits):.2f})"
+    return str(widths[0] if widths else bits or DEFAULT_BITS)

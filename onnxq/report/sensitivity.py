@@ -5,8 +5,7 @@ from pathlib import Path
 
 import numpy as np
 
-from onnxq.plan.sensitivity import Change, LayerSensitivity, Ranking
-from onnxq.plan.threshold import DEFAULT_BITS, bits_text
+from onnxq.plan.sensitivity import DEFAULT_BITS, Change, LayerSensitivity, Ranking, bits_text
 from onnxq.report.charts import Point, decade_chart
 from onnxq.report.document import Document, Result, Section, Table, Verdict, attributes
 from onnxq.report.layers import bits_section

@@ -32,7 +32,7 @@ def test_final_values_keep_their_width_and_the_pair_rule(seed, columns, scales, 
     bits = np.uint8([8, 8, 3])[None, :, None].repeat(2, 0)
     samples = LayerSamples(correlated(2, 64, columns), None, np.arange(64))
     rules, bias = WeightRules(ScaleForm(scales), pairs=True), np.zeros((2, 3, 1), np.float32)
-    quantized = fit_rows(rows, bias, bits, rules, samples, correcting=correcting).quantized
+    quantized = fit_rows(rows, bias, bits, rules, samples, correcting=correcting)[0]
     assert (quantized == np.rint(quantized)).all()
     assert abs(quantized).max() <= 127
     assert -4 <= quantized[:, 2].min() <= quantized[:, 2].max() <= 3
@@ -53,7 +53,7 @@ def test_rounding_equals_the_textbook_update_with_explicit_inverses():
     assert np.mean(quantized == np.rint(left)) > 0.99
 
 
-def test_further_sweeps_end_where_no_single_code_can_do_better():
+def test_further_sweeps_end_where_no_single_value_can_do_better():
     rows, hessian = normal(2, 4, 70), Hessian.of(correlated(2, 600, 70), 600)
     qparams = choose_weight_qparams(rows, widths(rows, 2), WeightRules(ScaleForm()))
 
@@ -77,10 +77,10 @@ def test_the_fit_beats_nearest_rounding_on_unseen_inputs(groups):
     def error(correcting):
         # The quantized inputs are too small and offset, as after a layer that was clipped.
         samples = LayerSamples(0.9 * seen + 0.2, seen @ rows.mT + bias.mT, np.arange(2000))
-        fitted = fit_rows(
+        quantized, qparams, corrected = fit_rows(
             rows, bias, widths(rows, 4), WeightRules(ScaleForm()), samples, 0, correcting
         )
-        got = (0.9 * unseen + 0.2) @ (fitted.quantized * fitted.qparams.scales).mT + fitted.bias.mT
+        got = (0.9 * unseen + 0.2) @ (quantized * qparams.scales).mT + corrected.mT
         return got - (unseen @ rows.mT + bias.mT)
 
     assert np.square(error(True)).mean() < 0.4 * np.square(error(False)).mean()
