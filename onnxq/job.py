@@ -18,9 +18,8 @@ from onnxq.spec.model import QuantizedModel
 from onnxq.spec.plan import Choices
 from onnxq.spec.targets import Scheme
 from onnxq.verify.compare import Evaluation, Subject, reference_specs
-from onnxq.verify.equivalence import Reference
+from onnxq.verify.equivalence import OutputCheck, Reference
 from onnxq.verify.metrics import Specs
-from onnxq.verify.output_check import OutputCheck
 
 
 @dataclass(frozen=True)

@@ -61,6 +61,13 @@ class Stream:
         self.advance(self._positions[layer.name])
         return self._live[layer.input.name]
 
+    def outputs_of(self, node: gs.Node) -> dict[str, Column]:
+        """Run up to and with the node. Later nodes read what is then written into the columns."""
+        stop, names = self._positions[node.name] + 1, [t.name for t in variables(node.outputs)]
+        self._last_read |= {name: max(self._last_read.get(name, 0), stop) for name in names}
+        self.advance(stop)
+        return {name: self._live[name] for name in names if name in self._live}
+
     def advance(
         self, stop: int, watched: Sequence[gs.Tensor] = (), watcher: Watcher | None = None
     ) -> None:

@@ -4,17 +4,16 @@ from dataclasses import replace
 from typing import Any
 
 from onnxq.calibrate import open_samples
-from onnxq.data import DataSource
+from onnxq.data import Dataset, DataSource
 from onnxq.errors import InputError
-from onnxq.graph.read import ModelSource, model_files
+from onnxq.graph.read import ModelSource, is_quantized, model_files
 from onnxq.options.commands import CheckOptions
 from onnxq.options.config import resolve
-from onnxq.publish.outputs import baseline_outputs, check_outputs, report_outputs
+from onnxq.publish.outputs import BASELINE, REPORT, check_outputs
 from onnxq.report.comparison import Checked
 from onnxq.report.html import write_page
 from onnxq.verify.baseline import Baseline, write_baseline
-from onnxq.verify.check import check_pair, evaluation_for, judged
-from onnxq.verify.compare import Subject
+from onnxq.verify.compare import Evaluation, Subject, check_same_interface, reference_specs
 from onnxq.verify.layers import Attribution, attribute_errors
 from onnxq.verify.limits import Limits
 
@@ -38,28 +37,31 @@ def run_check(
     rewritten = chosen.require("baseline") if chosen.update_baseline else None
     held = None if rewritten else chosen.baseline
     inputs = [*model_files(float_model), *model_files(quantized), source, chosen.config, held]
-    outputs = baseline_outputs(rewritten) + report_outputs(chosen.report)
-    check_outputs(outputs, inputs, chosen.overwrite)
-    earlier = Baseline.read(rewritten) if rewritten and outputs[0].is_there else None
+    check_outputs([(rewritten, BASELINE), (chosen.report, REPORT)], inputs, chosen.overwrite)
+    earlier = Baseline.read(rewritten) if rewritten and BASELINE.is_in(rewritten) else None
     reference, candidate = Subject.of(float_model), Subject.of(quantized)
-    check_pair(reference, candidate)
+    if is_quantized(reference.interface) and not is_quantized(candidate.interface):
+        raise InputError(
+            "The first model is quantized, and the second is not. Give the float model first."
+        )
+    check_same_interface(reference.interface, candidate.interface)
     needs_labels = chosen.max_drop is not None or chosen.metric is not None
     interfaces = [reference.interface, candidate.interface]
     samples = open_samples(
         source, chosen, interfaces, needs_labels=needs_labels, runnable=reference.runnable
     )
-    baseline = Baseline.read(held) if held else None
+    if rewritten:  # class labels that do not fit would leave it without top-1
+        samples = replace(samples, needs_labels=True)
 
-    evaluation = evaluation_for(reference, samples, chosen.output_kind, chosen.metric, baseline)
-    found, changes = judged(evaluation.compare(candidate), limits_of(chosen), baseline)
-    shown = chosen.layers or (explain and not found.passed)
+    result = _judge(reference, candidate, samples, chosen, Baseline.read(held) if held else None)
+    shown = chosen.layers or (explain and not result.passed)
     attribution = Attribution()
     if shown or chosen.report:
         attribution = attribute_errors(float_model, quantized, samples)
     if chosen.layers and attribution.obstacle:
         raise InputError(f"{attribution.obstacle} Leave out --layers.")
 
-    result = Checked(**vars(found), changes=changes, layers=attribution.layers if shown else ())
+    result = replace(result, layers=attribution.layers if shown else ())
     if rewritten and result.passed:
         write_baseline(rewritten, samples, result, earlier)
         result = replace(result, baseline_written=rewritten)
@@ -70,6 +72,38 @@ def run_check(
         paths = [reference.path, candidate.path]
         write_page(chosen.report, result.document(attribution), chosen, paths)
     return result
+
+
+def _judge(
+    reference: Subject,
+    candidate: Subject,
+    samples: Dataset,
+    chosen: CheckOptions,
+    baseline: Baseline | None,
+) -> Checked:
+    """The figures, held to the limits and to the baseline."""
+    if baseline:
+        baseline.check_data(samples)
+        baseline.check_fits(reference, chosen.metric is not None)
+    specs = reference_specs(reference, samples, chosen.output_kind)
+    name, first = next(iter(specs.items()))
+    if baseline and baseline.figures["agreement"] is not None and len(first.axes) == 1:
+        specs[name] = replace(first, may_be_classes=True)  # as the baseline read it
+    evaluation = Evaluation(reference, samples, specs, chosen.metric, keeps_outputs=False)
+    found, limits = evaluation.compare(candidate), limits_of(chosen)
+    if nan := [output.name for output in found.outputs if output.float_nan]:
+        raise InputError(
+            f"The float model gives NaN, or no finite value, in {nan[0]!r}, so it cannot be the "
+            "reference. Check that the samples are prepared as it takes them."
+        )
+    changes = baseline.changes(found) if baseline and not found.faults else ()
+    failures = [miss.message for miss in limits.missed_by(found)]
+    failures += [change.message for change in changes if change.regressed]
+    notes = tuple(filter(None, (found.label_note, found.label_doubt)))
+    result = Checked(**vars(found), changes=changes)
+    return replace(
+        result, failures=tuple(failures), notes=notes, has_limits=bool(limits or baseline)
+    )
 
 
 def limits_of(chosen: CheckOptions) -> Limits:

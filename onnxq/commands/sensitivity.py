@@ -13,9 +13,9 @@ from onnxq.options.config import resolve
 from onnxq.options.groups import SAMPLES
 from onnxq.plan.sensitivity import rank_layers, save_values, with_plan
 from onnxq.prepare import prepare_model
-from onnxq.publish.outputs import check_outputs, plan_outputs, report_outputs, sensitivity_outputs
+from onnxq.publish.outputs import REPORT, VALUES, check_outputs, plan_outputs
 from onnxq.report.html import write_page
-from onnxq.report.sensitivity import Sensitivity
+from onnxq.report.listings import Sensitivity
 from onnxq.spec.plan import load_plan, masks_path, save_plan
 from onnxq.verify.equivalence import Reference
 
@@ -33,7 +33,7 @@ def sensitivity(
     chosen = resolve(SensitivityOptions, {"data": data, "output": output, **options})
     source = chosen.require("data")
     read = [chosen.from_, masks_path(chosen.from_)] if chosen.from_ else []
-    written = sensitivity_outputs(chosen.save) + report_outputs(chosen.report)
+    written = [(chosen.save, VALUES), (chosen.report, REPORT)]
     files = model_files(model)
     inputs = [*files, source, chosen.config, *read]
     check_outputs(written + plan_outputs(chosen.output), inputs, chosen.overwrite)

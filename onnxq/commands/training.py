@@ -6,8 +6,6 @@ from os.path import realpath
 from pathlib import Path
 from typing import Any, cast
 
-import onnx
-
 from onnxq.data import DataSource
 from onnxq.errors import InputError
 from onnxq.files import PathLike
@@ -16,10 +14,8 @@ from onnxq.options.commands import FinetuneOptions, SearchOptions, TrainingOptio
 from onnxq.options.config import resolve
 from onnxq.pipeline import convert, resume
 from onnxq.publish import publish_unmeasured
-from onnxq.publish.outputs import Output, check_paths
-from onnxq.report.quantize import Quantized, Restored
-from onnxq.report.training import Trained
-from onnxq.train.fractional import FRACTIONAL_KEY
+from onnxq.publish.outputs import FRACTIONAL, Kind, Output, check_paths
+from onnxq.report.quantize import Quantized, Restored, Trained
 from onnxq.train.integer.state_file import STATE_FILE, STEP_FILE, is_step, is_untrained
 from onnxq.train.integer.step import LARGEST_BATCH
 from onnxq.train.restore import restore, select_restored
@@ -68,7 +64,7 @@ def search(
     if chosen.budget is None:
         raise InputError("A search needs a budget: --average-bits, --size or --bitops.")
     chosen.require("data")
-    check_paths(model, chosen, _fractional_outputs(chosen.save_fractional))
+    check_paths(model, chosen, [(chosen.save_fractional, FRACTIONAL)])
     return _train(model, chosen)
 
 
@@ -99,18 +95,10 @@ def _step_outputs(folder: Path | None) -> list[Output]:
     if folder is None:
         return []
     if not folder.exists():
-        return [Output(folder, "a folder", Path.is_dir)]
+        return [(folder, Kind("a folder", Path.is_dir))]
     if not folder.is_dir():
         raise InputError(f"{folder} is not a folder. Give --export-step a folder, or a new name.")
     return [
-        Output(folder / STEP_FILE, "a training step", is_step),
-        Output(folder / STATE_FILE, "an untrained state", is_untrained),
+        (folder / STEP_FILE, Kind("a training step", is_step)),
+        (folder / STATE_FILE, Kind("an untrained state", is_untrained)),
     ]
-
-
-def _fractional_outputs(path: Path | None) -> list[Output]:
-    def is_own(file: Path) -> bool:
-        entries = onnx.load(file, "protobuf", load_external_data=False).metadata_props
-        return any(entry.key == FRACTIONAL_KEY for entry in entries)
-
-    return [Output(path, "a model at fractional widths", is_own)] if path else []

@@ -19,8 +19,7 @@ from onnxq.plan.budget import stored_average_bits
 from onnxq.plan.judge import Selection
 from onnxq.publish.outputs import check_outputs, weights_outputs
 from onnxq.report.html import write_page
-from onnxq.report.quantize import Quantized, Restored
-from onnxq.report.training import Trained
+from onnxq.report.quantize import Quantized, Restored, Trained
 from onnxq.spec.model import QuantizedModel
 from onnxq.spec.plan import save_plan
 from onnxq.spec.targets import Scheme, Target
@@ -39,7 +38,8 @@ def publish(job: Job, selection: Selection, written: Subject, measured: Comparis
     options, model, choices = job.options, selection.model, selection.choices
     draft = written.path
     assert draft is not None
-    check_outputs(weights_outputs(options.output, draft), (), options.overwrite)
+    if options.output:
+        check_outputs(weights_outputs(options.output, draft), (), options.overwrite)
     judged = _judged(job, selection, measured)
     refused = not (judged.passed or options.force)
     from_state = isinstance(options, FinetuneOptions) and bool(options.from_state)

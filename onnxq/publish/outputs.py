@@ -21,33 +21,45 @@ from onnxq.train.checkpoint import is_checkpoint
 from onnxq.train.fractional import FRACTIONAL_KEY
 
 _LARGEST_TEXT = 2**26
+_GENERATOR = '<meta name="generator" content="onnxq '
 
 
 @dataclass(frozen=True)
-class Output:
-    path: Path
-    kind: str  # with its article, for a message
-    is_own: Callable[[Path], bool]  # whether the file there is of this kind; it may also raise
+class Kind:
+    """A kind of file. An output replaces only a file of its own kind."""
 
-    @property
-    def is_there(self) -> bool:
+    name: str  # with its article, for a message
+    recognizes: Callable[[Path], bool]  # it may also raise
+
+    def is_in(self, path: Path) -> bool:
         try:
-            return self.is_own(self.path)
+            return self.recognizes(path)
         except Exception:  # the readers' errors share no base class, and each means another kind
             return False
 
 
+Output = tuple[Path | None, Kind]  # the path is None where the user did not ask for it
+
+BASELINE = Kind("a baseline", lambda file: _keys(file) >= {"version", "data", "figures"})
+REPORT = Kind("a report of onnxq's", lambda file: _GENERATOR in _text(file))
+VALUES = Kind("a file of sensitivity values", lambda f: "onnxq.version.npy" in member_names(f))
+FRACTIONAL = Kind("a model at fractional widths", lambda file: _is_fractional(_model(file)))
+_MODEL = Kind("a quantized model", lambda file: _is_quantized(_model(file)))
+_PLAN = Kind("a plan", lambda file: _keys(file) - {"masks"} == {"version", "layers"})
+
+
 def check_outputs(outputs: Iterable[Output], inputs: Iterable[object], overwrite: bool) -> None:
     """`overwrite` lets any file be replaced, but for an input."""
-    outputs = list(outputs)
-    check_writable([output.path for output in outputs], inputs)
-    for output in outputs:
-        if overwrite or not output.path.is_file():
+    named = [(path, kind) for path, kind in outputs if path]
+    check_writable([path for path, _ in named], inputs)
+    remedy = "and would be lost. Choose another name, or give --overwrite."
+    for path, kind in named:
+        if overwrite or not path.is_file():
             continue
-        if is_read_only(output.path):
-            raise _would_be_lost(output.path, "is read-only")
-        if output.path.stat().st_size and not output.is_there:
-            raise _would_be_lost(output.path, f"is not {output.kind}")
+        if is_read_only(path):
+            raise InputError(f"{path} is read-only, {remedy}")
+        if path.stat().st_size and not kind.is_in(path):
+            raise InputError(f"{path} is not {kind.name}, {remedy}")
 
 
 def check_paths(
@@ -59,60 +71,35 @@ def check_paths(
     """Of a command that writes a model, before any work is done."""
     inputs = [*model_files(model), options.data, options.config, options.plan, *other_inputs]
     inputs += [masks_path(options.plan)] if options.plan else []
-    own = model_outputs(options.output) + plan_outputs(options.save_plan)
-    outputs = [*own, *report_outputs(options.report), *other_outputs]
-    if isinstance(options, TrainingOptions) and options.checkpoint:
-        outputs.append(Output(options.checkpoint, "a whole checkpoint", is_checkpoint))
-    check_outputs(outputs, inputs, options.overwrite)
+    outputs = [(options.output, _MODEL), *plan_outputs(options.save_plan), (options.report, REPORT)]
+    if isinstance(options, TrainingOptions):
+        outputs.append((options.checkpoint, Kind("a whole checkpoint", is_checkpoint)))
+    check_outputs([*outputs, *other_outputs], inputs, options.overwrite)
 
 
-def model_outputs(path: Path | None) -> list[Output]:
-    return [Output(path, "a quantized model", _is_quantized_model)] if path else []
-
-
-def weights_outputs(model: Path | None, draft: Path) -> list[Output]:
+def weights_outputs(model: Path, draft: Path) -> list[Output]:
     """The external data that was written with the draft, if there is any."""
-    if model is None:
-        return []
-
-    def is_own(file: Path) -> bool:
-        return any(map(file.samefile, model_files(model)))
-
-    beside = (Path(os.path.realpath(model)).with_name(f.name) for f in model_files(draft)[1:])
-    return [Output(file, f"the weights of {model}", is_own) for file in beside]
+    kind = Kind(f"the weights of {model}", lambda file: any(map(file.samefile, model_files(model))))
+    return [(Path(os.path.realpath(model)).with_name(f.name), kind) for f in model_files(draft)[1:]]
 
 
 def plan_outputs(path: Path | None) -> list[Output]:
-    if path is None:
-        return []
-    return [
-        Output(path, "a plan", lambda file: _keys(file) - {"masks"} == {"version", "layers"}),
-        Output(masks_path(path), "a plan's masks", _holds_masks),
-    ]
+    return [(path, _PLAN), (masks_path(path), Kind("a plan's masks", _holds_masks))] if path else []
 
 
-def baseline_outputs(path: Path | None) -> list[Output]:
-    keys = {"version", "data", "figures"}
-    return [Output(path, "a baseline", lambda file: _keys(file) >= keys)] if path else []
+def _model(file: Path) -> onnx.ModelProto:
+    return onnx.load(file, "protobuf", load_external_data=False)
 
 
-def report_outputs(path: Path | None) -> list[Output]:
-    return [Output(path, "a report of onnxq's", _is_report)] if path else []
+def _is_fractional(model: onnx.ModelProto) -> bool:
+    return any(entry.key == FRACTIONAL_KEY for entry in model.metadata_props)
 
 
-def sensitivity_outputs(path: Path | None) -> list[Output]:
-    def is_own(file: Path) -> bool:
-        return "onnxq.version.npy" in member_names(file)
-
-    return [Output(path, "a file of sensitivity values", is_own)] if path else []
-
-
-def _is_quantized_model(file: Path) -> bool:
+def _is_quantized(model: onnx.ModelProto) -> bool:
     """Only one whose weights are stored as integers: float weights may exist nowhere else."""
-    model = onnx.load(file, "protobuf", load_external_data=False)
     if model.producer_name == "onnxq":
         trains = "state.recipe" in (value.name for value in model.graph.input)
-        return not trains and all(entry.key != FRACTIONAL_KEY for entry in model.metadata_props)
+        return not (trains or _is_fractional(model))
     nodes = list(model_nodes(model))
     stored = {tensor.name for graph in model_graphs(model) for tensor in graph.initializer}
     stored |= {node.output[0] for node in nodes if node.op_type == "Constant"}
@@ -133,11 +120,3 @@ def _text(file: Path) -> str:
 def _holds_masks(file: Path) -> bool:
     names = member_names(file)
     return bool(names) and names == [f"mask{number}.npy" for number in range(len(names))]
-
-
-def _is_report(file: Path) -> bool:
-    return '<meta name="generator" content="onnxq ' in _text(file)
-
-
-def _would_be_lost(path: Path, why: str) -> InputError:
-    return InputError(f"{path} {why}, and would be lost. Choose another name, or give --overwrite.")

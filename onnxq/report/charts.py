@@ -1,4 +1,4 @@
-"""Charts as marks in percent of the plot, from its left and its top, so that they fit any width."""
+"""A chart's points are in percent of the plot, from its left and its top, to fit any width."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -14,18 +14,10 @@ _MARGIN = 0.08  # of the span, on each side of a curve
 
 @dataclass(frozen=True)
 class Point:
-    value: float | None
+    y: float | None
     hint: str  # shown under the pointer
     tone: Tone = "main"
     x: float = 0.0  # on a curve; columns stand in their order
-
-
-@dataclass(frozen=True)
-class Mark:
-    x: float
-    y: float
-    hint: str
-    tone: Tone
 
 
 @dataclass(frozen=True)
@@ -36,10 +28,10 @@ class Chart:
     y_ticks: Sequence[tuple[float, str]]
     legend: Sequence[tuple[str, str]]  # a tone, or "dash", and what it means
     width: float = 0.0  # of a column or a dash
-    columns: Sequence[Mark] = ()
-    dashes: Sequence[Mark] = ()
-    dots: Sequence[Mark] = ()  # joined in their order
-    backdrop: Sequence[Mark] = ()  # a second curve, behind the dots
+    columns: Sequence[Point] = ()
+    dashes: Sequence[Point] = ()
+    dots: Sequence[Point] = ()  # joined in their order
+    backdrop: Sequence[Point] = ()  # a second curve, behind the dots
 
 
 def layer_chart(
@@ -51,16 +43,16 @@ def layer_chart(
     top: float | None = None,
 ) -> Chart:
     """One column per layer. A value above `top` fills the chart's height."""
-    highest = top or max((point.value or 0 for point in columns), default=0) or 1
+    highest = top or max((point.y or 0 for point in columns), default=0) or 1
     step = _round_step(highest)
     ceiling = math.ceil(highest / step - 1e-9) * step
     slot = 100 / max(len(columns), 1)
 
-    def marks(points: Sequence[Point]) -> list[Mark]:
+    def marks(points: Sequence[Point]) -> list[Point]:
         return [
-            Mark((index + 0.5) * slot, 100 - 100 * min(p.value / ceiling, 1), p.hint, p.tone)
+            replace(p, x=(index + 0.5) * slot, y=100 - 100 * min(p.y / ceiling, 1))
             for index, p in enumerate(points)
-            if p.value is not None
+            if p.y is not None
         ]
 
     every = max(int(_round_step(len(columns) / 2 or 1)), 1)
@@ -82,11 +74,11 @@ def decade_chart(
     y_title: str, columns: Sequence[Point], legend: Sequence[tuple[str, str]]
 ) -> Chart:
     """A layer chart whose heights are logarithms, from a power of ten under the lowest value."""
-    logs = [math.log10(p.value) if p.value and 0 < p.value < math.inf else None for p in columns]
+    logs = [math.log10(p.y) if p.y and 0 < p.y < math.inf else None for p in columns]
     known = [log for log in logs if log is not None] or [0.0]
     floor = math.floor(max(min(known), max(known) - _MOST_DECADES) - 0.1)
     raised = [
-        replace(point, value=None if log is None else max(log - floor, 0))
+        replace(point, y=None if log is None else max(log - floor, 0))
         for point, log in zip(columns, logs, strict=True)
     ]
     chart = layer_chart(y_title, raised, legend, top=math.ceil(max(known)) - floor)
@@ -101,18 +93,12 @@ def curve_chart(
     legend: Sequence[tuple[str, str]],
     backdrop: Sequence[Point] = (),
 ) -> Chart:
-    """A point with no finite value is left out."""
-    curves = [
-        sorted(
-            (p for p in curve if p.value is not None and math.isfinite(p.value)), key=lambda p: p.x
-        )
-        for curve in (points, backdrop)
-    ]
+    """The points are joined in their order. One with no finite value is left out."""
+    curves = [[p for p in c if p.y is not None and math.isfinite(p.y)] for c in (points, backdrop)]
     across, x_ticks = _axis([p.x for curve in curves for p in curve])
-    up, y_ticks = _axis([p.value or 0 for curve in curves for p in curve])
+    up, y_ticks = _axis([p.y or 0 for curve in curves for p in curve])
     dots, behind = (
-        [Mark(across(p.x), 100 - up(p.value or 0), p.hint, p.tone) for p in curve]
-        for curve in curves
+        [replace(p, x=across(p.x), y=100 - up(p.y or 0)) for p in curve] for curve in curves
     )
     from_top = [(100 - y, label) for y, label in y_ticks]
     return Chart(x_title, y_title, x_ticks, from_top, legend, dots=dots, backdrop=behind)

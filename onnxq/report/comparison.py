@@ -3,7 +3,9 @@
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from statistics import median
 
+from onnxq.report.charts import Point, layer_chart
 from onnxq.report.document import (
     Document,
     Fact,
@@ -15,7 +17,7 @@ from onnxq.report.document import (
     counts_text,
     size_text,
 )
-from onnxq.report.layers import entry_text, error_percent, layer_charts, layer_table
+from onnxq.spec import FLOAT_WIDTH
 from onnxq.verify.baseline import BaselineChange
 from onnxq.verify.compare import Comparison
 from onnxq.verify.fidelity import RESHAPED
@@ -23,6 +25,8 @@ from onnxq.verify.layers import Attribution, LayerError
 from onnxq.verify.metrics import Measurement, Sqnr
 
 ALL_FIGURES = "All figures"
+_HEADERS = ("#", "Layer", "Op", "Weights", "Weight bits", "Input bits", "Own SQNR", "Total SQNR")
+_LOWEST_TOP = 8  # of the chart of bits
 Row = tuple[str, str, str, str]  # a figure, the float model's, the quantized one's, and a remark
 
 
@@ -83,14 +87,16 @@ def comparison_document(
     layers: Attribution,
     learned: bool = False,
 ) -> Document:
-    """What is the command's `own` comes first. Training moves a layer that has `learned`."""
+    """The command's `own` parts come first. What a layer has `learned` is not marked as error."""
     table = Table(("", "Float", "Quantized", ""), rows, numeric=(1, 2))
+    bits = {la.name: (la.weight_bits, la.input_bits) for la in layers.layers if la.found}
     sections = [
         *own.sections,
-        *layer_charts(layers, learned),
+        _error_section(layers, learned),
+        *([bits_section([layer.name for layer in layers.layers], bits)] if bits else []),
         stayed_float,
         Section([f"{samples}:", table], ALL_FIGURES),
-        *([layer_table(layers, learned)] if layers.layers else []),
+        *([_layer_table(layers, learned)] if layers.layers else []),
     ]
     entry = [entry_text(layers)] if layers.noisiest and not learned else []
     return Document(sections, [*own.notes, *entry], own.written, _verdict(found))
@@ -154,7 +160,7 @@ def _verdict(found: Comparison) -> Verdict:
 def _accuracy(main: Measurement) -> Fact:
     title, _, value, change = _row(main)
     if main.figure == Sqnr.figure:
-        error = error_percent(main.value)
+        error = _error_percent(main.value)
         bars = [("Signal", "100%", 100.0), ("Error", f"{error:.3g}%", min(error, 100))]
         return Fact(title, value, bars)
     full = 100 if main.figure.unit == "%" else 0
@@ -179,3 +185,88 @@ def _times(ratio: float, above: str, below: str, same: str) -> str:
 
 def _time_text(seconds: float) -> str:
     return f"{seconds * 1e3:.2f} ms" if seconds >= 1e-3 else f"{seconds * 1e6:.0f} µs"
+
+
+def _error_section(found: Attribution, learned: bool) -> Section:
+    title = "Distance from float by layer" if learned else "Error by layer"
+    if not found.noisiest:
+        return Section([], title, found.obstacle)
+    columns = [
+        Point(
+            None if layer.sqnr_db is None else _error_percent(layer.sqnr_db),
+            f"{layer.name}: {_decibel_text(layer.sqnr_db)}",
+            "alert" if layer in found.noisiest and not learned else "main",
+        )
+        for layer in found.layers
+    ]
+    top = min(max(point.y or 0 for point in columns), 100)
+    measure, legend = ("Distance", []) if learned else ("Error", [("alert", "the noisiest")])
+    chart = layer_chart(
+        f"{measure}, in percent of the layer's result", columns, legend, (), "%", top
+    )
+    caption = "What each layer adds by itself, apart from the error that it is handed."
+    if learned:
+        caption = "This counts what each layer has learned together with its rounding error."
+    return Section([chart], title, caption)
+
+
+def bits_section(
+    names: Sequence[str], bits: Mapping[str, tuple[float | None, int | None]]
+) -> Section:
+    """From the weight bits and input bits of the layers that have any. None stands for float."""
+    columns, dashes = [], []
+    for name in names:
+        weights, inputs = bits.get(name, (None, None))
+        hint = f"{name}: {_bits_text(weights)}" + (f", input {inputs}" if inputs else "")
+        height = (weights or FLOAT_WIDTH) if name in bits else None
+        columns.append(Point(height, hint, "muted" if height == FLOAT_WIDTH else "main"))
+        dashes.append(Point(inputs, hint))
+    widths = [width for pair in bits.values() for width in pair if width and width < FLOAT_WIDTH]
+    legend = [("main", "weights")]
+    legend += [("dash", "integer input")] if any(point.y for point in dashes) else []
+    legend += [("muted", "float weights")] if any(p.tone == "muted" for p in columns) else []
+    chart = layer_chart("Bits", columns, legend, dashes, top=max([_LOWEST_TOP, *widths]))
+    return Section([chart], "Bits by layer")
+
+
+def _layer_table(found: Attribution, learned: bool) -> Section:
+    rows = [
+        (str(number), layer.name, layer.op, f"{layer.weights:,}", *_findings(layer))
+        for number, layer in enumerate(found.layers, start=1)
+    ]
+    marked = [i for i, layer in enumerate(found.layers) if layer in found.noisiest and not learned]
+    caption = "Own SQNR counts the layer's own error, and total SQNR all error up to its result."
+    caption += " Both are against float, so they also count what was learned." if learned else ""
+    return Section([Table(_HEADERS, rows, (0, 3, 4, 5, 6, 7), marked)], "Layers", caption)
+
+
+def entry_text(found: Attribution) -> str:
+    """Where the error enters, in a sentence."""
+    known = [layer.sqnr_db for layer in found.layers if layer.sqnr_db is not None]
+    named = ", ".join(f"{la.name!r} ({_decibel_text(la.sqnr_db)})" for la in found.noisiest)
+    clear = len(known) == 1 or found.stands_out(found.noisiest[0])
+    lead = "Most error enters at" if clear else "No layer stands out. The noisiest is"
+    text = f"{lead} {named}. The median layer has {_decibel_text(median(known))}."
+    left = len(found.layers) - len(known)
+    return f"{text} {left} of {len(found.layers)} layers could not be measured." if left else text
+
+
+def _error_percent(sqnr_db: float) -> float:
+    """The error's root mean square, over the signal's."""
+    return 100 * 10 ** (-sqnr_db / 20)
+
+
+def _findings(layer: LayerError) -> tuple[str, ...]:
+    if not layer.found:
+        return "not found", "-", "-", "-"
+    read = "dynamic" if layer.integer and not layer.input_bits else _bits_text(layer.input_bits)
+    errors = map(_decibel_text, (layer.sqnr_db, layer.accumulated_sqnr_db))
+    return _bits_text(layer.weight_bits), read, *errors
+
+
+def _bits_text(bits: float | None) -> str:
+    return "float" if bits is None else f"{bits:.3g}"
+
+
+def _decibel_text(sqnr_db: float | None) -> str:
+    return "-" if sqnr_db is None else f"{sqnr_db:.1f} dB"

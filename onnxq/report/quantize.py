@@ -1,4 +1,4 @@
-"""The result of a command that writes a model."""
+"""The results of the commands that write a model."""
 
 import math
 from collections import Counter
@@ -9,7 +9,7 @@ from pathlib import Path
 import onnx
 
 from onnxq.plan.budget import CurvePoint, Outcome
-from onnxq.report.charts import Point, curve_chart
+from onnxq.report.charts import Chart, Point, curve_chart
 from onnxq.report.comparison import (
     Checked,
     comparison_document,
@@ -17,8 +17,18 @@ from onnxq.report.comparison import (
     figure_rows,
     float_section,
 )
-from onnxq.report.document import Bold, Document, Result, Section, attributes, size_text
+from onnxq.report.document import (
+    Block,
+    Bold,
+    Document,
+    Result,
+    Section,
+    Table,
+    attributes,
+    size_text,
+)
 from onnxq.spec.plan import Plan, mean_bits, widths_used
+from onnxq.train.verdict import TrainingHistory, WidthsByLayer
 from onnxq.verify.compare import Comparison
 from onnxq.verify.layers import Attribution
 from onnxq.verify.limits import Drop
@@ -26,6 +36,13 @@ from onnxq.verify.output_error import PartError
 
 _LEAST_ERROR = 1e-6  # a plan in float has none, and a logarithm needs some
 _SAME_DB = 0.1
+_MOST_EPOCHS_DRAWN = 100
+_AIMS = {
+    "cross-entropy": "the labels",
+    "kl": "the float model's class probabilities",
+    "kl+mse": "the float model's outputs, read both as logits and as values",
+    "mse": "the float model's outputs",
+}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -49,6 +66,11 @@ class Quantized(Comparison, Result):
         """With a budget: size against error, from the smallest plan up."""
         return self.budget.curve if self.budget else ()
 
+    @property
+    def learned_how(self) -> str:
+        """Empty unless training has moved the weights from float on purpose."""
+        return "Read from the state" if self.from_state else ""
+
     def entries(self) -> dict[str, object]:
         return comparison_entries(self) | {
             **attributes(self, "output", "calibration_samples", "held_back", "average_bits"),
@@ -58,7 +80,53 @@ class Quantized(Comparison, Result):
         }
 
     def document(self, attribution: Attribution | None = None) -> Document:
-        return model_document(self, attribution, "Read from the state" if self.from_state else "")
+        origin = self.learned_how or f"Calibrated on {self.calibration_samples} samples"
+        measured = f"{self.held_back} held-out samples" if self.held_back else "the same samples"
+        rows = figure_rows(self)
+        rows.insert(1, ("Bits per weight", "", f"{self.average_bits:.3g}", ""))
+        weakest = self.weakest_part
+        listed = (
+            part for output in self.outputs for part in output.parts if part.part == weakest.part
+        )
+        if not any(abs(part.sqnr_db - weakest.sqnr_db) < _SAME_DB for part in listed):
+            rows.append(("Weakest part", "", f"{weakest.sqnr_db:.1f} dB", weakest.part.rstrip(",")))
+        curve = [_curve_section(self.curve)] if self.curve else []
+        notes = [*(_budget_lines(self.budget) if self.budget else ()), *self.notes]
+        if self.output is None and self.model is None:
+            notes.append("No model was written; --force writes it.")
+        return comparison_document(
+            self,
+            Document(curve, notes, [self.output]),
+            float_section(self, self.float_layers, self.float_ops),
+            f"{origin}. Measured on onnxruntime, on {measured}",
+            rows,
+            _with_planned_bits(attribution or Attribution(), self.plan),
+            learned=bool(self.learned_how),
+        )
+
+
+@dataclass(frozen=True, kw_only=True)
+class Trained(Quantized, TrainingHistory):
+    """A trained model, measured against the float one on the held-out samples."""
+
+    @property
+    def learned_how(self) -> str:
+        moved = self.score != self.first_score
+        return f"Trained on {self.training_samples} samples" if moved else ""
+
+    def entries(self) -> dict[str, object]:
+        run = attributes(self, "loss", "training_samples", "steps", "lr")
+        losses = attributes(self, "epoch_losses", "scores", "first_score", "score")
+        searched = {} if self.fractional_widths is None else attributes(self, "fractional_widths")
+        return super().entries() | run | losses | searched
+
+    def document(self, attribution: Attribution | None = None) -> Document:
+        rest, first = super().document(attribution), [_training_section(self)] if self.steps else []
+        if self.fractional_widths:
+            first.append(_widths_section(self.fractional_widths, self.plan))
+        path = self.fractional_output
+        fractional = path and f"the model at fractional bit widths to {path}"
+        return replace(rest, sections=[*first, *rest.sections], written=[fractional, *rest.written])
 
 
 @dataclass(frozen=True)
@@ -94,38 +162,6 @@ class Demo(Checked):
         return Document(
             [Section([Bold(f"onnxq {line}"), *run.text_blocks()]) for line, run in runs.items()]
         )
-
-
-def model_document(
-    result: Quantized,
-    attribution: Attribution | None,
-    learned_how: str,
-    first: Sequence[Section] = (),
-) -> Document:
-    """`learned_how` is empty unless training has moved the weights from float on purpose."""
-    origin = learned_how or f"Calibrated on {result.calibration_samples} samples"
-    measured = f"{result.held_back} held-out samples" if result.held_back else "the same samples"
-    rows = figure_rows(result)
-    rows.insert(1, ("Bits per weight", "", f"{result.average_bits:.3g}", ""))
-    weakest = result.weakest_part
-    listed = (
-        part for output in result.outputs for part in output.parts if part.part == weakest.part
-    )
-    if not any(abs(part.sqnr_db - weakest.sqnr_db) < _SAME_DB for part in listed):
-        rows.append(("Weakest part", "", f"{weakest.sqnr_db:.1f} dB", weakest.part.rstrip(",")))
-    curve = [_curve_section(result.curve)] if result.curve else []
-    notes = [*(_budget_lines(result.budget) if result.budget else ()), *result.notes]
-    if result.output is None and result.model is None:
-        notes.append("No model was written; --force writes it.")
-    return comparison_document(
-        result,
-        Document([*first, *curve], notes, [result.output]),
-        float_section(result, result.float_layers, result.float_ops),
-        f"{origin}. Measured on onnxruntime, on {measured}",
-        rows,
-        _with_planned_bits(attribution or Attribution(), result.plan),
-        learned=bool(learned_how),
-    )
 
 
 def no_gradient_lines(blocked: Mapping[str, str]) -> list[str]:
@@ -198,8 +234,64 @@ def _curve_section(curve: Sequence[CurvePoint]) -> Section:
         )
         for point in curve
     ]
+    points.sort(key=lambda point: point.x)
     across = "Bit operations, in billions" if by_operations else "Size, in MB"
     legend = [("alert", "this model"), ("main", "other budgets")]
     caption = "The best bit widths for each budget, with the error predicted for fitted weights."
     chart = curve_chart(across, "Predicted error, in dB over this model's", points, legend)
     return Section([chart], "Size against error", caption)
+
+
+def _training_section(result: Trained) -> Section:
+    caption = f"The loss is {result.loss}, against {_AIMS[result.loss]}."
+    if lost := sum(not math.isfinite(score.loss) for score in result.scores):
+        caption += f" {lost} of {len(result.scores)} checks had no finite loss, and are not drawn."
+    rate = f", at --lr {result.lr:.2g}" if result.lr else ""
+    first, last = result.epoch_losses[0], result.epoch_losses[-1]
+    before, after = result.first_score, result.score
+    name = "Held-out loss" if result.held_back else "Loss of the written model"
+    rows = [(name, f"{before.loss:.4g}", f"{after.loss:.4g}")]
+    if before.top1 is not None and after.top1 is not None:
+        rows.append(("Top-1", f"{before.top1:.2f}%", f"{after.top1:.2f}%"))
+    blocks: list[Block] = [
+        f"Trained for {result.steps} steps on {result.training_samples} samples{rate}.",
+        f"Loss ({result.loss}): {first:.4g} in the first epoch, {last:.4g} in the last.",
+        _loss_chart(result),
+        Table(("", "Before training", "After"), rows, (1, 2)),
+    ]
+    return Section(blocks, "Training", caption)
+
+
+def _loss_chart(result: Trained) -> Chart:
+    scores = (result.first_score, *result.scores)
+    kept, checks = scores.index(result.score), []
+    for index, (epoch, score) in enumerate(zip((0, *result.score_epochs), scores, strict=True)):
+        when = f"After epoch {epoch:g}" if index else "Before"
+        top1 = "" if score.top1 is None else f" (top-1 {score.top1:.1f}%)"
+        hint = f"{when}: {score.loss:.4g}{top1}"
+        checks.append(Point(score.loss, hint, "alert" if index == kept else "main", epoch))
+    means = [
+        Point(loss, f"Training, up to epoch {epoch:g}: {loss:.4g}", "muted", epoch)
+        for epoch, loss in zip(result.loss_epochs, result.epoch_losses, strict=True)
+    ]
+    every = math.ceil(len(means) / _MOST_EPOCHS_DRAWN)
+    legend = [
+        ("muted", "training, mean of the epoch"),
+        ("main", "held out" if result.held_back else "as it would be written"),
+        ("alert", "this model"),
+    ]
+    return curve_chart("Epochs", f"Loss ({result.loss})", checks, legend, means[::every])
+
+
+def _widths_section(widths: WidthsByLayer, plan: Plan) -> Section:
+    rows = []
+    for name, searched in widths.items():
+        cells = [name]
+        for side in ("weight_bits", "input_bits"):
+            bits = getattr(plan[name], side)
+            cells.append(bits if isinstance(bits, str) else f"{mean_bits(bits):.3g}")
+            cells.append(f"{searched[side]:.2f}" if side in searched else "")
+        rows.append(cells)
+    table = Table(("Layer", "Weight bits", "Searched", "Input bits", "Searched"), rows, range(1, 5))
+    caption = "The bit widths that were written, beside the fractional ones that the search found."
+    return Section([table], "Searched widths", caption)

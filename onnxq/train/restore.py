@@ -42,6 +42,7 @@ from onnxq.train.stored import StoredGraph
 from onnxq.train.verdict import judge_state
 from onnxq.verify.compare import Subject
 from onnxq.verify.equivalence import Reference
+from onnxq.verify.output_error import worst
 
 _TRAINING_OPTIONS = TrainingOptions.model_fields.keys() - ConversionOptions.model_fields.keys()
 _FITTING_OPTIONS = {"effort", "max_samples"}
@@ -125,7 +126,7 @@ def select_restored(restored: RestoredModel) -> tuple[Job, Selection]:
     """With a job that measures it on all of the user's data."""
     job = _measuring_job(restored)
     try:
-        weakest = job.output_check.examine(restored.model)
+        weakest = worst(job.output_check.parts(restored.model))
     except RuntimeFailure as error:  # the float model has just run on these samples
         raise InputError(
             f"The state {restored.options.from_state} holds a model that cannot run, as after "

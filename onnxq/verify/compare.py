@@ -24,7 +24,7 @@ from onnxq.graph.builder import Builder
 from onnxq.graph.edit import bodies
 from onnxq.graph.interface import Feed, fed_inputs, input_specs
 from onnxq.graph.load import load_graph
-from onnxq.graph.outputs import MOST_PARTS
+from onnxq.graph.outputs import MOST_PARTS, OutputSpec
 from onnxq.graph.program import Program
 from onnxq.graph.read import ModelSource, read_model
 from onnxq.progress import announce
@@ -129,7 +129,8 @@ class Evaluation:
                 raise
             self.data = self.data.without_labels(str(error))
             return self.fidelity(candidate)
-        return replace(found, label_fault=self.data.label_fault, ragged=self.reference.ragged)
+        note = self.data.label_fault and f"Top-1 was not measured. {self.data.label_fault}"
+        return replace(found, label_note=note, ragged=self.reference.ragged)
 
     def compare(self, candidate: Subject) -> Comparison:
         """The fidelity, with both models' sizes and times."""
@@ -202,7 +203,7 @@ def _elements(outputs: dict[str, Any]) -> Outputs:
     }
 
 
-def reference_specs(reference: Subject, data: Dataset, kinds: Kinds = ()) -> Specs:
+def reference_specs(reference: Subject, data: Dataset, kinds: Kinds = ()) -> dict[str, OutputSpec]:
     """What each output holds, from a random few of the samples."""
     check_kinds(kinds, reference.interface)
     run = reference.runner()

@@ -1,4 +1,4 @@
-"""Holding a rewritten float graph to the user's own model, on real samples."""
+"""The checks during a conversion: of each rewritten float graph, and of each built model."""
 
 from collections.abc import Callable, Iterator, Set
 from contextlib import suppress
@@ -8,17 +8,23 @@ from typing import TypeVar
 import numpy as np
 import onnx_graphsurgeon as gs
 
+from onnxq.backends.onnx.writer import emit
+from onnxq.calibrate.outputs import float_outputs
+from onnxq.calibrate.samples import Samples
 from onnxq.data import Dataset
 from onnxq.errors import InputError
 from onnxq.graph.builder import as_program
 from onnxq.graph.interface import Array, Feed
-from onnxq.graph.outputs import OutputSpec
+from onnxq.graph.outputs import OutputSpec, pinned_tensors
 from onnxq.graph.program import Program
 from onnxq.prepare import load_standard, run_passes
+from onnxq.progress import announce
 from onnxq.runtime.session import RuntimeFailure, Session
+from onnxq.spec.model import QuantizedModel
+from onnxq.spec.targets import Scheme
 from onnxq.verify import TUNING
 from onnxq.verify.fidelity import as_array
-from onnxq.verify.output_error import AIM_DB, OutputError, decibels
+from onnxq.verify.output_error import AIM_DB, OutputError, PartError, decibels
 
 Rewritten = TypeVar("Rewritten")
 
@@ -108,3 +114,39 @@ def _likeness_db(pairs: list[tuple[Array, Array]]) -> float:
         leeway = [part.error_db + TUNING.channel_leeway_db for part in channel]
         likeness = min(likeness, whole.sqnr_db, *leeway)
     return likeness
+
+
+class OutputCheck:
+    """Runs a built model on onnxruntime, against the float one, on every watched part."""
+
+    def __init__(self, graph: gs.Graph, samples: Samples, scheme: Scheme) -> None:
+        self.samples, self._scheme = samples, scheme
+        self._returned = {tensor.name for tensor in graph.outputs}
+        self._pinned = bool(pinned_tensors(graph))
+        self._reference = float_outputs(graph, samples)
+        for name, (values, _) in self._reference.items():
+            if any(v.size for v in values) and all(np.isnan(v).all() for v in values):
+                raise InputError(
+                    f"The float model gives only NaN in {name!r} on these samples. Check that they "
+                    "are prepared as the model takes them."
+                )
+
+    def parts(self, model: QuantizedModel) -> list[PartError]:
+        if not self._reference:
+            return []
+        announce("Checking the outputs")
+        builder = emit(model, self._scheme)
+        session = Session(builder.finish(self.samples.declared, list(self._reference)))
+        errors = {
+            name: OutputError(name, spec, "output" if name in self._returned else "tensor")
+            for name, spec in self.samples.specs.items()
+        }
+        for batch in range(self.samples.batches):
+            for name, got in session.run(self.samples.feed(batch)).items():
+                expected, numbers = (side[batch] for side in self._reference[name])
+                if got.shape != expected.shape:  # as of a Loop that ends by its values
+                    continue
+                if self._pinned:  # the float model's choices may not suit this one's values
+                    got = np.where(got == expected, got, np.nan_to_num(got, posinf=0, neginf=0))
+                errors[name].add(expected, got, numbers)
+        return [part for error in errors.values() for part in error.parts()]

@@ -24,6 +24,9 @@ from onnxq.verify.metrics import (
 )
 from onnxq.verify.output_error import OutputError, PartError, kl_divergence, log_probabilities
 
+_LOST = "has NaN or infinity where the float model has numbers"
+_RETYPED = "is of a float type in only one of the models"
+
 # What each output is measured by, beside its SQNR.
 CHANNEL_SQNR = Figure(
     "channel_sqnr_db",
@@ -51,12 +54,9 @@ class OutputScore:
     sqnr_db: float | None  # for float outputs
     equal: float | None  # percent of values, for the others
     reshaped: float = 0.0  # percent of batches with another shape than float's; they are left out
-    parts: tuple[
-        PartError, ...
-    ] = ()  # of a float output: the whole, its weakest channel, and others
-    lost_numbers: bool = False  # it has NaN or infinity where the float model has a number
+    parts: tuple[PartError, ...] = ()  # of floats: the whole, its weakest channel, and others
+    faults: tuple[str, ...] = ()
     float_nan: bool = False  # the float model has NaN in it, or no finite value at all
-    retyped: bool = False  # it is float in only one of the models
 
     @property
     def reshaped_text(self) -> str:
@@ -86,7 +86,7 @@ class Fidelity:
     samples: int
     outputs: tuple[OutputScore, ...]
     measurements: tuple[Measurement, ...] = ()  # of the metrics that apply, the main one first
-    label_fault: str = ""  # why the data's labels were left out
+    label_note: str = ""  # why the data's labels were left out
     label_doubt: str = ""  # why they cannot be the float model's
     top1_doubt: str = ""  # why any model would score as well on them, even if they are
     learned_labels: bool = False  # they are this model's, as after training for a new task
@@ -113,22 +113,9 @@ class Fidelity:
         return own + [m for m in reversed(self.measurements) if not m.output]
 
     @property
-    def label_note(self) -> str:
-        return self.label_fault and f"Top-1 was not measured. {self.label_fault}"
-
-    @property
     def faults(self) -> list[str]:
         """What is wrong with the outputs, whatever the limits."""
-        found = [
-            f"The output {o.name!r} has NaN or infinity where the float model has numbers."
-            for o in self.outputs
-            if o.lost_numbers
-        ]
-        found += [
-            f"The output {o.name!r} is of a float type in only one of the models."
-            for o in self.outputs
-            if o.retyped
-        ]
+        found = [f"The output {o.name!r} {fault}." for o in self.outputs for fault in o.faults]
         return found + [o.reshaped_text for o in self.outputs if o.reshaped and not self.ragged]
 
     @property
@@ -197,18 +184,13 @@ def _differences(expected: Array, got: Array) -> dict[str, int]:
         return {"batches": 1, "reshaped": 1}
     batches = int(expected.size > 0)  # two empty results show nothing
     if batches and (expected.dtype.kind == "f") != (got.dtype.kind == "f"):
-        return {"batches": 1, "retyped": 1}
+        return {"batches": 1, _RETYPED: 1}
     if expected.dtype.kind != "f":
         return {"batches": batches, "values": expected.size, "equal": int(np.sum(expected == got))}
     finite = np.isfinite(expected)
-    return {
-        "batches": batches,
-        "finite": int(finite.any()),
-        "float_nan": int(np.isnan(expected).any()),
-        "lost": int(
-            not np.isfinite(got).all(where=finite) or np.isnan(got[np.isinf(expected)]).any()
-        ),
-    }
+    lost = not np.isfinite(got).all(where=finite) or np.isnan(got[np.isinf(expected)]).any()
+    has_nan = np.isnan(expected).any()
+    return {"batches": batches, "finite": int(finite.any()), "nan": int(has_nan), _LOST: int(lost)}
 
 
 def _score(name: str, sums: Counter[str], error: OutputError | None) -> OutputScore:
@@ -218,9 +200,8 @@ def _score(name: str, sums: Counter[str], error: OutputError | None) -> OutputSc
         100 * sums["equal"] / sums["values"] if sums["values"] else None,
         100 * sums["reshaped"] / max(sums["batches"], 1),
         tuple(error.parts()) if error else (),
-        sums["lost"] > 0,
-        sums["float_nan"] > 0 or bool(error and sums["batches"] and not sums["finite"]),
-        sums["retyped"] > 0,
+        tuple(fault for fault in (_LOST, _RETYPED) if sums[fault]),
+        sums["nan"] > 0 or bool(error and sums["batches"] and not sums["finite"]),
     )
 
 

@@ -3,7 +3,7 @@
 import math
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence, Set
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from statistics import median
 
@@ -13,11 +13,16 @@ from scipy.optimize import linear_sum_assignment
 
 from onnxq.backends.onnx import IntegerIO
 from onnxq.backends.onnx.reader import StoredLayer, read_layers
-from onnxq.calibrate.samples import choose_batch_size, example_feed, float_shapes
+from onnxq.calibrate.samples import (
+    Samples,
+    choose_batch_size,
+    example_feed,
+    float_shapes,
+)
 from onnxq.data import Dataset
 from onnxq.errors import InputError
-from onnxq.graph.edit import reads
-from onnxq.graph.interface import Array, Shapes
+from onnxq.graph.edit import downstream, reads
+from onnxq.graph.interface import Array
 from onnxq.graph.layers import Layer, find_layers
 from onnxq.graph.load import load_graph
 from onnxq.graph.outputs import pinned_tensors
@@ -26,8 +31,7 @@ from onnxq.graph.read import ModelSource, read_model
 from onnxq.prepare import prepare
 from onnxq.progress import announce
 from onnxq.verify import TUNING
-from onnxq.verify.output_error import Noise
-from onnxq.verify.own_noise import Taps, noise_by_layer
+from onnxq.verify.own_noise import LayerRuns, quantized_results
 
 _ROWS, _COLUMNS = 32, 256  # a corner of a weight is enough to know it by
 _MOST_NAMED, _NEAR_DB = 3, 10.0
@@ -74,19 +78,18 @@ def attribute_errors(
     """Every layer of the float model, or of its prepared graph, in the order that they run."""
     try:
         graph = reference if isinstance(reference, gs.Graph) else prepare(read_model(reference))
-        found = Attribution(_layer_errors(graph, read_model(quantized), data))
+        found = Attribution(tuple(_layer_errors(graph, read_model(quantized), data.shuffled(0))))
     except InputError as error:
         return Attribution((), f"The layers cannot be compared. {error}")
     unmatched = "No layer of the float model was found in the quantized one, in float or QDQ form."
     return found if found.noisiest else Attribution(found.layers, unmatched)
 
 
-def _layer_errors(graph: gs.Graph, quantized: Program, data: Dataset) -> tuple[LayerError, ...]:
+def _layer_errors(graph: gs.Graph, quantized: Program, data: Dataset) -> Iterator[LayerError]:
     announce("Matching the layers")
     layers, written = find_layers(graph), load_graph(quantized)
     names = {node.name for node in model_nodes(quantized.proto)}
     stored = _find_counterparts(layers, list(read_layers(written)), names)
-    data = data.shuffled(0)
     example = example_feed(data)
     shapes = float_shapes(graph, example)
     nodes = {
@@ -94,54 +97,24 @@ def _layer_errors(graph: gs.Graph, quantized: Program, data: Dataset) -> tuple[L
         for name, layer in layers.items()
         if name in stored and name == layer.node.name and layer.output.name in shapes
     }
-    taps = Taps(written, IntegerIO.of(quantized.proto), nodes, shapes, example)
-    tapped = [layers[name] for name in taps.layers]
-    data = data.take(_sample_count(tapped, shapes))
-    batch_size = choose_batch_size(graph, shapes, data)
-    own, accumulated = noise_by_layer(graph, tapped, taps, data, batch_size)
-    for name in _after_choices(graph, tapped):
-        own.pop(name, None)
-    return tuple(
-        _row(layer, stored.get(name), own.get(name), accumulated.get(name))
-        for name, layer in layers.items()
-    )
-
-
-def _sample_count(layers: list[Layer], shapes: Shapes) -> int:
-    values = sum(math.prod(shapes[layer.output.name]) for layer in layers)
-    return min(
-        max(TUNING.layer_values // max(values, 1), TUNING.fewest_layer_samples),
-        TUNING.most_layer_samples,
-    )
-
-
-def _after_choices(graph: gs.Graph, layers: list[Layer]) -> Iterator[str]:
-    """The layers that read random draws or discrete choices, which differ between the models."""
-    unequal, names = {t.name for t in pinned_tensors(graph)}, {layer.name for layer in layers}
-    for node in graph.nodes:
-        if any(tensor.name in unequal for tensor in reads(node)):
-            if node.name in names:
-                yield node.name
-            else:
-                unequal.update(tensor.name for tensor in node.outputs)
-
-
-def _row(
-    layer: Layer, stored: StoredLayer | None, own: Noise | None, accumulated: Noise | None
-) -> LayerError:
-    if stored is None:
-        return LayerError(layer.name, layer.op, layer.weight.size, False)
-    return LayerError(
-        layer.name,
-        layer.op,
-        layer.weight.size,
-        True,
-        stored.bits,
-        stored.input.spec.bits if stored.input else None,
-        stored.integer,
-        own.sqnr_db if own else None,
-        accumulated.sqnr_db if accumulated else None,
-    )
+    values = sum(math.prod(shapes[layer.output.name]) for layer in nodes)
+    count = max(TUNING.layer_values // max(values, 1), TUNING.fewest_layer_samples)
+    data = data.take(min(count, TUNING.most_layer_samples))
+    samples = Samples.read(graph, shapes, data, choose_batch_size(graph, shapes, data), 0, specs={})
+    ports = IntegerIO.of(quantized.proto)
+    results = quantized_results(written, ports, nodes, shapes, example, samples)
+    tapped = {layer.output.name: layer for layer in nodes if layer.output.name in results}
+    sqnrs = LayerRuns(graph, samples, tapped, results).sqnrs()
+    # Random draws and discrete choices differ between the models, which is no layer's own error.
+    unequal = downstream(graph, pinned_tensors(graph), [layer.name for layer in tapped.values()])
+    for name, layer in layers.items():
+        row = LayerError(name, layer.op, layer.weight.size, name in stored)
+        if entry := stored.get(name):
+            input_bits = entry.input.spec.bits if entry.input else None
+            row = replace(row, weight_bits=entry.bits, input_bits=input_bits, integer=entry.integer)
+        own, total = sqnrs.get(layer, (None, None))
+        reads_unequal = any(tensor.name in unequal for tensor in reads(layer.node))
+        yield replace(row, sqnr_db=None if reads_unequal else own, accumulated_sqnr_db=total)
 
 
 def _find_counterparts(
@@ -159,23 +132,14 @@ def _find_counterparts(
     for name, layer in layers.items():
         if layer.node.name in written_names and by_name[layer.node.name]:
             found[name] = by_name[layer.node.name].pop(0)
-
-    # Sorted, since a MatMul that became a Gemm may hold its weight transposed.
-    wanted: dict[tuple[int, ...], list[Layer]] = defaultdict(list)
-    offered: dict[tuple[int, ...], list[StoredLayer]] = defaultdict(list)
-    for layer in (layer for name, layer in layers.items() if name not in found):
-        wanted[tuple(sorted(layer.weight.shape))].append(layer)
-    for entry in (entry for entries in by_name.values() for entry in entries):
-        offered[tuple(sorted(entry.values.shape))].append(entry)
-    for sizes in wanted.keys() & offered.keys():
-        found |= _by_weights(wanted[sizes], offered[sizes])
-    return found
+    wanted = [layer for name, layer in layers.items() if name not in found]
+    return found | _by_weights(wanted, [entry for left in by_name.values() for entry in left])
 
 
 def _by_weights(layers: list[Layer], stored: list[StoredLayer]) -> dict[str, StoredLayer]:
     """The best pairing as a whole, so that a layer with wrong weights gets what is left over."""
     likeness = np.full((len(layers), len(stored)), -1.0)
-    corners = [
+    corners = [  # a MatMul that became a Gemm may hold its weight transposed
         (index, values.shape, _corner(values))
         for index, entry in enumerate(stored)
         for values in ([entry.values, entry.values.T] if entry.values.ndim == 2 else [entry.values])

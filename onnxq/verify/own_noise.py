@@ -10,10 +10,8 @@ channel is fitted and taken out, unless the next layer shows that it expects non
 
 import math
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Mapping, Sequence, Set
+from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass, field
-from functools import partial
-from typing import Any
 
 import numpy as np
 import onnx_graphsurgeon as gs
@@ -21,10 +19,10 @@ import onnx_graphsurgeon as gs
 from onnxq.autodiff.tracing import Example, trace
 from onnxq.backends.onnx import IntegerIO
 from onnxq.backends.onnx.reader import Constants, qparams_of
-from onnxq.calibrate.samples import declare
-from onnxq.data import Dataset
+from onnxq.calibrate.samples import Column, MemoryLimit, Samples
+from onnxq.calibrate.stream import Stream
 from onnxq.graph.builder import Builder, value_info
-from onnxq.graph.edit import readers, reads, variables
+from onnxq.graph.edit import producer, readers, reads, value_readers
 from onnxq.graph.interface import Array, Feed, Shapes
 from onnxq.graph.layers import Layer
 from onnxq.graph.ops import Kernel, op_of
@@ -38,58 +36,42 @@ _TINY = 1e-30
 # A wrong bias must not pass for a factor, but a channel that hardly varies has only its mean.
 _MEAN_WEIGHT = 0.01
 _CLEARLY_LESS = 0.3
+_BYTES_IN_MEMORY = 2**27  # of the quantized model's results; the rest goes to disk
 
-Swap = Callable[[Layer, Array], Array]
 
-
-class Taps:
-    """The quantized model, run for its float outputs and for the results of `layers`.
+def quantized_results(
+    graph: gs.Graph,
+    ports: IntegerIO,
+    nodes: Mapping[Layer, gs.Node],
+    shapes: Shapes,
+    example: Feed,
+    samples: Samples,
+) -> dict[str, Column]:
+    """The quantized model's outputs, and its layers' results, by the float tensors' names.
 
     A result is read behind its own QuantizeLinear. onnxruntime then still fuses the layer, so that
     the values come from the integer kernel that users get.
     """
-
-    def __init__(
-        self,
-        graph: gs.Graph,
-        ports: IntegerIO,
-        nodes: Mapping[Layer, gs.Node],
-        shapes: Shapes,
-        example: Feed,
-    ) -> None:
-        builder, inputs = Builder.holding(graph), [value_info(t) for t in graph.inputs]
-        seen, constants = trace(builder, inputs, ports.encode(example)), Constants(graph)
-        self._tensors: dict[str, str] = {}
-        for layer, node in nodes.items():
-            wanted = shapes[layer.output.name]
-            passed = _chain(layer, node, wanted, seen, constants)
-            if usable := [n for n in passed if _holds_result(n, layer, wanted, seen)]:
-                self._tensors[layer.name] = _as_floats(usable[-1], builder)
-        self._ports, self._outputs = ports, [tensor.name for tensor in graph.outputs]
-        names = dict.fromkeys([*self._outputs, *self._tensors.values()])
-        self._session = Session(builder.finish(inputs, list(names)))
-
-    @property
-    def layers(self) -> list[str]:
-        """Those whose results were found."""
-        return list(self._tensors)
-
-    def run(self, feed: Feed) -> tuple[dict[str, Array], Feed]:
-        """The results by layer, and the model's outputs."""
-        values = self._session.run(self._ports.encode(feed))
-        results = {layer: values[tensor] for layer, tensor in self._tensors.items()}
-        return results, self._ports.decode({name: values[name] for name in self._outputs})
+    builder, inputs = Builder.holding(graph), [value_info(t) for t in graph.inputs]
+    seen, constants = trace(builder, inputs, ports.encode(example)), Constants(graph)
+    tapped = {tensor.name: tensor.name for tensor in graph.outputs}
+    for layer, node in nodes.items():
+        wanted = shapes[layer.output.name]
+        passed = _chain(layer, node, wanted, seen, constants)
+        if usable := [n for n in passed if _holds_result(n, layer, wanted, seen)]:
+            tapped[layer.output.name] = _as_floats(usable[-1], builder)
+    names = [*(tensor.name for tensor in graph.outputs), *tapped.values()]
+    session = Session(builder.finish(inputs, list(dict.fromkeys(names))))
+    memory = MemoryLimit(_BYTES_IN_MEMORY)
+    results = {name: Column(memory) for name in tapped}
+    for batch in range(samples.batches):
+        values = ports.decode(session.run(ports.encode(samples.feed(batch))))
+        for name, tensor in tapped.items():
+            results[name][batch] = values[tensor]
+    return results
 
 
-def _in_float_shape(result: Array, layer: Layer, shape: tuple[int, ...]) -> Array | None:
-    """Without the channels that were added as padding. None if it is not that tensor at all."""
-    if not _fits(result.shape, layer, shape):
-        return None
-    kept = result[:, : shape[1]] if layer.channel_axis == 1 else result.reshape(shape)
-    return kept.astype(np.float32, copy=False)
-
-
-def _fits(found: tuple[int, ...], layer: Layer, wanted: tuple[int, ...]) -> bool:
+def _has_shape(found: tuple[int, ...], layer: Layer, wanted: tuple[int, ...]) -> bool:
     if layer.channel_axis != 1:  # a MatMul may have become a Gemm on flattened rows
         return found[-1:] == wanted[-1:] and math.prod(found) == math.prod(wanted)
     return found[:1] + found[2:] == wanted[:1] + wanted[2:] and found[1:2] >= wanted[1:2]
@@ -107,10 +89,10 @@ def _chain(
     while True:
         yield node
         tensor = _output(node)
-        following = [reader for reader in readers(tensor) if not op_of(reader).shape_only]
+        following = value_readers(tensor)
         if tensor.name not in seen or len(following) != 1:
             return
-        fits = _fits(seen[tensor.name].shape, layer, wanted)
+        fits = _has_shape(seen[tensor.name].shape, layer, wanted)
         previous, node = node, following[0]
         if _kind(node) in _QUANTIZING or op_of(node).copies:
             # A second quantizer straight after the first belongs to the layer that reads it.
@@ -153,19 +135,16 @@ def _holds_result(
     if (example := seen.get(_output(node).name)) is None or example.dtype is None:
         return False
     # A DQ may read its values with another scale, and so do the work of an activation.
-    real = example.dtype.kind == "f" and not _follows_quantizer(node)
-    return (real or _quantizer_of(node) is not None) and _fits(example.shape, layer, wanted)
-
-
-def _follows_quantizer(node: gs.Node) -> bool:
-    source = node.inputs[0].inputs
-    return _kind(node) == "DequantizeLinear" and bool(source and _quantizer_of(source[0]))
+    source = producer(node.inputs[0])
+    requantized = _kind(node) == "DequantizeLinear" and source and _quantizer_of(source)
+    real = example.dtype.kind == "f" and not requantized
+    return (real or _quantizer_of(node) is not None) and _has_shape(example.shape, layer, wanted)
 
 
 def _quantizer_of(node: gs.Node) -> gs.Node | None:
     """The QuantizeLinear whose values the node makes, or clips."""
-    while node.op == "Clip" and node.inputs[0].inputs:
-        node = node.inputs[0].inputs[0]
+    while node.op == "Clip" and (source := producer(node.inputs[0])) is not None:
+        node = source
     return node if _kind(node) == "QuantizeLinear" else None
 
 
@@ -222,148 +201,85 @@ class Likeness:
         return float(count @ (1 - cosines) / max(count.sum(), 1))
 
 
-class _Segment:
-    """Some of the graph's nodes. They are loaded when their inputs' types are first seen."""
-
-    def __init__(self, root: Builder, nodes: Sequence[gs.Node], outputs: list[str]) -> None:
-        self._builder, self._outputs = root.branch(), outputs
-        for node in nodes:
-            self._builder.copy(node)
-        needed = (tensor for node in nodes for tensor in variables(reads(node)))
-        self.inputs = {t.name: t for t in needed if not self._builder.makes(t.name)}
-        self._session: Session | None = None
-
-    def run(self, values: Feed) -> Feed:
-        if not self._outputs:
-            return {}
-        if self._session is None:
-            declared = [
-                declare(name, values[name]) if tensor.inputs else value_info(tensor)
-                for name, tensor in self.inputs.items()
-            ]
-            self._session = Session(self._builder.finish(declared, self._outputs), threads=1)
-        return self._session.run(values)
-
-
-class _LayerRunner:
-    """Takes one batch through all layers, where a Stream takes all batches through one."""
-
-    def __init__(self, graph: gs.Graph, layers: Sequence[Layer]) -> None:
-        root, ends = Builder.beside(graph), {layer.node.name: layer for layer in layers}
-        self._returned = {tensor.name for tensor in graph.outputs}
-        runs: list[list[gs.Node]] = [[]]
-        for node in graph.nodes:
-            runs[-1].append(node)
-            runs += [[]] if node.name in ends else []
-        self._last_read = {
-            tensor.name: index for index, run in enumerate(runs) for n in run for tensor in reads(n)
-        }
-        self._segments: list[tuple[_Segment, Layer | None]] = []
-        for index, run in enumerate(runs):
-            layer = ends.get(run[-1].name) if run else None
-            made = (tensor for node in run for tensor in variables(node.outputs))
-            result = layer.output if layer else None
-            kept = [t.name for t in made if self._lives(t.name, index) or t is result]
-            self._segments.append((_Segment(root, run, kept), layer))
-        self._activations = {
-            layer.name: region_function(graph, region)
-            for layer in layers
-            if (region := elementwise_region(layer.output, self._returned, any_constants=True))
-        }
-
-    def run(self, feed: Feed, swap: Swap) -> Feed:
-        """The graph's outputs, with what `swap` returns in place of each layer's result."""
-        values: dict[str, Any] = dict(feed)
-        for index, (segment, layer) in enumerate(self._segments):
-            values |= segment.run(values)
-            if layer:
-                values[layer.output.name] = swap(layer, values[layer.output.name])
-            values = {name: value for name, value in values.items() if self._lives(name, index)}
-        return values
-
-    def activated(self, layer: Layer, result: Array) -> Array:
-        """The result after the layer's activation, if it has one."""
-        return self._activations.get(layer.name, np.asarray)(result)
-
-    def _lives(self, name: str, after: int) -> bool:
-        return name in self._returned or self._last_read.get(name, -1) > after
-
-
-def noise_by_layer(
-    graph: gs.Graph, layers: list[Layer], taps: Taps, data: Dataset, batch_size: int
-) -> tuple[dict[str, Noise], dict[str, Noise]]:
-    """Each layer's own noise, and all the noise at it, both after its activation."""
-    runner = _LayerRunner(graph, layers)
-
-    def runs(stage: str) -> Iterator[tuple[Feed, dict[str, Array], Feed]]:
-        done = 0
-        for batch in data.batches(batch_size):
-            announce(stage, done, len(data))
-            yield batch.feed, *taps.run(batch.feed)
-            done += batch.count
-
-    plain, rescaled = _Fit(set(taps.layers)), _Fit(set())
-    for run in runs("Looking for rescaled channels"):
-        plain.add(runner, *run)
-        rescaled.add(runner, *run)
-    readers = _first_readers(graph, layers).items()
-    final = _Fit({n for n, r in readers if plain.misfit(r) < _CLEARLY_LESS * rescaled.misfit(r)})
-    for run in runs("Fitting the channels' factors"):
-        final.add(runner, *run)
-
-    own, accumulated = defaultdict[str, Noise](Noise), defaultdict[str, Noise](Noise)
-
-    def swap(noise: dict[str, Noise], layer: Layer, expected: Array) -> Array:
-        if (got := _in_float_shape(results[layer.name], layer, expected.shape)) is None:
-            return expected
-        got = final.applied(layer, got)
-        noise[layer.name].add(runner.activated(layer, expected), runner.activated(layer, got))
-        return got if noise is own else expected
-
-    for run in runs("Measuring each layer"):
-        feed, results, _ = run
-        runner.run(feed, partial(swap, own))
-        runner.run(feed, partial(swap, accumulated))
-    return own, accumulated
-
-
-@dataclass
+@dataclass(frozen=True)
 class _Fit:
-    """The factors that bring the quantized results into the float model, and how well they do."""
-
-    unscaled: Set[str]  # the layers that get none
-    layers: dict[str, Likeness] = field(default_factory=lambda: defaultdict(Likeness))
-    outputs: dict[str, Noise] = field(default_factory=lambda: defaultdict(Noise))
-
-    def add(
-        self, runner: _LayerRunner, feed: Feed, results: dict[str, Array], outputs: Feed
-    ) -> None:
-        for name, expected in runner.run(feed, partial(self._swap, results)).items():
-            got = outputs[name]
-            if getattr(got, "dtype", None) == np.float32 and got.shape == expected.shape:
-                self.outputs[name].add(expected, got)
-
-    def applied(self, layer: Layer, got: Array) -> Array:
-        return got if layer.name in self.unscaled else got * self.layers[layer.name].factors
-
-    def misfit(self, reader: Layer | str) -> float:
-        if isinstance(reader, Layer):
-            return self.layers[reader.name].misfit
-        return self.outputs[reader].noise
-
-    def _swap(self, results: dict[str, Array], layer: Layer, expected: Array) -> Array:
-        if (got := _in_float_shape(results[layer.name], layer, expected.shape)) is None:
-            return expected
-        self.layers[layer.name].add(expected, got, layer.channel_axis)
-        return self.applied(layer, got)
+    factors: Array | float = 1.0  # that bring a quantized result into the float model
+    misfit: float = 0.0
+    noise: Noise = field(default_factory=Noise)
 
 
-def _first_readers(graph: gs.Graph, layers: list[Layer]) -> dict[str, Layer | str]:
-    """For each layer, the next one that its result reaches, or else the output."""
-    by_node = {layer.node.name: layer for layer in layers}
-    reaches: dict[str, Layer | str] = {tensor.name: tensor.name for tensor in graph.outputs}
-    for node in reversed(graph.nodes):
-        onward = (reaches[tensor.name] for tensor in node.outputs if tensor.name in reaches)
-        if reader := by_node.get(node.name) or next(onward, None):
-            reaches |= {tensor.name: reader for tensor in reads(node)}
-    return {la.name: reaches[la.output.name] for la in layers if la.output.name in reaches}
+@dataclass(frozen=True)
+class LayerRuns:
+    """Takes all samples through the float model, and stops at each tensor of `quantized`."""
+
+    graph: gs.Graph
+    samples: Samples
+    layers: Mapping[str, Layer]  # by their results' names, as is everything here
+    quantized: Mapping[str, Column]
+
+    def sqnrs(self) -> dict[Layer, tuple[float, float]]:
+        """Against each layer's own noise, and all the noise at it, both after its activation."""
+        plain = self._fits("Looking for rescaled channels", ())
+        rescaled = self._fits("Fitting the channels' factors", self.layers)
+        scaled = [
+            name
+            for name, reader in self._first_readers().items()
+            if reader != name and plain[reader].misfit >= _CLEARLY_LESS * rescaled[reader].misfit
+        ]
+        fits = self._fits("Measuring each layer", scaled)
+        return {
+            self.layers[name]: (fit.noise.sqnr_db, self._noise(name, floats, fit.factors).sqnr_db)
+            for name, floats in self._float_results("Measuring the total at each layer")
+            if name in self.layers and (fit := fits[name]).noise != Noise()
+        }
+
+    def _fits(self, stage: str, scaled: Collection[str]) -> dict[str, _Fit]:
+        """The float model goes on from each quantized result, with factors if it is `scaled`."""
+        fits = defaultdict[str, _Fit](_Fit)
+        for name, floats in self._float_results(stage):
+            likeness, layer = Likeness(), self.layers.get(name)
+            for _, expected, got in self._pairs(name, floats):
+                likeness.add(expected, got, layer.channel_axis if layer else -1)
+            factors = likeness.factors if name in scaled else 1.0
+            noise = self._noise(name, floats, factors)
+            fits[name] = _Fit(factors, likeness.misfit if layer else noise.noise, noise)
+            for batch, _, got in self._pairs(name, floats) if layer else ():
+                floats[batch] = got * factors
+        return fits
+
+    def _float_results(self, stage: str) -> Iterator[tuple[str, Column]]:
+        stream = Stream.of_floats(self.graph, self.samples)
+        for done, node in enumerate(self.graph.nodes):
+            if any(tensor.name in self.quantized for tensor in node.outputs):
+                announce(stage, done, len(self.graph.nodes))
+                made = stream.outputs_of(node)
+                yield from ((name, made[name]) for name in made if name in self.quantized)
+
+    def _pairs(self, name: str, floats: Column) -> Iterator[tuple[int, Array, Array]]:
+        """Each batch where both models have that tensor, without channels that only pad."""
+        layer = self.layers.get(name)
+        for batch in range(self.samples.batches):
+            expected, got = floats[batch], self.quantized[name][batch]
+            if layer and _has_shape(got.shape, layer, expected.shape):
+                got = got[:, : expected.shape[1]] if layer.channel_axis == 1 else got
+                yield batch, expected, got.reshape(expected.shape).astype(np.float32, copy=False)
+            elif getattr(got, "dtype", None) == np.float32 and got.shape == expected.shape:
+                yield batch, expected, got
+
+    def _noise(self, name: str, floats: Column, factors: Array | float) -> Noise:
+        layer, returned = self.layers.get(name), {tensor.name for tensor in self.graph.outputs}
+        region = layer and elementwise_region(layer.output, returned, any_constants=True)
+        activated, noise = region_function(self.graph, region) if region else np.asarray, Noise()
+        for _, expected, got in self._pairs(name, floats):
+            noise.add(activated(expected), activated(got * factors))
+        return noise
+
+    def _first_readers(self) -> dict[str, str]:
+        """For each layer, the next one that its result reaches, or else the output."""
+        by_node = {layer.node.name: name for name, layer in self.layers.items()}
+        reaches = {tensor.name: tensor.name for tensor in self.graph.outputs}
+        for node in reversed(self.graph.nodes):
+            onward = (reaches[tensor.name] for tensor in node.outputs if tensor.name in reaches)
+            if reader := by_node.get(node.name) or next(onward, None):
+                reaches |= {tensor.name: reader for tensor in reads(node)}
+        return {name: reader for name, reader in reaches.items() if name in self.layers}

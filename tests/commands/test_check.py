@@ -1,12 +1,13 @@
 import json
 from pathlib import Path
 
+import numpy as np
 import onnx
 import pytest
 
 import onnxq
 from onnxq.cli import main
-from tests.support import run, sqnr, text_model
+from tests.support import normal, run, sqnr, text_model
 from tests.verify.models import LAYERS, network, samples, write_files
 
 
@@ -90,3 +91,17 @@ def test_layers_that_cannot_be_found_are_an_error_but_leave_the_report(capsys):
     assert "No layer of the float model was found" in capsys.readouterr().err
     assert check("other.onnx", "--report", "page.html") == 0
     assert "No layer of the float model was found" in Path("page.html").read_text("utf-8")
+
+
+def test_labels_that_do_not_fit_give_no_baseline():
+    data = samples()
+    data["labels"] = np.arange(len(data["labels"])) % 10 + 1
+    models, update = ("float.onnx", "good.onnx"), {"baseline": "b.json", "update_baseline": True}
+    with pytest.raises(onnxq.InputError, match="outside the model's 10 classes"):
+        onnxq.check(*models, data, **update)
+    assert not Path("b.json").exists()
+    for limit in ("min_sqnr", "min_agreement"):
+        result = onnxq.check(*models, data, **{limit: 20})
+        assert result.passed and "Top-1 was not measured" in result.notes[0]
+    targets = normal(len(data["labels"]), 4)  # no classes, and so no top-1 is lost
+    assert onnxq.check(*models, data | {"labels": targets}, **update).baseline_written

@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 import onnxq
 from onnxq.data import open_data
 from onnxq.graph.interface import input_specs
-from onnxq.report.layers import entry_text
+from onnxq.report.comparison import entry_text
 from onnxq.verify.layers import Attribution, LayerError, attribute_errors
 from onnxq.verify.own_noise import Likeness
 from tests.support import normal, run, sqnr, text_model

@@ -269,7 +269,7 @@ def test_a_state_whose_model_cannot_run_is_named_as_the_cause(exported, tmp_path
     def fail(guard, quantization):
         raise RuntimeFailure("onnxruntime cannot run the model")
 
-    monkeypatch.setattr("onnxq.verify.output_check.OutputCheck.examine", fail)
+    monkeypatch.setattr("onnxq.verify.equivalence.OutputCheck.parts", fail)
     state = exported / "step/state.npz"
     with pytest.raises(onnxq.InputError, match="holds a model that cannot run"):
         onnxq.finetune(MODEL, shifted_samples(8), tmp_path / "o.onnx", from_state=state)
