@@ -127,16 +127,12 @@ def read_json(path: PathLike, what: str) -> object:
 
 def check_version(subject: str, found: object, known: int, oldest: int | None = None) -> None:
     """Refuse a stored format of another version. `subject` starts the sentence."""
-    if found not in range(oldest or known, known + 1) or isinstance(found, bool):
-        raise unknown_version(subject, found, known)
-
-
-def unknown_version(subject: str, found: object, known: int) -> InputError:
     if type(found) is int and found > known:
-        return InputError(
+        raise InputError(
             f"{subject} has version {found}, and this onnxq reads version {known}. Upgrade onnxq."
         )
-    return InputError(f"{subject} has version {found!r}. It should be the plain number {known}.")
+    if found not in range(oldest or known, known + 1) or isinstance(found, bool):
+        raise InputError(f"{subject} has version {found!r}. It should be the plain number {known}.")
 
 
 def _without_repeats(pairs: list[tuple[str, object]]) -> dict[str, object]:

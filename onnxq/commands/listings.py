@@ -5,8 +5,8 @@ from typing import Any
 from onnxq.graph.interface import pin_inputs
 from onnxq.graph.read import ModelSource, read_model
 from onnxq.options.base import Options
-from onnxq.options.commands import InspectOptions
 from onnxq.options.config import resolve
+from onnxq.options.groups import ShapeOptions
 from onnxq.plan.preview import preview
 from onnxq.report.listings import Inspected, Targets
 from onnxq.spec.targets import TARGETS
@@ -15,7 +15,7 @@ from onnxq.verify.compare import Subject
 
 def inspect(model: ModelSource, **options: Any) -> Inspected:
     """A float model's layers and costs, or a quantized model's bit widths and scales."""
-    chosen = resolve(InspectOptions, options)
+    chosen = resolve(ShapeOptions, options)
     program = pin_inputs(read_model(model), dict(chosen.input_shape))
     return Inspected(**vars(preview(program)), bytes=Subject.of(model, program).bytes)
 

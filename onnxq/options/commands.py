@@ -12,16 +12,14 @@ from onnxq.options.groups import (
     BudgetOptions,
     ConversionOptions,
     DataOptions,
+    FolderOutput,
     LimitOptions,
     MeasuringOptions,
-    SampleOptions,
-    SchemeOptions,
-)
-from onnxq.options.values import (
-    FolderOutput,
     ModelOutput,
     OtherOutput,
     PlanFile,
+    SampleOptions,
+    SchemeOptions,
     ShapeOptions,
     Threshold,
     WidthRange,
@@ -169,10 +167,6 @@ class CheckOptions(MeasuringOptions, LimitOptions, DataOptions):
     layers: bool = option("List the layers, and name those where the error enters.", default=False)
 
 
-class InspectOptions(ShapeOptions):
-    pass
-
-
 class ExportOptions(ShapeOptions, DataOptions):
     output: FolderOutput | None = option("The folder to write.", "DIR")
     max_samples: int = option(
@@ -218,7 +212,7 @@ COMMANDS = {
         CheckOptions,
         ("FLOAT", "QUANTIZED"),
     ),
-    "inspect": Command("List a model's layers, with their costs or their bits.", InspectOptions),
+    "inspect": Command("List a model's layers, with their costs or their bits.", ShapeOptions),
     "export": Command(
         "Write integer parameters and test vectors for firmware.", ExportOptions, ("QUANTIZED",)
     ),

@@ -1,22 +1,132 @@
-"""The groups of options that several commands share."""
+"""The groups of options that several commands share, and the kinds of value that they hold."""
 
+import math
+import os
+import re
 from collections.abc import Callable, Mapping, Set
+from pathlib import Path
 from typing import Annotated, Any, ClassVar, Literal, Self
 
-from pydantic import BeforeValidator, field_validator, model_validator
-
-from onnxq.options.base import Options, flag_name, option
-from onnxq.options.values import (
-    WIDTH_RANGE,
-    BitChoices,
-    BitOperations,
-    Bits,
-    FileSize,
-    ModelOutput,
-    OtherOutput,
-    PlanFile,
-    ShapeOptions,
+from pydantic import (
+    AfterValidator,
+    BeforeValidator,
+    ByteSize,
+    Field,
+    field_validator,
+    model_validator,
 )
+
+from onnxq.errors import InputError
+from onnxq.options.base import Options, flag_name, option
+from onnxq.spec import FLOAT_WIDTH, WIDTHS
+
+Bits = Annotated[int, Field(ge=WIDTHS[0], le=WIDTHS[-1])]
+WIDTH_RANGE = f"{WIDTHS[0]} to {WIDTHS[-1]}"
+
+_WIDTH = f"({'|'.join(map(str, WIDTHS))})"  # as a pattern
+_FACTORS = {"": 1, "K": 10**3, "M": 10**6, "G": 10**9, "T": 10**12}
+
+
+def _bit_operations(value: Any) -> Any:
+    text = str(value).strip().upper()
+    if pair := re.fullmatch(f"{_WIDTH}[X×]{_WIDTH}", text):
+        return int(pair[1]), int(pair[2])
+    if count := re.fullmatch(r"(\d{1,30}(?:\.\d*)?(?:E\+?\d\d?)?) ?([KMGT]?)", text):
+        return round(float(count[1]) * _FACTORS[count[2]])
+    raise ValueError(f"give two widths from {WIDTH_RANGE}, such as 4x4, or a count, such as 30G")
+
+
+def _with_unit(value: Any) -> Any:
+    """No model is under 1000 bytes and worth a budget, so such a number has lost its unit."""
+    if re.fullmatch(r"\d{1,3}(\.\d*)?|\.\d+", text := str(value).strip()):
+        raise ValueError(f"a bare number counts bytes, so add a unit, as in {text}MB or {text}kB")
+    return value
+
+
+def _threshold(value: Any) -> Any:
+    text = str(value).strip()
+    is_percentile = text.endswith("%")
+    try:
+        amount = float(text.removesuffix("%"))
+    except ValueError:
+        amount = math.nan
+    if not 0 <= amount <= (100 if is_percentile else math.inf):
+        raise ValueError("give a number that is not negative, or a percentile from 0% to 100%")
+    return amount, is_percentile
+
+
+def _width_range(value: Any) -> Any:
+    if value == "float":
+        return FLOAT_WIDTH, FLOAT_WIDTH
+    ends = re.fullmatch(f"{_WIDTH}(?:-{_WIDTH})?", str(value).strip())
+    if not ends or int(ends[1]) > int(ends[2] or ends[1]):
+        raise ValueError(f"give a width from {WIDTH_RANGE}, a range such as 6-8, or float")
+    return int(ends[1]), int(ends[2] or ends[1])
+
+
+def _listed(value: Any) -> Any:
+    return value.split(",") if isinstance(value, str) else [value] if type(value) is int else value
+
+
+BitOperations = Annotated[tuple[int, int] | int, BeforeValidator(_bit_operations)]
+BitChoices = Annotated[tuple[Bits, ...], BeforeValidator(_listed), Field(min_length=1)]
+FileSize = Annotated[ByteSize, BeforeValidator(_with_unit)]
+# A value, and whether it is a percentile.
+Threshold = Annotated[tuple[float, bool], BeforeValidator(_threshold)]
+# The fewest and the most bits.
+WidthRange = Annotated[tuple[int, int], BeforeValidator(_width_range)]
+
+
+def _names_a_file(value: Any) -> Any:
+    if isinstance(value, str) and value.endswith(("/", os.sep)):
+        raise ValueError("that names a folder, so add the name of the file to write")
+    return value
+
+
+def _names_no_model(path: Path) -> Path:
+    if any(name.lower().endswith(".onnx") for name in (path.name, os.path.realpath(path))):
+        raise ValueError("it is no model, so give it a name that does not end in .onnx")
+    return path
+
+
+def _plan_on_disk(value: Any) -> Any:
+    if isinstance(value, Mapping):
+        raise InputError(
+            "A plan is given as the path of its file. Write one with save_plan=, or with the "
+            "output= of sensitivity."
+        )
+    return value
+
+
+ModelOutput = Annotated[Path, BeforeValidator(_names_a_file)]
+OtherOutput = Annotated[ModelOutput, AfterValidator(_names_no_model)]
+FolderOutput = Annotated[Path, AfterValidator(_names_no_model)]
+PlanFile = Annotated[Path, BeforeValidator(_plan_on_disk)]
+
+
+def _named(given: Any) -> tuple[tuple[str, Any], ...]:
+    """VALUE or NAME=VALUE, once or in a list. Python may also give a mapping."""
+    if isinstance(given, Mapping):
+        return tuple(given.items())
+    entries = given if isinstance(given, list | tuple) else [given]
+    return tuple(str(entry).rpartition("=")[::2] for entry in entries)
+
+
+def _shapes(given: Any) -> Any:
+    if isinstance(given, Mapping):
+        return _named(given)
+    shapes = [(name, text.split("x")) for name, text in _named(given)]
+    if not all(size.isdecimal() for _, sizes in shapes for size in sizes):
+        raise ValueError("it should be like image=1x3x224x224")
+    if len(dict(shapes)) < len(shapes):
+        raise ValueError("it should name each input once")
+    return shapes
+
+
+_Size = Annotated[int, Field(gt=0)]
+_Shapes = Annotated[tuple[tuple[str, tuple[_Size, ...]], ...], BeforeValidator(_shapes)]
+_OutputKind = Literal["classes", "values", "auto"]
+_OutputKinds = Annotated[tuple[tuple[str, _OutputKind], ...], BeforeValidator(_named)]
 
 SAMPLES = 256
 IMAGE_OPTIONS = ("resize", "crop", "pixel_scale", "mean", "std", "bgr")  # on top of a preset
@@ -65,33 +175,26 @@ class SchemeOptions(Options):
     )
     plan: PlanFile | None = option("Apply the bits in this plan.", "FILE")
     scales: Literal["fixed", "pow2", "float"] | None = option(
-        "The form of every step (default: fixed).", "fixed|pow2|float"
+        "The form of every scale (default: fixed).", "fixed|pow2|float"
     )
-    scale_bits: int = option("Bits of M in a fixed step M × 2^-n.", "N", 12, ge=1, le=24)
+    scale_bits: int = option("Bits of M in a fixed scale M × 2^-n.", "N", 12, ge=1, le=24)
     bias_bits: int | None = option(
-        "Put each layer's biases on one grid of this many bits.", "N", ge=2, le=32
+        "Quantize each layer's biases to this many bits, on one scale.", "N", ge=2, le=32
     )
-    quantize_outputs: bool = option("Put the model's outputs on a grid too.", default=False)
+    quantize_outputs: bool = option("Quantize the model's outputs too.", default=False)
     integer_io: bool = option(
         "Give the model integer inputs and outputs, with scales in its metadata.", default=False
     )
 
 
-def _output_kinds(given: Any) -> Any:
-    """KIND or NAME=KIND, once or in a list. Python may also give a mapping."""
-    if isinstance(given, Mapping):
-        return tuple(given.items())
-    entries = given if isinstance(given, list | tuple) else [given]
-    return tuple(str(entry).rpartition("=")[::2] for entry in entries)
-
-
-OutputKinds = Annotated[
-    tuple[tuple[str, Literal["classes", "values", "auto"]], ...], BeforeValidator(_output_kinds)
-]
+class ShapeOptions(Options):
+    input_shape: _Shapes = option(
+        "Pin an input's dynamic sizes, as image=1x3x224x224.", "NAME=SHAPE", ()
+    )
 
 
 class MeasuringOptions(Options):
-    output_kind: OutputKinds = option(
+    output_kind: _OutputKinds = option(
         "What the first output, or the named one, holds: class scores or plain values. By default "
         "it is classes only where the model or the labels show that.",
         "[NAME=]classes|values",

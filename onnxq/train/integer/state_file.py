@@ -12,7 +12,7 @@ from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
 from onnxq.archive import read_archive, write_archive
 from onnxq.errors import InputError, brief
-from onnxq.files import staged, unknown_version
+from onnxq.files import check_version, staged
 from onnxq.graph.interface import Array
 from onnxq.graph.layers import find_layers
 from onnxq.graph.program import Program
@@ -121,8 +121,7 @@ def read_state(path: Path, model: Program) -> State:
         raise _damaged(path, f"{floats[0]!r} does not hold integers")
     if state["state.version"].size != 1:
         raise _damaged(path, "its version is not one number")
-    if not 1 <= (version := state["state.version"].item()) <= VERSION:
-        raise unknown_version(f"The state {path}", version, VERSION)
+    check_version(f"The state {path}", state["state.version"].item(), VERSION, oldest=1)
     if not np.array_equal(checksum(state), state["state.checksum"]):
         raise _damaged(
             path, "its recipe, model, weight scales, exponents or zero points were changed"
