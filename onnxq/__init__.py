@@ -4,6 +4,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 from onnxq.errors import AccuracyError, InputError, OnnxqError
+from onnxq.version import __version__ as __version__
 
 if TYPE_CHECKING:
     from onnxq.commands.check import check
@@ -14,7 +15,6 @@ if TYPE_CHECKING:
     from onnxq.commands.sensitivity import sensitivity
     from onnxq.commands.training import finetune, search
 
-__version__ = "0.2.0"
 __all__ = [
     "AccuracyError",
     "InputError",

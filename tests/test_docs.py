@@ -87,3 +87,8 @@ def test_every_option_is_in_the_manual():
         n for c in COMMANDS.values() for n, f in c.options.model_fields.items() if f.description
     }
     assert not [name for name in fields if flag_name(name).rstrip("-") not in manual]
+
+
+def test_the_architecture_page_shows_the_real_pipeline():
+    (shown,) = blocks(text_of("architecture.md"), "py")
+    assert shown in (ROOT / "onnxq" / "pipeline.py").read_text(encoding="utf-8")

@@ -8,12 +8,12 @@ from pathlib import Path
 
 import jinja2
 
-from onnxq import __version__
 from onnxq.errors import printable
 from onnxq.files import write_text
 from onnxq.options.base import LEADING, Options, flag_name
 from onnxq.options.commands import COMMANDS
 from onnxq.report.document import Document
+from onnxq.version import __version__
 
 
 def write_page(
