@@ -1,8 +1,10 @@
-"""Budgets: what each layer's bits cost, how much may be spent in all, and what came of it."""
+"""Budgets: what each layer's bits cost, and the widths with the least loss within a limit."""
 
 import math
-from collections.abc import Collection, Mapping
-from dataclasses import dataclass
+from collections import defaultdict
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from itertools import pairwise, product
 from typing import Literal
 
 import numpy as np
@@ -12,11 +14,15 @@ from onnxq.backends.onnx.weights import UNPACK_BYTES
 from onnxq.graph.edit import all_nodes, constant
 from onnxq.graph.interface import Array
 from onnxq.graph.layers import Layer, find_layers, is_bulky
-from onnxq.spec.plan import FLOAT, LayerPlan, Plan, mean_bits, widths_used
+from onnxq.job import Job
+from onnxq.spec.plan import FLOAT, Choices, LayerPlan, Plan, mean_bits, widths_used
 from onnxq.verify.fidelity import Fidelity
 from onnxq.verify.limits import Drop
 
 Kind = Literal["average_bits", "size", "bitops"]
+ByWidth = Mapping[int, float]
+
+_HALVINGS = 64  # of the range of prices
 
 
 @dataclass(frozen=True)
@@ -50,29 +56,6 @@ class Budget:
 
     def spent(self, plan: Plan) -> int:
         return self.overhead + sum(self.entry_cost(name, plan[name]) for name in self.counts)
-
-
-@dataclass(frozen=True)
-class CurvePoint:
-    """One plan on the curve of size against error."""
-
-    megabytes: float  # measured for a model that was built, and otherwise estimated
-    average_bits: float
-    error: float  # predicted, from the widths that were open; only its ratios mean something
-    drop: float | None = None  # measured on the evaluation data, under `max_drop`
-    bitops: int | None = None  # under a budget of them
-    chosen: bool = False  # the model that was delivered
-
-
-@dataclass(frozen=True)
-class Outcome:
-    kind: Kind | Literal["max_drop"]
-    asked: float  # bits per weight, bytes, bit operations or points
-    reached: float
-    blocked: Mapping[str, str]  # the layers measured forward, and the op with no gradient rule
-    curve: tuple[CurvePoint, ...]
-    drop: Drop | None = None
-    evaluated: Fidelity | None = None  # the delivered model on the evaluation data
 
 
 def keepers(layers: Mapping[str, Layer], plan: Plan) -> dict[str, str]:
@@ -123,3 +106,198 @@ def stored_average_bits(graph: gs.Graph, plan: Plan) -> float:
     floats = (v.astype(np.float32) for v in arrays if v.dtype.kind == "f")
     listed = [values for values in floats if is_bulky(values, flat_too=True)]
     return average_bits(layers, plan, [*others.values(), *listed])
+
+
+@dataclass(frozen=True)
+class Bands:
+    """A layer's channels, in bands of falling sensitivity."""
+
+    band: Array  # of each channel, from 0
+    shares: Array  # each channel's part of the layer's loss
+
+    def between(self, low: int, high: int) -> list[tuple[int, ...]]:
+        """Widths by channel, with ever more bands at the higher one."""
+        cuts = range(1, self.band.max() + 1)
+        return [tuple(np.where(self.band < cut, high, low).tolist()) for cut in cuts]
+
+
+@dataclass(frozen=True)
+class Losses:
+    """The noise that each width would add to the outputs, weighted by the Fisher information.
+
+    Only what is open to choice is listed. The losses of several layers are taken to add up.
+    """
+
+    weights: Mapping[str, ByWidth]
+    inputs: Mapping[str, ByWidth]
+    blocked: Mapping[str, str]  # the layers with no gradient, and the op in the way
+    bands: Mapping[str, Bands] = field(default_factory=dict)  # the layers that may mix two widths
+
+    def total(self, plan: Plan) -> float:
+        return sum(self._of(name, entry) for name, entry in plan.items())
+
+    def _of(self, name: str, entry: LayerPlan) -> float:
+        weights, inputs = self.weights.get(name, {}), self.inputs.get(name, {})
+        if isinstance(entry.weight_bits, tuple) and name in self.bands:
+            return float(self.bands[name].shares @ [weights[bits] for bits in entry.weight_bits])
+        sides = ((weights, entry.weight_bits), (inputs, entry.input_bits))
+        return sum(side[bits] for side, bits in sides if side and isinstance(bits, int))
+
+
+@dataclass(frozen=True)
+class CurvePoint:
+    """One plan on the curve of size against error."""
+
+    megabytes: float  # measured for a model that was built, and otherwise estimated
+    average_bits: float
+    error: float  # predicted, from the widths that were open; only its ratios mean something
+    drop: float | None = None  # measured on the evaluation data, under `max_drop`
+    bitops: int | None = None  # under a budget of them
+    chosen: bool = False  # the model that was delivered
+
+
+@dataclass(frozen=True)
+class Outcome:
+    kind: Kind | Literal["max_drop"]
+    asked: float  # bits per weight, bytes, bit operations or points
+    reached: float
+    blocked: Mapping[str, str]  # the layers measured forward, and the op with no gradient rule
+    curve: tuple[CurvePoint, ...]
+    drop: Drop | None = None
+    evaluated: Fidelity | None = None  # the delivered model on the evaluation data
+
+
+@dataclass(frozen=True)
+class Allocation:
+    choices: Choices
+    budget: Budget
+    losses: Losses
+
+    def point(self, job: Job, plan: Plan, size: int, drop: float | None = None) -> CurvePoint:
+        """Where a plan of `size` bytes lies on the curve."""
+        bitops = self.budget.spent(plan) if self.budget.kind == "bitops" else None
+        bits, chosen = average_bits(job.layers, plan), plan == self.choices.plan
+        return CurvePoint(size / 1e6, bits, self.losses.total(plan), drop, bitops, chosen)
+
+
+def allocate(job: Job, budget: Budget, losses: Losses, limit: int | None = None) -> Choices:
+    """Exactly the best plan, or the cheapest where none fits. Its widths are then closed.
+
+    A `limit` stands in for the budget's own.
+    """
+    choices, plan = job.choices, dict(job.choices.plan)
+    # Layers that store one copy of their weights get one width, or there would be two copies.
+    groups = defaultdict(list)
+    for name, keeper in keepers(job.layers, plan).items():
+        groups[name if budget.kind == "bitops" else keeper].append(name)
+    offers = [_offers(group, choices, budget, losses.bands.get(n)) for n, group in groups.items()]
+    menus = [
+        Menu(
+            np.array([sum(budget.entry_cost(*item) for item in part.items()) for part in parts]),
+            np.array([losses.total(part) for part in parts], np.float64),
+        )
+        for parts in offers
+    ]
+    picks = best_picks(menus, (limit or budget.limit) - budget.overhead)
+    for parts, pick in zip(offers, picks, strict=True):
+        plan |= parts[pick]
+    return replace(choices, plan=plan, open_weights=frozenset(), open_inputs=frozenset())
+
+
+def extreme_plan(choices: Choices, budget: Budget, widest: bool) -> Plan:
+    """Every open width at its widest, or at its narrowest."""
+    return {name: _offers([name], choices, budget, None)[-widest][name] for name in choices.plan}
+
+
+def _offers(group: list[str], choices: Choices, budget: Budget, bands: Bands | None) -> list[Plan]:
+    """The entries that the group may get. Without bands, from the narrowest to the widest."""
+    plan, first = choices.plan, group[0]
+    weights = [plan[first].weight_bits]
+    if choices.open_weights >= set(group):
+        mixed = [bits for pair in pairwise(budget.widths) if bands for bits in bands.between(*pair)]
+        weights = [*budget.widths, *mixed]
+    inputs = budget.input_widths if first in choices.open_inputs else ()
+    return [
+        {n: LayerPlan(bits, read or plan[n].input_bits, plan[n].rounding) for n in group}
+        for bits, read in product(weights, inputs or [0])
+    ]
+
+
+@dataclass(frozen=True)
+class Menu:
+    costs: Array  # int64
+    losses: Array  # float64
+
+
+def best_picks(menus: Sequence[Menu], limit: int) -> list[int]:
+    """The index of each menu's option. Where nothing fits the limit, the cheapest ones.
+
+    This is the multiple-choice knapsack. It is solved exactly, with costs as whole numbers: a
+    solver's tolerances would let a plan pass a limit of billions by a little.
+    """
+    limit = max(limit, sum(int(menu.costs.min()) for menu in menus))
+    best = [int(np.lexsort((menu.costs, menu.losses))[0]) for menu in menus]
+    if _total(menus, best)[0] <= limit:
+        return best
+    price = _price(menus, limit)
+    start = _topped_up(menus, _at_price(menus, price), limit)
+    # At any price, loss = bound + Σ regrets + price × what is left unspent. So nothing with more
+    # regret than the gap between that bound and a known answer can beat that answer.
+    priced = [menu.losses + price * menu.costs for menu in menus]
+    least = sum(float(values.min()) for values in priced)
+    gap = _total(menus, start)[1] - (least - price * limit) + 1e-12 * abs(least)
+    return _search(menus, [values - values.min() for values in priced], gap, limit)
+
+
+def _search(menus: Sequence[Menu], regrets: Sequence[Array], gap: float, limit: int) -> list[int]:
+    """Menu by menu, keep the partial answers that no other beats in both cost and loss."""
+    allowed = [np.flatnonzero(regret <= gap) for regret in regrets]
+    reserved = sum(int(menu.costs[a].min()) for menu, a in zip(menus, allowed, strict=True))
+    cost, loss, regret = np.zeros(1, np.int64), np.zeros(1), np.zeros(1)
+    trail = []
+    for menu, own, options in zip(menus, regrets, allowed, strict=True):
+        reserved -= int(menu.costs[options].min())
+        cost, loss, regret = (
+            np.add.outer(so_far, more[options]).ravel()
+            for so_far, more in ((cost, menu.costs), (loss, menu.losses), (regret, own))
+        )
+        kept = np.flatnonzero((regret <= gap) & (cost <= limit - reserved))
+        kept = kept[np.lexsort((loss[kept], cost[kept]))]
+        kept = kept[loss[kept] < np.minimum.accumulate(np.append(np.inf, loss[kept][:-1]))]
+        cost, loss, regret = cost[kept], loss[kept], regret[kept]
+        trail.append(kept)
+    state, picks = len(cost) - 1, []
+    for kept, options in zip(reversed(trail), reversed(allowed), strict=True):
+        state, option = divmod(int(kept[state]), len(options))
+        picks.append(int(options[option]))
+    return picks[::-1]
+
+
+def _price(menus: Sequence[Menu], limit: int) -> float:
+    """The least loss per unit of cost at which the best options fit the limit."""
+    high = 2 * max(float(np.ptp(menu.losses)) for menu in menus)
+    low = high * 1e-40
+    for _ in range(_HALVINGS):
+        middle = float(np.sqrt(low) * np.sqrt(high))
+        fits = _total(menus, _at_price(menus, middle))[0] <= limit
+        low, high = (low, middle) if fits else (middle, high)
+    return high
+
+
+def _at_price(menus: Sequence[Menu], price: float) -> list[int]:
+    return [int(np.argmin(m.losses + price * (m.costs - m.costs.min()))) for m in menus]
+
+
+def _topped_up(menus: Sequence[Menu], picks: list[int], limit: int) -> list[int]:
+    """Spend what is left, menu by menu."""
+    spare, better = limit - _total(menus, picks)[0], []
+    for menu, pick in zip(menus, picks, strict=True):
+        extra = menu.costs - menu.costs[pick]
+        better.append(int(np.argmin(np.where(extra <= spare, menu.losses, np.inf))))
+        spare -= int(extra[better[-1]])
+    return better
+
+
+def _total(menus: Sequence[Menu], picks: Sequence[int]) -> tuple[int, float]:
+    chosen = list(zip(menus, picks, strict=True))
+    return sum(int(m.costs[p]) for m, p in chosen), sum(float(m.losses[p]) for m, p in chosen)

@@ -36,8 +36,7 @@ from onnxq.numerics.gptq import LayerSamples, fit_rows
 from onnxq.numerics.qparams import ScaleForm
 from onnxq.numerics.ranges import rounding_errors, search_qparams
 from onnxq.numerics.weights import WeightRules
-from onnxq.plan.allocator import Bands, ByWidth, Losses
-from onnxq.plan.budget import Budget
+from onnxq.plan.budget import Bands, Budget, ByWidth, Losses
 from onnxq.progress import track
 from onnxq.spec.model import Lowered, QuantizedModel, QuantizedWeights
 from onnxq.spec.targets import Scheme

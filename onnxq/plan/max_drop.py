@@ -8,8 +8,7 @@ from pathlib import Path
 from onnxq.calibrate import open_samples
 from onnxq.job import Job
 from onnxq.options.commands import QuantizeOptions
-from onnxq.plan.allocator import Allocation, Losses, allocate, extreme_plan
-from onnxq.plan.budget import Budget, Outcome
+from onnxq.plan.budget import Allocation, Budget, Losses, Outcome, allocate, extreme_plan
 from onnxq.plan.fallback import with_fallback
 from onnxq.plan.judge import Attempt, Build, Selection, attempt, collapse_of, select
 from onnxq.plan.losses import estimate_losses

@@ -18,8 +18,7 @@ from onnxq.lower import lower, lower_and_place
 from onnxq.options.base import flag_name
 from onnxq.options.groups import BudgetOptions
 from onnxq.place.arithmetic import macs
-from onnxq.plan.allocator import Allocation, allocate, extreme_plan
-from onnxq.plan.budget import Budget, Outcome, stored_weights
+from onnxq.plan.budget import Allocation, Budget, Outcome, allocate, extreme_plan, stored_weights
 from onnxq.plan.fallback import with_fallback
 from onnxq.plan.judge import Build, Selection, attempt, select
 from onnxq.plan.losses import estimate_losses

@@ -20,8 +20,7 @@ from onnxq.numerics.qparams import QParams
 from onnxq.numerics.ranges import search_qparams
 from onnxq.numerics.weights import choose_weight_qparams
 from onnxq.place import place
-from onnxq.plan.allocator import Allocation, Losses, allocate
-from onnxq.plan.budget import Budget
+from onnxq.plan.budget import Allocation, Budget, Losses, allocate
 from onnxq.plan.within_budget import shrink_to_fit
 from onnxq.spec.model import Encodings, Placement, QuantizedModel, Quantizer
 from onnxq.spec.plan import Choices, Plan, WeightBits, bits_per_weight, mean_bits

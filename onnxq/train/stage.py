@@ -14,7 +14,7 @@ from onnxq.graph.program import Program
 from onnxq.graph.read import ModelSource, read_model
 from onnxq.job import Job
 from onnxq.options.commands import FORM_OPTIONS, FinetuneOptions, SearchOptions, TrainingOptions
-from onnxq.plan.allocator import Allocation
+from onnxq.plan.budget import Allocation
 from onnxq.plan.judge import Build, Selection, Strategy
 from onnxq.plan.within_budget import allocate_bits, outcome_of, shrink_to_fit, written_size
 from onnxq.progress import announce

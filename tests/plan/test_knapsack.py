@@ -6,7 +6,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from scipy.optimize import Bounds, LinearConstraint, milp
 
-from onnxq.plan.allocator import Menu, best_picks
+from onnxq.plan.budget import Menu, best_picks
 
 LOSSES = st.one_of(st.sampled_from([0.0, 1.0, 2.0]), st.floats(1e-9, 1e3))
 OPTIONS = st.lists(st.tuples(st.integers(0, 30), LOSSES), min_size=1, max_size=4)

@@ -5,7 +5,7 @@ import pytest
 
 from onnxq.options.commands import QuantizeOptions
 from onnxq.pipeline import build
-from onnxq.plan.allocator import allocate
+from onnxq.plan.budget import allocate
 from onnxq.plan.losses import estimate_losses
 from onnxq.plan.within_budget import budget_for
 from onnxq.spec.plan import LayerPlan

@@ -82,7 +82,7 @@ DECIDERS = {
     "onnxq.prepare": "prepare",
     "onnxq.lower": "lower",
     "onnxq.place": "place",
-    "onnxq.plan.allocator": "allocate",
+    "onnxq.plan.budget": "allocate",
     "onnxq.plan.defaults": "complete_plan",
     "onnxq.plan.losses": "estimate_losses",
     "onnxq.train.qat": "starting_point measure_lr",

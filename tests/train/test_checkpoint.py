@@ -8,7 +8,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from onnxq.errors import InputError
-from onnxq.plan.allocator import Losses
+from onnxq.plan.budget import Losses
 from onnxq.train.checkpoint import Checkpoint, PhaseProgress, Score, read_checkpoint
 from tests.support import normal
 

@@ -3,8 +3,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from onnxq.plan.allocator import Losses
-from onnxq.plan.budget import Budget
+from onnxq.plan.budget import Budget, Losses
 from onnxq.spec import WIDTHS
 from onnxq.spec.plan import LayerPlan
 from onnxq.train.fractional import SearchSpace, between
