@@ -122,16 +122,10 @@ def _correlated(k: _Convolution, x: Tensor, g: Tensor) -> Tensor:
 
 
 def average_pool(c: Call) -> Tensor:
-    batch, channels = c.x.shape[:2]
-    ones = np.ones([channels, 1, *c.attrs["kernel_shape"]])
-    k = _Convolution(c.attrs | {"group": channels}, c.x.shape, c.y.shape, ones.shape)
-    shares, windows = c.g * (1 / pool_divisors(c.attrs, k.windows)), k.windows
-    if not all(w.taps == w.stride == w.extent for w in windows):
-        return _input_gradient(k, shares, c.g.like(ones))
-    apart = shares.reshape(-1, *(n for w in windows for n in (w.count, 1)))
-    whole = apart.expand(1, *(n for w in windows for n in (w.count, w.taps)))
-    whole = whole.reshape(batch, channels, *(w.count * w.taps for w in windows))
-    return whole.pad([0, 0, *(-w.before for w in windows)], [0, 0, *(-w.after for w in windows)])
+    """A depthwise Conv with a kernel of ones, and a division."""
+    ones = np.ones([c.x.shape[1], 1, *c.attrs["kernel_shape"]])
+    k = _Convolution(c.attrs | {"group": len(ones)}, c.x.shape, c.y.shape, ones.shape)
+    return _input_gradient(k, c.g * (1 / pool_divisors(c.attrs, k.windows)), c.g.like(ones))
 
 
 def max_pool(c: Call) -> Tensor:
