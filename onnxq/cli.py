@@ -44,8 +44,9 @@ def parse(arguments: list[str] | None) -> argparse.Namespace:
             usage=" ".join(["%(prog)s", *command.models, "[options]"]),
             epilog=_EXITS,
             allow_abbrev=False,
+            argument_default=argparse.SUPPRESS,
         )
-        own.set_defaults(models=[])
+        own.set_defaults(models=[], json=False)
         for model in command.models:
             own.add_argument("models", action="append", metavar=model, help="An .onnx file.")
         _add_options(own, command.options)
@@ -87,23 +88,13 @@ def _add_options(parser: argparse.ArgumentParser, options: type[Options]) -> Non
             continue
         text = field.description.replace("%", "%%")
         if field.annotation is bool:
-            parser.add_argument(*flags, action="store_true", default=argparse.SUPPRESS, help=text)
-            parser.add_argument(
-                flag_name(f"no_{name}"),
-                dest=name,
-                action="store_false",
-                default=argparse.SUPPRESS,
-                help=argparse.SUPPRESS,
-            )
+            parser.add_argument(*flags, action="store_true", help=text)
+            negation = flag_name(f"no_{name}")
+            parser.add_argument(negation, dest=name, action="store_false", help=argparse.SUPPRESS)
         else:
-            parser.add_argument(
-                *flags,
-                dest=name,
-                action="append" if field.default == () else "store",
-                default=argparse.SUPPRESS,
-                metavar=options.metavar(name),
-                help=text if field.default in (None, ()) else f"{text} Default: {field.default}.",
-            )
+            text += "" if field.default in (None, ()) else f" Default: {field.default}."
+            action, metavar = "append" if field.default == () else "store", options.metavar(name)
+            parser.add_argument(*flags, dest=name, action=action, metavar=metavar, help=text)
 
 
 def main(arguments: list[str] | None = None) -> int:

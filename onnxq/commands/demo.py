@@ -15,15 +15,11 @@ _MAX_DROP = 1.0
 def demo(**options: Any) -> Demo:
     """Quantize the built-in digit classifier, and check it on digits that it has not seen."""
     resolve(DemoOptions, options)
-    models = _models_folder()
+    # They lie inside the package where it was installed from a wheel, and beside it in a checkout.
+    package = Path(__file__).parents[1]
+    models = package / "models" if (package / "models").is_dir() else package.parent / "models"
     model = models / "digits.onnx"
     quantized = quantize(model, models / "calib.npz")
     assert quantized.model is not None
     checked = check(model, quantized.model, models / "eval.npz", max_drop=_MAX_DROP)
     return Demo(**vars(checked), quantized=quantized)
-
-
-def _models_folder() -> Path:
-    """Inside the package where it was installed from a wheel, and beside it in a checkout."""
-    package = Path(__file__).parents[1]
-    return package / "models" if (package / "models").is_dir() else package.parent / "models"

@@ -54,9 +54,7 @@ def publish(job: Job, selection: Selection, written: Subject, measured: Comparis
         plan=choices.plan,
         average_bits=stored_average_bits(job.graph, choices.plan),
         weakest_part=selection.weakest,
-        float_layers={
-            name: choices.reasons[name] for name in choices.plan if name in choices.reasons
-        },
+        float_layers={n: choices.reasons[n] for n in choices.plan if n in choices.reasons},
         float_ops=float_ops(model.lowered.graph, model.placement, job.shapes),
         budget=selection.budget,
         from_state=from_state,

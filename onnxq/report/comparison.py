@@ -164,9 +164,8 @@ def _accuracy(main: Measurement) -> Fact:
         bars = [("Signal", "100%", 100.0), ("Error", f"{error:.3g}%", min(error, 100))]
         return Fact(title, value, bars)
     full = 100 if main.figure.unit == "%" else 0
-    return Fact(
-        title, change or value, _bars(main.figure.text, main.float_value or 0, main.value, full)
-    )
+    bars = _bars(main.figure.text, main.float_value or 0, main.value, full)
+    return Fact(title, change or value, bars)
 
 
 def _bars(

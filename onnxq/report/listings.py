@@ -154,15 +154,10 @@ class Exported(Result):
 
     def document(self) -> Document:
         manifest, notes = self.manifest, []
-        rows = [
-            (
-                row["name"],
-                row["op"],
-                f"{row['dtype']} {row['shape']}",
-                str(row.get("difference", "")),
-            )
-            for row in manifest["layers"]
-        ]
+        rows = []
+        for layer in manifest["layers"]:
+            output = f"{layer['dtype']} {layer['shape']}"
+            rows.append((layer["name"], layer["op"], output, str(layer.get("difference", ""))))
         if not manifest["samples"]:
             notes.append("Give --data to add each layer's expected outputs.")
         elif self.difference is not None:

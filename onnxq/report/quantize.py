@@ -17,16 +17,7 @@ from onnxq.report.comparison import (
     figure_rows,
     float_section,
 )
-from onnxq.report.document import (
-    Block,
-    Bold,
-    Document,
-    Result,
-    Section,
-    Table,
-    attributes,
-    size_text,
-)
+from onnxq.report.document import Bold, Document, Result, Section, Table, attributes, size_text
 from onnxq.spec.plan import Plan, mean_bits, widths_used
 from onnxq.train.verdict import TrainingHistory, WidthsByLayer
 from onnxq.verify.compare import Comparison
@@ -85,10 +76,8 @@ class Quantized(Comparison, Result):
         rows = figure_rows(self)
         rows.insert(1, ("Bits per weight", "", f"{self.average_bits:.3g}", ""))
         weakest = self.weakest_part
-        listed = (
-            part for output in self.outputs for part in output.parts if part.part == weakest.part
-        )
-        if not any(abs(part.sqnr_db - weakest.sqnr_db) < _SAME_DB for part in listed):
+        listed = (p.sqnr_db for o in self.outputs for p in o.parts if p.part == weakest.part)
+        if not any(abs(sqnr - weakest.sqnr_db) < _SAME_DB for sqnr in listed):
             rows.append(("Weakest part", "", f"{weakest.sqnr_db:.1f} dB", weakest.part.rstrip(",")))
         curve = [_curve_section(self.curve)] if self.curve else []
         notes = [*(_budget_lines(self.budget) if self.budget else ()), *self.notes]
@@ -121,7 +110,8 @@ class Trained(Quantized, TrainingHistory):
         return super().entries() | run | losses | searched
 
     def document(self, attribution: Attribution | None = None) -> Document:
-        rest, first = super().document(attribution), [_training_section(self)] if self.steps else []
+        rest = super().document(attribution)
+        first = [_training_section(self)] if self.steps else []
         if self.fractional_widths:
             first.append(_widths_section(self.fractional_widths, self.plan))
         path = self.fractional_output
@@ -253,12 +243,12 @@ def _training_section(result: Trained) -> Section:
     rows = [(name, f"{before.loss:.4g}", f"{after.loss:.4g}")]
     if before.top1 is not None and after.top1 is not None:
         rows.append(("Top-1", f"{before.top1:.2f}%", f"{after.top1:.2f}%"))
-    blocks: list[Block] = [
+    blocks = (
         f"Trained for {result.steps} steps on {result.training_samples} samples{rate}.",
         f"Loss ({result.loss}): {first:.4g} in the first epoch, {last:.4g} in the last.",
         _loss_chart(result),
         Table(("", "Before training", "After"), rows, (1, 2)),
-    ]
+    )
     return Section(blocks, "Training", caption)
 
 

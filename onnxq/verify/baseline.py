@@ -1,11 +1,12 @@
 """Holding a model to the figures of an earlier one, which a JSON file keeps."""
 
 import json
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
-from pydantic import BaseModel, ConfigDict, Field, ValidationError, create_model
+from pydantic import ConfigDict, Field, ValidationError, create_model
 
 from onnxq.data import Dataset
 from onnxq.errors import InputError, nearest
@@ -39,18 +40,10 @@ def _field(figure: Figure) -> tuple[Any, Any]:
 
 # The file's form follows from the figures, so that a new metric needs no change here.
 _Tolerances = _section("Tolerances", {k: (float, Field(v, ge=0)) for k, v in _KEPT.values()})
-_Record: type[BaseModel] = _section(
-    "Record",
-    {
-        "version": (Literal[1, 2], ...),
-        "data": (_section("Data", {"samples": (_Count, ...), "sha256": (str, ...)}), ...),
-        "figures": (
-            _section("Figures", {f.name: _field(f) for f in _KEPT} | {"bytes": (_Count, ...)}),
-            ...,
-        ),
-        "tolerances": (_Tolerances, _Tolerances()),
-    },
-)
+_Figures = _section("Figures", {f.name: _field(f) for f in _KEPT} | {"bytes": (_Count, ...)})
+_Data = _section("Data", {"samples": (_Count, ...), "sha256": (str, ...)})
+_REQUIRED = {"version": (Literal[1, 2], ...), "data": (_Data, ...), "figures": (_Figures, ...)}
+_Record = _section("Record", _REQUIRED | {"tolerances": (_Tolerances, _Tolerances())})
 
 
 @dataclass(frozen=True)
@@ -98,15 +91,12 @@ class Baseline:
 
     def check_data(self, data: Dataset) -> None:
         """Figures from other data say nothing of a regression, so that is an error."""
-        if _identity(data) == self.data:
-            return
-        how = "its values, labels or order differ"
-        if len(data) != self.data["samples"]:
-            how = f"it has {len(data)} samples, not {self.data['samples']}"
-        raise InputError(
-            f"The evaluation data is not that of the baseline {self.path}: {how}. "
-            f"Give the same data, {_REWRITE}"
-        )
+        if _identity(data) != self.data:
+            how = "its values, labels or order differ"
+            if len(data) != self.data["samples"]:
+                how = f"it has {len(data)} samples, not {self.data['samples']}"
+            fault = f"The evaluation data is not that of the baseline {self.path}: {how}."
+            raise InputError(f"{fault} Give the same data, {_REWRITE}")
 
     def check_fits(self, model: Subject, has_metric: bool) -> None:
         """What can be told before anything is measured."""
@@ -129,26 +119,20 @@ class Baseline:
         now = {m.title: m.value for m in _kept(found) if m.figure.since <= self.version}
         if self.version == 1 and Agreement.figure.title not in then:
             now.pop(Agreement.figure.title, None)  # it knew no classes per token or pixel
+        where = f"the baseline {self.path}"
         if lost := [name for name in then if name not in now]:
-            raise InputError(
-                f"{lost[0]} is in the baseline {self.path}, but cannot be measured on these "
-                f"models. Give models with the same outputs, {_REWRITE}"
-            )
+            fault = f"{lost[0]} is in {where}, but cannot be measured on these models."
+            raise InputError(f"{fault} Give models with the same outputs, {_REWRITE}")
         if new := [name for name in now if name not in then]:
-            raise InputError(
-                f"{new[0]} is missing from the baseline {self.path}. Put it back, {_REWRITE}"
-            )
+            raise InputError(f"{new[0]} is missing from {where}. Put it back, {_REWRITE}")
         return tuple(self._change(kept, now[name]) for name, kept in then.items())
 
-    def _measurements(self) -> list[Measurement]:
-        found = []
+    def _measurements(self) -> Iterator[Measurement]:
         for figure in _KEPT:
             kept = self.figures[figure.name]
-            by_output = kept if isinstance(kept, dict) else {"": kept}
-            found += [
-                Measurement(figure, v, output=o) for o, v in by_output.items() if v is not None
-            ]
-        return found
+            for output, value in kept.items() if isinstance(kept, dict) else [("", kept)]:
+                if value is not None:
+                    yield Measurement(figure, value, output=output)
 
     def _change(self, then: Measurement, now: float) -> BaselineChange:
         key, _ = _KEPT[then.figure]
@@ -206,7 +190,7 @@ def _fault(error: ValidationError) -> str:
     *outer, key = map(str, fault["loc"])
     where, remedy = ".".join([*outer, key]), "Correct it, or delete it and write a new one."
     if fault["type"] == "extra_forbidden":
-        owner: Any = _Record.model_fields[outer[0]].annotation if outer else _Record
+        owner = _Record.model_fields[outer[0]].annotation if outer else _Record
         return f"has the unknown key {where!r}.{nearest(key, owner.model_fields)}"
     if fault["type"] == "missing":
         return f"lacks {where!r}. {remedy}"

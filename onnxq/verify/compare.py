@@ -119,9 +119,8 @@ class Evaluation:
 
     def fidelity(self, candidate: Subject) -> Fidelity:
         check_same_interface(self.reference.interface, candidate.interface)
-        batches = with_classes(
-            self._side_by_side(candidate), self.specs, None if self.metric else self.data
-        )
+        labelled = None if self.metric else self.data
+        batches = with_classes(self._side_by_side(candidate), self.specs, labelled)
         try:
             found = fidelity_of(batches, self.specs, self.metric)
         except LabelError as error:
@@ -136,12 +135,9 @@ class Evaluation:
         """The fidelity, with both models' sizes and times."""
         fidelity, feed = self.fidelity(candidate), example_feed(self.data)
         announce("Timing both models")
-        float_seconds, seconds = latencies(
-            *(
-                (s.runnable, IntegerIO.of(s.interface).encode(feed))
-                for s in (self.reference, candidate)
-            )
-        )
+        subjects = self.reference, candidate
+        runs = [(one.runnable, IntegerIO.of(one.interface).encode(feed)) for one in subjects]
+        float_seconds, seconds = latencies(*runs)
         integer_kernels, float_kernels = count_kernels(candidate.runnable)
         return Comparison(
             **vars(fidelity),
@@ -155,9 +151,8 @@ class Evaluation:
 
     @cached_property
     def _batch_size(self) -> int:
-        size = min(
-            TUNING.batch_values // max(values_in(example_feed(self.data)), 1), TUNING.largest_batch
-        )
+        fitting = TUNING.batch_values // max(values_in(example_feed(self.data)), 1)
+        size = min(fitting, TUNING.largest_batch)
         return size if size > 1 and takes_batches(self.reference.runnable, self.data) else 1
 
     def _side_by_side(self, candidate: Subject) -> Iterator[Compared]:
@@ -217,9 +212,7 @@ def reference_specs(reference: Subject, data: Dataset, kinds: Kinds = ()) -> dic
 
 def check_same_interface(reference: onnx.ModelProto, candidate: onnx.ModelProto) -> None:
     inputs = [sorted(spec.name for spec in input_specs(model)) for model in (reference, candidate)]
-    outputs = [
-        sorted(value.name for value in model.graph.output) for model in (reference, candidate)
-    ]
+    outputs = [sorted(v.name for v in model.graph.output) for model in (reference, candidate)]
     for side, (wanted, found) in {"inputs": inputs, "outputs": outputs}.items():
         if wanted != found:
             raise InputError(

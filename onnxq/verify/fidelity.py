@@ -232,9 +232,8 @@ class Classes:
 
     def last(self, output: Array) -> Array:
         """The output with its classes along the last axis."""
-        return np.moveaxis(
-            output.reshape((1,) * (self.rank - output.ndim) + output.shape), self.axis or 0, -1
-        )
+        unsqueezed = output.reshape((1,) * (self.rank - output.ndim) + output.shape)
+        return np.moveaxis(unsqueezed, self.axis or 0, -1)
 
     def top(self, output: Array) -> Array:
         return (output if self.axis is None else self.last(output).argmax(-1)).reshape(-1)
@@ -285,9 +284,8 @@ def with_classes(
                 data.check_labels(classes.last(expected).shape[-1])
         comparable = expected.size and expected.shape == got.shape
         if comparable and classes:
-            batch = replace(
-                batch, classes=classes.predictions(batch.samples, expected, got, labels)
-            )
+            rows = classes.predictions(batch.samples, expected, got, labels)
+            batch = replace(batch, classes=rows)
         elif comparable and labels is not None and is_column(expected, labels):
             columns.append(np.stack([expected.ravel(), got.ravel(), labels.ravel()]))
         yield batch

@@ -28,10 +28,8 @@ class Drop:
 
 def drop_of(found: Fidelity) -> Drop:
     """Of the main metric. Agreement stands in for one of the task, where classes are certain."""
-    main = found.main
-    if main and (
-        main.figure.of_task or (main.figure == Agreement.figure and found.sure_of_classes)
-    ):
+    main, stand_in = found.main, Agreement.figure if found.sure_of_classes else None
+    if main and (main.figure.of_task or main.figure == stand_in):
         measure = main.figure.name.replace("top1", "top-1")
         return Drop(measure, main.drop, main.interval, found.samples)
     raise InputError(
@@ -58,8 +56,7 @@ class Limits:
 
     def missed_by(self, found: Fidelity) -> list[Miss]:
         """A limit that cannot be measured is an error, never a pass."""
-        misses = [Miss(fault, _FAR_DB) for fault in found.faults]
-        if misses:
+        if misses := [Miss(fault, _FAR_DB) for fault in found.faults]:
             return misses
         # Figures leave out the batches of another shape, and must rest on most of the data.
         if self and (found.metric is None or self != Limits(self.max_drop)):
@@ -93,16 +90,11 @@ def sqnr_misses(parts: Iterable[PartError], limit: float) -> list[Miss]:
     """One for each tensor that misses the limit, about its part that is furthest from it."""
     found: dict[str, Miss] = {}
     for part in parts:
-        misses = [Miss(_sentence(part.text) + _under(limit), limit - part.error_db)]
-        if part.kl is not None:
-            # Scores with a large common offset have a high SQNR, however wrong their softmax is.
-            misses = [
-                Miss(_sentence(replace(part, kl=None).text) + _under(limit), limit - part.sqnr_db),
-                replace(misses[0], gap_db=min(limit, AIM_DB) - part.error_db),
-            ]
-        for miss in misses:
-            if miss.gap_db > found.get(part.tensor, Miss("", 0)).gap_db:
-                found[part.tensor] = miss
+        # Scores with a large common offset have a high SQNR, however wrong their softmax is.
+        as_classes = [(replace(part, kl=None, error=part.noise), limit), (part, min(limit, AIM_DB))]
+        for judged, least in [(part, limit)] if part.kl is None else as_classes:
+            if (gap := least - judged.error_db) > found.get(part.tensor, Miss("", 0)).gap_db:
+                found[part.tensor] = Miss(_sentence(judged.text) + _under(limit), gap)
     return list(found.values())
 
 

@@ -6,6 +6,7 @@ terminal and in the report. Baselines keep it if its figure has a tolerance.
 
 import math
 from abc import ABC, abstractmethod
+from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import ClassVar
@@ -102,6 +103,7 @@ class Metric(ABC):
     figure: ClassVar[Figure]  # its name and its direction
     specs: Specs  # what each output holds
     function: ScoreFunction | None  # the user's own, if there is one
+    sums: Counter[str] = field(default_factory=Counter)  # over the batches so far
 
     @abstractmethod
     def update(self, batch: Compared) -> None: ...
@@ -148,75 +150,59 @@ class UserMetric(Metric):
         return score
 
 
-@dataclass
 class Top1(Metric):
     """The percentage of labels that a model gets right."""
 
     figure = Figure("top1", "Top-1", "%", of_task=True, tolerance=("top1_points", 0.5))
-    samples: int = 0
-    labels: int = 0
-    float_right: int = 0
-    lost: int = 0  # those that the float model gets right, and the quantized one wrong
-    gained: int = 0
 
     def update(self, batch: Compared) -> None:
         if (rows := batch.classes) and rows.labels is not None:
             before, after = rows.float_top == rows.labels, rows.top == rows.labels
-            self.samples += rows.samples
-            self.labels += int(np.sum(rows.labels != IGNORED))
-            self.float_right += int(before.sum())
-            self.lost += int(np.sum(before & ~after))
-            self.gained += int(np.sum(after & ~before))
+            self.sums.update(samples=rows.samples, labels=int(np.sum(rows.labels != IGNORED)))
+            for key, hits in {"before": before, "after": after, "both": before & after}.items():
+                self.sums[key] += int(hits.sum())
 
     def result(self) -> Measurement | None:
-        if not (count := self.labels):
+        if not (count := self.sums["labels"]):
             return None
-        right = self.float_right - self.lost + self.gained
+        before, after, both = (self.sums[key] for key in ("before", "after", "both"))
+        lost, gained = (before - both) / count, (after - both) / count
         # The pixels or tokens of one sample err together, so each sample counts once.
-        interval = paired_interval(self.lost / count, self.gained / count, min(self.samples, count))
-        return Measurement(
-            self.figure, 100 * right / count, 100 * self.float_right / count, interval
-        )
+        interval = paired_interval(lost, gained, min(self.sums["samples"], count))
+        return Measurement(self.figure, 100 * after / count, 100 * before / count, interval)
 
 
-@dataclass
 class Agreement(Metric):
     """The percentage of top classes that are the float model's."""
 
     figure = Figure("agreement", "Top-1 agreement", "%", tolerance=("agreement_points", 1.0))
-    samples: int = 0
-    rows: int = 0
-    agreed: int = 0
 
     def update(self, batch: Compared) -> None:
         if rows := batch.classes:
-            self.samples += rows.samples
-            self.rows += rows.top.size
-            self.agreed += int(np.sum(rows.top == rows.float_top))
+            agreed = int(np.sum(rows.top == rows.float_top))
+            self.sums.update(samples=rows.samples, rows=rows.top.size, agreed=agreed)
 
     def result(self) -> Measurement | None:
-        if not self.rows:
+        if not (rows := self.sums["rows"]):
             return None
-        interval = share_interval(1 - self.agreed / self.rows, min(self.samples, self.rows))
-        return Measurement(self.figure, 100 * self.agreed / self.rows, 100.0, interval)
+        interval = share_interval(1 - self.sums["agreed"] / rows, min(self.sums["samples"], rows))
+        return Measurement(self.figure, 100 * self.sums["agreed"] / rows, 100.0, interval)
 
 
-@dataclass
 class KLDivergence(Metric):
     """The mean over the rows, from the float model's class probabilities."""
 
     figure = Figure("kl", "KL divergence", form=".3g", higher_is_better=False)
-    rows: int = 0
-    total: float = 0.0
 
     def update(self, batch: Compared) -> None:
         if batch.classes and batch.classes.log_probabilities:
             by_row = kl_divergence(*batch.classes.log_probabilities)
-            self.rows += by_row.size
-            self.total += float(np.nan_to_num(by_row, nan=_WORST_KL, posinf=_WORST_KL).sum())
+            total = np.nan_to_num(by_row, nan=_WORST_KL, posinf=_WORST_KL).sum().item()
+            self.sums.update(rows=by_row.size, total=total)
 
     def result(self) -> Measurement | None:
-        return Measurement(self.figure, self.total / self.rows, 0.0) if self.rows else None
+        rows = self.sums["rows"]
+        return Measurement(self.figure, self.sums["total"] / rows, 0.0) if rows else None
 
 
 @dataclass

@@ -33,12 +33,11 @@ class Noise:
     signal: float = 0.0
     noise: float = 0.0
 
-    def add(self, expected: Array, got: Array) -> "Noise":
+    def add(self, expected: Array, got: Array) -> None:
         if not (finite := np.isfinite(expected)).all():  # a mask's -inf is neither
             expected, got = expected[finite], got[finite]
         self.signal += float(np.square(expected, dtype=np.float64).sum())
         self.noise += float(np.square(np.subtract(expected, got, dtype=np.float64)).sum())
-        return self
 
     @property
     def ratio(self) -> float:

@@ -10,7 +10,7 @@ channel is fitted and taken out, unless the next layer shows that it expects non
 
 import math
 from collections import defaultdict
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -166,39 +166,25 @@ def _kind(node: gs.Node) -> str:
     return node.op.rpartition(".")[2]
 
 
-class Likeness:
-    """Sums over the batches so far. The lowest and highest values are left out, as clipped."""
+def likeness(pairs: Iterable[tuple[Array, Array]], axis: int) -> tuple[Array, float]:
+    """The factors that make each channel vary as in float, and the misfit that no factor changes.
 
-    def __init__(self) -> None:
-        self._sums: Array = np.zeros((6, 1))  # count, e, g, e², g², e × g
-        self._shape: tuple[int, ...] = (1,)
-
-    def add(self, expected: Array, got: Array, channel_axis: int) -> None:
-        if not got.size:
-            return
+    That is 1 − cosine, averaged over the channels. The extreme values are left out, as clipped.
+    """
+    sums, shape = np.zeros((6, 1)), [1]  # count, e, g, e², g², e × g
+    for expected, got in (pair for pair in pairs if pair[1].size):
         free = (got > got.min()) & (got < got.max()) & np.isfinite(expected)
         one, other = (np.where(free, values, np.float32(0)) for values in (expected, got))
-        axis = channel_axis % max(got.ndim, 1)
-        others = tuple(a for a in range(got.ndim) if a != axis)
+        shape = [-1 if a == axis % got.ndim else 1 for a in range(got.ndim)]
+        others = tuple(a for a, size in enumerate(shape) if size == 1)
         terms = free, one, other, one * one, other * other, one * other
-        sums = np.stack([term.sum(others, dtype=np.float64).reshape(-1) for term in terms])
-        self._sums = self._sums + sums
-        self._shape = (-1, *[1] * (got.ndim - axis - 1))
-
-    @property
-    def factors(self) -> Array:
-        """What makes `got` vary as `expected` does. Least squares would shrink a noisy channel."""
-        count, totals, squares = self._sums[0], self._sums[1:3], self._sums[3:5]
-        expected, got = squares - (1 - _MEAN_WEIGHT) * totals**2 / np.maximum(count, 1)
-        ratios = np.where(got > 0, expected / np.maximum(got, _TINY), 1)
-        return np.sqrt(ratios).astype(np.float32).reshape(self._shape)
-
-    @property
-    def misfit(self) -> float:
-        """1 − cosine, averaged over the channels. No factor changes it."""
-        count, _, _, expected, got, shared = self._sums
-        cosines = shared / np.maximum(np.sqrt(expected * got), _TINY)
-        return float(count @ (1 - cosines) / max(count.sum(), 1))
+        sums = sums + np.stack([term.sum(others, dtype=np.float64).reshape(-1) for term in terms])
+    count, totals, squares, shared = sums[0], sums[1:3], sums[3:5], sums[5]
+    # The ratio of the deviations, since least squares would shrink a noisy channel.
+    wanted, found = squares - (1 - _MEAN_WEIGHT) * totals**2 / np.maximum(count, 1)
+    factors = np.sqrt(np.where(found > 0, wanted / np.maximum(found, _TINY), 1)).astype(np.float32)
+    cosines = shared / np.maximum(np.sqrt(squares.prod(0)), _TINY)
+    return factors.reshape(shape), float(count @ (1 - cosines) / max(count.sum(), 1))
 
 
 @dataclass(frozen=True)
@@ -237,13 +223,14 @@ class LayerRuns:
         """The float model goes on from each quantized result, with factors if it is `scaled`."""
         fits = defaultdict[str, _Fit](_Fit)
         for name, floats in self._float_results(stage):
-            likeness, layer = Likeness(), self.layers.get(name)
-            for _, expected, got in self._pairs(name, floats):
-                likeness.add(expected, got, layer.channel_axis if layer else -1)
-            factors = likeness.factors if name in scaled else 1.0
-            noise = self._noise(name, floats, factors)
-            fits[name] = _Fit(factors, likeness.misfit if layer else noise.noise, noise)
-            for batch, _, got in self._pairs(name, floats) if layer else ():
+            if name not in self.layers:  # an output, which takes no factors
+                fits[name] = _Fit(misfit=self._noise(name, floats, 1.0).noise)
+                continue
+            pairs = (pair for _, pair in self._pairs(name, floats))
+            fitted, misfit = likeness(pairs, self.layers[name].channel_axis)
+            factors = fitted if name in scaled else 1.0
+            fits[name] = _Fit(factors, misfit, self._noise(name, floats, factors))
+            for batch, (_, got) in self._pairs(name, floats):
                 floats[batch] = got * factors
         return fits
 
@@ -255,22 +242,22 @@ class LayerRuns:
                 made = stream.outputs_of(node)
                 yield from ((name, made[name]) for name in made if name in self.quantized)
 
-    def _pairs(self, name: str, floats: Column) -> Iterator[tuple[int, Array, Array]]:
+    def _pairs(self, name: str, floats: Column) -> Iterator[tuple[int, tuple[Array, Array]]]:
         """Each batch where both models have that tensor, without channels that only pad."""
         layer = self.layers.get(name)
         for batch in range(self.samples.batches):
             expected, got = floats[batch], self.quantized[name][batch]
             if layer and _has_shape(got.shape, layer, expected.shape):
                 got = got[:, : expected.shape[1]] if layer.channel_axis == 1 else got
-                yield batch, expected, got.reshape(expected.shape).astype(np.float32, copy=False)
-            elif getattr(got, "dtype", None) == np.float32 and got.shape == expected.shape:
-                yield batch, expected, got
+                got = got.reshape(expected.shape).astype(np.float32, copy=False)
+            if getattr(got, "dtype", None) == np.float32 and got.shape == expected.shape:
+                yield batch, (expected, got)
 
     def _noise(self, name: str, floats: Column, factors: Array | float) -> Noise:
         layer, returned = self.layers.get(name), {tensor.name for tensor in self.graph.outputs}
         region = layer and elementwise_region(layer.output, returned, any_constants=True)
         activated, noise = region_function(self.graph, region) if region else np.asarray, Noise()
-        for _, expected, got in self._pairs(name, floats):
+        for _, (expected, got) in self._pairs(name, floats):
             noise.add(activated(expected), activated(got * factors))
         return noise
 

@@ -87,26 +87,21 @@ def test_forms_of_scale(options, limit, least_db):
     assert decibels(model) > least_db
 
 
-def test_short_biases_lie_on_one_grid_per_layer():
-    def fits_eight_bits(codes, steps):
-        """To the accumulator's resolution, on the grid that the largest bias suggests."""
-        bias = codes * steps.astype(np.float64)
-        activations = abs(bias).max() / 127 * np.linspace(0.999, 1.002, 6001)[:, None]
+def test_short_biases_share_one_scale_per_layer():
+    def fits_eight_bits(values, scales):
+        """To the accumulator's resolution, at the scale that the largest bias suggests."""
+        bias = values * scales.astype(np.float64)
+        tried = abs(bias).max() / 127 * np.linspace(0.999, 1.002, 6001)[:, None]
         return (
-            (
-                abs(bias - np.rint(bias / activations) * activations)
-                <= 0.51 * steps + 1e-4 * activations
-            )
-            .all(1)
-            .any()
+            (abs(bias - np.rint(bias / tried) * tried) <= 0.51 * scales + 1e-4 * tried).all(1).any()
         )
 
     short, long = (dequantized_operands(quantized(bias_bits=bits), 2) for bits in (8, None))
-    assert all(fits_eight_bits(codes, steps) for _, codes, steps in short)
-    assert not any(fits_eight_bits(codes, steps) for _, codes, steps in long[:-1])
+    assert all(fits_eight_bits(values, scales) for _, values, scales in short)
+    assert not any(fits_eight_bits(values, scales) for _, values, scales in long[:-1])
 
 
-def test_outputs_go_on_a_grid_only_when_asked(default):
+def test_outputs_are_quantized_only_when_asked(default):
     assert len(np.unique(run(default.output, FEED)[0])) > 1000
     assert len(np.unique(run(quantized(quantize_outputs=True), FEED)[0])) <= 256
 

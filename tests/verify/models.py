@@ -102,7 +102,7 @@ def damaged(model, layer, how="weights"):
     elif how == "bias":
         steps = _values(model, makers[node.input[2]].input[1])
         _edit(model, makers[node.input[2]].input[0], lambda codes: codes + 0.6 / steps)
-    elif how == "grid":
+    elif how == "range":
         quantizer = next(n for n in model.graph.node if node.output[0] in n.input)
         _edit(model, quantizer.input[1], lambda step: step * 24)
     return model

@@ -9,7 +9,7 @@ from onnxq.data import open_data
 from onnxq.graph.interface import input_specs
 from onnxq.report.comparison import entry_text
 from onnxq.verify.layers import Attribution, LayerError, attribute_errors
-from onnxq.verify.own_noise import Likeness
+from onnxq.verify.own_noise import likeness
 from tests.support import normal, run, sqnr, text_model
 from tests.verify.models import LAYERS, by_onnxq, by_onnxruntime, damaged, network, samples
 
@@ -39,9 +39,9 @@ def test_our_file_does_have_rescaled_and_padded_channels():
     model = by_onnxq()
     depthwise = next(node for node in model.graph.node if node.name == "depthwise")
     assert onnx.helper.get_node_attr_value(depthwise, "group") == 16
-    steps = next(n for n in onnxq.inspect(model).layers if n.name == "expand").weight_steps
+    scales = next(n for n in onnxq.inspect(model).layers if n.name == "expand").weight_steps
     peaks = np.abs(onnx.numpy_helper.to_array(network().graph.initializer[1])).max((1, 2, 3))
-    assert steps != pytest.approx((peaks.min() / 127, peaks.max() / 127), rel=0.3)
+    assert scales != pytest.approx((peaks.min() / 127, peaks.max() / 127), rel=0.3)
 
 
 @TOOLS
@@ -52,8 +52,8 @@ def test_our_file_does_have_rescaled_and_padded_channels():
         ("expand", "bias"),
         ("depthwise", "bias"),
         ("shortcut", "scale"),
-        ("expand", "grid"),
-        ("project", "grid"),
+        ("expand", "range"),
+        ("project", "range"),
     ],
 )
 def test_planted_damage_is_named(tool, layer, how):
@@ -66,7 +66,7 @@ def test_a_wrong_scale_is_not_taken_for_equalization():
 
 
 def test_earlier_damage_does_not_hide_later_damage():
-    layers = errors(damaged(damaged(by_onnxruntime(), "stem"), "project", "grid"))
+    layers = errors(damaged(damaged(by_onnxruntime(), "stem"), "project", "range"))
     assert [layer.name for layer in layers if layer.sqnr_db < 20] == ["stem", "project"]
     assert all(layer.accumulated_sqnr_db < 15 for layer in layers)
 
@@ -180,11 +180,9 @@ def test_a_layer_that_reads_random_numbers_is_not_blamed_for_them():
 def test_likeness_finds_any_factors(factors, axis):
     scaled = normal(8, 5, len(factors)) / np.float32(factors)
     expected, got = (np.moveaxis(x, -1, axis) for x in (normal(8, 5, len(factors)), scaled))
-    likeness = Likeness()
-    likeness.add(expected[:3], got[:3], axis)
-    likeness.add(expected[3:], got[3:], axis)
-    assert got * likeness.factors == pytest.approx(expected, rel=1e-3)
-    assert likeness.misfit == pytest.approx(0, abs=1e-5)
+    fitted, misfit = likeness([(expected[:3], got[:3]), (expected[3:], got[3:])], axis)
+    assert got * fitted == pytest.approx(expected, rel=1e-3)
+    assert misfit == pytest.approx(0, abs=1e-5)
 
 
 @pytest.mark.parametrize(
