@@ -70,8 +70,8 @@ def watched_tensors(graph: gs.Graph, shapes: Shapes) -> list[gs.Tensor]:
 
 def _deciders(graph: gs.Graph) -> list[gs.Node]:
     disturbed = _after_layers(graph, stops=set())
-    moved = {node.name for node in graph.nodes if any(t.name in disturbed for t in node.inputs)}
-    return [n for n in graph.nodes if op_of(n).random or (n.name in moved and _chooses(n))]
+    later = {node.name for node in graph.nodes if any(t.name in disturbed for t in node.inputs)}
+    return [n for n in graph.nodes if op_of(n).random or (n.name in later and _chooses(n))]
 
 
 def _chooses(node: gs.Node) -> bool:

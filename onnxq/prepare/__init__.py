@@ -14,7 +14,7 @@ from onnxq.graph.ops import op_of
 from onnxq.graph.program import Program
 from onnxq.graph.validate import malformed
 from onnxq.prepare import constants, float_types, fold, fuse, layout, products, simplify, unfuse
-from onnxq.prepare.opset import LAYER_NORM_OPSET, raise_opset, standardize
+from onnxq.prepare.opset import raise_opset, standardize
 from onnxq.prepare.shapes import infer_shapes
 from onnxq.progress import announce
 
@@ -94,9 +94,7 @@ def load_standard(program: Program) -> gs.Graph:
     graph = load_graph(standardize(program))
     float_types.widen_halves(graph)
     infer_shapes(graph)
-    # onnxruntime has LayerNormalization in every opset, and the standard has not.
-    has_norm = any(node.op == "LayerNormalization" for node in all_nodes(graph))
-    if raise_opset(graph, LAYER_NORM_OPSET) if has_norm else raise_opset(graph):
+    if raise_opset(graph):
         infer_shapes(graph)
     return graph
 
@@ -111,6 +109,7 @@ def run_passes(graph: gs.Graph, without: Set[str]) -> Iterator[str]:
                     did = run(graph)
                 if did:
                     changed = True
+                    raise_opset(graph)  # for the ops that the pass wrote
                     yield run.__name__
             if not changed:
                 break

@@ -39,7 +39,7 @@ from onnxq.runtime.session import RuntimeFailure, Session
 
 _SMALL = 1024  # a result of this many values may be larger than its operands
 # The types that onnxruntime hands back as numpy arrays of the same type.
-_PLAIN_TYPES = {helper.np_dtype_to_tensor_dtype(np.dtype(code)) for code in "?bBhHiIqQefd"}
+_PLAIN_TYPES = {helper.np_dtype_to_tensor_dtype(np.dtype(kind)) for kind in "?bBhHiIqQefd"}
 
 
 def fold_constants(graph: gs.Graph) -> bool:

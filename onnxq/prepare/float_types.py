@@ -28,7 +28,7 @@ from onnxq.graph.program import messages
 from onnxq.prepare.shapes import infer_shapes
 
 _HALF_TYPES = (TensorProto.FLOAT16, TensorProto.BFLOAT16)
-_HALF_DTYPES = [helper.tensor_dtype_to_np_dtype(code) for code in _HALF_TYPES]
+_HALF_DTYPES = [helper.tensor_dtype_to_np_dtype(kind) for kind in _HALF_TYPES]
 # Beside a larger constant, float32 keeps less of a unit than 8 bits would.
 _LARGEST_CONSTANT = 2.0**14
 _TYPE_ATTRIBUTES = {"to", "dtype", "value"}

@@ -22,12 +22,10 @@ from onnxq.graph.edit import (
     node_pass,
     rank,
     reduced_axes,
-    rewrite,
     variables,
 )
 from onnxq.graph.interface import Array
 from onnxq.graph.ops import op_of
-from onnxq.prepare.opset import LAYER_NORM_OPSET, raise_opset
 from onnxq.prepare.regions import (
     Region,
     affine_of,
@@ -218,14 +216,8 @@ def _results(editor: Editor, region: Region, trials: Array) -> Array:
     return np.full_like(trials, np.nan)
 
 
-def fuse_layer_norms(graph: gs.Graph) -> bool:
-    """Raises the opset to 17 where there is one."""
-    if changed := rewrite(graph, _as_layer_norm, ("ReduceMean", "ReduceSum", "GlobalAveragePool")):
-        raise_opset(graph, LAYER_NORM_OPSET)
-    return changed
-
-
-def _as_layer_norm(editor: Editor, node: gs.Node) -> bool:
+@node_pass("ReduceMean", "ReduceSum", "GlobalAveragePool")
+def fuse_layer_norms(editor: Editor, node: gs.Node) -> bool:
     for region, axis, shape in _rowwise_regions(editor, node):
         if axis != -1 or not isinstance(region.input.shape[-1], int) or shape[-1] < 3:
             continue

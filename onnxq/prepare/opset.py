@@ -32,14 +32,17 @@ from onnxq.graph.program import Program, model_nodes, op_name
 from onnxq.graph.validate import ONNX_ERRORS, check_and_sort, malformed
 from onnxq.prepare.shapes import infer_shapes
 
-_OLDEST = 7  # the changes below start here
-LAYER_NORM_OPSET = 17  # and end here
+_OLDEST = 7  # the changes below start here, and end at 17
+_USUAL = 14
+_LAYER_NORM = 17  # the first with LayerNormalization, which onnxruntime has in every opset
 _NEWEST = 27  # onnxruntime has no QuantizeLinear kernel past this opset
 _FLATTENING = ("Softmax", "LogSoftmax", "Hardmax")
 
 
-def raise_opset(graph: gs.Graph, version: int = 14) -> bool:
-    """Bring the graph to at least `version`, which is 17 at most."""
+def raise_opset(graph: gs.Graph) -> bool:
+    """Bring the graph to an opset that it can be written in."""
+    has_norm = any(node.op == "LayerNormalization" for node in all_nodes(graph))
+    version = _LAYER_NORM if has_norm else _USUAL
     if graph.opset >= version:
         return False
     editor, old = Editor(graph), graph.opset

@@ -8,9 +8,8 @@ import numpy as np
 import onnx_graphsurgeon as gs
 from onnx import TensorProto
 
-from onnxq.graph.edit import Editor, Rule, constant, node_pass, operand, rank, rewrite, variables
+from onnxq.graph.edit import Editor, Rule, constant, node_pass, operand, rank, variables
 from onnxq.prepare.fuse import spell_gelu
-from onnxq.prepare.opset import LAYER_NORM_OPSET, raise_opset
 from onnxq.prepare.products import last_two_swapped
 
 _EPSILON, _MASK_VALUE = 1e-12, -10000.0  # onnxruntime's defaults
@@ -23,19 +22,6 @@ _ACTIVATIONS = {
     "HardSigmoid": ("alpha", "beta"),
     "Clip": ("min", "max"),
 }
-
-
-def unfuse_transformers(graph: gs.Graph) -> bool:
-    """Raises the opset to 17 where there is such an op. In a body the fused op is the faster."""
-    outermost = {node for node in graph.nodes if node.op in _TRANSFORMER_RULES}
-
-    def unfuse(editor: Editor, node: gs.Node) -> bool:
-        # The ops take float16 too, which is left only in a model that could not be widened.
-        halves = any(tensor.dtype == np.float16 for tensor in node.inputs)
-        return node in outermost and not halves and _TRANSFORMER_RULES[node.op](editor, node)
-
-    raised = bool(outermost) and raise_opset(graph, LAYER_NORM_OPSET)
-    return rewrite(graph, unfuse) or raised
 
 
 def _gelu(editor: Editor, node: gs.Node) -> bool:
@@ -180,6 +166,14 @@ _TRANSFORMER_RULES: dict[str, Rule] = {
     "com.microsoft.Gelu": _gelu,
     "com.microsoft.SkipLayerNormalization": _skip_norm,
 }
+
+
+@node_pass(*_TRANSFORMER_RULES)
+def unfuse_transformers(editor: Editor, node: gs.Node) -> bool:
+    """In a body the fused op is the faster."""
+    # The ops take float16 too, which is left only in a model that could not be widened.
+    halves = any(tensor.dtype == np.float16 for tensor in node.inputs)
+    return editor.graph is editor.root and not halves and _TRANSFORMER_RULES[node.op](editor, node)
 
 
 @node_pass("com.microsoft.FusedConv", "com.microsoft.FusedGemm", "com.microsoft.FusedMatMul")

@@ -10,6 +10,7 @@ from onnxq.graph.interface import input_specs
 from onnxq.graph.load import load_graph
 from onnxq.graph.read import read_model
 from onnxq.prepare import prepare
+from onnxq.prepare.opset import raise_opset
 from onnxq.prepare.shapes import infer_shapes
 from tests.support import normal
 
@@ -56,6 +57,7 @@ def applied(rewrite, model, **given):
     """The graph after a pass that must change it, keep its function and then be done."""
     graph = loaded(model)
     assert rewrite(graph)
+    raise_opset(graph)
     assert_same_function(graph, model, **given)
     infer_shapes(graph)
     assert not rewrite(graph)

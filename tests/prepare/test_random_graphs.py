@@ -13,6 +13,7 @@ def test_every_pass_keeps_the_function(case):
     graph = loaded(case.model)
     for rewrite in [raise_opset, *(rewrite for _, passes in PASSES for rewrite in passes)]:
         if rewrite(graph):
+            raise_opset(graph)
             assert_same_function(graph, case.model, tolerance=1e-4, **case.feeds()[0])
             infer_shapes(graph)
 
