@@ -16,6 +16,8 @@ _LARGE_ARRAY = 2**20
 _ALIGNMENT = 64
 
 _model_maps: weakref.WeakSet[mmap.mmap] = weakref.WeakSet()
+# Many rewritten weights share one temporary file, which goes when the last of them does.
+_spills: weakref.WeakKeyDictionary[mmap.mmap, IO[bytes]] = weakref.WeakKeyDictionary()
 
 
 def mapped(file: Path) -> memoryview:
@@ -28,45 +30,34 @@ def mapped(file: Path) -> memoryview:
 
 def paged(values: Array) -> Array:
     """A rewritten weight, moved to a temporary file if the model's own are mapped."""
-    small = values.nbytes < _LARGE_ARRAY or values.dtype != np.float32
-    return values if small or not _model_maps else _spill.add(values)
+    if values.nbytes < _LARGE_ARRAY or values.dtype != np.float32 or not _model_maps:
+        return values
+    try:
+        roomy = (m for m, file in _spills.items() if len(m) - file.tell() >= values.nbytes)
+        pages = next(roomy, None) or _new_spill(max(values.nbytes, LARGE_FILE))
+        file = _spills[pages]
+        start = file.tell()
+        values.tofile(file)
+        file.seek(-file.tell() % _ALIGNMENT, 1)
+    except OSError as error:
+        raise InputError(
+            f"There is no room for weights in {tempfile.gettempdir()}. "
+            "Set TMPDIR to a folder with more room."
+        ) from error
+    return np.frombuffer(pages, values.dtype, values.size, start).reshape(values.shape)
+
+
+def _new_spill(size: int) -> mmap.mmap:
+    file = tempfile.TemporaryFile(buffering=0)  # noqa: SIM115
+    file.truncate(size)
+    pages = mmap.mmap(file.fileno(), size, access=mmap.ACCESS_READ)
+    _spills[pages] = file
+    weakref.finalize(pages, file.close)
+    return pages
 
 
 def release_pages() -> None:
     """Give back the memory of all mapped weights. They are read again where they are needed."""
     if hasattr(mmap, "MADV_DONTNEED"):  # Windows trims mapped pages by itself
-        for pages in [*_model_maps, *_spill.maps]:
+        for pages in [*_model_maps, *_spills]:
             pages.madvise(mmap.MADV_DONTNEED)
-
-
-class _Spill:
-    """Many arrays share one file, which goes when the last of them does."""
-
-    def __init__(self) -> None:
-        self.maps: weakref.WeakKeyDictionary[mmap.mmap, IO[bytes]] = weakref.WeakKeyDictionary()
-
-    def add(self, values: Array) -> Array:
-        try:
-            roomy = (m for m, file in self.maps.items() if len(m) - file.tell() >= values.nbytes)
-            pages = next(roomy, None) or self._open(max(values.nbytes, LARGE_FILE))
-            file = self.maps[pages]
-            start = file.tell()
-            values.tofile(file)
-            file.seek(-file.tell() % _ALIGNMENT, 1)
-        except OSError as error:
-            raise InputError(
-                f"There is no room for weights in {tempfile.gettempdir()}. "
-                "Set TMPDIR to a folder with more room."
-            ) from error
-        return np.frombuffer(pages, values.dtype, values.size, start).reshape(values.shape)
-
-    def _open(self, size: int) -> mmap.mmap:
-        file = tempfile.TemporaryFile(buffering=0)  # noqa: SIM115
-        file.truncate(size)
-        pages = mmap.mmap(file.fileno(), size, access=mmap.ACCESS_READ)
-        self.maps[pages] = file
-        weakref.finalize(pages, file.close)
-        return pages
-
-
-_spill = _Spill()

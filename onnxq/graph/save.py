@@ -5,7 +5,6 @@ from collections import defaultdict
 from collections.abc import Mapping, Set
 from itertools import count, product
 from pathlib import Path
-from types import MappingProxyType
 
 import numpy as np
 import onnx
@@ -22,10 +21,7 @@ _PAGE = 4096  # external tensors start on a page, so that a runtime can map them
 
 
 def save_model(
-    builder: Builder,
-    original: Program,
-    path: Path,
-    metadata: Mapping[str, str] = MappingProxyType({}),
+    builder: Builder, original: Program, path: Path, metadata: Mapping[str, str]
 ) -> None:
     """Write the builder's nodes. Past 2 GB, the weights go to `NAME.data` beside the file."""
     source = original.proto.graph
