@@ -101,7 +101,8 @@ def stored_average_bits(graph: gs.Graph, plan: Plan) -> float:
         and tensor.name not in counted
     }
     # Some ops, such as LinearRegressor, hold their weights in attributes.
-    held = (getattr(v, "values", v) for node in all_nodes(graph) for v in node.attrs.values())
+    attributes = (value for node in all_nodes(graph) for value in node.attrs.values())
+    held = (v.values if isinstance(v, gs.Constant) else v for v in attributes)
     arrays = (np.asarray(v) for v in held if isinstance(v, np.ndarray | list))
     floats = (v.astype(np.float32) for v in arrays if v.dtype.kind == "f")
     listed = [values for values in floats if is_bulky(values, flat_too=True)]

@@ -162,7 +162,7 @@ def test_a_look_up_of_masks_keeps_its_infinities():
     assert convert(model, tokens)[1] > 30
 
 
-def test_a_node_kept_in_float_reads_exact_weights_that_a_body_shares():
+def test_a_node_kept_in_float_reads_exact_weights_that_a_body_shares(capfd):
     model = text_model(
         """g (float[N,64] x, bool flag) => (float[N,64] y, float[64,64] z) { y = If(flag) <
             then_branch = t () => (float[N,64] a) { a = MatMul(x, w) },
@@ -178,6 +178,7 @@ def test_a_node_kept_in_float_reads_exact_weights_that_a_body_shares():
     for expected, got in zip(run(model, draw(1)), run(written, draw(1)), strict=True):
         np.testing.assert_array_equal(got, expected)
     assert large_tensors(convert(model, draw)[0].model, 4096) == [4096]
+    assert capfd.readouterr() == ("", ""), "the Python functions print nothing"
 
 
 HEADS = {
