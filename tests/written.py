@@ -49,7 +49,7 @@ def values_of(model, names, feed=None):
 
 
 def dequantized_operands(model, index, feed=None):
-    """For each Conv and Gemm with a DQ at this operand: the node, the codes and the steps."""
+    """For each Conv and Gemm with a DQ at this operand: the node, the integers and the scales."""
     makers = {node.output[0]: node for node in model.graph.node}
     layers = [node for node in model.graph.node if node.op_type in ("Conv", "Gemm")]
     pairs = [(node, makers.get(node.input[index])) for node in layers]

@@ -152,7 +152,7 @@ def _header(folder: Path, prefix: str, manifest: Mapping[str, Any]) -> Iterator[
         yield from _layer(folder, prefix, layer)
     for index, output in enumerate(manifest["outputs"]):
         name = f"{prefix}_output{index}"
-        yield f"\n/* Output {index} is {output['layer']}: (code - zero point) x scale. */\n"
+        yield f"\n/* Output {index} is {output['layer']}: (value - zero point) x scale. */\n"
         yield f"#define {name.upper()}_ZERO_POINT ({output['zero_point']})\n"
         yield from _array(f"{name}_scale", np.array(output["scale"]))
     yield "\n#endif\n"

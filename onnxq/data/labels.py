@@ -105,7 +105,7 @@ class LabelTally:
         return ""
 
     def top1_fault(self) -> str:
-        """Why a ruined model would score as well on these labels, even if they are right."""
+        """Why a collapsed model would score as well on these labels, even if they are right."""
         if self and (self._near_chance if len(self) >= _FEWEST else not self._right):
             return f"{self._lead}, and so would a model that guesses. Use --min-sqnr, or more data."
         return ""

@@ -226,7 +226,7 @@ class Layer:
         """One value per channel, shaped to broadcast against the layer's input or output."""
         return vector.reshape(-1, *[1] * (self.weight.ndim - 2 if self.channel_axis == 1 else 0))
 
-    def spread(self, vector: Array) -> Array:
+    def per_weight(self, vector: Array) -> Array:
         """One value per output channel, repeated to the weight's shape."""
         repeated = np.broadcast_to(self.along_channels(vector), self.view_shape)
         return repeated.reshape(self.weight.shape)

@@ -1,4 +1,4 @@
-"""The table of what each op is. Other modules ask it, and keep no lists of op names.
+"""The table of what each op is. Other modules ask it, and name only ops that they rewrite.
 
 To add an op, put its name in the row that describes it, or add a row. An op that is not listed
 runs in float, and a large constant that it reads is stored small if it looks like learned weights.
@@ -44,9 +44,10 @@ class Op:
     quantized: bool = False  # found only in models that are already quantized
     # What it does to values
     elementwise: bool = False
+    averages: bool = False  # a pool that takes the mean of its window
     homogeneous: bool = False  # it handles each channel alone, and f(s × x) = s × f(x) for s > 0
     affine: bool = False  # with constants for its other operands, it scales and shifts
-    gain_axis: int | None = None  # a normalization: its operands 1 and 2 lie along this axis
+    norm_axis: int | None = None  # a normalization: its operands 1 and 2 lie along this axis
     copies: bool = False  # it hands on the same values, perhaps in another type
     squashes: bool = False  # its results run from 0 to 1
     softmax: bool = False  # its input holds logits along its `axis`
@@ -104,11 +105,11 @@ ROWS = {
     "Expand Tile": Op(sizing=_AFTER_FIRST),
     # Pools, reductions and normalizations
     "MaxPool": Op(kernel=Kernel.MOVES, homogeneous=True),
-    "AveragePool GlobalAveragePool": Op(kernel=Kernel.COMPUTES, homogeneous=True),
+    "AveragePool GlobalAveragePool": Op(kernel=Kernel.COMPUTES, averages=True, homogeneous=True),
     "GlobalMaxPool": Op(homogeneous=True),
     "ReduceMax ReduceMean ReduceMin ReduceSum ReduceSumSquare": Op(reduces=True),
-    "BatchNormalization": Op(affine=True, gain_axis=1),
-    "LayerNormalization": Op(gain_axis=-1),
+    "BatchNormalization": Op(affine=True, norm_axis=1),
+    "LayerNormalization": Op(norm_axis=-1),
     "Softmax": Op(softmax=True, squashes=True),
     "LogSoftmax": Op(softmax=True),
     # Ops whose results jump

@@ -34,7 +34,7 @@ _WIDEST_LOGITS = 100.0
 # gives it no reason to move: classifiers stay under 1, and under 2 on their worst four rows.
 _MOST_SHARED = 3.0
 _FEWEST_ROWS = 8  # to tell how the columns differ
-_LIKE_SPREAD = 20.0  # the classes' deviations lie within this factor; a table's units do not
+_LIKE_DEVIATION = 20.0  # the classes' deviations lie within this factor; a table's units do not
 # A trained classifier's winner is this many times further from the mean than its loser.
 _STANDING_OUT, _FEWEST_TO_STAND_OUT = 1.5, 16
 _LARGEST_BESIDE_MASKS = 1000.0
@@ -311,7 +311,7 @@ def _compete(rows: Array) -> bool:
         return True
     deviations = rows[:, (rows > MASKED_LOGIT).all(0)].std(0)
     low, high = np.quantile(deviations if deviations.size else 1, [0.02, 0.98], method="nearest")
-    return bool(high <= _LIKE_SPREAD * low and np.ptp(rows.argmax(1)) > 0)
+    return bool(high <= _LIKE_DEVIATION * low and np.ptp(rows.argmax(1)) > 0)
 
 
 def _winners_stand_out(rows: Array) -> bool:

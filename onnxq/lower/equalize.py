@@ -105,7 +105,7 @@ def _users(work: Lowering, group: TiedGroup, axis: int) -> list[Layer] | None:
 
 def _normalized_axis(node: gs.Node, shapes: Shapes) -> int | None:
     """The axis of a normalization's constant gain and offset."""
-    axis = op_of(node).gain_axis
+    axis = op_of(node).norm_axis
     if axis is None or len(node.outputs) > 1 or variables(node.inputs[1:3]):
         return None
     channels = shapes[node.outputs[0].name][axis]
@@ -124,16 +124,17 @@ def _factors(work: Lowering, users: list[Layer], makers: list[gs.Node]) -> Array
     peaks += [TUNING.dormant_share * swing for swing in swings]
     # Unseen samples may go this many times further in a channel than the seen ones did.
     values = min(inputs[user.name].count for user in users)
-    doubt = 1 + 2 / work.statistics.samples + 20 / math.sqrt(values)
-    best = best_equalization([_reader(work, user) for user in users], np.max(peaks, axis=0), doubt)
+    leeway = 1 + 2 / work.statistics.samples + 20 / math.sqrt(values)
+    best = best_equalization([_reader(work, user) for user in users], np.max(peaks, axis=0), leeway)
+    reduction = best.noise_reduction
     if makers:
-        worth = best.gain >= TUNING.worth_folding
+        worth = reduction >= TUNING.worth_folding
     elif users[0].name in work.lowered.input_specs and users[0].input.inputs:
-        worth = best.gain >= TUNING.worth_a_mul
+        worth = reduction >= TUNING.worth_a_mul
     else:
-        worth = best.gain >= TUNING.worth_a_float_mul and best.noise >= TUNING.least_averted_noise
+        worth = reduction >= TUNING.worth_a_float_mul and best.noise >= TUNING.least_averted_noise
     # Among few values, chance alone makes some channels look narrow.
-    return best.factors if worth and best.gain**2 >= doubt else None
+    return best.factors if worth and reduction**2 >= leeway else None
 
 
 def _reader(work: Lowering, layer: Layer) -> Reader:

@@ -45,7 +45,7 @@ class Reader:
 @dataclass(frozen=True)
 class Equalization:
     factors: Array
-    gain: float  # by how many times they cut the noise
+    noise_reduction: float  # by how many times they cut the noise
     noise: float  # without them, as a share of the outputs' power
 
 
@@ -60,8 +60,8 @@ def best_equalization(readers: Sequence[Reader], absmax: Array, doubt: float) ->
     noise = [sum(reader.noise(factors) for reader in readers) for factors in trials]
     best = int(np.argmin(noise))
     outputs = sum(reader.peaks[..., 0].size for reader in readers)
-    gain = noise[0] / noise[best] if noise[best] else 1.0
-    return Equalization(trials[best].astype(np.float32), gain, noise[0] / 12 / outputs)
+    noise_reduction = noise[0] / noise[best] if noise[best] else 1.0
+    return Equalization(trials[best].astype(np.float32), noise_reduction, noise[0] / 12 / outputs)
 
 
 def _relative(values: Array) -> Array:

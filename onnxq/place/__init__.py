@@ -60,7 +60,7 @@ def place(
         inside = {tensor.name for tensor in group}
         tensors = tuple(tensor for tensor in group if users(tensor, inside)) or tuple(group)
         nodes = [node for tensor in group for node in users(tensor, inside)]
-        if (opener := _opener(group)) is not None and opener.name in integer:
+        if (opener := _hard_sigmoid_before(group)) is not None and opener.name in integer:
             quantizer = Quantizer(tensors, usual, gate=opener, opened=True)
         elif len(nodes) == 1 and nodes[0] and op_of(nodes[0]).kernel is Kernel.GATES:
             quantizer = Quantizer(tensors, usual, gate=nodes[0])
@@ -148,13 +148,13 @@ def _sharing_groups(
         groups[leader[name]].append(tensor)
 
     # What only a Concat reads would be rounded twice, so it takes the Concat's qparams at once.
-    for node in integer:
-        for tensor in variables(node.inputs) if node.op == "Concat" else ():
+    for node in (node for node in integer if node.op == "Concat"):
+        for tensor in variables(node.inputs):
             source, joined = leader[tensor.name], leader[node.outputs[0].name]
             inside = {member.name for member in groups[source]}
             seen_by = (reader for member in groups[source] for reader in value_readers(member))
             alone = all(reader is node or _passes_on(reader, inside) for reader in seen_by)
-            if source != joined and alone and not _opener(groups[source]):
+            if source != joined and alone and not _hard_sigmoid_before(groups[source]):
                 groups[joined] += groups.pop(source)
                 leader |= dict.fromkeys(inside, joined)
     return list(groups.values())
@@ -164,7 +164,7 @@ def _passes_on(node: gs.Node, group: set[str]) -> bool:
     return any(tensor.name in group for tensor in node.outputs)
 
 
-def _opener(group: list[gs.Tensor]) -> gs.Node | None:
+def _hard_sigmoid_before(group: list[gs.Tensor]) -> gs.Node | None:
     """The HardSigmoid that makes one of the tensors, and so dictates their qparams."""
     makers = (producer(tensor) for tensor in group)
     return next((node for node in makers if node is not None and node.op == "HardSigmoid"), None)
@@ -188,7 +188,8 @@ def integer_capable(graph: gs.Graph, shapes: Shapes, scheme: Scheme) -> set[str]
         for tensor in variables(node.inputs):
             if len(value_readers(tensor)) > 1 and (region := elementwise_region(tensor, returned)):
                 names = {member.name for member in region.nodes}
-                capable -= set() if names <= capable else names
+                if not names <= capable:
+                    capable -= names
     return capable
 
 

@@ -31,7 +31,7 @@ from onnxq.verify.output_error import AIM_DB
 class FallbackTuning:
     ample_db: float = 28.0  # past this, no speed is traded for accuracy
     margin_db: float = 1.0  # asked for on top of what is missing
-    luck_db: float = 8.0  # by how much a single sample can flatter a model
+    sampling_error_db: float = 8.0  # by how much a single sample can flatter a model
     rounds: int = 3  # of trading speed for accuracy, once nothing is missed
     longest_stride_db: float = 30.0  # estimates are linear, and say little of a larger change
     # The dB that a doubling of the time must buy, and the least gain that is worth a build.
@@ -60,7 +60,7 @@ def default_strategy(job: Job, build: Build) -> Selection:
 class _Split:
     """Of the layers, between integer and float arithmetic."""
 
-    floated: frozenset[str]
+    in_float: frozenset[str]
     share: float  # of the activations' noise, that is left
     speedup: float
 
@@ -79,13 +79,13 @@ def with_fallback(job: Job, choices: Choices, try_plan: Attempter) -> Attempt:
     # With narrow weights the noise is what the user asked for, and arithmetic does little about it.
     narrow = has_narrow_weights(first.choices.plan, job.scheme.target)
     # A few samples can flatter a model, by about this much.
-    aim = AIM_DB + max(TUNING.luck_db / np.sqrt(job.judging_samples.count) - 1, 0)
+    aim = AIM_DB + max(TUNING.sampling_error_db / np.sqrt(job.judging_samples.count) - 1, 0)
     # Without gradients at hand, looking for cheap accuracy would cost more than the fit did.
     costly = not job.thorough or bool(best.model.fisher.blocked) or best is not first
     ample = best.weakest.error_db >= (aim if costly else TUNING.ample_db)
     if best.misses or narrow or ample or not best.choices.movable:
         return best
-    return _cheap_accuracy(job, best, try_plan, aim)
+    return _trade_speed_for_accuracy(job, best, try_plan, aim)
 
 
 def _first_attempt(choices: Choices, try_plan: Attempter) -> Attempt:
@@ -135,9 +135,9 @@ def _remedied(job: Job, last: Attempt, gap_db: float) -> Choices | None:
     }
     if movable and (of_activations > room or not any(free.values())):
         splits = _splits(job, choices, noises)
-        enough = (o for o in splits if o.floated and o.share * of_activations <= room)
-        floated = next(enough).floated if of_activations > room else movable
-        return choices.with_float(_reasons(floated, noises))
+        enough = (o for o in splits if o.in_float and o.share * of_activations <= room)
+        in_float = next(enough).in_float if of_activations > room else movable
+        return choices.with_float(_reasons(in_float, noises))
     if misfitted or not free:
         return choices if misfitted else None
     kept = sum(noise.values()) - sum(free.values())
@@ -166,19 +166,19 @@ def _fewest(job: Job, noise: Mapping[str, float], allowed: float) -> list[str]:
     return min(picks, key=lambda names: (len(names), sum(sizes[name] for name in names)))
 
 
-def _cheap_accuracy(job: Job, first: Attempt, try_plan: Attempter, aim: float) -> Attempt:
+def _trade_speed_for_accuracy(job: Job, first: Attempt, try_plan: Attempter, aim: float) -> Attempt:
     noises = attribute_noise(job, first.model)
     splits = _splits(job, first.choices, noises)
     current, best = splits[0], first
     of_weights = TUNING.weight_noise / max(first.weakest.noise, 1e-30)
     share = 1 - min(TUNING.weight_share, of_weights)  # of the noise, that the activations make
     for _ in range(TUNING.rounds):
-        later = [split for split in splits if split.floated > current.floated]
+        later = [split for split in splits if split.in_float > current.in_float]
         left = 1 - share + share * np.array([current.share, *(o.share for o in later)])
-        gains = 10 * np.log10(left[0] / left[1:])
-        if (chosen := _pick(later, gains, current, aim - best.weakest.error_db)) is None:
+        benefits_db = 10 * np.log10(left[0] / left[1:])
+        if (chosen := _pick(later, benefits_db, current, aim - best.weakest.error_db)) is None:
             break
-        tried = try_plan(first.choices.with_float(_reasons(chosen.floated, noises)))
+        tried = try_plan(first.choices.with_float(_reasons(chosen.in_float, noises)))
         if tried.misses or tried.weakest.error >= best.weakest.error:
             break
         removed = 1 - tried.weakest.error / max(first.weakest.error, 1e-30)
@@ -189,17 +189,19 @@ def _cheap_accuracy(job: Job, first: Attempt, try_plan: Attempter, aim: float) -
     return best
 
 
-def _pick(later: list[_Split], gains: Array, current: _Split, missing: float) -> _Split | None:
+def _pick(
+    later: list[_Split], benefits_db: Array, current: _Split, missing: float
+) -> _Split | None:
     """The fastest split that should gain the `missing` decibels, or else the best trade."""
     if not later:
         return None
-    for split, gain in zip(later, gains, strict=True):
-        if missing > 0 and gain >= missing + TUNING.margin_db and split.speedup >= 1:
+    for split, benefit_db in zip(later, benefits_db, strict=True):
+        if missing > 0 and benefit_db >= missing + TUNING.margin_db and split.speedup >= 1:
             return split
     rate, least = TUNING.short_of_aim if missing > 0 else TUNING.past_aim
-    profits = gains - rate * np.log2([current.speedup / split.speedup for split in later])
+    profits = benefits_db - rate * np.log2([current.speedup / split.speedup for split in later])
     index = int(np.argmax(profits))
-    return later[index] if profits[index] > 0 and gains[index] >= least else None
+    return later[index] if profits[index] > 0 and benefits_db[index] >= least else None
 
 
 def _splits(job: Job, choices: Choices, noises: Sequence[QuantizerNoise]) -> list[_Split]:
@@ -209,19 +211,19 @@ def _splits(job: Job, choices: Choices, noises: Sequence[QuantizerNoise]) -> lis
     splits: dict[frozenset[str], _Split] = {}
     for price in [0.0, *_PRICES]:
         cut = choice.best([(g.layers, price * choice.float_time * g.noise / total) for g in noises])
-        floated = movable - cut.integer if price else frozenset()
-        left = sum(g.noise for g in noises if not (g.layers and g.layers <= floated))
-        splits.setdefault(floated, _Split(floated, left / total, cut.speedup))
+        in_float = movable - cut.integer if price else frozenset()
+        left = sum(g.noise for g in noises if not (g.layers and g.layers <= in_float))
+        splits.setdefault(in_float, _Split(in_float, left / total, cut.speedup))
     # With every open layer in float, what noise is left is not theirs to remove.
     speedup = splits.pop(movable).speedup if movable in splits else 1.0
     return [*splits.values(), _Split(movable, 0.0, speedup)]
 
 
-def _reasons(floated: frozenset[str], noises: Sequence[QuantizerNoise]) -> dict[str, str]:
+def _reasons(in_float: frozenset[str], noises: Sequence[QuantizerNoise]) -> dict[str, str]:
     shares = layer_shares(noises)
     return {
         name: f"rounding its activations made {shares[name]:.0%} of the error"
         if shares.get(name, 0) >= 0.01
         else "integers would buy too little speed for their error"
-        for name in sorted(floated)
+        for name in sorted(in_float)
     }

@@ -77,8 +77,8 @@ def smallest_within(job: Job, build: Build, options: QuantizeOptions) -> Selecti
         widest = replace(widest, open_weights=frozenset())
     best = with_fallback(job, widest, trials.attempt)
     losses = estimate_losses(job, budget, mixed=options.bit_choices is None)
-    floated = any(best.choices.plan[name].weight_bits == FLOAT for name in start.open_weights)
-    if not best.misses and not floated:
+    in_float = any(best.choices.plan[name].weight_bits == FLOAT for name in start.open_weights)
+    if not best.misses and not in_float:
         # The arithmetic that the widest model needed stays.
         opened = replace(best.choices, open_weights=start.open_weights)
         best = _bisect(replace(job, choices=opened), budget, losses, trials, best)

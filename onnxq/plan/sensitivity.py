@@ -276,7 +276,7 @@ def apply_rule(
         old = bits_per_weight(layer, FLOAT_WIDTH if before == FLOAT else before)
         assert old is not None
         marks = above[name]
-        by_weight = marks if marks.shape in ((), layer.weight.shape) else layer.spread(marks)
+        by_weight = marks if marks.shape in ((), layer.weight.shape) else layer.per_weight(marks)
         over, under = (np.clip(old, *widths) if widths else old for widths in rule)
         new = np.where(by_weight, over, under)
         if (new == old).all():

@@ -31,7 +31,7 @@ from onnxq.prepare.regions import Affine, affine_chain, affine_of, fits_float32,
 class PrepareTuning:
     """When a scale and a shift are folded into the layer after them."""
 
-    widest_spread: float = 4  # between the channels' factors: the narrowest loses 2 bits at most
+    widest_ratio: float = 4  # between the channels' factors: the narrowest loses 2 bits at most
     largest_offset: float = 4  # in standard deviations, if the result is normalized
 
 
@@ -264,7 +264,7 @@ def _keeps_channels_even(chain: Affine, layers: list[Layer]) -> bool:
     # Before a matrix product, these are a table's units or a norm's gain.
     if "BatchNormalization" not in chain.ops and any(layer.channel_axis != 1 for layer in layers):
         return False
-    return np.abs(chain.scale).max() <= TUNING.widest_spread * np.abs(chain.scale).min()
+    return np.abs(chain.scale).max() <= TUNING.widest_ratio * np.abs(chain.scale).min()
 
 
 def _adds_zeros(layer: Layer) -> bool:

@@ -106,7 +106,7 @@ def _standing_notes(job: Job, model: QuantizedModel, measured: Comparison) -> li
             "the model was made with, and flatter it: run `onnxq check` on other data."
         )
     if (target := job.scheme.target) != Scheme().target:
-        notes.append(f"The time and kernels are onnxruntime's. On {target.summary} they differ.")
+        notes.append(f"The time and kernels are onnxruntime's. On {target.name} they differ.")
     notes += _shape_notes(target, job.original) + _default_notes(job.original.proto)
     if not model.lowered.input_specs:
         kept_wide = find_layers(model.lowered.graph).keys() - model.lowered.weight_bits

@@ -122,7 +122,7 @@ def _target_entries(target: Target) -> dict[str, object]:
 
 def _target_row(target: Target) -> tuple[str, ...]:
     zero = ", zero point 0" if target.activations.symmetric else ""
-    packed = ", packed" if target.packing else ""
+    packed = ", packed" if target.packing and len(target.weight_widths) > 1 else ""
     return (
         target.name,
         target.summary,

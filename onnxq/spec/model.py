@@ -98,7 +98,7 @@ class QuantizedWeights:
 
     def weight(self, layer: Layer) -> Array:
         """The dequantized weight."""
-        return self.quantized.astype(np.float32) * layer.spread(self.scales)
+        return self.quantized.astype(np.float32) * layer.per_weight(self.scales)
 
 
 @dataclass(frozen=True)

@@ -71,7 +71,7 @@ def bits_per_weight(layer: Layer, bits: WeightBits | None) -> Array | None:
     if isinstance(bits, PerWeight):
         return np.where(bits.mask, np.uint8(bits.high), np.uint8(bits.low))
     if isinstance(bits, tuple):
-        return layer.spread(np.array(bits, np.uint8))
+        return layer.per_weight(np.array(bits, np.uint8))
     return np.broadcast_to(np.uint8(bits), layer.weight.shape) if isinstance(bits, int) else None
 
 

@@ -29,10 +29,14 @@ class Target:
     casts: bool = True  # a float layer's weights may come through a Cast, in place of a DQ
     dynamic_shapes: bool = True  # otherwise its compilers want every size fixed
     costs: Literal["native", "wasm"] = "native"  # the times by which float layers are chosen
-    was_run: bool = True  # on its own runtime. Otherwise it only follows the vendor's rules.
+    was_run: bool = False  # on its own runtime. Otherwise it only follows the vendor's rules.
+
+    def __post_init__(self) -> None:
+        if not (self.weights.signed and self.weights.symmetric):
+            raise ValueError("The fit makes only signed weights with a zero point of 0.")
 
 
-_ONNXRUNTIME = Target("onnxruntime", "onnxruntime on x86 and ARM CPUs")
+_ONNXRUNTIME = Target("onnxruntime", "onnxruntime on x86 and ARM CPUs", was_run=True)
 _SYMMETRIC = Target(
     "int8-symmetric",
     "TensorRT and NPU compilers",
@@ -45,7 +49,6 @@ _SYMMETRIC = Target(
     reshape_layers=False,
     integer_bias=False,  # TensorRT has no DQ from int32
     casts=False,
-    was_run=False,
 )
 
 TARGETS = {
@@ -60,8 +63,9 @@ TARGETS = {
             packing=False,
             pairs_per_tap=True,
             pool_padding=False,
+            was_run=True,
         ),
-        Target("web", "onnxruntime-web on WebAssembly", costs="wasm"),
+        Target("web", "onnxruntime-web on WebAssembly", costs="wasm", was_run=True),
         _SYMMETRIC,
         replace(
             _SYMMETRIC,

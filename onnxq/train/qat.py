@@ -122,8 +122,8 @@ class TrainableLayer:
         Each weight is as near the float one as the share `leeway` of its rounding interval allows.
         """
         layer, rows = self.layer, self.layer.rows(fitted.weight(self.layer))
-        reach = leeway * _HALF_INTERVAL * self.qparams.scales * self.qparams.strides
-        latent = np.clip(layer.rows(), rows - reach, rows + reach)
+        margin = leeway * _HALF_INTERVAL * self.qparams.scales * self.qparams.strides
+        latent = np.clip(layer.rows(), rows - margin, rows + margin)
         offset = rows @ self.stats.input_mean + self._real_bias(fitted).reshape(layer.groups, -1, 1)
         return dict(zip(self.keys, (latent, np.zeros_like(offset), offset), strict=True))
 
@@ -172,8 +172,8 @@ class TrainableLayer:
         latent, gain, offset = (state[key] + change for key, change in changes)
         # A weight far past the last quantized value would take many steps to come back.
         (low, high), scales = self.qparams.bounds(), self.qparams.scales
-        reach = _HALF_INTERVAL * self.qparams.strides
-        latent = np.clip(latent, (low - reach) * scales, (high + reach) * scales)
+        margin = _HALF_INTERVAL * self.qparams.strides
+        latent = np.clip(latent, (low - margin) * scales, (high + margin) * scales)
         gain = np.clip(gain - decay, -_WIDEST_LOG, _WIDEST_LOG)
         return dict(zip(self.keys, (latent, gain, offset), strict=True))
 
@@ -354,9 +354,9 @@ def measure_lr(run: TrainingRun, origin: StartingPoint) -> float:
     for batch in objective.batches(data):
         first, second = (session.run(batch.feed | graph.feed(v)) for v in (before, after))
         moved += distance.measure(second, replace(batch, expected=first)) / len(data)
-    reach = _TRIAL_LR * math.sqrt(max(found.loss, 0) / moved) if moved > 0 else 0.0
+    full_rate = _TRIAL_LR * math.sqrt(max(found.loss, 0) / moved) if moved > 0 else 0.0
     share = TUNING.lr_share_with_labels if objective.labelled else TUNING.lr_share_without_labels
-    lr = share * reach * math.sqrt(min(run.batch_size / TUNING.lr_samples, 1))
+    lr = share * full_rate * math.sqrt(min(run.batch_size / TUNING.lr_samples, 1))
     return min(lr, TUNING.highest_lr) if math.isfinite(lr) else 0.0
 
 

@@ -4,7 +4,7 @@ import json
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any
 
 from pydantic import ConfigDict, Field, ValidationError, create_model
 
@@ -16,11 +16,10 @@ from onnxq.verify.fidelity import CHANNEL_SQNR, EQUAL, RESHAPED
 from onnxq.verify.limits import SLACK, check_labels_judge
 from onnxq.verify.metrics import METRICS, Agreement, Figure, Measurement
 
-VERSION = 2  # which added the weakest channels, and the batches of another shape
-
 _SIZE = Figure("bytes", "Size", " bytes", higher_is_better=False, tolerance=("size_percent", 1.0))
 _FIGURES = (_SIZE, *(metric.figure for metric in METRICS), CHANNEL_SQNR, EQUAL, RESHAPED)
 _KEPT = {figure: figure.tolerance for figure in _FIGURES if figure.tolerance}
+VERSION = max(figure.since for figure in _KEPT)
 _DIGITS = 4
 _REWRITE = "or rewrite the baseline with --update-baseline."
 
@@ -42,7 +41,7 @@ def _field(figure: Figure) -> tuple[Any, Any]:
 _Tolerances = _section("Tolerances", {k: (float, Field(v, ge=0)) for k, v in _KEPT.values()})
 _Figures = _section("Figures", {f.name: _field(f) for f in _KEPT} | {"bytes": (_Count, ...)})
 _Data = _section("Data", {"samples": (_Count, ...), "sha256": (str, ...)})
-_REQUIRED = {"version": (Literal[1, 2], ...), "data": (_Data, ...), "figures": (_Figures, ...)}
+_REQUIRED = {"version": (int, ...), "data": (_Data, ...), "figures": (_Figures, ...)}
 _Record = _section("Record", _REQUIRED | {"tolerances": (_Tolerances, _Tolerances())})
 
 

@@ -77,10 +77,12 @@ def test_small_logits_have_room_to_grow_in_their_range(integer):
     assert rounded.score.loss < 1.1 * free.score.loss
 
 
-def test_a_run_that_does_harm_returns_the_model_it_began_with():
-    begun, harmed = (onnxq.finetune(classifier(), unlabelled(48), epochs=n, lr=1.0) for n in (0, 2))
-    assert harmed.model == begun.model and harmed.score == harmed.first_score
-    assert "did not improve" in " ".join(harmed.notes)
+def test_a_run_that_only_loses_returns_the_model_it_began_with():
+    begun, perturbed = (
+        onnxq.finetune(classifier(), unlabelled(48), epochs=n, lr=1.0) for n in (0, 2)
+    )
+    assert perturbed.model == begun.model and perturbed.score == perturbed.first_score
+    assert "did not improve" in " ".join(perturbed.notes)
 
 
 @pytest.mark.parametrize(

@@ -34,12 +34,15 @@ def test_an_edited_plan_is_applied_and_a_saved_one_replays(tmp_path):
     saved = tmp_path / "saved.json"
     result = onnxq.quantize(DIGITS, digits(), plan=plan_file(tmp_path, entries), save_plan=saved)
     assert (result.integer_kernels, result.float_kernels) == (len(LAYERS) - 2, 2)
-    read, codes = (
-        {node.name: codes for node, codes, _ in dequantized_operands(result.model, index, digits())}
+    read, integers = (
+        {
+            node.name: integers
+            for node, integers, _ in dequantized_operands(result.model, index, digits())
+        }
         for index in (0, 1)
     )
     assert 31 < read[WIDEST].max() <= 63
-    peaks = np.abs(codes[WIDEST]).reshape(len(widths), -1).max(1)
+    peaks = np.abs(integers[WIDEST]).reshape(len(widths), -1).max(1)
     assert (peaks <= 2 ** (np.array(widths) - 1)).all() and peaks.max() > 16
     floats = [t for t in result.model.graph.initializer if t.data_type == onnx.TensorProto.FLOAT]
     assert [tuple(t.dims) for t in floats if len(t.dims) == 2] == [LAYERS[LAST].weight.shape]

@@ -113,7 +113,7 @@ def test_narrow_weights_are_packed_and_run_in_integers(default, bits, least_db):
     model = quantized(weight_bits=bits)
     layers = dequantized_operands(model, 1, FEED)
     assert all(-(2 ** (bits - 1)) <= c.min() <= c.max() < 2 ** (bits - 1) for _, c, _ in layers)
-    saved = sum(codes.size for _, codes, _ in layers) * (8 - bits) / 8
+    saved = sum(integers.size for _, integers, _ in layers) * (8 - bits) / 8
     assert model.ByteSize() < default.bytes - 0.6 * saved
     assert not FLOAT_KERNELS & set(kernels(model))
     assert decibels(model) > least_db
@@ -121,7 +121,7 @@ def test_narrow_weights_are_packed_and_run_in_integers(default, bits, least_db):
 
 def test_layers_read_narrow_inputs_but_the_first_and_the_residual_do_not():
     model = quantized(activation_bits=4)
-    first, *others = (codes.max() for _, codes, _ in dequantized_operands(model, 0, FEED))
+    first, *others = (integers.max() for _, integers, _ in dequantized_operands(model, 0, FEED))
     assert first > 15 >= max(others)
     add = next(node for node in model.graph.node if node.op_type == "Add")
     assert all(len(np.unique(values)) > 16 for values in values_of(model, add.input, FEED))

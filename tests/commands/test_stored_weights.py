@@ -217,8 +217,8 @@ def test_a_tied_autoencoder_is_stored_once_and_cannot_saturate(bits):
     assert large_tensors(result.model, 2000) == [64 * 96 * bits // 8]
     assert result.integer_kernels == 2 and db > 4 * bits
     for tensor in (t for t in result.model.graph.initializer if list(t.dims) == [64, 96]):
-        codes = onnx.numpy_helper.to_array(tensor).astype(int)
-        assert all(np.abs(side[::2] + side[1::2]).max() <= 128 for side in (codes, codes.T))
+        integers = onnx.numpy_helper.to_array(tensor).astype(int)
+        assert all(np.abs(side[::2] + side[1::2]).max() <= 128 for side in (integers, integers.T))
 
 
 def normalized_uses(layer, kernel, shape, uses=3, nested=False):

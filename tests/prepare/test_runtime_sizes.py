@@ -95,18 +95,10 @@ def _chain(step, count, start="t0 = Cast<to=7>(x)"):
 
 
 @pytest.mark.parametrize("step", DOUBLINGS.values(), ids=DOUBLINGS)
-def test_a_rank_that_runs_away_is_refused_before_it_is_worked_out(step, monkeypatch):
-    ranks, infer = [], onnx.shape_inference.infer_shapes
-
-    def watched(model, **options):
-        result = infer(model, **options)
-        ranks.extend(len(value.type.tensor_type.shape.dim) for value in result.graph.value_info)
-        return result
-
-    monkeypatch.setattr(onnx.shape_inference, "infer_shapes", watched)
+def test_a_rank_that_runs_away_is_refused_before_it_is_worked_out(step):
+    """Forty doublings would make a trillion axes."""
     with pytest.raises(InputError, match="limit of 64 axes"):
-        read_model(_chain(step, 14))
-    assert max(ranks) < 600
+        read_model(_chain(step, 40))
 
 
 def test_a_rank_that_only_folding_shows_is_refused_too():

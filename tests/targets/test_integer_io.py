@@ -14,11 +14,11 @@ def run_by_the_metadata(model, feed):
     record = json.loads(next(e.value for e in model.metadata_props if e.key == "onnxq.io"))
     assert record["version"] == 1
     for name, port in record["inputs"].items():
-        codes, limits = (
+        integers, limits = (
             np.rint(feed[name] / port["scale"]) + port["zero_point"],
             np.iinfo(port["dtype"]),
         )
-        feed = feed | {name: codes.clip(limits.min, limits.max).astype(port["dtype"])}
+        feed = feed | {name: integers.clip(limits.min, limits.max).astype(port["dtype"])}
     for value, got in zip(model.graph.output, run(model, feed), strict=True):
         assert got.dtype.kind in "iu"
         port = record["outputs"].get(value.name, {"zero_point": 0, "scale": 1})
@@ -26,7 +26,7 @@ def run_by_the_metadata(model, feed):
 
 
 @pytest.mark.parametrize(("target", "kind"), [("onnxruntime", "UINT8"), ("npu-pow2", "INT8")])
-def test_the_demo_model_takes_and_gives_codes(target, kind):
+def test_the_demo_model_takes_and_gives_integers(target, kind):
     model, data = quantized_demo(target=target, integer_io=True, all_integer=True), digits(64)
     types = {
         value.type.tensor_type.elem_type for value in [*model.graph.input, *model.graph.output]
@@ -40,7 +40,7 @@ def test_the_demo_model_takes_and_gives_codes(target, kind):
 
 
 @pytest.mark.parametrize("all_integer", [False, True])
-def test_every_float_port_gets_codes_whatever_reads_it(all_integer):
+def test_every_float_port_gets_integers_whatever_reads_it(all_integer):
     source = text_model(
         """ports (float[N, 8] x, float[N, 8] extra, float[N, 8] unused, int64[N] count)
             => (float[N, 8] y, float[N, 8] twin, float[N, 8] extra, float[N, 8] chosen,

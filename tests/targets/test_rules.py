@@ -37,20 +37,20 @@ def assert_symmetric(model):
     integers |= {node.output[0] for node, *_ in found if node.op_type == "QuantizeLinear"}
     readers = {node.op_type for node in model.graph.node if integers & set(node.input)}
     assert readers <= {"QuantizeLinear", "DequantizeLinear"} and readers
-    for _, codes, scale, zero in found:
+    for _, raw, scale, zero in found:
         assert scale.dtype == np.float32 and (scale > 0).all()
-        assert codes is not None or scale.ndim == 0
-        if codes is None or codes.dtype != np.int32:
+        assert raw is not None or scale.ndim == 0
+        if raw is None or raw.dtype != np.int32:
             assert zero.dtype == np.int8 and not zero.any()
 
 
 def test_int8_symmetric_has_steps_per_channel_and_no_int32():
     model, data = quantized_demo(target="int8-symmetric"), digits(200)
     assert_symmetric(model)
-    stored = [(codes, scale) for _, codes, scale, _ in quantizers(model) if codes is not None]
+    stored = [(raw, scale) for _, raw, scale, _ in quantizers(model) if raw is not None]
     assert len(stored) == 7
-    for codes, scale in stored:
-        assert codes.dtype == np.int8 and codes.min() >= -127 and scale.shape == codes.shape[:1]
+    for raw, scale in stored:
+        assert raw.dtype == np.int8 and raw.min() >= -127 and scale.shape == raw.shape[:1]
     assert np.mean(run(model, data)[0].argmax(1) == data["labels"]) > 0.95
 
 

@@ -101,17 +101,17 @@ def damaged(model, layer, how="weights"):
             _edit(model, makers[operand].input[1], lambda steps: steps * 1.6)
     elif how == "bias":
         steps = _values(model, makers[node.input[2]].input[1])
-        _edit(model, makers[node.input[2]].input[0], lambda codes: codes + 0.6 / steps)
+        _edit(model, makers[node.input[2]].input[0], lambda integers: integers + 0.6 / steps)
     elif how == "range":
         quantizer = next(n for n in model.graph.node if node.output[0] in n.input)
         _edit(model, quantizer.input[1], lambda step: step * 24)
     return model
 
 
-def _shuffle_a_third(codes):
-    flat = codes.reshape(-1).copy()
+def _shuffle_a_third(integers):
+    flat = integers.reshape(-1).copy()
     flat[::3] = np.random.default_rng(0).permutation(flat[::3])
-    return flat.reshape(codes.shape)
+    return flat.reshape(integers.shape)
 
 
 def _values(model, name):

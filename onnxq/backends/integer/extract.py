@@ -10,7 +10,7 @@ import onnx_graphsurgeon as gs
 
 from onnxq.backends.integer.functions import scaled_matmul, scaled_sum, tabulated, thresholded
 from onnxq.backends.integer.network import NotInteger, Operation, OutputRange, TracedModel
-from onnxq.backends.integer.operations import blends, is_average, is_move, moved, rescaled, sum_at
+from onnxq.backends.integer.operations import blends, is_move, moved, rescaled, sum_at
 from onnxq.backends.onnx.reader import read_layers
 from onnxq.errors import InputError
 from onnxq.graph.edit import all_nodes, clamp_bounds, downstream, producer, readers, reads, upstream
@@ -26,7 +26,7 @@ _CUT = (
 )
 
 
-class Result(NamedTuple):
+class IntegerOutput(NamedTuple):
     """Where the integer part ends. The value is (integer − zero_point) × scale."""
 
     operation: Operation
@@ -37,7 +37,7 @@ class Result(NamedTuple):
 @dataclass(frozen=True)
 class Network:
     operations: tuple[Operation, ...]  # in the order that they run, with each Input and Constant
-    results: Mapping[str, Result]  # by the model's float tensor that has the same value
+    results: Mapping[str, IntegerOutput]  # by the model's float tensor that has the same value
     before: tuple[str, ...]  # the float ops that lead to the inputs, and are left to the caller
     after: tuple[str, ...]  # and those that follow the results
 
@@ -70,7 +70,7 @@ def extract(model: TracedModel) -> Network:
     results, after = _read_results(model, late)
     # A function that feeds both a layer and an output was read above, and the caller repeats it.
     shared = (node for node in after if node.name in early)
-    floats += [n for n in shared if not (op_of(n).elementwise or is_average(n) or is_move(n))]
+    floats += [n for n in shared if not (op_of(n).elementwise or op_of(n).averages or is_move(n))]
     if floats:
         raise InputError(
             f"The model does float arithmetic in or between its layers: {_listed(floats)}. "
@@ -187,7 +187,7 @@ def _rounded(
         if found := sum_at(model, tensor):
             return rescaled(found, wanted)
     except NotInteger:
-        if not (op_of(node).elementwise or is_average(node)):
+        if not (op_of(node).elementwise or op_of(node).averages):
             raise
     if is_move(node):
         operation = moved(model, tensor, before(node.inputs[0]))
@@ -209,9 +209,11 @@ def _clipped(x: Operation, wanted: OutputRange) -> Operation:
     return x if same else Operation("Reshape", (x,), x.shape, wanted.qparams)
 
 
-def _read_results(model: TracedModel, late: set[str]) -> tuple[dict[str, Result], list[gs.Node]]:
+def _read_results(
+    model: TracedModel, late: set[str]
+) -> tuple[dict[str, IntegerOutput], list[gs.Node]]:
     """The last integer tensors on the way to each output, and the float nodes after them."""
-    results: dict[str, Result] = {}
+    results: dict[str, IntegerOutput] = {}
 
     def is_result(tensor: gs.Tensor) -> bool:
         if tensor.name in late and tensor.name not in results:
@@ -226,17 +228,17 @@ def _read_results(model: TracedModel, late: set[str]) -> tuple[dict[str, Result]
     return results, after
 
 
-def _result(model: TracedModel, tensor: gs.Tensor) -> Result:
+def _result(model: TracedModel, tensor: gs.Tensor) -> IntegerOutput:
     node = tensor.inputs[0]
     if tensor.name in model.integers or node.op == "DequantizeLinear":
         held = model.integers.get(tensor.name)
         held, qparams = (held, held.qparams) if held else model.dequantized(tensor)
         assert qparams is not None
-        return Result(held, np.array([qparams.scale]), qparams.zero_point)
+        return IntegerOutput(held, np.array([qparams.scale]), qparams.zero_point)
     found = sum_at(model, tensor) if op_of(node).product or node.op == "Add" else None
     if found is None or found[0].op == "Add":
         raise NotInteger(node)
-    return Result(*found, 0)
+    return IntegerOutput(*found, 0)
 
 
 def _in_order(ends: Iterable[Operation]) -> tuple[Operation, ...]:
@@ -254,7 +256,7 @@ def _in_order(ends: Iterable[Operation]) -> tuple[Operation, ...]:
 def _remedy(node: gs.Node) -> str:
     if node.op in _QDQ or op_of(node).product:
         return "Quantize the float model with `onnxq quantize --all-integer`."
-    if node.op in ("Add", "Mul") or is_average(node) or is_move(node):
+    if node.op in ("Add", "Mul") or op_of(node).averages or is_move(node):
         return (
             "An Add, a Mul, a pool or a move is integer between Conv or Gemm layers "
             "whose activations are Relu or Clip: use those around it."

@@ -15,7 +15,7 @@ import onnx_graphsurgeon as gs
 
 from onnxq.backends.integer import operations
 from onnxq.backends.integer.network import NotInteger, Operation, OutputRange, Sum, TracedModel
-from onnxq.backends.integer.operations import blends, is_average, is_move, rescaled, sum_at
+from onnxq.backends.integer.operations import blends, is_move, rescaled, sum_at
 from onnxq.backends.integer.reference import evaluate
 from onnxq.graph.builder import Builder, tensor_info
 from onnxq.graph.edit import constant, producer
@@ -56,7 +56,7 @@ def _function_at(
         if node.op == "DequantizeLinear":
             model.dequantized(tensor)  # refuses what is not quantized to 8 bits
         elif not op_of(node).elementwise:
-            if is_move(node) or is_average(node):
+            if is_move(node) or op_of(node).averages:
                 copy(node.inputs[0], depth - 1)  # these have integer forms, so look further back
             raise NotInteger(node)
         for given in node.inputs:
@@ -265,7 +265,7 @@ def _accumulator(model: TracedModel, node: gs.Node, tensor: gs.Tensor, depth: in
 
 def _sum_of_functions(model: TracedModel, node: gs.Node) -> Sum | None:
     """An average or a product of unrounded functions, as in a squeeze-excite block."""
-    if is_average(node):
+    if op_of(node).averages:
         count = math.prod(node.attrs.get("kernel_shape", model.shape(node.inputs[0])[2:]))
         values = _fine_table(model, node.inputs[0], _SUM_BITS - count.bit_length())
         return operations.averaged(model, node, values)

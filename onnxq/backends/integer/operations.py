@@ -34,10 +34,6 @@ _RESIZE_BITS = 22  # of all axes' weights together, so that the sum fits an int3
 _WIDEST_FILTER = 4  # cubic
 
 
-def is_average(node: gs.Node) -> bool:
-    return node.op in ("AveragePool", "GlobalAveragePool")
-
-
 def is_move(node: gs.Node) -> bool:
     return op_of(node).kernel is Kernel.MOVES or node.op in ("Gather", "GlobalMaxPool")
 

@@ -48,17 +48,17 @@ def evaluate(operation: Operation, inputs: Sequence[Array]) -> Array:
     centred = [values.astype(np.int32) - zero for values, zero in zip(inputs, zeros, strict=True)]
     sums = _SUMS[operation.op](operation, *centred)
     if "bias" in arrays:
-        sums = sums + _spread(operation, "bias")
+        sums = sums + _by_channel(operation, "bias")
     if operation.qparams is None:
         return sums.astype(np.int32)
     # Add has already applied one multiplier to each input.
     if operation.op != "Add":
-        sums = sums.astype(np.int64) * _spread(operation, "multipliers")
-    values = rounding_shift(sums, _spread(operation, "shifts")) + arrays["output_zero_point"]
+        sums = sums.astype(np.int64) * _by_channel(operation, "multipliers")
+    values = rounding_shift(sums, _by_channel(operation, "shifts")) + arrays["output_zero_point"]
     return np.clip(values, *arrays["clamp"]).astype(operation.dtype).reshape(operation.shape)
 
 
-def _spread(operation: Operation, name: str) -> Array:
+def _by_channel(operation: Operation, name: str) -> Array:
     """An array, shaped to broadcast against the output."""
     trailing = len(operation.shape) - 2 if op_named(operation.op).convolves else 0
     return operation.arrays[name].reshape(operation.arrays[name].shape + (1,) * trailing)
@@ -69,7 +69,8 @@ def _taps(operation: Operation, counts: Sequence[int]) -> Iterator[tuple[Index, 
     given = operation.attributes
     for tap in np.ndindex(*given["kernel"]):
         axes = zip(tap, given["dilations"], given["strides"], counts, strict=True)
-        yield (..., *tap), (..., *(slice(t * d, t * d + (n - 1) * s + 1, s) for t, d, s, n in axes))
+        met = (slice(t * d, t * d + (n - 1) * s + 1, s) for t, d, s, n in axes)
+        yield (..., *tap), (..., *met)
 
 
 def _windows(operation: Operation, values: Array, fill: int = 0) -> Iterator[tuple[Index, Array]]:

@@ -68,7 +68,7 @@ class Structure:
             found[f"{key}.weight"] = (
                 (int(low[0]) - slack, int(high[0]) + slack)
                 if uniform
-                else (layer.spread(low - slack), layer.spread(high + slack))
+                else (layer.per_weight(low - slack), layer.per_weight(high + slack))
             )
             found[f"{key}.bias"] = (-_LARGEST_BIAS, _LARGEST_BIAS)
         return found
@@ -126,7 +126,7 @@ def _layer_state(layer: Layer, encoded: QuantizedWeights, qparams: QParams) -> S
     exponent = round(math.log2(typical or 1.0)) - BIAS_BITS
     multipliers, exponents = fixed_point(encoded.scales, _FLOAT_BITS)
     # Weights that all began in the middle of their intervals would all leave them in the same step.
-    off_centre = layer.weight / layer.spread(encoded.scales) - encoded.quantized
+    off_centre = layer.weight / layer.per_weight(encoded.scales) - encoded.quantized
     exact = encoded.quantized + np.clip(off_centre, -TUNING.off_centre, TUNING.off_centre)
     return {
         "weight": np.rint(exact * 2**WEIGHT_FRACTION),

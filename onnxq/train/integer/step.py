@@ -45,7 +45,7 @@ LARGEST_BATCH = 4096  # up to which no sum can overflow
 _LARGEST_VELOCITY = 2**18
 _MOMENTUM_BITS = 12
 _FRACTION = 28  # the bits that an update has below a parameter's last
-_GAIN_BITS = 11
+_STEP_SIZE_BITS = 11
 _COARSE_BITS = 8  # those of a weight that its decay leaves out
 _BIAS_SIZE = 2 ** (BIAS_BITS - 1)
 _MULTIPLIER_SIZE = 2 ** (SCALE_BITS - 3)
@@ -213,13 +213,13 @@ def _descend(step: StepBuilder, name: str, direction: Tensor, size: int) -> tupl
     momentum = (momentum // 2 ** (RATE_FRACTION - _MOMENTUM_BITS)).clip(0, whole - 1)
     kept = step.stored(f"{name}_velocity") * momentum // whole
     velocity = (kept + direction).clip(-_LARGEST_VELOCITY, _LARGEST_VELOCITY)
-    gain = rate * (whole - momentum) * size // (MEAN * whole >> (_FRACTION - RATE_FRACTION))
+    step_size = rate * (whole - momentum) * size // (MEAN * whole >> (_FRACTION - RATE_FRACTION))
     values, noise = step.stored(name), step.noise.scalar
     shrink = rate * decay // 2 ** (2 * RATE_FRACTION - _FRACTION - _COARSE_BITS)
     # Both factors keep their leading bits, so that their products fit int32.
-    shift = (bit_length(gain.op("Max", shrink // 4)) - _GAIN_BITS).clip(0, _FRACTION)
+    shift = (bit_length(step_size.op("Max", shrink // 4)) - _STEP_SIZE_BITS).clip(0, _FRACTION)
     dropped, unit = power_of_two(shift), power_of_two(_FRACTION - shift)
-    change = velocity * (gain // dropped).clip(0, 2**_GAIN_BITS - 1)
+    change = velocity * (step_size // dropped).clip(0, 2**_STEP_SIZE_BITS - 1)
     if name.endswith(".weight"):
         change += values // 2**_COARSE_BITS * ((shrink + noise % dropped) // dropped)
     lift = step.batch.constant(2**30)  # above zero, division rounds down

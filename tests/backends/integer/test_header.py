@@ -32,7 +32,7 @@ def test_c_code_reproduces_a_layer_from_the_header(options, tmp_path):
     assert expected.std() > 1
 
 
-def test_c_code_looks_codes_up_in_thresholds(tmp_path):
+def test_c_code_looks_values_up_in_thresholds(tmp_path):
     folder, program, model = tmp_path / "export", tmp_path / "run", FUNCTIONS_OF_SUMS["HardSwish"]
     onnxq.export(quantized(model, scales="pow2"), folder, samples_for(model), prefix="net")
     source = Path(__file__).with_name("thresholds.c")

@@ -27,7 +27,7 @@ def test_the_runtime_unpacks_the_values_from_a_smaller_file(kind, low, per):
     (layer,) = find_layers(graph).values()
     high = {
         "layer": False,
-        "channel": layer.spread(rng.random(21) < 0.3),
+        "channel": layer.per_weight(rng.random(21) < 0.3),
         "weight": rng.random(shape) < 0.1,
     }
     bits = np.broadcast_to(np.where(high[per], 8, low).astype(np.uint8), shape)
@@ -35,7 +35,7 @@ def test_the_runtime_unpacks_the_values_from_a_smaller_file(kind, low, per):
     quantized, strides = rng.integers(-half, half), None
     if per == "weight":
         strides = rng.integers(1, 2 ** (8 - low), 21)
-        quantized *= np.where(high[per], 1, layer.spread(strides))
+        quantized *= np.where(high[per], 1, layer.per_weight(strides))
     builder = Builder.beside(graph)
     name = write_packed(
         builder,

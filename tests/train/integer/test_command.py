@@ -266,7 +266,7 @@ def test_the_model_may_go_in_the_folder_of_a_new_step(tmp_path):
 
 
 def test_a_state_whose_model_cannot_run_is_named_as_the_cause(exported, tmp_path, monkeypatch):
-    def fail(guard, quantization):
+    def fail(check, model):
         raise RuntimeFailure("onnxruntime cannot run the model")
 
     monkeypatch.setattr("onnxq.verify.equivalence.OutputCheck.parts", fail)

@@ -166,10 +166,10 @@ def test_training_lowers_the_loss_and_what_was_trained_is_what_is_written(option
 def test_without_labels_it_learns_the_float_outputs(model, loss):
     run = Run.of(model, samples_for(model, classes=0), loss=loss, lr=0.05)
     start = run.trainer.start()
-    harmed = start | {"state.layer1.weight": start["state.layer1.weight"] // 2}
-    first = run.step(harmed)[1]
-    assert first == pytest.approx(written_loss(run, harmed), rel=0.03)
-    assert written_loss(run, run.trained(20, harmed)) < 0.3 * first
+    perturbed = start | {"state.layer1.weight": start["state.layer1.weight"] // 2}
+    first = run.step(perturbed)[1]
+    assert first == pytest.approx(written_loss(run, perturbed), rel=0.03)
+    assert written_loss(run, run.trained(20, perturbed)) < 0.3 * first
 
 
 @settings(max_examples=8)
@@ -249,7 +249,7 @@ def test_a_state_at_its_limits_stays_within_them_and_writes_a_safe_model():
     for name, layer in find_layers(structure.lowered.graph).items():
         encoded = run.trainer.model_of(after).encodings.layers[name]
         assert (layer.rows(encoded.quantized) == 64).all()  # each pair sums to 128
-        true = 127.5 * layer.spread(run.start.encodings.layers[name].scales)
+        true = 127.5 * layer.per_weight(run.start.encodings.layers[name].scales)
         np.testing.assert_allclose(encoded.weight(layer), true, rtol=0.01)
 
 
