@@ -5,12 +5,12 @@ from functools import cached_property
 
 import numpy as np
 import onnx_graphsurgeon as gs
+from scipy.special import softmax
 
-from onnxq.autodiff.probes import fisher_probe
 from onnxq.calibrate.samples import Samples
 from onnxq.graph.builder import Builder
 from onnxq.graph.interface import Array
-from onnxq.graph.outputs import OutputKind, OutputSpec, mark_parts
+from onnxq.graph.outputs import LEAST_PROBABILITY, OutputKind, OutputSpec, mark_parts
 from onnxq.numerics.channels import ChannelMoments
 from onnxq.runtime.session import Session
 
@@ -73,6 +73,22 @@ class Watched:
             moments.add(batch)
         signal, chance = moments.signal(self.spec.scores)
         return 1 / (signal * moments.count * len(signal)), np.isfinite(signal) / (2 * chance)
+
+
+def fisher_probe(values: Array, kind: OutputKind, rng: np.random.Generator) -> Array:
+    """A random vector v with mean zero whose covariance is each row's Fisher matrix.
+
+    For a small change d of the output, the mean of (v·d)² is then twice the KL divergence. For
+    an output of no known kind it is the squared length of d.
+    """
+    signs = rng.choice(np.array([-1, 1], np.float32), values.shape)
+    if kind is OutputKind.OTHER:
+        return signs
+    if kind is OutputKind.PROBABILITIES:  # diag(1/p)
+        return (signs / np.sqrt(np.maximum(values, LEAST_PROBABILITY))).astype(np.float32)
+    p = softmax(values, axis=-1)  # diag(p) − p·pᵀ
+    spread = np.sqrt(p) * signs
+    return (spread - p * spread.sum(axis=-1, keepdims=True)).astype(np.float32)
 
 
 def float_outputs(graph: gs.Graph, samples: Samples) -> dict[str, tuple[list[Array], list[Array]]]:

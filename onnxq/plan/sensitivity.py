@@ -12,9 +12,9 @@ from typing import Literal
 
 import numpy as np
 import onnx_graphsurgeon as gs
+from scipy.special import softmax
 
-from onnxq.autodiff.probes import cross_entropy_gradient, fisher_probe, mse_gradient
-from onnxq.calibrate.outputs import Watched
+from onnxq.calibrate.outputs import Watched, fisher_probe
 from onnxq.calibrate.samples import Samples, example_feed, float_shapes
 from onnxq.calibrate.sensitivity import MEASURING, Nudged, Probed, Tensors
 from onnxq.data import Batch, Dataset
@@ -23,7 +23,7 @@ from onnxq.errors import InputError
 from onnxq.files import staged
 from onnxq.graph.interface import Array
 from onnxq.graph.layers import Layer, find_layers
-from onnxq.graph.outputs import OutputKind
+from onnxq.graph.outputs import LEAST_PROBABILITY, OutputKind
 from onnxq.options.commands import SensitivityOptions
 from onnxq.progress import track
 from onnxq.spec import FLOAT_WIDTH
@@ -137,7 +137,7 @@ def _output_gradients(
     else:
         labels = batch.labels[np.arange(rows) % batch.count] if batch.padding else batch.labels
         seeds = {name: np.zeros_like(value) for name, value in values.items()}
-        seeds[first] = _from_labels(loss, values[first], labels, outputs[first].spec.kind)
+        seeds[first] = label_gradient(loss, values[first], labels, outputs[first].spec.kind)
     if any(value.shape[:1] != (rows,) for value in values.values()):
         yield seeds
         return
@@ -149,24 +149,37 @@ def _probe(loss: Loss, watched: Watched, index: int, rng: np.random.Generator) -
     """The distance to the model's own output has no gradient, so a random error stands in."""
     values = watched.values[index]
     if loss == "mse":
-        errors = fisher_probe(values, OutputKind.OTHER, rng)
-        return mse_gradient(errors, np.zeros_like(errors))
+        return _mse_gradient(fisher_probe(values, OutputKind.OTHER, rng))
     if not (watched.spec.is_classes and values.size):
         return watched.probe(index, rng)
     direction = fisher_probe(watched.spec.rows(values), watched.spec.kind, rng)
     return watched.spec.from_rows(direction, values)
 
 
-def _from_labels(loss: Loss, values: Array, labels: Array, kind: OutputKind) -> Array:
-    axis = _class_axis(values, labels)
-    if axis is None:
-        return mse_gradient(values, labels)
-    counted = np.expand_dims(labels.reshape(np.delete(values.shape, axis)) != IGNORED, axis)
-    labels = np.where(labels == IGNORED, 0, labels)
-    if loss == "cross-entropy":
-        return cross_entropy_gradient(values, labels, kind, axis) * counted
-    one_hot = -cross_entropy_gradient(np.ones_like(values), labels, OutputKind.PROBABILITIES, axis)
-    return mse_gradient(values, one_hot) * counted
+def label_gradient(loss: Loss, values: Array, labels: Array, kind: OutputKind) -> Array:
+    """At an output, of the loss summed over the samples. The labels are classes, or targets."""
+    if (axis := _class_axis(values, labels)) is None:
+        if labels.size != values.size or labels.shape[:1] != values.shape[:1]:
+            raise InputError(
+                f"The targets have shape {labels.shape}, but the output has {values.shape}."
+            )
+        return _mse_gradient(values - labels.reshape(values.shape))
+    labels, classes = labels.reshape(np.delete(values.shape, axis)), np.arange(values.shape[axis])
+    if not np.isin(labels, [IGNORED, *classes]).all():
+        raise InputError(f"Labels must be whole numbers from 0 to {classes[-1]}.")
+    one_hot = np.moveaxis(labels[..., None] == classes, -1, axis).astype(np.float32)
+    if loss == "mse":
+        gradient = _mse_gradient(values - one_hot)
+    elif kind is OutputKind.PROBABILITIES:
+        gradient = -one_hot / np.maximum(values, LEAST_PROBABILITY)
+    else:
+        gradient = softmax(values, axis=axis) - one_hot
+    return gradient.astype(np.float32) * np.expand_dims(labels != IGNORED, axis)
+
+
+def _mse_gradient(errors: Array) -> Array:
+    """Of each sample's mean squared error."""
+    return (2 * errors / np.prod(errors.shape[1:])).astype(np.float32)
 
 
 def _class_axis(values: Array, labels: Array) -> int | None:

@@ -67,14 +67,7 @@ _PROMISED = "promised_score"  # the best that the run had before it was migrated
 _MUCH_WORSE, _NEGLIGIBLE_ENTROPY = 1.1, 0.01  # a ratio of losses, and a rise that never counts
 
 
-class FirstRecipe(Recipe):
-    structure: str
-
-    def today(self) -> Recipe:
-        return Recipe(**self.model_dump(exclude={"structure"}))
-
-
-def migrate_state(path: Path, state: State, recipe: FirstRecipe, shipped: Program) -> State:
+def migrate_state(path: Path, state: State, recipe: Recipe, shipped: Program) -> State:
     """A state of version 1, as one of today."""
     options = FinetuneOptions.checked(recipe.options)
     original, graph = prepare_model(shipped, dict(options.input_shape))
@@ -86,11 +79,11 @@ def migrate_state(path: Path, state: State, recipe: FirstRecipe, shipped: Progra
             f"The state {path} has version 1, which holds no graph, and this onnxq lays the model "
             "out otherwise. Convert it with the onnxq that exported it."
         )
-    return recipe.today().with_header(state, structure)
+    return recipe.with_header(state, structure)
 
 
 def _first_structure(
-    graph: gs.Graph, example: Feed, scheme: Scheme, recipe: FirstRecipe, state: State
+    graph: gs.Graph, example: Feed, scheme: Scheme, recipe: Recipe, state: State
 ) -> Structure | None:
     """Such a state was lowered without data, and lists its quantizers by number."""
     plan = with_operands(graph, recipe.plan)
@@ -265,12 +258,12 @@ class _Migrated(Checkpoint):
         if _fitting(old.best, today.state) or not (state := _named(old.best, today.state)):
             return today
         with reading(self.path):
-            job, recipe = self.job, FirstRecipe.model_validate_json(state["state.recipe"].tobytes())
+            job, recipe = self.job, Recipe.model_validate_json(state["state.recipe"].tobytes())
             structure = _first_structure(job.graph, job.example, job.scheme, recipe, state)
             if not structure:
                 return today
             model = model_of_state(structure, state)
-        return StartingPoint(model, today.stats, recipe.today().with_header(state, structure))
+        return StartingPoint(model, today.stats, recipe.with_header(state, structure))
 
 
 def _named(numbered: State | None, like: State) -> State | None:

@@ -263,16 +263,13 @@ class QatTrainer:
         read = partial(Encodings(activations, {}).input_qparams, self.placement)
         return activations, {name: own.reading(read(name)) for name, own in self.layers.items()}
 
-    @cached_property
-    def _quantizers(self) -> dict[Quantizer, int]:
-        return {quantizer: index for index, quantizer in enumerate(self.placement.quantizers)}
-
     def _grown(self, state: State, fitted: Mapping[Quantizer, QParams]) -> dict[Quantizer, QParams]:
         """Those that are placed, each with its range larger by the learned factor."""
         form = self.run.job.scheme.scale_form
-        grown = {key: qparams for key, qparams in fitted.items() if key in self._quantizers}
+        log_factors = dict(zip(self.placement.quantizers, state[RANGES].tolist(), strict=True))
+        grown = {key: qparams for key, qparams in fitted.items() if key in log_factors}
         for quantizer, qparams in grown.items():
-            if log_factor := float(state[RANGES][self._quantizers[quantizer]]):
+            if log_factor := log_factors[quantizer]:
                 scale = form.snap(_just_under(qparams.scale * np.exp(log_factor), form))
                 grown[quantizer] = replace(qparams, scale=float(scale))
         return grown

@@ -29,15 +29,8 @@ from onnxq.spec.plan import Choices, Plan, load_plan
 from onnxq.spec.targets import Scheme
 from onnxq.train.checkpoint import Checkpoint, check_identity, identity_of, model_digest
 from onnxq.train.integer.state import NOTHING_SEEN, Structure, model_of_state, with_operands
-from onnxq.train.integer.state_file import (
-    VERSION,
-    Recipe,
-    check_state,
-    read_model_in,
-    read_recipe,
-    read_state,
-)
-from onnxq.train.migration import STATE_NOTE, FirstRecipe, migrate_state
+from onnxq.train.integer.state_file import Recipe, check_state, read_model_in, read_state
+from onnxq.train.migration import STATE_NOTE, migrate_state
 from onnxq.train.stored import StoredGraph
 from onnxq.train.verdict import judge_state
 from onnxq.verify.compare import Subject
@@ -91,14 +84,13 @@ class RestoredModel:
 
 def restore(source: ModelSource, options: FinetuneOptions) -> RestoredModel:
     path, shipped, notes = options.require("from_state"), read_model(source), []
-    state = read_state(path, shipped)
-    recipe = read_recipe(path, state, Recipe if state["state.version"] == VERSION else FirstRecipe)
+    state, recipe = read_state(path, shipped)
     if recipe.model != model_digest(shipped):
         raise InputError(
             f"The state {path} comes from another model. Give the float model that "
             "--export-step was run on."
         )
-    if isinstance(recipe, FirstRecipe):
+    if state["state.version"] == 1:
         state, notes = migrate_state(path, state, recipe, shipped), [STATE_NOTE]
     if unused := sorted((_TRAINING_OPTIONS | _FITTING_OPTIONS) & options.model_fields_set):
         flags = ", ".join(map(flag_name, unused))

@@ -13,6 +13,7 @@ from onnxq.fit import FittedModel
 from onnxq.graph.program import Program
 from onnxq.graph.read import ModelSource, read_model
 from onnxq.job import Job
+from onnxq.lower import lower_and_place
 from onnxq.options.commands import FORM_OPTIONS, FinetuneOptions, SearchOptions, TrainingOptions
 from onnxq.plan.budget import Allocation
 from onnxq.plan.judge import Build, Selection, Strategy
@@ -32,7 +33,7 @@ from onnxq.train.checkpoint import (
     read_checkpoint,
 )
 from onnxq.train.fractional import WIDTHS, AnnealingTrainer, first_searcher
-from onnxq.train.integer.state import NOTHING_SEEN, blank_state, structure_of
+from onnxq.train.integer.state import NOTHING_SEEN, Structure, blank_state
 from onnxq.train.integer.state_file import Recipe, export_step
 from onnxq.train.integer.step import (
     IntegerTrainer,
@@ -79,7 +80,7 @@ def _train(job: Job, build: Build, options: TrainingOptions, checkpoint: Checkpo
     """Fit a model, train it, and select the best one on the held-out samples."""
     integer = isinstance(options, FinetuneOptions) and options.integer
     if integer:
-        check_layers(job, job.choices)
+        check_layers(job)
     run = start_run(job, options, checkpoint)
     if integer and run.objective.labelled and any(x.any() for x in ignored_labels(run.data)):
         raise InputError(
@@ -143,7 +144,7 @@ def _trainable_in_integers(run: TrainingRun) -> Job:
     """
 
     def tried(job: Job) -> Job:
-        structure = structure_of(job, job.choices.plan)
+        structure = Structure(*lower_and_place(job, job.choices.plan), job.scheme)
         state = blank_state(structure) | run_state(run.options, 0)
         build_step(run, structure, state, {})
         return job

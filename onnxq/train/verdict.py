@@ -3,7 +3,6 @@
 import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
-from functools import partial
 from pathlib import Path
 
 from onnxq.fit import FittedModel
@@ -72,8 +71,12 @@ def conclude(
     history = _history(run, first, phases, ending)
     parts = run.job.output_check.parts(ending.model)
     selection = select(run.job, Attempt(ending.choices, fitted, parts), ending.budget)
+
+    def judge(found: Fidelity) -> tuple[list[str], list[str]]:
+        collapse = _collapse(ending.choices.plan, found)
+        return [], [collapse, "Give more bits, more --epochs or more samples."] if collapse else []
+
     if run.objective.labelled:  # then the model is meant to move away from the float one
-        judge = partial(_judge_trained, ending.choices.plan)
         selection = replace(selection, failures=[], judge_file=judge)
     notes = [f"Resumed from {run.checkpoint.path}."] if run.checkpoint.resumed else []
     notes += migration_notes(run.checkpoint, history.score) + _notes(ending, first, phases[-1])
@@ -159,12 +162,6 @@ def _why_none_was_kept(first: Score, scores: Sequence[Score]) -> str:
     return (
         f"Training did not improve the loss, {_FITTED_KEPT} Give more samples, or try a lower --lr."
     )
-
-
-def _judge_trained(plan: Plan, found: Fidelity) -> tuple[list[str], list[str]]:
-    """Notes and failures."""
-    collapse = _collapse(plan, found)
-    return [], [collapse, "Give more bits, more --epochs or more samples."] if collapse else []
 
 
 def judge_state(

@@ -2,7 +2,6 @@ import numpy as np
 import pytest
 
 from onnxq.autodiff import Backprop
-from onnxq.autodiff.probes import cross_entropy_gradient
 from onnxq.graph.builder import Builder
 from onnxq.graph.load import load_graph
 from onnxq.graph.read import read_model
@@ -69,13 +68,14 @@ def test_network_matches_torch():
     feed, labels = {"x": normal(3, 3, 17, 17)}, np.array([4, 0, 2])
     tensors = {n: torch.tensor(v, requires_grad=True) for n, v in (weights | feed).items()}
     logits = network(tensors)
+    logits.retain_grad()
     F.cross_entropy(logits, torch.tensor(labels), reduction="sum").backward()
 
     sizes = {"half": [1, 1, 0.5, 0.5], "tokens": [0, 4, 25], "width": 5.0}
     builder = Builder.holding(
         load_graph(read_model(text_model(NETWORK, **weights, **FIXED, **sizes)))
     )
-    seed = cross_entropy_gradient(logits.detach().numpy(), labels)
+    seed = logits.grad.numpy()
     found, _ = Backprop(builder, infos(feed), ["y"], list(tensors)).run(feed, {"y": seed})
     for name, tensor in tensors.items():
         expected = tensor.grad.numpy()

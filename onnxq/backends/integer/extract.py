@@ -202,8 +202,7 @@ def _rounded(
 
 def _clipped(x: Operation, wanted: OutputRange) -> Operation:
     if wanted != OutputRange.all_of(wanted.qparams):
-        clamp = {"clamp": wanted.arrays["clamp"]}
-        return Operation("Clip", (x,), x.shape, wanted.qparams, {}, clamp)
+        return Operation("Clip", (x,), x.shape, wanted.qparams, {}, {"clamp": wanted.clamp})
     # A Pad that follows takes its fill from the qparams, which a DQ may have changed.
     same = x.qparams == wanted.qparams
     return x if same else Operation("Reshape", (x,), x.shape, wanted.qparams)

@@ -55,11 +55,8 @@ class OutputRange:
         return replace(self, low=int(bounds[0]), high=int(bounds[1]))
 
     @property
-    def arrays(self) -> dict[str, Array]:
-        return {
-            "output_zero_point": np.array([self.qparams.zero_point], np.int32),
-            "clamp": np.array([self.low, self.high], np.int32),
-        }
+    def clamp(self) -> Array:
+        return np.array([self.low, self.high], np.int32)
 
 
 class NotInteger(Exception):

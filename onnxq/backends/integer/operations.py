@@ -69,8 +69,9 @@ def sum_at(model: TracedModel, tensor: gs.Tensor) -> Sum | None:
 def rescaled(found: Sum, wanted: OutputRange) -> Operation:
     operation, scales = found
     multipliers, shifts = as_multipliers(scales / wanted.qparams.scale, operation.op == "Add")
-    arrays = {**operation.arrays, "multipliers": multipliers, "shifts": shifts, **wanted.arrays}
-    return replace(operation, qparams=wanted.qparams, arrays=arrays)
+    arrays = {**operation.arrays, "multipliers": multipliers, "shifts": shifts}
+    arrays["output_zero_point"] = np.array([wanted.qparams.zero_point], np.int32)
+    return replace(operation, qparams=wanted.qparams, arrays=arrays | {"clamp": wanted.clamp})
 
 
 def sum_of(

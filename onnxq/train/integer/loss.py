@@ -42,8 +42,9 @@ def write_loss(step: StepBuilder, objective: Objective) -> Tensor:
                 f"No layer leads to the output {output.name!r}, so it cannot be learned."
             )
         shape, name = step.shape(output), f"labels.{number}" if number else "labels"
-        if objective.labelled:
-            target = step.input(name, np.int64, _label_shape(shape, objective))
+        if objective.labelled and objective.classes and objective.classes.axis:
+            rest = tuple(np.delete(shape, objective.classes.axis - 1).tolist())
+            target = step.input(name, np.int64, rest if math.prod(rest) > 1 else ())
         else:
             target = step.input(name, np.float32, shape)
         value = step.activations[end.name]
@@ -68,12 +69,6 @@ def _logits(step: StepBuilder, output: gs.Tensor, objective: Objective) -> gs.Te
     if node is not None and objective.classes.probabilities:
         raise refusal(node, "it gives probabilities, and is no Softmax over the classes")
     return output
-
-
-def _label_shape(shape: Shape, objective: Objective) -> Shape:
-    assert objective.classes and objective.classes.axis
-    rest = np.delete(shape, objective.classes.axis - 1).tolist()
-    return tuple(rest) if math.prod(rest) > 1 else ()
 
 
 def _divergence(

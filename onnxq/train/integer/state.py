@@ -9,11 +9,9 @@ import onnx_graphsurgeon as gs
 from onnxq.fit.layers import LayerForm, quantized_weights
 from onnxq.graph.interface import Array
 from onnxq.graph.layers import Layer, StoredOperand, find_layers
-from onnxq.job import Job
-from onnxq.lower import lower_and_place
 from onnxq.numerics.channels import Statistics
 from onnxq.numerics.qparams import QParams
-from onnxq.numerics.weights import PAIR_LIMIT, WeightQParams
+from onnxq.numerics.weights import PAIR_LIMIT, WeightQParams, tie
 from onnxq.spec.model import Encodings, Lowered, Placement, QuantizedModel, QuantizedWeights
 from onnxq.spec.plan import FLOAT, LayerPlan, Plan
 from onnxq.spec.targets import Scheme
@@ -72,10 +70,6 @@ class Structure:
             )
             found[f"{key}.bias"] = (-_LARGEST_BIAS, _LARGEST_BIAS)
         return found
-
-
-def structure_of(job: Job, plan: Plan) -> Structure:
-    return Structure(*lower_and_place(job, with_operands(job.graph, plan)), job.scheme)
 
 
 def with_operands(graph: gs.Graph, plan: Plan) -> Plan:
@@ -161,9 +155,6 @@ def _encoded(form: LayerForm, state: State, key: str) -> QuantizedWeights:
     exact = layer.rows(state[f"{key}.weight"]) / 2**WEIGHT_FRACTION
     rounded, scales = np.floor(exact + 0.5), weight_scales(state, key).reshape(layer.groups, -1, 1)
 
-    def tied(values: Array) -> Array:
-        return np.repeat(values.reshape(-1, rules.tied).max(1), rules.tied).reshape(scales.shape)
-
     def rounded_to(wanted: Array) -> tuple[Array, WeightQParams]:
         snapped = scales if (wanted == scales).all() else rules.form.snap_layer(wanted)
         final = snapped.astype(np.float32)
@@ -172,12 +163,13 @@ def _encoded(form: LayerForm, state: State, key: str) -> QuantizedWeights:
 
     def error(wanted: Array) -> Array:
         found, qparams = rounded_to(wanted)
-        return tied(np.square(found * qparams.scales - exact * scales).sum(-1))
+        squares = np.square(found * qparams.scales - exact * scales)
+        return tie(squares.sum(-1, keepdims=True), rules.tied, np.maximum)
 
     chosen = scales
     if rules.pairs:  # such a channel clamps those pairs or widens its scale, whichever costs less
         sums = np.abs(rounded[..., :-1:2] + rounded[..., 1::2]).max(-1, initial=PAIR_LIMIT)
-        wider = scales * tied(sums) / PAIR_LIMIT
+        wider = scales * tie(sums[..., None], rules.tied, np.maximum) / PAIR_LIMIT
         chosen = np.where(error(wider) < error(scales), wider, scales)
     bias = np.ldexp(state[f"{key}.bias"].astype(np.float64), state[f"{key}.bias_exponent"])
     return quantized_weights(form, *rounded_to(chosen), bias)

@@ -4,7 +4,7 @@ import hashlib
 import io
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Annotated, Any, TypeVar
+from typing import Annotated, Any
 
 import numpy as np
 import onnx
@@ -43,6 +43,7 @@ class Recipe(BaseModel):
     shapes: dict[str, tuple[Annotated[int, Field(ge=1)], ...]]  # of one feed
     metadata: dict[str, str]
     layers: dict[str, tuple[_Bits | tuple[_Bits, ...], _Bits]]  # weight bits, and input bits
+    structure: str = Field("", exclude=True)  # version 1 had this hash in place of the graph
 
     @property
     def plan(self) -> Plan:
@@ -81,9 +82,6 @@ def _packed(structure: Structure) -> Array:
     return np.frombuffer(file.getvalue(), np.uint8)
 
 
-AnyRecipe = TypeVar("AnyRecipe", bound=Recipe)
-
-
 def is_step(path: Path) -> bool:
     model = onnx.load(path, "protobuf", load_external_data=False)
     return (model.producer_name, model.graph.name) == ("onnxq", STEP_NAME)
@@ -106,7 +104,7 @@ def export_step(step: Program, state: State, folder: Path) -> None:
             np.savez(file, allow_pickle=False, **state)
 
 
-def read_state(path: Path, model: Program) -> State:
+def read_state(path: Path, model: Program) -> tuple[State, Recipe]:
     """Of any version up to this one, with all that no step changes as it was exported."""
     try:
         _, state = read_archive(path, _most_bytes(model))
@@ -126,12 +124,8 @@ def read_state(path: Path, model: Program) -> State:
         raise _damaged(
             path, "its recipe, model, weight scales, exponents or zero points were changed"
         )
-    return state
-
-
-def read_recipe(path: Path, state: State, kind: type[AnyRecipe]) -> AnyRecipe:
     try:
-        return kind.model_validate_json(state["state.recipe"].astype(np.uint8).tobytes())
+        return state, Recipe.model_validate_json(state["state.recipe"].astype(np.uint8).tobytes())
     except ValidationError as error:
         raise _damaged(path, "its recipe cannot be read") from error
 

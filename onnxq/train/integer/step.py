@@ -18,7 +18,7 @@ from onnxq.job import Job
 from onnxq.options.commands import TrainingOptions
 from onnxq.runtime.session import Session
 from onnxq.spec.model import QuantizedModel
-from onnxq.spec.plan import Choices, PerWeight
+from onnxq.spec.plan import PerWeight
 from onnxq.train.checkpoint import State
 from onnxq.train.integer.builder import StepBuilder, refusal
 from onnxq.train.integer.fixed_point import SCALE_BITS, TUNING, bit_length, power_of_two
@@ -51,14 +51,14 @@ _BIAS_SIZE = 2 ** (BIAS_BITS - 1)
 _MULTIPLIER_SIZE = 2 ** (SCALE_BITS - 3)
 
 
-def check_layers(job: Job, choices: Choices) -> None:
+def check_layers(job: Job) -> None:
     """Refuse the layers that cannot be trained in integers."""
     for name, layer in find_layers(job.graph).items():
         if isinstance(layer, StoredOperand):  # a stored constant, which does not train
             continue
-        entry = choices.plan[name]
+        entry = job.choices.plan[name]
         if not entry.integer:
-            raise refusal(layer.node, choices.reasons.get(name, "the plan leaves it in float"))
+            raise refusal(layer.node, job.choices.reasons.get(name, "the plan leaves it in float"))
         if layer.op == "ConvTranspose":
             raise refusal(layer.node)
         if layer.batched:

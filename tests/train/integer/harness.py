@@ -64,7 +64,7 @@ class Run:
             {"data": data, "effort": "fast", "lr": 0.01, "new_task": True} | given
         )
         job = job_of(model, options)
-        check_layers(job, job.choices)
+        check_layers(job)
         training, start = (
             start_run(job, options, Checkpoint()),
             build(job, job.choices.plan),

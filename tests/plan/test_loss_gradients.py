@@ -3,14 +3,23 @@ import pytest
 from scipy.optimize import approx_fprime
 from scipy.special import log_softmax, softmax
 
-from onnxq.autodiff.probes import cross_entropy_gradient, fisher_probe, mse_gradient
+from onnxq.calibrate.outputs import fisher_probe
 from onnxq.errors import InputError
 from onnxq.graph.outputs import OutputKind
+from onnxq.plan.sensitivity import label_gradient
 from tests.support import normal
 
 LOGITS = normal(3, 4, std=2)
 P = softmax(LOGITS, axis=1)
 LABELS = np.array([2, 0, 3])
+
+
+def cross_entropy_gradient(values, labels, kind=OutputKind.LOGITS):
+    return label_gradient("cross-entropy", values, labels, kind)
+
+
+def mse_gradient(values, targets):
+    return label_gradient("mse", values, targets, OutputKind.OTHER)
 
 
 def differences(loss, values):
@@ -21,7 +30,7 @@ def differences(loss, values):
 def test_cross_entropy_of_logits():
     expected = differences(lambda z: -log_softmax(z, axis=1)[range(3), LABELS].sum(), LOGITS)
     np.testing.assert_allclose(cross_entropy_gradient(LOGITS, LABELS), expected, atol=1e-5)
-    across = cross_entropy_gradient(LOGITS.T[None], LABELS[None], axis=1)
+    across = cross_entropy_gradient(LOGITS.T[None], LABELS[None])
     np.testing.assert_allclose(across[0].T, expected, atol=1e-5)
 
 
@@ -38,9 +47,9 @@ def test_mse():
         mse_gradient(LOGITS, P.T)
 
 
-@pytest.mark.parametrize("labels", [[0, 1], [0, 1, 4], [0, -1, 2], [0, 1, 0.5]])
+@pytest.mark.parametrize("labels", [[0, 1], [0, 1, 4], [0, -2, 2], [0, 1, 0.5]])
 def test_bad_labels_are_refused(labels):
-    with pytest.raises(InputError, match="Labels"):
+    with pytest.raises(InputError, match=r"Labels|targets"):
         cross_entropy_gradient(LOGITS, np.array(labels))
 
 
