@@ -46,7 +46,7 @@ FORMS = {
         p = PRelu(o, slopes)  y = Conv(p, w7)""",
         IMAGE,
         **weights(w1=(8, 4, 1, 1), b1=(8,), **{f"w{i}": (8, 8, 1, 1) for i in range(2, 8)}),
-        gradients=normal(8, 1, 1),
+        slopes=normal(8, 1, 1),
     ),
     "joins": form(
         "4, 9, 9",
@@ -131,7 +131,7 @@ def convolutions(between):
 # In each, a function reads a sum that the model does not round.
 FUNCTIONS_OF_SUMS = {
     **{op: perceptron(f"h = {op}(a)") for op in ("Tanh", "Elu", "HardSwish", "Softplus")},
-    "slopes": perceptron("h = PRelu(a, slopes)", gradients=normal(16)),
+    "slopes": perceptron("h = PRelu(a, slopes)", slopes=normal(16)),
     "gelu": perceptron(
         "s = Div(a, root)  e = Erf(s)  p = Add(e, one)  m = Mul(a, p)  h = Mul(m, half)",
         root=2**0.5,
