@@ -19,11 +19,7 @@ from onnxq.data import Dataset
 from onnxq.data.stored import Spool, Stored
 from onnxq.graph.builder import Builder, as_program, tensor_info, value_info
 from onnxq.graph.interface import Array, Feed, Shapes
-from onnxq.graph.outputs import (
-    OutputSpec,
-    pinned_tensors,
-    watched_tensors,
-)
+from onnxq.graph.outputs import OutputSpec, pinned_tensors, watched_tensors
 from onnxq.graph.program import Program
 from onnxq.runtime.session import Session
 
@@ -43,9 +39,6 @@ class MemoryLimit:
             self._free -= size * granted
             return granted
 
-    def give_back(self, size: int) -> None:
-        self.take(-size)
-
 
 class Column:
     """Values by batch, in memory up to a limit and then on disk. Threads may share it."""
@@ -58,7 +51,7 @@ class Column:
         if not isinstance(value, np.ndarray) or value.dtype.hasobject or not value.size:
             self._values[batch] = value
         elif self._memory.take(value.nbytes):
-            weakref.finalize(self, self._memory.give_back, value.nbytes)
+            weakref.finalize(self, self._memory.take, -value.nbytes)  # gives them back
             self._values[batch] = value
         else:
             self._values[batch] = self._spool.add([value.tobytes()], value.shape, value.dtype)

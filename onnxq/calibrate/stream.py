@@ -44,7 +44,7 @@ class Stream:
         self._graph = graph = model.lowered.graph
         self._model, self._scheme, self._batches = model, scheme, samples.batches
         self._positions = {node.name: position for position, node in enumerate(graph.nodes)}
-        self._template = Builder.beside(graph)
+        self._names = Builder.beside(graph).names  # shared, so that no segment reuses one
         self._memory, self._position = MemoryLimit(_LIVE_BYTES), 0
         self._last_read = {t.name: i for i, node in enumerate(graph.nodes) for t in reads(node)}
         self._declared = {value.name: value for value in samples.declared}
@@ -80,7 +80,8 @@ class Stream:
         lasting = [tensor for tensor in made if self._last_read.get(tensor.name, 0) >= stop]
         kept = {tensor.name: Column(self._memory) for tensor in lasting}
 
-        builder = self._template.branch()
+        builder = Builder(self._graph.import_domains)
+        builder.names = self._names
         writer = Writer(builder, self._model, self._scheme)
         for tensor in given:
             writer.resume(tensor)

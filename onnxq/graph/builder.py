@@ -47,12 +47,6 @@ class Builder:
             builder.copy(node)
         return builder
 
-    def branch(self) -> "Builder":
-        """An empty builder that goes on from this one's names."""
-        builder = Builder(self.opsets)
-        builder.names = self.names
-        return builder
-
     @property
     def opset(self) -> int:
         return next(entry.version for entry in self.opsets if entry.domain == "")
@@ -113,9 +107,8 @@ class Builder:
             inner = [entry.g for entry in attributes if entry.HasField("g")]
             self._keep_to_common_reads(inner)
             for body, ends in zip(inner, node.attrs[INTERFACES].graphs, strict=True):
-                pairs = list(
-                    zip([*body.input, *body.output], [*ends.input, *ends.output], strict=True)
-                )
+                present, original = [*body.input, *body.output], [*ends.input, *ends.output]
+                pairs = list(zip(present, original, strict=True))
                 rename(body.node, {now.name: given.name for now, given in pairs})
                 for now, given in pairs:
                     now.CopyFrom(given)

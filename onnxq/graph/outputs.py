@@ -208,22 +208,17 @@ class OutputSpec:
 
     def rows(self, values: Array) -> Array:
         """[positions, channels]."""
-        moved = self._padded(values).transpose(self._order(values))
+        moved = self._channels_last(values)
         return moved.reshape(-1, math.prod(moved.shape[moved.ndim - len(self.axes) :]))
 
     def from_rows(self, rows: Array, like: Array) -> Array:
-        order = self._order(like)
-        moved = rows.reshape([self._padded(like).shape[axis] for axis in order])
-        return moved.transpose(np.argsort(order)).reshape(like.shape)
+        moved = rows.reshape(self._channels_last(like).shape)
+        return np.moveaxis(moved, range(-len(self.axes), 0), self.axes).reshape(like.shape)
 
-    def _padded(self, values: Array) -> Array:
-        """A Squeeze takes the first axis from a batch of one."""
-        return values.reshape((1,) * (-min(self.axes, default=0) - values.ndim) + values.shape)
-
-    def _order(self, values: Array) -> list[int]:
-        rank = self._padded(values).ndim
-        last = [rank + axis for axis in self.axes]
-        return [axis for axis in range(rank) if axis not in last] + last
+    def _channels_last(self, values: Array) -> Array:
+        """With the first axis again, which a Squeeze takes from a batch of one."""
+        padded = values.reshape((1,) * (-min(self.axes, default=0) - values.ndim) + values.shape)
+        return np.moveaxis(padded, self.axes, range(-len(self.axes), 0))
 
 
 def output_spec(ending: OutputEnding, batches: Sequence[Array], told: str = "auto") -> OutputSpec:

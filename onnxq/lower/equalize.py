@@ -68,12 +68,8 @@ def _ties(node: gs.Node, shapes: Shapes, axis: int) -> list[gs.Tensor]:
     if node.op == "Mul" and len(inputs) == 2 and whole and inputs[0] is not inputs[1]:
         # One side is enough: the one that a layer makes, if there is a choice.
         return [max(whole, key=lambda t: bool(t.inputs and layers_of(t.inputs[0]))), output]
-    if (
-        inputs[0] is not node.inputs[0]
-        or any(tensor is inputs[0] for tensor in inputs[1:])
-        or min(len(before), len(after)) < 2
-        or before[axis] != after[axis]
-    ):
+    only_first = inputs[0] is node.inputs[0] and all(t is not inputs[0] for t in inputs[1:])
+    if not only_first or min(len(before), len(after)) < 2 or before[axis] != after[axis]:
         return []
     if op_of(node).reshapes:
         pooled = axis == 1 and len(after) == 2 and math.prod(before[2:]) == 1

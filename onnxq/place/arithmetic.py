@@ -186,11 +186,8 @@ class ArithmeticChoice:
 
 
 def _integer_side(edges: list[tuple[int, int, float]], vertices: int) -> Array:
-    open_edges = [
-        e
-        for e in edges
-        if e[0] not in (_FLOAT, e[1]) and e[1] != _INTEGER and e[:2] != (_INTEGER, _FLOAT)
-    ]
+    cuttable = (e for e in edges if e[0] not in (_FLOAT, e[1]) and e[1] != _INTEGER)
+    open_edges = [edge for edge in cuttable if edge[:2] != (_INTEGER, _FLOAT)]
     tails, heads, costs = np.array([*open_edges, (_INTEGER, _FLOAT, 0)]).T
     # No cut is dearer than leaving every open layer in float, so larger costs can be capped.
     ceiling = 2 * costs[tails == _INTEGER].sum() + 1

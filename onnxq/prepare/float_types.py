@@ -111,13 +111,11 @@ def narrow_doubles(graph: gs.Graph) -> bool:
             singles[tensor.name] = editor.constant(values.astype(np.float32))
         return singles.get(tensor.name, casts.get((id(editor.graph), tensor.name)))
 
-    def is_at_hand(tensor: gs.Tensor) -> bool:
-        return _is_modest(tensor) if isinstance(tensor, gs.Constant) else bool(single(tensor))
-
     for node in editor.nodes():
         doubles = [tensor for tensor in node.inputs if tensor.dtype == np.float64]
         follows = node in between and doubles and _may_narrow(node)
-        if not (node in layers or (follows and all(map(is_at_hand, doubles)))):
+        at_hand = (_is_modest(t) if isinstance(t, gs.Constant) else single(t) for t in doubles)
+        if not (node in layers or (follows and all(at_hand))):
             continue
         bias = operand(node, 2)
         if node.op == "Gemm" and isinstance(bias, gs.Constant) and not _is_modest(bias):

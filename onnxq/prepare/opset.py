@@ -72,10 +72,6 @@ def _float_type(node: gs.Node) -> Any:
     return np.float64 if node.inputs[0].dtype == np.float64 else np.float32
 
 
-def _top_k(editor: Editor, node: gs.Node) -> None:
-    editor.set_operand(node, 1, [node.attrs.pop("k")])
-
-
 def _respell(editor: Editor, node: gs.Node, op: str = "", **attrs: str) -> None:
     node.op, node.attrs = op or node.op, node.attrs | attrs
 
@@ -200,7 +196,7 @@ _CHANGES: list[tuple[int, tuple[str, ...], Callable[[Editor, gs.Node], None]]] =
     (10, ("ScaledTanh",), partial(_scaled_curve, op="Tanh")),
     (10, ("ParametricSoftplus",), partial(_scaled_curve, op="Softplus")),
     (10, ("Crop",), _crop),
-    (10, ("TopK",), _top_k),
+    (10, ("TopK",), lambda editor, node: editor.set_operand(node, 1, [node.attrs.pop("k")])),
     (11, ("Clip",), partial(_to_inputs, min=None, max=None)),
     (11, ("Pad",), partial(_to_inputs, pads=np.int64, value=None)),
     (11, ("Resize", "Upsample"), _resize),

@@ -25,7 +25,7 @@ from onnxq.report.document import (
     size_text,
 )
 from onnxq.report.quantize import no_gradient_lines
-from onnxq.spec.plan import Plan, mean_bits
+from onnxq.spec.plan import mean_bits
 from onnxq.spec.targets import Target
 
 _FLOAT_HEADERS = ("Layer", "Op", "Weights", "MACs", "Would keep float arithmetic, because")
@@ -190,7 +190,8 @@ class Sensitivity(Ranking, Result):
         notes += self.notes
         notes += [] if self.threshold is None else [f"Threshold: {self.threshold:.6g}"]
         if self.plan is not None:
-            bits = {name: _planned_bits(self.plan, name) for name in self.values}
+            planned = {name: entry.weight_bits for name, entry in self.plan.items()}
+            bits = {name: mean_bits(planned.get(name) or DEFAULT_BITS) for name in self.values}
             sections.append(bits_section(list(bits), {name: (b, None) for name, b in bits.items()}))
             weights = [layer.weights for layer in self.layers]
             average = np.average([bits[layer.name] for layer in self.layers], weights=weights)
@@ -257,8 +258,3 @@ class Sensitivity(Ranking, Result):
             entries += ": " + ", ".join(map(str, changed))
         before, after = bits_text(change.before), bits_text(change.after)
         return change.layer, before, after, "the layer" if self.per == "layer" else entries
-
-
-def _planned_bits(plan: Plan, name: str) -> float:
-    bits = plan[name].weight_bits if name in plan else None
-    return DEFAULT_BITS if bits is None else mean_bits(bits)

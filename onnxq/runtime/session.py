@@ -133,7 +133,7 @@ def _explained(action: str) -> Iterator[None]:
     except Exception as error:  # onnxruntime's errors share no base class
         # Its messages quote the C++ file and function that failed.
         cause = re.sub(r"^\[ONNXRuntimeError\] : \d+ : \w+ : |\S+\.(cc|h):\d+ ", "", str(error))
-        cause = brief(Exception(cause), 400)
+        cause = brief(cause, 400)
         raise RuntimeFailure(f"onnxruntime cannot {action} the model: {cause}") from error
 
 

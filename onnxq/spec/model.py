@@ -47,11 +47,8 @@ def _copied(graph: gs.Graph) -> gs.Graph:
     copy, first = graph.copy(), dict[str, gs.Constant]()
     for node in all_nodes(copy):
         for slot, tensor in enumerate(node.inputs):
-            if (
-                isinstance(tensor, gs.Constant)
-                and first.setdefault(tensor.name, tensor) is not tensor
-            ):
-                node.inputs[slot] = first[tensor.name]
+            if isinstance(tensor, gs.Constant):
+                node.inputs[slot] = first.setdefault(tensor.name, tensor)
     return copy
 
 

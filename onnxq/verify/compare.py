@@ -160,8 +160,8 @@ class Evaluation:
         for batch, expected in self._float_outputs():
             announce("Comparing with float", done, len(self.data))
             outputs = run(batch.feed)
-            got, elements = _real_rows(outputs, batch), _elements(outputs)
-            yield Compared(batch.count, expected, got, batch.labels, elements=elements)
+            got = {name: real_rows(values, batch) for name, values in outputs.items()}
+            yield Compared(batch.count, expected, got, batch.labels, elements=_elements(outputs))
             done += batch.count
 
     def _float_outputs(self) -> Iterator[tuple[Batch, Outputs]]:
@@ -174,17 +174,13 @@ class Evaluation:
         run, room = self.reference.runner(), TUNING.kept_in_all if self.keeps_outputs else 0
         kept = defaultdict[str, Column](partial(Column, MemoryLimit(TUNING.kept_in_memory)))
         for index, batch in batches:
-            outputs = _real_rows(run(batch.feed), batch)
+            outputs = {name: real_rows(values, batch) for name, values in run(batch.feed).items()}
             room -= sum(values.nbytes for values in outputs.values())
             if room > 0:
                 for name, values in outputs.items():
                     kept[name][index] = values.copy()  # the original holds the session's arena
             yield batch, outputs
         self._kept = kept if room > 0 else {}
-
-
-def _real_rows(outputs: dict[str, Any], batch: Batch) -> Outputs:
-    return {name: real_rows(values, batch) for name, values in outputs.items()}
 
 
 def _elements(outputs: dict[str, Any]) -> Outputs:

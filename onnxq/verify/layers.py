@@ -13,12 +13,7 @@ from scipy.optimize import linear_sum_assignment
 
 from onnxq.backends.onnx import IntegerIO
 from onnxq.backends.onnx.reader import StoredLayer, read_layers
-from onnxq.calibrate.samples import (
-    Samples,
-    choose_batch_size,
-    example_feed,
-    float_shapes,
-)
+from onnxq.calibrate.samples import Samples, choose_batch_size, example_feed, float_shapes
 from onnxq.data import Dataset
 from onnxq.errors import InputError
 from onnxq.graph.edit import downstream, reads

@@ -101,11 +101,8 @@ def _chain(
             goes_on = clamped = _is_clamped(layer) or seen[tensor.name].dtype != np.float32
         elif op_of(node).affine:
             qparams = qparams_of(tensor, constants)  # one that starts at zero does a Relu's work
-            clamped |= (
-                qparams is not None
-                and qparams.zero_point == qparams.spec.lowest
-                and _is_clamped(layer)
-            )
+            if qparams and qparams.zero_point == qparams.spec.lowest:
+                clamped |= _is_clamped(layer)
             applies_scales = previous.op == "Cast" and node.op == "Mul"
             goes_on = applies_scales or (not clamped and _was_folded(node, layer, seen, constants))
         else:
