@@ -12,6 +12,7 @@ if TYPE_CHECKING:
     from onnxq.commands.export import export
     from onnxq.commands.listings import inspect, targets
     from onnxq.commands.quantize import quantize
+    from onnxq.commands.record import record
     from onnxq.commands.sensitivity import sensitivity
     from onnxq.commands.training import finetune, search
 
@@ -25,6 +26,7 @@ __all__ = [
     "finetune",
     "inspect",
     "quantize",
+    "record",
     "search",
     "sensitivity",
     "targets",

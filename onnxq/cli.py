@@ -37,12 +37,13 @@ def parse(arguments: list[str] | None) -> argparse.Namespace:
     parser.add_argument("--version", action="version", version=f"onnxq {onnxq.__version__}")
     commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
     for name, command in COMMANDS.items():
+        program = ["-- PROGRAM [ARGUMENT ...]"] if command.runs_program else []
         own = commands.add_parser(
             name,
             help=command.summary,
             description=command.summary,
-            usage=" ".join(["%(prog)s", *command.models, "[options]"]),
-            epilog=_EXITS,
+            usage=" ".join(["%(prog)s", *command.models, "[options]", *program]),
+            epilog="The exit status is the program's." if program else _EXITS,
             allow_abbrev=False,
             argument_default=argparse.SUPPRESS,
         )
@@ -52,7 +53,11 @@ def parse(arguments: list[str] | None) -> argparse.Namespace:
         _add_options(own, command.options)
         own.add_argument("--json", action="store_true", help="Print one JSON object.")
     words = sys.argv[1:] if arguments is None else arguments
-    parsed, unknown = parser.parse_known_args(_with_negatives_joined(words))
+    given = argparse.Namespace()
+    if words and words[0] in COMMANDS and COMMANDS[words[0]].runs_program:
+        end = [*words, "--"].index("--")
+        words, given.program = words[:end], words[end + 1 :]
+    parsed, unknown = parser.parse_known_args(_with_negatives_joined(words), given)
     if unknown:
         hint = _hint(unknown[0], parsed)
         raise InputError(f"`onnxq {parsed.command}` does not take {unknown[0]!r}.{hint}")
@@ -72,6 +77,8 @@ def _with_negatives_joined(words: list[str]) -> list[str]:
 
 def _hint(word: str, parsed: argparse.Namespace) -> str:
     fields = COMMANDS[parsed.command].options.model_fields
+    if "program" in parsed and not word.startswith("-"):
+        return " Put `--` before the program."
     if word.startswith("-"):
         return nearest(word, map(flag_name, fields))
     meant = "output" if word.lower().endswith(".onnx") else "data"
@@ -116,6 +123,8 @@ def main(arguments: list[str] | None = None) -> int:
 
 def _run(command: str, models: list[str], **options: Any) -> int:
     as_json = options.pop("json")
+    if COMMANDS[command].runs_program:
+        return _record(options.pop("program"), options, as_json)
     chosen = resolve(COMMANDS[command].options, options)
     # In Python, the result can hold the model. An exported step is a result of its own.
     if COMMANDS[command].writes_model and not getattr(chosen, "export_step", None):
@@ -139,6 +148,20 @@ def _run(command: str, models: list[str], **options: Any) -> int:
     if isinstance(chosen, DataOptions) and chosen.data is None and chosen.image_flags:
         _tell(f"Without --data, nothing used {', '.join(chosen.image_flags)}.")
     return _fail(message, MISSED_LIMIT) if message else SUCCESS
+
+
+def _record(program: list[str], options: dict[str, Any], as_json: bool) -> int:
+    """Standard output and the exit status are the program's."""
+    from onnxq.commands.record import record_program
+    from onnxq.report.terminal import console, show
+
+    result = record_program(program, **options)
+    with suppress(OSError):  # the terminal may be gone
+        if as_json:
+            console(sys.stderr).out(json.dumps(result.to_json()))
+        else:
+            show(console(sys.stderr), result.document())
+    return result.status
 
 
 def _fail(message: str, status: int) -> int:

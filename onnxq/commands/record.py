@@ -6,7 +6,7 @@ import signal
 import subprocess
 import warnings
 from collections.abc import Iterator, Sequence
-from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -14,8 +14,9 @@ from onnxq.errors import InputError
 from onnxq.files import PathLike
 from onnxq.options.commands import RecordOptions
 from onnxq.options.config import resolve
-from onnxq.recording.folder import Recording, recording
+from onnxq.recording.folder import recording
 from onnxq.recording.recorder import Recorder
+from onnxq.report.record import Recording
 
 _FROM_KEYS = {"SIGINT", "SIGQUIT"}  # a terminal sends these to the program too
 _PASSED_ON = {*_FROM_KEYS, "SIGTERM", "SIGHUP", "SIGUSR1", "SIGUSR2"}
@@ -26,10 +27,12 @@ def record(output: PathLike | None = None, **options: Any) -> Iterator[Recording
     """Keep a sample of what onnxruntime is fed inside the block, in child processes too."""
     from onnxruntime.capi import onnxruntime_inference_collection as sessions
 
-    with _recording(output=output, **options) as (result, control):
+    with (
+        _recording(output=output, **options) as (result, control),
+        Recorder(str(control)).patch(sessions),
+    ):
         (control / "imported").touch()
-        with Recorder(str(control)).patch(sessions), _on_python_path(control):
-            yield result
+        yield result
     for note in result.notes:
         warnings.warn(note, stacklevel=3)
 
@@ -41,20 +44,28 @@ def record_program(program: Sequence[str], **options: Any) -> Recording:
     if not shutil.which(program[0]):
         hint = " Put `python` before a script." if program[0].endswith(".py") else ""
         raise InputError(f"{program[0]!r} is not a program that can be run.{hint}")
-    with _recording(**options) as (result, control), _on_python_path(control):
+    with _recording(**options) as (result, _):
         result.status = _run(program)
     return result
 
 
-def _recording(**options: Any) -> AbstractContextManager[tuple[Recording, Path]]:
+@contextmanager
+def _recording(**options: Any) -> Iterator[tuple[Recording, Path]]:
     chosen = resolve(RecordOptions, options)
-    return recording(chosen.require("output"), chosen.max_samples, chosen.seed, chosen.overwrite)
+    result = Recording(chosen.require("output"))
+    with (
+        recording(result, chosen.max_samples, chosen.seed, chosen.overwrite) as control,
+        _on_python_path(control),
+    ):
+        yield result, control
 
 
 @contextmanager
 def _on_python_path(control: Path) -> Iterator[None]:
     """An empty entry is never left behind: it would stand for the current folder."""
-    os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [str(control), os.getenv("PYTHONPATH")]))
+    os.environ["PYTHONPATH"] = os.pathsep.join(
+        filter(None, [str(control), os.getenv("PYTHONPATH")])
+    )
     try:
         yield
     finally:

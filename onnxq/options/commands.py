@@ -9,6 +9,7 @@ from pydantic import model_validator
 
 from onnxq.options.base import Options, flag_name, option
 from onnxq.options.groups import (
+    SAMPLES,
     BudgetOptions,
     ConversionOptions,
     DataOptions,
@@ -180,6 +181,15 @@ class ExportOptions(ShapeOptions, DataOptions):
     )
 
 
+class RecordOptions(Options):
+    output: FolderOutput | None = option("The folder to write, with one for each model.", "DIR")
+    max_samples: int = option(
+        "Keep at most this many feeds of each model.", "N", SAMPLES, ge=1, le=10_000
+    )
+    seed: int = option("The seed of the random draw.", "N", 0, ge=0)
+    overwrite: bool = option("Replace an earlier recording in the folder.", default=False)
+
+
 class DemoOptions(Options):
     pass
 
@@ -192,11 +202,18 @@ class Command:
     options: type[Options]
     models: tuple[str, ...] = ("MODEL",)
     writes_model: bool = False
+    runs_program: bool = False  # which follows `--`
 
 
 COMMANDS = {
     "quantize": Command(
         "Write an integer model, and measure what it lost.", QuantizeOptions, writes_model=True
+    ),
+    "record": Command(
+        "Run a Python program, and keep what it feeds to onnxruntime as data.",
+        RecordOptions,
+        (),
+        runs_program=True,
     ),
     "sensitivity": Command(
         "Rank the layers by their gradients, and turn a threshold into a plan.", SensitivityOptions

@@ -8,7 +8,7 @@ import subprocess
 import tempfile
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 from itertools import chain
 from pathlib import Path
 from typing import Any
@@ -25,30 +25,24 @@ class RecordedModel:
     model: Path
     data: Path  # the folder of its feeds
     runs: int
-    samples: int  # the feeds that were kept
+    feeds: int  # that were kept
     megabytes: float
     command: str | None  # that quantizes it, for a shell. None where it cannot work
 
 
 @dataclass
-class Recording:
-    """It is filled in when the recording ends."""
+class Recorded:
+    """What a recording holds. It is filled in when the recording ends."""
 
     output: Path
     models: tuple[RecordedModel, ...] = ()
     notes: tuple[str, ...] = ()
-    status: int = 0  # with which the program exited
-
-    def to_json(self) -> dict[str, object]:
-        return json.loads(json.dumps(asdict(self), default=str))
 
 
 @contextmanager
-def recording(
-    output: Path, max_samples: int, seed: int, overwrite: bool
-) -> Iterator[tuple[Recording, Path]]:
-    """The result, and the control folder: a Python that has it on its path records."""
-    result, output = Recording(output), output.absolute()
+def recording(result: Recorded, max_samples: int, seed: int, overwrite: bool) -> Iterator[Path]:
+    """The control folder: a Python that has it on its path records."""
+    output = result.output.absolute()
     settings = {"output": str(output), "max_samples": max_samples, "seed": seed}
     with ExitStack() as stack:
         try:
@@ -65,7 +59,7 @@ def recording(
                 "Choose a folder that is writable and has room."
             ) from error
         try:
-            yield result, control
+            yield control
         finally:
             _read(result, output, control)
 
@@ -105,7 +99,7 @@ def _was_bytes(model: dict[str, Any] | None) -> bool:
     return model is not None and model["identity"] == model["stem"]
 
 
-def _read(result: Recording, output: Path, control: Path) -> None:
+def _read(result: Recorded, output: Path, control: Path) -> None:
     if not (output / MODELS).exists():
         result.notes = (f"{result.output} was removed while the program ran.",)
         return
@@ -125,7 +119,9 @@ def _read(result: Recording, output: Path, control: Path) -> None:
             )
         data, size = _short(output / name), sum(feed.stat().st_size for feed in feeds)
         command = _command(_short(model), data) if feeds and usable else None
-        result.models += (RecordedModel(model, output / name, runs, len(feeds), size / 1e6, command),)
+        result.models += (
+            RecordedModel(model, output / name, runs, len(feeds), size / 1e6, command),
+        )
         result.notes += tuple(notes)
     for draft in [*output.glob(_DRAFTS), *output.glob(f"*/{_DRAFTS}")]:  # of a process that died
         with suppress(OSError):

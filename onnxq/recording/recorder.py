@@ -32,7 +32,9 @@ FEED = "[0-9a-f]" * 16 + ".npz"
 TALLY_BYTES = 256
 SPARE_BYTES = 64 << 20  # of the disk, left for the program's own files
 # IOBinding takes ONNX's number for a type, as well as numpy's type.
-_DTYPES = dict(enumerate("? f4 u1 i1 u2 i2 i4 i8 O ? f2 f8 u4 u8".split()))
+_DTYPES = dict(
+    enumerate(["?", "f4", "u1", "i1", "u2", "i2", "i4", "i8", "O", "?", "f2", "f8", "u4", "u8"])
+)
 
 
 def read_models(output: Path) -> dict[str, dict[str, Any]]:

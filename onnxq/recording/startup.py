@@ -4,6 +4,8 @@ Every Python below the recorded command runs this, whatever its version, so it i
 nothing, and leaves `sys.path` as it would have been.
 """
 
+# mypy: allow-untyped-defs, allow-untyped-calls
+
 import os
 import sys
 
