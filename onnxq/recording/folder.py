@@ -128,6 +128,7 @@ def _read(result: Recorded, output: Path, control: Path) -> None:
             draft.unlink()
     if not result.models:
         result.notes = (f"Nothing was recorded. {_why_nothing(control)}",)
+    if not any(output.glob("[!.]*")):
         (output / MODELS).unlink()  # so that the next try needs no --overwrite
 
 

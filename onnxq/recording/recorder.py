@@ -32,9 +32,7 @@ FEED = "[0-9a-f]" * 16 + ".npz"
 TALLY_BYTES = 256
 SPARE_BYTES = 64 << 20  # of the disk, left for the program's own files
 # IOBinding takes ONNX's number for a type, as well as numpy's type.
-_DTYPES = dict(
-    enumerate(["?", "f4", "u1", "i1", "u2", "i2", "i4", "i8", "O", "?", "f2", "f8", "u4", "u8"])
-)
+_TYPES = {1: "f4", 2: "u1", 3: "i1", 4: "u2", 5: "i2", 6: "i4", 7: "i8", 9: "?", 10: "f2", 11: "f8"}
 
 
 def read_models(output: Path) -> dict[str, dict[str, Any]]:
@@ -267,9 +265,9 @@ def _at_address(
 ) -> Any:
     if device_type != "cpu":
         raise ValueError(f"an input was bound by its address on {device_type}, not on the CPU")
-    dtype = np.dtype(_DTYPES.get(element_type, element_type))
-    memory = (ctypes.c_char * (math.prod(shape) * dtype.itemsize)).from_address(buffer_ptr)
-    return np.frombuffer(memory, dtype).reshape(shape)
+    dtype = np.dtype(_TYPES.get(element_type, element_type))
+    content = ctypes.string_at(buffer_ptr, math.prod(shape) * dtype.itemsize)
+    return np.frombuffer(content, dtype).reshape(shape)
 
 
 def _save(path: Path, arrays: dict[str, Any]) -> None:

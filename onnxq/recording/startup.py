@@ -4,7 +4,7 @@ Every Python below the recorded command runs this, whatever its version, so it i
 nothing, and leaves `sys.path` as it would have been.
 """
 
-# mypy: allow-untyped-defs, allow-untyped-calls
+# mypy: ignore-errors
 
 import os
 import sys
@@ -23,10 +23,18 @@ def mark(event):
 
 
 def start(sessions):
-    if mark("imported") and sys.version_info >= (3, 8):
-        from runpy import run_path
+    if not mark("imported"):
+        return
+    try:
+        from importlib.util import module_from_spec, spec_from_file_location
 
-        run_path(os.path.join(HERE, "recorder.py"))["Recorder"](HERE).patch(sessions)
+        spec = spec_from_file_location("onnxq_recorder", os.path.join(HERE, "recorder.py"))
+        recorder = module_from_spec(spec)
+        spec.loader.exec_module(recorder)
+        recorder.Recorder(HERE).patch(sessions)
+    except Exception as error:  # the program's import must go on
+        cause = error if sys.version_info >= (3, 8) else "it needs Python 3.8 or later"
+        sys.stderr.write("onnxq: The recorder cannot start: %s.\n" % cause)
 
 
 class Finder:
@@ -56,7 +64,7 @@ def run_the_programs_own():
     try:
         __import__("sitecustomize")
     except ImportError as error:
-        if "sitecustomize" not in str(error):
+        if getattr(error, "name", "sitecustomize") != "sitecustomize":
             raise
     finally:
         sys.modules.setdefault("sitecustomize", ours)
