@@ -23,7 +23,7 @@ def check_writable(outputs: Iterable[Path], inputs: Iterable[object]) -> None:
     sources = [Path(source) for source in inputs if isinstance(source, str | os.PathLike)]
     claimed: set[Path] = set()
     for path in outputs:
-        with _writing(path):
+        with writing(path):
             if path.exists() and not path.is_file():
                 raise InputError(f"{path} is not a regular file. Give the name of a file to write.")
             if path.exists() and any(_holds(source, path) for source in sources):
@@ -43,7 +43,7 @@ def staged(path: PathLike) -> Iterator[Path]:
     """
     target = _resolved(path)
     with (
-        _writing(Path(path)),
+        writing(Path(path)),
         tempfile.TemporaryDirectory(prefix=".onnxq-", dir=target.parent) as folder,
     ):
         draft = Path(folder) / target.name
@@ -60,7 +60,7 @@ def staged(path: PathLike) -> Iterator[Path]:
 
 def check_output_folder(folder: Path, inputs: Iterable[object], replaceable: set[str]) -> None:
     """Refuse a folder that is tied up with an input, or that holds other files than these."""
-    with _writing(folder):
+    with writing(folder):
         target = _resolved(folder)
         for source in (_resolved(s) for s in inputs if isinstance(s, str | os.PathLike)):
             if source.is_relative_to(target) or target.is_relative_to(source):
@@ -82,7 +82,7 @@ def staged_folder(path: Path) -> Iterator[Path]:
     """A draft folder that takes the place of `path`, as a whole, when the block ends well."""
     target = _resolved(path)
     with (
-        _writing(path),
+        writing(path),
         tempfile.TemporaryDirectory(prefix=".onnxq-", dir=target.parent) as folder,
     ):
         draft, earlier = Path(folder) / "draft", Path(folder) / "earlier"
@@ -157,7 +157,8 @@ def _holds(source: Path, file: Path) -> bool:
 
 
 @contextmanager
-def _writing(path: Path) -> Iterator[None]:
+def writing(path: Path) -> Iterator[None]:
+    """Turn a failure to write into a message that names the path."""
     try:
         yield
     except OSError as error:

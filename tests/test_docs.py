@@ -1,8 +1,10 @@
 """The manual's examples run, its links lead somewhere, and it names every option."""
 
+import os
 import re
 import shlex
 import shutil
+import sys
 from pathlib import Path
 
 import numpy as np
@@ -20,6 +22,12 @@ ROOT = Path(__file__).parents[1]
 PAGES = {page.name: page for page in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]}
 # Its commands need a device in between. tests/train/integer/ runs that page.
 EXAMPLES = [name for name in PAGES if name != "integer-training.md"]
+APP = """
+import numpy, onnxruntime
+session = onnxruntime.InferenceSession("model.onnx")
+for image in numpy.load("calib.npz")["image"]:
+    session.run(None, {"image": image[None].astype("float32")})
+"""
 
 
 def text_of(name):
@@ -45,6 +53,7 @@ def users_files(tmp_path_factory):
     for name, source in {"calib": DIGITS_CALIB, "train": DIGITS_CALIB, "eval": DIGITS_EVAL}.items():
         np.savez(folder / name, **{key: array[:64] for key, array in np.load(source).items()})
     onnxq.quantize(DIGITS, folder / "calib.npz", folder / "int8.onnx", effort="fast")
+    (folder / "app.py").write_text(APP)
     (folder / "digits").mkdir()
     for index, pixels in enumerate(np.load(folder / "calib.npz")["image"]):
         Image.fromarray(pixels[0].astype(np.uint8)).save(folder / "digits" / f"{index}.png")
@@ -56,6 +65,7 @@ def users_files(tmp_path_factory):
 )
 def test_examples_run(page, users_files, tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(shutil.copytree(users_files, tmp_path / "work"))
+    monkeypatch.setenv("PATH", str(Path(sys.executable).parent), prepend=os.pathsep)
     for words in commands(text_of(page)):
         assert main(words) == 0, (words, capsys.readouterr().err)
     scope = {"onnxq": onnxq}

@@ -14,10 +14,11 @@ from pathlib import Path
 from typing import Any
 
 from onnxq.errors import InputError
+from onnxq.files import writing
 from onnxq.recording.recorder import FEED, MODELS, TALLY_BYTES, file_identity, read_models
 
 _COPIED = {"startup.py": "sitecustomize.py", "recorder.py": "recorder.py"}
-_DRAFTS = ".*.draft"
+_DRAFTS = ".*.draft"  # that a process left when it died
 
 
 @dataclass(frozen=True)
@@ -44,24 +45,24 @@ def recording(result: Recorded, max_samples: int, seed: int, overwrite: bool) ->
     """The control folder: a Python that has it on its path records."""
     output = result.output.absolute()
     settings = {"output": str(output), "max_samples": max_samples, "seed": seed}
+    owner = os.getpid()
+    with writing(Path(tempfile.gettempdir())):
+        control = Path(tempfile.mkdtemp(prefix="onnxq-"))
     with ExitStack() as stack:
-        try:
-            temporary = tempfile.TemporaryDirectory(prefix="onnxq-", ignore_cleanup_errors=True)
-            control = Path(stack.enter_context(temporary))
+        stack.callback(shutil.rmtree, control, ignore_errors=True)
+        with writing(control):
             (control / "tallies").mkdir()
             (control / "settings.json").write_text(json.dumps(settings))
             for source, name in _COPIED.items():
                 shutil.copyfile(Path(__file__).with_name(source), control / name)
+        with writing(result.output):
             _claim(result.output, overwrite)
-        except OSError as error:
-            raise InputError(
-                f"Cannot write {error.filename or output}: {error.strerror}. "
-                "Choose a folder that is writable and has room."
-            ) from error
+        stack.callback(_read, result, output, control)
         try:
             yield control
         finally:
-            _read(result, output, control)
+            if os.getpid() != owner:  # a forked child leaves the block, and its parent goes on
+                stack.pop_all()
 
 
 def _claim(output: Path, overwrite: bool) -> None:
@@ -117,19 +118,28 @@ def _read(result: Recorded, output: Path, control: Path) -> None:
                 f"{model} has been removed or changed since it was opened. "
                 f"Give the model as it was to `onnxq quantize`, with the data in {output / name}."
             )
-        data, size = _short(output / name), sum(feed.stat().st_size for feed in feeds)
+        data, size = _short(output / name), sum(map(_size, feeds))
         command = _command(_short(model), data) if feeds and usable else None
         result.models += (
             RecordedModel(model, output / name, runs, len(feeds), size / 1e6, command),
         )
         result.notes += tuple(notes)
-    for draft in [*output.glob(_DRAFTS), *output.glob(f"*/{_DRAFTS}")]:  # of a process that died
+    for draft in [
+        *output.glob(_DRAFTS),
+        *output.glob(f"[!.]*/{_DRAFTS}"),
+    ]:  # of a process that died
         with suppress(OSError):
             draft.unlink()
     if not result.models:
         result.notes = (f"Nothing was recorded. {_why_nothing(control)}",)
     if not any(output.glob("[!.]*")):
         (output / MODELS).unlink()  # so that the next try needs no --overwrite
+
+
+def _size(feed: Path) -> int:
+    with suppress(FileNotFoundError):  # a process that outlives the program may just drop it
+        return feed.stat().st_size
+    return 0
 
 
 def _tally(path: Path) -> tuple[int, list[str]]:

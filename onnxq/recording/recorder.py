@@ -116,12 +116,14 @@ class Recorder:
     def _opened(self, session: Any, /, *_: Any, **__: Any) -> Callable[[], object]:
         """The model is noted now: by the first run, a relative path may lead elsewhere."""
         vars(session).pop(self.attribute, None)
-        return lambda: self.control.exists() and self._name(session)
+        return lambda: self._name(session)
 
     def _run(self, session: Any, output_names: Any, input_feed: Any, *_: Any, **__: Any) -> Any:
-        place = self._name(session), os.getpid(), threading.get_ident()
+        if not (name := self._name(session)):
+            return None
+        place = name, os.getpid(), threading.get_ident()
         if place not in self.streams:
-            self.streams[place] = Stream(self, place[0])
+            self.streams[place] = Stream(self, name)
         return self.streams[place].offer(session, input_feed)
 
     def _run_with_ort_values(
@@ -143,14 +145,14 @@ class Recorder:
     def _bind_input(self, binding: Any, name: str, *where: Any, **named: Any) -> Callable[[], None]:
         return self._bind(binding, name, functools.partial(_at_address, *where, **named))
 
-    def _name(self, session: Any) -> str:
-        """The name of the folder for a session's feeds."""
+    def _name(self, session: Any) -> str | None:
+        """The name of the folder for a session's feeds. A failure is not tried again."""
         if self.attribute not in vars(session):
-            self.control.stat()
-            vars(session)[self.attribute] = self._register(session)
+            vars(session)[self.attribute] = self._guarded(self._register, session)
         return vars(session)[self.attribute]
 
     def _register(self, session: Any) -> str:
+        self.control.stat()  # fails once the recording has ended
         identity: object
         if content := session._model_bytes:
             identity = stem = hashlib.sha256(content).hexdigest()[:12]

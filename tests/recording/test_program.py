@@ -19,10 +19,10 @@ import onnxq
 from onnxq.cli import main
 from tests.support import text_model
 
-PYTHON = sys.executable
+PYTHON, ROOT = sys.executable, str(Path(onnxq.__file__).parents[1])
 # The path is set inside, so that the program does not inherit it.
-LAUNCH = "import sys; sys.path.insert(0, {!r}); from onnxq.cli import main; sys.exit(main())"
-RECORD = [PYTHON, "-c", LAUNCH.format(str(Path(onnxq.__file__).parents[1])), "record", "-o", "out"]
+LAUNCH = f"import sys; sys.path.insert(0, {ROOT!r}); from onnxq.cli import main; sys.exit(main())"
+RECORD = [PYTHON, "-c", LAUNCH, "record", "-o", "out"]
 APP = """
 import os, signal, sys, time
 import numpy as np
@@ -124,6 +124,21 @@ if __name__ == "__main__":
     (model,) = json.loads(done.stderr.splitlines()[-1])["models"]
     assert (model["runs"], model["feeds"], len(set(numbers()))) == (301, 40, 40)
     assert {number // 100 for number in numbers()} >= {1, 2, 3}
+
+
+def test_a_forked_child_that_leaves_the_block_does_not_end_the_recording():
+    write_app(f"""
+sys.path.insert(0, {ROOT!r})
+import onnxq
+with onnxq.record("out"):
+    if not os.fork():
+        run(1)
+        sys.exit()
+    os.wait()
+    run(2)
+""")
+    subprocess.run([PYTHON, "app.py"], check=True)
+    assert numbers() == [1, 2]
 
 
 def test_the_block_records_child_processes():
