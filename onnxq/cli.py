@@ -145,8 +145,8 @@ def _run(command: str, models: list[str], **options: Any) -> int:
             out.out(json.dumps(result.to_json()))
         elif result is not None:
             show(out, result.document())
-    if isinstance(chosen, DataOptions) and chosen.data is None and chosen.image_flags:
-        _tell(f"Without --data, nothing used {', '.join(chosen.image_flags)}.")
+    if isinstance(chosen, DataOptions) and chosen.data is None and chosen.reading:
+        _tell(f"Without --data, nothing used {', '.join(map(flag_name, chosen.reading))}.")
     return _fail(message, MISSED_LIMIT) if message else SUCCESS
 
 

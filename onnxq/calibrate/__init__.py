@@ -23,12 +23,14 @@ from onnxq.calibrate.samples import (
 from onnxq.calibrate.specs import check_kinds
 from onnxq.calibrate.statistics import collect_statistics
 from onnxq.calibrate.tuning import TUNING
-from onnxq.data import Dataset, DataSource, Preprocess, is_preprocessed, open_data
+from onnxq.data import Dataset, DataSource, FileOptions, Preprocess, heeded_options, open_data
+from onnxq.external import load_function
 from onnxq.graph.interface import Feed, Shapes, input_specs, narrowed
 from onnxq.graph.program import Program
 from onnxq.numerics.channels import Statistics
+from onnxq.options.base import flag_name
 from onnxq.options.commands import TrainingOptions
-from onnxq.options.groups import IMAGE_OPTIONS, SAMPLES, ConversionOptions, DataOptions
+from onnxq.options.groups import SAMPLES, ConversionOptions, DataOptions
 from onnxq.progress import announce
 
 
@@ -56,7 +58,9 @@ def read_data(original: Program, options: ConversionOptions) -> Dataset:
     training = isinstance(options, TrainingOptions)
     limit = None if training else options.max_samples or TUNING.small_model_samples
     models, seed = [original.proto], options.seed
-    data = open_samples(options.data, options, models, limit, seed, training, original)
+    data = open_samples(
+        options.data, options, models, limit, seed, training, original, [original.path]
+    )
     return data.shuffled(seed) if training else data
 
 
@@ -97,21 +101,52 @@ def open_samples(
     seed: int = 0,
     needs_labels: bool = True,
     runnable: Program | Path | None = None,
+    near: Sequence[Path | None] = (),
+    or_targets: bool = False,
 ) -> Dataset:
-    """Data for the first model. Without image options, those recorded in any of the models hold."""
+    """Data for the first model. Without pre-processing options, those that a model records hold.
+
+    `near` are the models' files, beside which a tokenizer may lie.
+    """
+    _check_heeded(options)
+    recorded = [name for name in options.reading if name in Preprocess.model_fields]
     preprocess = Preprocess.from_options(
-        options.preprocess, **{name: getattr(options, name) for name in IMAGE_OPTIONS}
+        options.preprocess, **{name: getattr(options, name) for name in recorded}
     )
-    if preprocess and not any(map(is_preprocessed, options.sources)):
-        flags = ", ".join(options.image_flags)
-        raise options.refusal(
-            "Image options act on image files only, and the data is arrays. Store the arrays as "
-            f"the model takes them and leave out {flags}, or give a folder of images."
-        )
     for model in reversed(models):
         preprocess = preprocess or Preprocess.from_metadata(
             {p.key: p.value for p in model.metadata_props}
         )
     specs = [narrowed(spec, models[-1]) for spec in input_specs(models[0])]
-    data = open_data(source, specs, preprocess, limit=limit, seed=seed, needs_labels=needs_labels)
+    files = FileOptions(
+        None if options.transform is None else load_function(options.transform, "--transform"),
+        options.tokenizer,
+        tuple(path for path in near if path),
+        options.text_column,
+        options.label_column,
+        options.encoding,
+    )
+    data = open_data(
+        source,
+        specs,
+        preprocess,
+        files,
+        limit=limit,
+        seed=seed,
+        needs_labels=needs_labels,
+        or_targets=or_targets,
+    )
     return in_runnable_batches(data, runnable) if runnable else data
+
+
+def _check_heeded(options: DataOptions) -> None:
+    """Refuse an option that acts on none of the command's data."""
+    sources = [source for source in options.sources if source is not None and options.reading]
+    found = [heeded_options(source, options.transform is not None) for source in sources]
+    unused = [name for name in options.reading if not any(name in heeded for _, heeded in found)]
+    if found and unused:
+        raise options.refusal(
+            f"Nothing would use {', '.join(map(flag_name, unused))}, since the data is "
+            f"{found[0][0]}. Leave that out, with the data as the model takes it, or give the "
+            "kind of file that it is meant for."
+        )

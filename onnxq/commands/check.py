@@ -36,7 +36,7 @@ def run_check(
     source = chosen.require("data")
     rewritten = chosen.require("baseline") if chosen.update_baseline else None
     held = None if rewritten else chosen.baseline
-    inputs = [*model_files(float_model), *model_files(quantized), source, chosen.config, held]
+    inputs = [*model_files(float_model), *model_files(quantized), *chosen.inputs, held]
     check_outputs([(rewritten, BASELINE), (chosen.report, REPORT)], inputs, chosen.overwrite)
     earlier = Baseline.read(rewritten) if rewritten and BASELINE.is_in(rewritten) else None
     reference, candidate = Subject.of(float_model), Subject.of(quantized)
@@ -48,7 +48,12 @@ def run_check(
     needs_labels = chosen.max_drop is not None or chosen.metric is not None
     interfaces = [reference.interface, candidate.interface]
     samples = open_samples(
-        source, chosen, interfaces, needs_labels=needs_labels, runnable=reference.runnable
+        source,
+        chosen,
+        interfaces,
+        needs_labels=needs_labels,
+        runnable=reference.runnable,
+        near=[reference.path, candidate.path],
     )
     if rewritten:  # class labels that do not fit would leave it without top-1
         samples = replace(samples, needs_labels=True)

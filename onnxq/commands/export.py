@@ -16,6 +16,7 @@ from onnxq.files import PathLike, check_output_folder, staged_folder
 from onnxq.graph.interface import Feed, InputSpec, input_specs, pin_inputs
 from onnxq.graph.limits import check_tensor_size
 from onnxq.graph.load import load_graph
+from onnxq.graph.program import Program
 from onnxq.graph.read import ModelSource, model_files, read_model
 from onnxq.options.commands import ExportOptions
 from onnxq.options.config import resolve
@@ -35,14 +36,14 @@ def export(
     """
     chosen = resolve(ExportOptions, {"output": output, "data": data, **options})
     folder = chosen.require("output")
-    inputs = [*model_files(quantized), chosen.data, chosen.config]
+    inputs = [*model_files(quantized), *chosen.inputs]
     check_output_folder(folder, inputs, exported_files(folder))
 
     announce("Reading the model")
     program = pin_inputs(read_model(quantized), dict(chosen.input_shape))
     graph, short = load_graph(program), ShortBiases.of(program.proto)
     check_layers(graph)
-    feeds = [] if chosen.data is None else _feeds(program.proto, chosen)
+    feeds = [] if chosen.data is None else _feeds(program, chosen)
     example = feeds[0] if feeds else {spec.name: _ones(spec) for spec in input_specs(program.proto)}
     network = extract(TracedModel(graph, example, short))
     vectors = make_vectors(network, graph, feeds) if feeds else ({}, {})
@@ -51,13 +52,14 @@ def export(
         return Exported(folder, write_folder(draft, network, vectors, short, chosen.prefix))
 
 
-def _feeds(model: onnx.ModelProto, options: ExportOptions) -> list[Feed]:
+def _feeds(program: Program, options: ExportOptions) -> list[Feed]:
     """The data is that of the float model, also where this one takes integers."""
+    model = program.proto
     ports = IntegerIO.of(model)
     for value in model.graph.input:
         if value.name in ports.inputs:
             value.type.tensor_type.elem_type = onnx.TensorProto.FLOAT
-    samples = open_samples(options.data, options, [model], needs_labels=False)
+    samples = open_samples(options.data, options, [model], needs_labels=False, near=[program.path])
     return [ports.encode(batch.feed) for batch in samples.take(options.max_samples).batches(1)]
 
 

@@ -39,5 +39,5 @@ def quantize(
     """
     chosen = resolve(QuantizeOptions, {"data": data, "output": output, **options})
     chosen.require("data")
-    check_paths(model, chosen, other_inputs=(chosen.eval,))
+    check_paths(model, chosen)
     return convert(model, chosen, strategy_for(chosen))

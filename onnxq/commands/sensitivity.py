@@ -35,7 +35,7 @@ def sensitivity(
     read = [chosen.from_, masks_path(chosen.from_)] if chosen.from_ else []
     written = [(chosen.save, VALUES), (chosen.report, REPORT)]
     files = model_files(model)
-    inputs = [*files, source, chosen.config, *read]
+    inputs = [*files, *chosen.inputs, *read]
     check_outputs(written + plan_outputs(chosen.output), inputs, chosen.overwrite)
     original, graph = prepare_model(read_model(model), {})
     check_kinds(chosen.output_kind, original.proto)
@@ -47,6 +47,7 @@ def sensitivity(
         chosen.max_samples or SAMPLES,
         chosen.seed,
         runnable=original,
+        near=[original.path],
     )
     graph = Reference(original, drawn).faithful_graph(graph)
     ranking = rank_layers(graph, drawn, chosen)

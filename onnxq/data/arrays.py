@@ -16,8 +16,8 @@ import onnx
 from onnx import numpy_helper
 
 from onnxq.data.feeds import LABEL_KEYS, Files, feed_part, match_keys, only_input, required
-from onnxq.data.labels import bad_labels, label_rows
-from onnxq.data.parts import MAX_SAMPLE_BYTES, Part, Values, arrange
+from onnxq.data.labels import bad_labels, label_rows, target_reader
+from onnxq.data.parts import MAX_SAMPLE_BYTES, Part, Reader, Values, arrange
 from onnxq.data.stored import BLOCK_BYTES, GIB, Spool, Stored, in_file, parsing
 from onnxq.errors import InputError
 from onnxq.graph.interface import Array, InputSpec
@@ -108,13 +108,22 @@ def _named_npy(paths: dict[str, Path], files: Files) -> Part:
     return _keyed(arrays, files.inputs, origin, stacked=files.root in (first, first.parent))
 
 
-def _with_labels(parts: list[Part], stored: Stored, origin: str) -> list[Part]:
-    counts = [part.count for part in parts]
-    if (labels := label_rows(stored, sum(counts))) is None:
-        fault = bad_labels(stored, sum(counts), origin)
-        return [replace(part, label_fault=fault) for part in parts]
-    rows = np.split(labels, np.cumsum(counts))
-    return [replace(part, labels=own) for part, own in zip(parts, rows, strict=False)]
+def _with_labels(parts: list[Part], stored: Stored, origin: str) -> Iterator[Part]:
+    """One array of labels, shared out among the parts."""
+    total, start = sum(part.count for part in parts), 0
+    labels, targets = label_rows(stored, total), target_reader(stored, total)
+    for part in parts:
+        yield replace(
+            part,
+            labels=None if labels is None else labels[start : start + part.count],
+            label_fault=bad_labels(stored, total, origin) if labels is None else "",
+            targets=targets and partial(_shifted, targets, start),
+        )
+        start += part.count
+
+
+def _shifted(read: Reader, start: int, index: int) -> Any:
+    return read(start + index)
 
 
 def _npy(path: Path, spool: Spool) -> Stored:

@@ -27,6 +27,7 @@ class Batch:
     labels: Array | None  # of the real samples only; an undivided feed keeps all that it came with
     count: int
     padding: int = 0  # rows repeated at the end to fill a fixed batch size
+    targets: Array | None = None  # [count, ...]: the labels as floats, to judge a regressor on
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -41,6 +42,8 @@ class Dataset:
     preprocess: Preprocess | None = None  # what was applied, so None unless the data is images
     label_fault: str = ""  # why the source's labels were left out
     needs_labels: bool = True  # if not, labels that do not fit the model are left out too
+    # Whether every sample has float labels. Whole numbers and one-hot rows are classes as well.
+    has_targets: bool = False
 
     def __len__(self) -> int:
         return len(self.order)
@@ -134,9 +137,10 @@ class Dataset:
         for name in first.joined:
             feed[name] = np.concatenate([group[i % count][2][name] for i in range(count + padding)])
         labels = [part.labels[row] for part, row, _ in group if part.labels is not None]
+        targets = [p.targets(int(row)) for p, row, _ in group if p.targets and self.has_targets]
         group.clear()
         joined = np.concatenate(labels).astype(np.int64) if self.labelled else None
-        return Batch(feed, joined, count, padding)
+        return Batch(feed, joined, count, padding, np.stack(targets) if self.has_targets else None)
 
 
 def generator(seed: int, purpose: str) -> np.random.Generator:
@@ -147,7 +151,7 @@ def generator(seed: int, purpose: str) -> np.random.Generator:
 def _can_join(part: Part, feed: Feed, other: Part, other_feed: Feed) -> bool:
     return (
         part.joined == other.joined
-        and _label_shape(part) == _label_shape(other)
+        and (part is other or _label_shapes(part) == _label_shapes(other))
         and feed.keys() == other_feed.keys()
         and all(
             value.shape == other_feed[name].shape
@@ -158,8 +162,9 @@ def _can_join(part: Part, feed: Feed, other: Part, other_feed: Feed) -> bool:
     )
 
 
-def _label_shape(part: Part) -> tuple[int, ...]:
-    return () if part.labels is None else part.labels.shape[2:]
+def _label_shapes(part: Part) -> tuple[tuple[int, ...], ...]:
+    targets = part.targets(0).shape if part.targets else ()
+    return () if part.labels is None else part.labels.shape[2:], targets
 
 
 def _same(first: list[tuple[str, Array]], second: list[tuple[str, Array]]) -> bool:
@@ -182,10 +187,11 @@ def gather(
     rows: list[Array] = []
     keys: list[Array] = []
     bounds: list[tuple[int, str]] = []
-    total, unlabelled, fault = 0, None, ""
+    total, unlabelled, fault, has_targets = 0, None, "", True
     for part in (part for part in parts if part.count):
         total += part.count
         check_count(total, part.origin)
+        has_targets &= part.targets is not None
         if part.labels is None:
             unlabelled, fault = unlabelled or part, fault or part.label_fault
         else:
@@ -213,7 +219,13 @@ def gather(
     order = np.stack([owners, np.concatenate(rows)], axis=1)
     if limit is not None:
         order = order[np.argsort(np.concatenate(keys), kind="stable")[:limit]]
-    return Dataset(origin, kept, order, () if unlabelled else tuple(bounds), label_fault=fault)
+    label_bounds = () if unlabelled else tuple(bounds)
+    return Dataset(origin, kept, order, label_bounds, label_fault=fault, has_targets=has_targets)
+
+
+def draw_order(count: int, seed: int) -> Array:
+    """The order in which `gather` draws from that many samples."""
+    return np.argsort(generator(seed, "draw").random(count), kind="stable")
 
 
 def _contenders(keys: Array, lowest: list[float], limit: int) -> Array:
@@ -235,7 +247,9 @@ def _spooled(part: Part, rows: Array, spool: Spool) -> Part:
     feeds = [part.read(row) for row in rows.tolist()]
     readers = {name: _kept([feed[name] for feed in feeds], spool, part.origin) for name in feeds[0]}
     labels = None if part.labels is None else part.labels[rows]
-    return replace(part, count=len(rows), read=partial(read_feed, readers), labels=labels)
+    targets = part.targets and _kept(list(map(part.targets, rows.tolist())), spool, part.origin)
+    read = partial(read_feed, readers)
+    return replace(part, count=len(rows), read=read, labels=labels, targets=targets)
 
 
 def _kept(values: Sequence[Any], spool: Spool, origin: str) -> Reader:

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from onnxq.data.parts import Part, Values, arrange, arrays_in, fixed_batch_size
+from onnxq.data.parts import Part, Values, arrange, arrays_in, rows_part
 from onnxq.data.preprocess import Preprocess
 from onnxq.data.stored import GIB, MAX_UNPACKED_BYTES, Spool, Stored, in_memory
 from onnxq.errors import InputError, brief, nearest
@@ -16,6 +16,20 @@ from onnxq.graph.interface import Feed, InputSpec
 
 LABEL_KEYS = ("labels", "label")
 MAX_UNSIZED_FEEDS = 200_000  # from an iterable that has no length
+# Up to this many files, all are tried at once. Beyond it, a broken one is found when it is drawn.
+_TRIED_AT_ONCE = 2048
+
+
+@dataclass(frozen=True)
+class FileOptions:
+    """The options that belong to these files or this machine, which no model records."""
+
+    transform: Callable[[Path], Any] | None = None
+    tokenizer: Path | None = None
+    model_files: tuple[Path, ...] = ()  # beside which a tokenizer may lie
+    text_columns: tuple[str, ...] = ()
+    label_column: str | None = None
+    encoding: str | None = None
 
 
 @dataclass(frozen=True)
@@ -27,16 +41,21 @@ class Files:
     classes: list[int] | None  # of each path, where subfolders give them
     inputs: list[InputSpec]
     preprocess: Preprocess
+    options: FileOptions
     spool: Spool
+
+    def try_each(self, attempt: Callable[[Path], object]) -> None:
+        if len(self.paths) <= _TRIED_AT_ONCE:
+            for path in self.paths:
+                attempt(path)
 
     def one_sample_each(
         self, to_feed: Callable[[Path], Feed], batched: list[InputSpec]
     ) -> Iterable[Part]:
         """Files that are pre-processed only when read. The `batched` inputs get single rows."""
-        joined, size = tuple(spec.name for spec in batched), fixed_batch_size(batched)
 
         def part(path: str) -> Part:  # as text, a million paths take far less memory
-            return Part(path, 1, lambda _: to_feed(Path(path)), None, joined, size)
+            return rows_part(path, 1, lambda _: to_feed(Path(path)), batched)
 
         return self.labelled(part(str(path)) for path in self.paths)
 
@@ -102,14 +121,15 @@ def python_parts(source: Any, inputs: list[InputSpec], origin: str) -> Iterable[
 
 
 def feed_part(item: Any, inputs: list[InputSpec], origin: str) -> Part:
-    """One feed in memory. Targets that are not classes, such as boxes, are left out."""
+    """One feed in memory."""
     values, labels = _from_python(item, inputs, origin)
+    stored, fault = None, ""
     try:
-        stored = _stored(labels, origin)
-    except InputError:
-        stored = None
+        stored = None if labels is None else _stored(labels, f"The label in {origin}")
+    except InputError as error:
+        fault = str(error)
     part = arrange(values, stored, inputs, origin, stacked=False)
-    return replace(part, transient=True, label_fault="")
+    return replace(part, transient=True, label_fault=part.label_fault or fault)
 
 
 def _from_python(item: Any, inputs: list[InputSpec], origin: str) -> tuple[Values, Any]:
@@ -139,7 +159,7 @@ def _iterable_parts(source: Iterable[Any], inputs: list[InputSpec]) -> Iterator[
                 f"The data has not ended within the limit of {MAX_UNSIZED_FEEDS:,} feeds or "
                 f"{MAX_UNPACKED_BYTES // GIB} GiB. Cut it with itertools.islice."
             )
-        yield part
+        yield replace(part, label_fault="")  # a loader's labels may be anything, such as boxes
 
 
 def _is_pair(source: Any, inputs: list[InputSpec]) -> bool:

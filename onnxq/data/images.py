@@ -17,19 +17,21 @@ from onnxq.errors import InputError
 from onnxq.graph.interface import Array, Feed, InputSpec
 
 MAX_IMAGE_PIXELS = 150_000_000
-# Also those that cannot be decoded: a message is better than a class that shrinks unseen.
+# Also some that need a plugin: a message is better than a class that shrinks unseen.
 IMAGE_SUFFIXES = (
     ".jpg .jpeg .jpe .jfif .jif .pjpeg .pjp .png .apng .webp .bmp .dib .tif .tiff .gif .ppm .pgm "
-    ".pbm .pnm .avif .heic .heif .jxl .jp2 .tga"
+    ".pbm .pnm .pfm .avif .avifs .heic .heif .jxl .jp2 .j2k .j2c .jpc .jpf .jpx .tga .icb .vda "
+    ".vst .qoi .psd .ico .icns .cur .pcx .dcx .dds .blp .fit .fits .fli .flc .ftc .ftu .gbr .im "
+    ".iim .msp .mpo .pcd .pxr .bw .rgb .rgba .sgi .ras .xbm .xpm"
 )
-_FORMATS = ("JPEG", "PNG", "WEBP", "BMP", "TIFF", "GIF", "PPM")
+# Pillow draws these by running Ghostscript or Windows on the file, and data must run no code.
+_PROGRAMS = {"EPS", "WMF"}
+_PAD_VALUE = 114  # YOLO's grey
 _MODES = {1: "L", 3: "RGB", 4: "RGBA"}
 _CHANNELS = re.compile(r"c|.*channel.*", re.IGNORECASE)
 _PRESET_SIDE = 224
 _DEEP_SCALE = 1e-3  # a smaller --pixel-scale is meant for values past 255
 _DARKEST_WHITE = 64  # of 255: 16-bit pixels that all lie under it may be of 10 to 14 bits
-# Up to this many files, all are tried at once. Beyond it, a broken one is found when it is drawn.
-_TRIED_AT_ONCE = 2048
 
 
 @dataclass(frozen=True)
@@ -54,9 +56,7 @@ def image_parts(files: Files) -> Iterable[Part]:
     spec = only_input(files.inputs, str(files.root))
     target = _image_input(spec, files.preprocess)
     _check_normalization(target)
-    if len(files.paths) <= _TRIED_AT_ONCE:
-        for path in files.paths:
-            _try(path)
+    files.try_each(_try)
     return files.one_sample_each(target, [spec] if target.batched else [])
 
 
@@ -76,15 +76,20 @@ def _image_input(spec: InputSpec, preprocess: Preprocess) -> _ImageInput:
     _check_size(preprocess, height, width)
     if crop := preprocess.crop:
         height, width = crop[0], crop[-1]
-    elif preprocess.crop_fraction and all(map(is_free, sides)):
+    elif preprocess.crop_fraction and all(map(is_free, sides)) and not preprocess.letterbox:
         height = width = _PRESET_SIDE
     batched, size = len(shape) == 4, (height, width)
     return _ImageInput(spec, preprocess, batched, int(channels or 0), channels_first, size)
 
 
 def _check_size(preprocess: Preprocess, height: int | None, width: int | None) -> None:
-    if size := preprocess.crop:
-        option, wrong = "crop", height not in {None, size[0]} or width not in {None, size[-1]}
+    if preprocess.letterbox and (preprocess.resize or preprocess.crop):
+        raise InputError("--letterbox sets the size itself. Leave out --resize and --crop.")
+    if preprocess.pad_value and not preprocess.letterbox:
+        raise InputError("--pad-value needs --letterbox, since nothing else pads an image.")
+    if size := preprocess.crop or preprocess.letterbox:
+        option = "crop" if preprocess.crop else "letterbox"
+        wrong = height not in {None, size[0]} or width not in {None, size[-1]}
     elif size := preprocess.resize:
         option, short = "resize", (size[0] < (height or 0), size[-1] < (width or 0))
         wrong = any(short) if len(size) == 2 else all(short)
@@ -111,7 +116,8 @@ def _check_normalization(target: _ImageInput) -> None:
             "--mean and --std look meant for pixels in 0..1, but pixels are 0..255. "
             "Add --pixel-scale 1/255, or --pixel-scale 1 to keep them so."
         )
-    for option, values in (("mean", preprocess.mean), ("std", preprocess.std)):
+    given = {"mean": preprocess.mean, "std": preprocess.std, "pad-value": preprocess.pad_value}
+    for option, values in given.items():
         if values and len(values) not in {1, target.channels}:
             raise InputError(
                 f"--{option} has {len(values)} values, but the model's input {name!r} has "
@@ -128,12 +134,37 @@ def _pixels(path: Path, target: _ImageInput) -> Array:
         upright = _deep(image, path, target) if deep else image
         if upright.mode != "F":
             upright = upright.convert(_MODES[target.channels])
-        pixels = np.atleast_3d(np.array(_fit(upright, target), np.float32))
+        sized = (
+            _inside(upright, box) if (box := target.preprocess.letterbox) else _fit(upright, target)
+        )
+        pixels = np.atleast_3d(np.array(sized, np.float32))
     if pixels.shape[-1] < target.channels:
         pixels = np.dstack([pixels, pixels, pixels, np.full_like(pixels, 255)][: target.channels])
     if target.preprocess.bgr and target.channels > 1:
-        return pixels[..., [2, 1, 0, 3][: target.channels]]
-    return pixels
+        pixels = pixels[..., [2, 1, 0, 3][: target.channels]]
+    return _padded(pixels, box, target) if box else pixels
+
+
+def _inside(image: Image.Image, box: tuple[int, ...]) -> Image.Image:
+    """As large as fits into the box with its aspect kept."""
+    scale = min(box[0] / image.height, box[-1] / image.width)
+    width, height = (max(1, round(side * scale)) for side in image.size)
+    return image.resize((width, height), Image.Resampling.BILINEAR)
+
+
+def _padded(pixels: Array, box: tuple[int, ...], target: _ImageInput) -> Array:
+    """In the centre of the box. With --multiple-of, a free side is padded only to the next one."""
+    (height, width, channels), multiple = pixels.shape, target.preprocess.multiple_of
+    rows, columns = (
+        side + -side % multiple if multiple and not fixed else whole
+        for side, whole, fixed in zip((height, width), (box[0], box[-1]), target.size, strict=True)
+    )
+    padded = np.full(
+        (rows, columns, channels), target.preprocess.pad_value or _PAD_VALUE, np.float32
+    )
+    top, left = (rows - height) // 2, (columns - width) // 2
+    padded[top : top + height, left : left + width] = pixels
+    return padded
 
 
 def _normalized(pixels: Array, preprocess: Preprocess) -> Array:
@@ -170,11 +201,15 @@ def _fit(image: Image.Image, target: _ImageInput) -> Image.Image:
     source = np.array([image.height, image.width])
     resized = _resized(source, target)
     kept = np.array([side or whole for side, whole in zip(target.size, resized, strict=True)])
-    _check_pixels(int(kept[0]), int(kept[1]))
     corner = np.round((resized - kept) / 2)
     (top, left), (bottom, right) = (edge * source / resized for edge in (corner, corner + kept))
-    size = int(kept[1]), int(kept[0])
-    return image.resize(size, Image.Resampling.BILINEAR, (left, top, right, bottom))
+    multiple = target.preprocess.multiple_of or 1
+    height, width = (
+        fixed or max(1, round(int(side) / multiple)) * multiple
+        for side, fixed in zip(kept, target.size, strict=True)
+    )
+    _check_pixels(height, width)
+    return image.resize((width, height), Image.Resampling.BILINEAR, (left, top, right, bottom))
 
 
 def _resized(source: Array, target: _ImageInput) -> Array:
@@ -206,9 +241,10 @@ def _check_pixels(height: int, width: int) -> None:
 @contextmanager
 def _opened(path: Path) -> Iterator[ImageFile.ImageFile]:
     with parsing(path, "an image") as file:
+        Image.init()
         try:
-            image = Image.open(file, formats=_FORMATS)
+            image = Image.open(file, formats=[name for name in Image.ID if name not in _PROGRAMS])
         except UnidentifiedImageError as error:
-            raise ValueError(f"it is none of {', '.join(_FORMATS)}") from error
+            raise ValueError("Pillow knows no such format") from error
         _check_pixels(image.height, image.width)
         yield image

@@ -1,8 +1,12 @@
-"""Reading class labels, and telling from the float model's answers whether they are its own."""
+"""Reading labels, and telling from the float model's answers whether its classes are theirs."""
 
 import math
 from collections import Counter
+from collections.abc import Callable
 from dataclasses import dataclass, field
+from functools import partial
+from itertools import accumulate
+from operator import mul
 
 import numpy as np
 
@@ -59,6 +63,16 @@ def label_rows(stored: Stored, count: int) -> Array | None:
     """The labels of samples that are single rows, as [count, 1, ...]."""
     labels = class_labels(stored, count)
     return _dense_labels(stored, count) if labels is None else labels[:, None]
+
+
+def target_reader(stored: Stored, count: int) -> Callable[[int], Array] | None:
+    """Each sample's values for a regressor. None unless the array is finite floats for each."""
+    sizes = list(accumulate(stored.shape[:2], mul))
+    if stored.dtype.kind != "f" or not stored.size or count not in (1, *sizes):
+        return None
+    if not all(np.isfinite(block).all() for block in stored.blocks()):
+        return None
+    return partial(stored.piece, stored.shape[sizes.index(count) + 1 if count in sizes else 0 :])
 
 
 def bad_labels(stored: Stored, count: int, origin: str) -> str:

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from onnxq.data.labels import bad_labels, class_labels, label_rows
+from onnxq.data.labels import bad_labels, class_labels, label_rows, target_reader
 from onnxq.data.stored import GIB, Stored, lost_in_cast
 from onnxq.errors import InputError
 from onnxq.graph.interface import Array, Feed, InputSpec
@@ -41,6 +41,7 @@ class Part:
     batch_size: int | None = None  # how many such rows the model demands
     transient: bool = False  # held in memory that its owner may reuse
     label_fault: str = ""  # why the labels that came with it were left out
+    targets: Reader | None = None  # each sample's labels as they came, if they are finite floats
 
 
 def arrange(
@@ -70,14 +71,46 @@ def arrange(
         partial(read_feed, readers),
         rows,
         tuple(spec.name for spec in joined),
-        fixed_batch_size(joined),
+        _fixed_batch_size(joined),
         label_fault=bad_labels(labels, count, origin) if labels and rows is None else "",
+        targets=target_reader(labels, count) if labels else None,
     )
 
 
-def fixed_batch_size(specs: Collection[InputSpec]) -> int | None:
+def _fixed_batch_size(specs: Collection[InputSpec]) -> int | None:
     sizes = [size for size in map(_first_size, specs) if isinstance(size, int) and size]
     return min(sizes, default=None)
+
+
+def rows_part(
+    origin: str, count: int, read: Callable[[int], Feed], batched: list[InputSpec]
+) -> Part:
+    """Samples that a reader makes one by one. The `batched` inputs get single rows."""
+    joined = tuple(spec.name for spec in batched)
+    return Part(origin, count, read, None, joined, _fixed_batch_size(batched))
+
+
+def row_shape(spec: InputSpec, count: int, unit: str) -> tuple[int, ...]:
+    """The shape in which the input takes the `count` values of one sample."""
+    declared = (None, None) if spec.shape is None else spec.shape
+    for batch in (1, 0) if declared and batch_first(spec) else (0,):
+        axes = declared[batch:]
+        free = sum(map(is_free, axes))
+        fixed = math.prod(size for size in axes if isinstance(size, int))
+        fits = (fixed == count and free <= 1) or (free == 1 and fixed and count % fixed == 0)
+        if fits and count and not spec.sequence:
+            return (1,) * batch + tuple(s if isinstance(s, int) else count // fixed for s in axes)
+        if batch and len(declared) > 1 and is_free(declared[0]):
+            break  # a free batch axis does not take up what the others cannot
+    raise InputError(
+        f"A sample has {count} {unit}{'s' * (count != 1)}, but the model's input {spec.name!r} has "
+        f"the shape {show(declared)}."
+    )
+
+
+def is_batched(spec: InputSpec) -> bool:
+    """Whether an input for a run of values, such as tokens, has a batch axis before them."""
+    return spec.shape is None or (len(spec.shape) > 1 and batch_first(spec))
 
 
 def read_feed(readers: dict[str, Reader], index: int) -> Feed:
@@ -147,7 +180,7 @@ def _named(size: int | str | None, pattern: re.Pattern[str]) -> bool:
     return isinstance(size, str) and pattern.fullmatch(size) is not None
 
 
-def _batch_first(spec: InputSpec) -> bool:
+def batch_first(spec: InputSpec) -> bool:
     """Whether the input's first axis, fixed or not, may count samples."""
     if spec.sequence or spec.shape == ():
         return False
@@ -166,7 +199,7 @@ def _batch_first(spec: InputSpec) -> bool:
 
 def _share_batch_axis(specs: list[InputSpec]) -> bool:
     """Whether all the inputs declare one and the same first axis, which may count samples."""
-    if not all(spec.shape and _batch_first(spec) for spec in specs):
+    if not all(spec.shape and batch_first(spec) for spec in specs):
         return False
     firsts = {_first_size(spec) for spec in specs}
     if all(len(spec.shape or ()) == 1 for spec in specs):
@@ -186,7 +219,7 @@ def _declared(spec: InputSpec) -> Shape | None:
 
 
 def _with_batch_axis(stored: Stored, spec: InputSpec) -> Stored:
-    if spec.shape and _batch_first(spec) and _fits(stored.shape, spec.shape[1:]):
+    if spec.shape and batch_first(spec) and _fits(stored.shape, spec.shape[1:]):
         return replace(stored, shape=(1, *stored.shape))
     return stored
 
@@ -238,7 +271,7 @@ def _joined_among_others(tensors: dict[InputSpec, Stored]) -> Collection[InputSp
     joined = [
         spec
         for spec, stored in plain.items()
-        if _batch_first(spec)
+        if batch_first(spec)
         and stored.shape
         and (is_free(_first_size(spec)) or _misses_batch_size(stored, spec))
     ]

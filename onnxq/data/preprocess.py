@@ -1,4 +1,4 @@
-"""How an image becomes an input, and the record of that in a model's metadata."""
+"""How images, text and sound become inputs, and the record of that in a model's metadata."""
 
 import json
 import re
@@ -11,7 +11,9 @@ from onnxq.errors import InputError, brief, nearest
 from onnxq.files import check_version
 
 METADATA_KEY = "onnxq.preprocess"
-_VERSION = 1
+_VERSION = 2
+# A record that has only these is written as version 1, which earlier releases read too.
+_FIRST_FIELDS = {"resize", "crop", "crop_fraction", "pixel_scale", "mean", "std", "bgr"}
 _PRESETS: dict[str, dict[str, Any]] = {
     "imagenet": {
         "crop_fraction": 0.875,
@@ -49,7 +51,10 @@ _PER_CHANNEL = Field(min_length=1, max_length=4)
 
 
 class Preprocess(BaseModel):
-    """Resize, crop the centre, order the channels, then (pixel × pixel_scale − mean) / std."""
+    """How a model wants its samples. It holds only numbers, so a record can name no code.
+
+    An image is resized and cropped or padded, and becomes (pixel × pixel_scale − mean) / std.
+    """
 
     model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False)
 
@@ -61,6 +66,11 @@ class Preprocess(BaseModel):
     mean: Annotated[tuple[float, ...], _PER_CHANNEL, BeforeValidator(_numbers)] | None = None
     std: Annotated[tuple[_Positive, ...], _PER_CHANNEL, BeforeValidator(_numbers)] | None = None
     bgr: bool = False  # `mean` and `std` are in the model's order of channels
+    letterbox: _Size | None = None  # the size to fit an image into, padding what is left
+    pad_value: Annotated[tuple[float, ...], _PER_CHANNEL, BeforeValidator(_numbers)] | None = None
+    multiple_of: Annotated[int, Field(gt=0, le=8192)] | None = None  # for the model's free sizes
+    max_tokens: Annotated[int, Field(gt=0, le=2**24)] | None = None
+    sample_rate: Annotated[int, Field(ge=1000, le=768_000)] | None = None
 
     @classmethod
     def from_options(cls, preset: str | None = None, **options: Any) -> Self | None:
@@ -86,7 +96,8 @@ class Preprocess(BaseModel):
             ) from error
 
     def to_metadata(self) -> dict[str, str]:
-        record = {"version": _VERSION} | self.model_dump(exclude_defaults=True)
+        fields = self.model_dump(exclude_defaults=True)
+        record = {"version": 1 if fields.keys() <= _FIRST_FIELDS else _VERSION} | fields
         return {METADATA_KEY: json.dumps(record, separators=(",", ":"))}
 
     @classmethod
@@ -97,10 +108,10 @@ class Preprocess(BaseModel):
             record = json.loads(metadata[METADATA_KEY])
             if not isinstance(record, dict) or "version" not in record:
                 raise ValueError("it has no version")
-            check_version(f"The model's record {METADATA_KEY}", record.pop("version"), _VERSION)
+            check_version(f"The model's record {METADATA_KEY}", record.pop("version"), _VERSION, 1)
             return cls.model_validate(record)
         except (ValueError, RecursionError) as error:
             raise InputError(
                 f"Cannot use the model's record {METADATA_KEY}: {brief(error, 120)}. "
-                "Give the image options yourself."
+                "Give the options yourself."
             ) from error

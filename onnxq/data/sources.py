@@ -9,12 +9,16 @@ from pathlib import Path
 from typing import Any
 
 from onnxq.data.arrays import TEST_INPUT, npy_parts, npz_parts, pb_parts
+from onnxq.data.audio import AUDIO_SUFFIXES, audio_parts
 from onnxq.data.dataset import Dataset, gather
-from onnxq.data.feeds import Files, python_parts
+from onnxq.data.feeds import FileOptions, Files, python_parts
 from onnxq.data.images import IMAGE_SUFFIXES, image_parts
 from onnxq.data.parts import Part
 from onnxq.data.preprocess import Preprocess
 from onnxq.data.stored import Spool, reading
+from onnxq.data.tables import table_parts
+from onnxq.data.text import text_parts
+from onnxq.data.transform import transformed
 from onnxq.errors import InputError, LabelError
 from onnxq.files import PathLike
 from onnxq.graph.interface import Array, InputSpec
@@ -24,53 +28,92 @@ DataSource = PathLike | Array | Mapping[str, Any] | Iterable[Any]
 
 @dataclass(frozen=True)
 class FileKind:
+    name: str
     suffixes: str
-    read: Callable[[Files], Iterable[Part]]
-    preprocessed: bool = False  # whether the reader heeds `Preprocess`
+    read: Callable[[Files], Iterable[Part]] | None = None  # None where it takes a transform
+    options: str = ""  # those that the reader heeds
+    companion: bool = False  # it often lies beside data, and is the data only if nothing else is
 
 
+_IMAGE_OPTIONS = "preprocess resize crop letterbox pad_value multiple_of pixel_scale mean std bgr"
+_TEXT_OPTIONS = "tokenizer max_tokens multiple_of encoding"
+_TABLE_OPTIONS = "text_column label_column"
+_OTHER = FileKind("files of an unknown kind", "")
 # Of kinds that are equally common in a folder, the first here is the data.
 KINDS = (
-    FileKind(".npz", npz_parts),
-    FileKind(".npy", npy_parts),
-    FileKind(".pb", pb_parts),
-    FileKind(IMAGE_SUFFIXES, image_parts, preprocessed=True),
+    FileKind("arrays", ".npz", npz_parts),
+    FileKind("arrays", ".npy", npy_parts),
+    FileKind("arrays", ".pb", pb_parts),
+    FileKind("images", IMAGE_SUFFIXES, image_parts, _IMAGE_OPTIONS),
+    FileKind("sound", AUDIO_SUFFIXES, audio_parts, "sample_rate"),
+    _OTHER,
+    FileKind("a table", ".csv .tsv .tab", table_parts, f"{_TABLE_OPTIONS} {_TEXT_OPTIONS}", True),
+    FileKind("text", ".txt", text_parts, _TEXT_OPTIONS, companion=True),
+    FileKind("notes", ".json .xml .yaml .yml .toml .md .html .ini .log", companion=True),
 )
-_FORMS = "an .npz, an .npy, or a folder of those, of images or of test_data_set_*/input_*.pb"
+_NEVER_DATA = {".py", ".pyc", ".onnx"}  # in a folder
+_FORMS = (
+    "an .npz, an .npy, a .csv, a .tsv or a .txt, or a folder of those, of images, of sound "
+    "files or of test_data_set_*/input_*.pb. --transform reads any other file"
+)
 
 
 def open_data(
     source: DataSource,
     inputs: list[InputSpec],
     preprocess: Preprocess | None = None,
+    options: FileOptions | None = None,
     *,
     limit: int | None = None,
     seed: int = 0,
     needs_labels: bool = True,
+    or_targets: bool = False,
 ) -> Dataset:
     """The source's samples in their order, or with `limit` a random draw in a random order.
 
-    All the arrays are checked here, drawn or not. `preprocess` applies to image files only.
-    Labels that cannot be read are refused, or without `needs_labels` left out.
+    All the arrays are checked here, drawn or not. `preprocess` and `options` apply to files only.
+    Labels that are not classes are refused, or without `needs_labels` left out. With `or_targets`,
+    a regressor's float labels will do.
     """
     _check_inputs(inputs)
-    spool, applied = Spool(), None
+    limit = None if limit is None else max(1, limit)
     if isinstance(source, str | os.PathLike):
-        kind, paths = _find_files(source)
-        root, preprocess = Path(source), preprocess or Preprocess()
-        parts = kind.read(Files(root, paths, _classes(root, paths), inputs, preprocess, spool))
-        origin, applied = str(root), preprocess if kind.preprocessed else None
+        data = _read(
+            source, inputs, preprocess or Preprocess(), options or FileOptions(), limit, seed
+        )
     else:
-        origin = "the data"
-        parts = python_parts(source, inputs, origin)
-    data = gather(parts, origin, spool, None if limit is None else max(1, limit), seed)
-    if data.label_fault and needs_labels:
+        data = gather(python_parts(source, inputs, "the data"), "the data", Spool(), limit, seed)
+    if data.label_fault and needs_labels and not (or_targets and data.has_targets):
         raise LabelError(data.label_fault)
-    return replace(data, preprocess=applied, needs_labels=needs_labels)
+    return replace(data, needs_labels=needs_labels)
 
 
-def is_preprocessed(source: object) -> bool:
-    return isinstance(source, str | os.PathLike) and _find_files(source)[0].preprocessed
+def heeded_options(source: object, has_transform: bool) -> tuple[str, list[str]]:
+    """What kind of data the source is, and the options that act on it."""
+    if not isinstance(source, str | os.PathLike):
+        return "arrays in memory", []
+    if has_transform:
+        return "read by --transform", ["transform"]
+    kind, _ = _find_files(source, any_kind=False)
+    return kind.name, kind.options.split()
+
+
+def _read(
+    source: PathLike,
+    inputs: list[InputSpec],
+    preprocess: Preprocess,
+    options: FileOptions,
+    limit: int | None,
+    seed: int,
+) -> Dataset:
+    kind, paths = _find_files(source, options.transform is not None)
+    root = Path(source)
+    files = Files(root, paths, _classes(root, paths), inputs, preprocess, options, Spool())
+    if options.transform is not None:
+        return transformed(files, options.transform, limit, seed)
+    assert kind.read
+    data = gather(kind.read(files), str(root), files.spool, limit, seed)
+    return replace(data, preprocess=preprocess) if kind.options else data
 
 
 def _check_inputs(inputs: list[InputSpec]) -> None:
@@ -84,7 +127,7 @@ def _check_inputs(inputs: list[InputSpec]) -> None:
             )
 
 
-def _find_files(source: PathLike) -> tuple[FileKind, list[Path]]:
+def _find_files(source: PathLike, any_kind: bool) -> tuple[FileKind, list[Path]]:
     """The kind of data at a path, and its files. In a folder the commonest kind is the data."""
     if not os.fspath(source):
         raise InputError("The path of the data is empty. Give a file or a folder.")
@@ -95,13 +138,16 @@ def _find_files(source: PathLike) -> tuple[FileKind, list[Path]]:
         root.stat()
         for path in _walk(root):
             suffix = path.suffix.lower()
-            is_output = suffix == ".pb" and path != root and not TEST_INPUT.fullmatch(path.name)
-            if suffix in kinds and not is_output:
-                found[kinds[suffix]].append(path)
+            is_output = suffix == ".pb" and not (any_kind or TEST_INPUT.fullmatch(path.name))
+            kind = kinds.get(suffix, _OTHER)
+            if (any_kind or kind.read) and (
+                path == root or not (is_output or suffix in _NEVER_DATA)
+            ):
+                found[kind].append(path)
     if not found:
         raise InputError(f"{root} holds no data in a known form. Give {_FORMS}.")
-    commonest = max(KINDS, key=lambda kind: len(found[kind]))
-    return commonest, found[commonest]
+    best = max(found, key=lambda kind: (not kind.companion, len(found[kind]), -KINDS.index(kind)))
+    return best, found[best]
 
 
 def _classes(root: Path, files: list[Path]) -> list[int] | None:

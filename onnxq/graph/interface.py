@@ -108,4 +108,4 @@ def _with_shapes(program: Program, shapes: Mapping[str, tuple[int, ...]]) -> Pro
             del dims[:]
             for size in shapes[value.name]:
                 dims.add(dim_value=size)
-    return Program(model, program.weights)
+    return replace(program, proto=model)

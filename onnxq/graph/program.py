@@ -3,6 +3,7 @@
 import copy
 from collections.abc import Iterator
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -75,6 +76,7 @@ def op_name(node: onnx.NodeProto) -> str:
 class Program:
     proto: onnx.ModelProto  # each name in `weights` is an initializer with a shape but no data
     weights: dict[str, Array] = field(default_factory=dict)
+    path: Path | None = None  # of the user's file, until the model is rewritten
 
     @property
     def nbytes(self) -> int:

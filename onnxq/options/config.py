@@ -15,7 +15,8 @@ Chosen = TypeVar("Chosen", bound=Options)
 _VERSION = 1
 _PATHS = ("FILE", "DIR", "DATA")
 # Left in a config, update_baseline would let any model pass, and then be the model to match.
-_DIRECT_ONLY = {"config", "json", "update_baseline"}
+# A config may also come with a downloaded model, so it names no code to run.
+_DIRECT_ONLY = {"config", "json", "update_baseline", "transform"}
 
 
 def resolve(kind: type[Chosen], given: Mapping[str, Any]) -> Chosen:

@@ -17,6 +17,7 @@ from pydantic import (
 )
 
 from onnxq.errors import InputError
+from onnxq.external import function_file
 from onnxq.options.base import Options, flag_name, option
 from onnxq.spec import FLOAT_WIDTH, WIDTHS
 
@@ -129,19 +130,67 @@ _OutputKind = Literal["classes", "values", "auto"]
 _OutputKinds = Annotated[tuple[tuple[str, _OutputKind], ...], BeforeValidator(_named)]
 
 SAMPLES = 256
-IMAGE_OPTIONS = ("resize", "crop", "pixel_scale", "mean", "std", "bgr")  # on top of a preset
+
 Repeated = Annotated[tuple[str, ...], BeforeValidator(lambda v: (v,) if isinstance(v, str) else v)]
 
 
+def _as_list(value: Any) -> Any:
+    return value if isinstance(value, list | tuple) else [value]
+
+
+def _column(value: Any) -> Any:
+    return str(value) if type(value) is int else value
+
+
+def _function(value: Any) -> Any:
+    if not (isinstance(value, str) or callable(value)):
+        raise ValueError("give FILE.py:FUNCTION, or in Python the function itself")
+    return value
+
+
+def _encoding(name: str) -> str:
+    try:
+        "a".encode(name)
+    except LookupError as error:
+        raise ValueError("it is no encoding of text, such as cp1252 or gbk") from error
+    return name
+
+
+Column = Annotated[str, BeforeValidator(_column), Field(min_length=1)]  # a name, or a number from 1
+Columns = Annotated[tuple[Column, ...], BeforeValidator(_as_list), Field(max_length=2)]
+Encoding = Annotated[str, AfterValidator(_encoding)]
+# For external.load_function. Such an option must be in config._DIRECT_ONLY.
+UserFunction = Annotated[Any, BeforeValidator(_function)]
+
+
 class DataOptions(Options):
-    data: Any = option("Samples: an .npz or .npy file, or a folder of arrays or images.", "DATA")
+    data: Any = option(
+        "Samples: a file or a folder of arrays, images, text, CSV or TSV tables, or sound.", "DATA"
+    )
+    transform: UserFunction | None = option(
+        "Your function from a file's path to an array, a feed, or (feed, label).",
+        "FILE.py:FUNCTION",
+    )
     preprocess: str | None = option("A preset for images: imagenet.", "PRESET")
     resize: Any = option("Resize images: the shorter side, or HEIGHTxWIDTH.", "SIZE")
     crop: Any = option("Crop the centre of images: a side, or HEIGHTxWIDTH.", "SIZE")
+    letterbox: Any = option("Fit images into a side or HEIGHTxWIDTH, and pad the rest.", "SIZE")
+    pad_value: Any = option("The pixel value that --letterbox pads with (default: 114).", "R,G,B")
+    multiple_of: Any = option("Round the free sizes of images or texts to a multiple of N.", "N")
     pixel_scale: Any = option("What 0..255 pixel values are multiplied by, such as 1/255.", "X")
     mean: Any = option("Subtracted from scaled pixels: one number, or one per channel.", "R,G,B")
     std: Any = option("What they are then divided by.", "R,G,B")
     bgr: bool = option("Order the channels blue, green, red.", default=False)
+    tokenizer: Path | None = option("For text (default: tokenizer.json beside the model).", "FILE")
+    max_tokens: Any = option("Cut texts to N tokens (default: the tokenizer's limit, or 512).", "N")
+    text_column: Columns = option(
+        "The table's column of text: a name, or a number from 1. Give two for pairs.", "COLUMN", ()
+    )
+    label_column: Column | None = option(
+        "The table's column of labels (default: one named label or labels).", "COLUMN"
+    )
+    encoding: Encoding | None = option("Of text and tables that are not UTF-8: cp1252.", "NAME")
+    sample_rate: Any = option("The rate at which the model takes sound, such as 16000.", "HZ")
 
     @property
     def sources(self) -> tuple[Any, ...]:
@@ -149,10 +198,17 @@ class DataOptions(Options):
         return (self.data,)
 
     @property
-    def image_flags(self) -> list[str]:
-        """The options that were given and act only on image files."""
-        values = {name: getattr(self, name) for name in ("preprocess", *IMAGE_OPTIONS)}
-        return [flag_name(name) for name, v in values.items() if v is not None and v is not False]
+    def inputs(self) -> list[Any]:
+        """The data and the other files that the options name, which no output may replace."""
+        return [*self.sources, self.config, self.tokenizer, function_file(self.transform)]
+
+    @property
+    def reading(self) -> list[str]:
+        """The options that were given and say how to read files."""
+        names = [name for name in DataOptions.model_fields if name not in ("config", "data")]
+        values = {name: getattr(self, name) for name in names}
+        values["text_column"] = self.text_column or None
+        return [name for name, v in values.items() if v is not None and v is not False]
 
 
 class SampleOptions(DataOptions):

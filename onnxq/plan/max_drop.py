@@ -38,7 +38,9 @@ class _Trials:
     def __init__(self, job: Job, build: Build, options: QuantizeOptions) -> None:
         self._job, self._build, self._metric = job, build, options.metric
         original = job.original
-        data = open_samples(options.eval, options, [original.proto], runnable=original)
+        data = open_samples(
+            options.eval, options, [original.proto], runnable=original, near=[original.path]
+        )
         self._evaluation = Evaluation(job.source, data, job.specs, options.metric)
         self.limit: float = options.require("max_drop")
         self.record: list[_Measured] = []

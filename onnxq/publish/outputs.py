@@ -69,7 +69,7 @@ def check_paths(
     other_inputs: tuple[object, ...] = (),
 ) -> None:
     """Of a command that writes a model, before any work is done."""
-    inputs = [*model_files(model), options.data, options.config, options.plan, *other_inputs]
+    inputs = [*model_files(model), *options.inputs, options.plan, *other_inputs]
     inputs += [masks_path(options.plan)] if options.plan else []
     outputs = [(options.output, _MODEL), *plan_outputs(options.save_plan), (options.report, REPORT)]
     if isinstance(options, TrainingOptions):

@@ -61,7 +61,7 @@ def command_line(options: Options, models: Sequence[Path | None]) -> tuple[list[
     words = [stand_in if path is None else _path_word(path) for stand_in, path in paths.items()]
     remarks = []
     for field, value in sorted(given.items(), key=lambda item: item[0] not in LEADING):
-        if fields[field].description is None:
+        if fields[field].description is None or callable(value):
             remarks.append(f"Only Python can pass {field}=.")
         elif options.metavar(field) == "DATA" and not isinstance(value, str | os.PathLike):
             unnamed.append(field.upper())

@@ -133,7 +133,7 @@ def _measuring_job(restored: RestoredModel) -> Job:
     announce("Reading the data")
     recorded = onnx.ModelProto()  # so that images are read as they were for the export
     onnx.helper.set_model_props(recorded, metadata)
-    data = open_samples(options.data, options, [original.proto, recorded])
+    data = open_samples(options.data, options, [original.proto, recorded], near=[original.path])
     check_kinds(options.output_kind, original.proto)
     reference = Reference(original, data)
     graph = reference.faithful_graph(prepare(original))

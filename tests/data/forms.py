@@ -1,5 +1,8 @@
 """The same samples, saved in each form that onnxq reads."""
 
+import json
+import wave
+
 import numpy as np
 from onnx import numpy_helper
 from PIL import Image
@@ -115,3 +118,35 @@ FILES = LABELLED_FILES | {
     "fortran npy": lambda folder: npy(folder, np.asfortranarray(SAMPLES)),
     "pb": pb_folder,
 }
+
+WORDS = ["[UNK]", "[CLS]", "[SEP]", "[PAD]", "good", "bad", "film", "very", "café", ","]
+
+
+def tokenizer(folder, **settings):
+    """A tokenizer.json in which a word's id is its place in WORDS, as [CLS] A [SEP] B [SEP]."""
+    flags = dict.fromkeys(["single_word", "lstrip", "rstrip", "normalized"], False)
+    content = {
+        "version": "1.0",
+        "added_tokens": [
+            {"id": index, "content": word, "special": True, **flags}
+            for index, word in enumerate(WORDS[:4])
+        ],
+        "pre_tokenizer": {"type": "Whitespace"},
+        "post_processor": {"type": "BertProcessing", "cls": ["[CLS]", 1], "sep": ["[SEP]", 2]},
+        "model": {
+            "type": "WordLevel",
+            "vocab": {word: index for index, word in enumerate(WORDS)},
+            "unk_token": "[UNK]",
+        },
+    }
+    at(folder, "tokenizer.json").write_text(json.dumps(content | settings))
+    return folder / "tokenizer.json"
+
+
+def wav(path, frames, rate):
+    """16-bit sound, [time] or [time, channels], through the standard library's own writer."""
+    frames = np.asarray(frames, "<i2")
+    with wave.open(str(path), "wb") as file:
+        file.setparams((frames.shape[1] if frames.ndim > 1 else 1, 2, rate, 0, "NONE", ""))
+        file.writeframes(frames.tobytes())
+    return path

@@ -122,6 +122,10 @@ def test_one_subfolder_is_not_a_class_and_arrays_are_not_preprocessed(tmp_path):
         (IMAGE, {"mean": "1,2"}, "--mean has 2 values"),
         (IMAGE, {"pixel_scale": 1, "crop": 4}, "--crop 4 cannot give the 6x5"),
         (IMAGE, {"pixel_scale": 1, "resize": 4}, "--resize 4 cannot give"),
+        (IMAGE, {"pixel_scale": 1, "letterbox": 6}, "--letterbox 6 cannot give the 6x5"),
+        (IMAGE, {"pixel_scale": 1, "letterbox": "6x5", "crop": "6x5"}, "Leave out --resize"),
+        (IMAGE, {"pixel_scale": 1, "pad_value": 0}, "--pad-value needs --letterbox"),
+        (IMAGE, {"pixel_scale": 1, "letterbox": "6x5", "pad_value": "1,2"}, "has 2 values"),
         ([spec("N", 90)], {"pixel_scale": 1}, "no image"),
         ([spec("N", 3, 6, 5, dtype=np.uint8)], {"preset": "imagenet"}, "uint8 cannot hold"),
     ],
@@ -167,3 +171,70 @@ def test_no_image_is_passed_over_for_its_suffix(tmp_path):
     (tmp_path / "e.heic").write_bytes(b"ftypheic")
     with pytest.raises(InputError, match=r"e\.heic"):
         open_data(tmp_path, [spec("N", 3, 6, 5)], RAW)
+
+
+@pytest.mark.parametrize(
+    ("options", "sides", "size", "corner", "whole"),
+    [
+        ({"letterbox": 30}, (30, 30), (20, 30), (5, 0), (30, 30)),
+        ({"letterbox": 91}, ("H", "W"), (61, 91), (15, 0), (91, 91)),
+        ({"letterbox": "20x45"}, (20, 45), (20, 30), (0, 7), (20, 45)),
+        ({"letterbox": 64, "multiple_of": 16}, ("H", "W"), (43, 64), (2, 0), (48, 64)),
+        ({"letterbox": 64, "multiple_of": 16}, (64, 64), (43, 64), (10, 0), (64, 64)),
+    ],
+)
+def test_a_letterbox_keeps_the_aspect_and_pads_evenly(
+    options, sides, size, corner, whole, tmp_path
+):
+    image = Image.fromarray(noise(40, 60))
+    expected = Image.new("RGB", whole[::-1], (114, 114, 114))
+    expected.paste(image.resize(size[::-1], Image.Resampling.BILINEAR), corner[::-1])
+    got = read(tmp_path, image, [spec(*sides, 3)], Preprocess(pixel_scale=1, **options))
+    np.testing.assert_array_equal(got, np.asarray(expected))
+
+
+@pytest.mark.parametrize(("value", "expected"), [(0, [-1, -1, -1]), ("2,4,127.5", [0, 1, 62.75])])
+def test_the_pad_value_is_a_pixel_in_the_models_order(value, expected, tmp_path):
+    options = Preprocess(letterbox=8, pad_value=value, bgr=True, mean=2, std=2)
+    assert read(tmp_path, noise(2, 8), [spec(8, 8, 3)], options)[0, 0].tolist() == expected
+
+
+@pytest.mark.parametrize(
+    ("options", "sides", "size"),
+    [
+        ({"multiple_of": 32}, ("H", "W"), (32, 64)),
+        ({"multiple_of": 128}, ("H", "W"), (128, 128)),
+        ({"multiple_of": 32, "resize": 100}, ("H", "W"), (96, 160)),
+        ({"multiple_of": 8}, (20, "W"), (20, 32)),
+    ],
+)
+def test_free_sizes_are_rounded_to_the_nearest_multiple(options, sides, size, tmp_path):
+    image = Image.fromarray(noise(40, 60))
+    got = read(tmp_path, image, [spec(*sides, 3)], Preprocess(pixel_scale=1, **options))
+    np.testing.assert_allclose(got, image.resize(size[::-1], Image.Resampling.BILINEAR), atol=1)
+
+
+@pytest.mark.parametrize("suffix", [".jp2", ".tga", ".qoi", ".sgi", ".dds", ".dib"])
+def test_rarer_formats_are_read(suffix, tmp_path):
+    Image.fromarray(PICTURE).save(tmp_path / f"a{suffix}")
+    np.testing.assert_array_equal(contents(open_data(tmp_path, IMAGE, RAW))[0], PIXELS[:1])
+
+
+def test_every_format_that_pillow_decodes_by_itself_is_looked_for():
+    others = {"BUFR", "GRIB", "HDF5", "MPEG", "EPS", "WMF"}
+    known = Image.registered_extensions().items()
+    suffixes = {suffix for suffix, name in known if name in Image.OPEN.keys() - others}
+    assert suffixes <= set(images.IMAGE_SUFFIXES.split())
+
+
+def test_postscript_is_never_run(tmp_path):
+    Image.fromarray(PICTURE).save(tmp_path / "a.png", "EPS")
+    with pytest.raises(InputError, match="no such format"):
+        open_data(tmp_path, IMAGE, RAW)
+
+
+def test_a_detectors_label_files_are_not_the_data(tmp_path):
+    Image.fromarray(PICTURE).save(tmp_path / "a.png")
+    for name in ("a.txt", "classes.txt"):
+        (tmp_path / name).write_text("0 0.5 0.5 0.1 0.1")
+    assert len(open_data(tmp_path, IMAGE, RAW)) == 1

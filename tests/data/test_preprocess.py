@@ -34,7 +34,7 @@ def test_a_bad_option_is_named(options, message):
         Preprocess.from_options(**options)
 
 
-@pytest.mark.parametrize("record", ["", "[]", '{"version": 2}', '{"version": 1, "flip": true}'])
+@pytest.mark.parametrize("record", ["", "[]", '{"version": 3}', '{"version": 1, "flip": true}'])
 def test_a_record_that_is_not_understood_is_refused(record):
     with pytest.raises(InputError, match=r"onnxq\.preprocess"):
         Preprocess.from_metadata({"onnxq.preprocess": record})
@@ -42,4 +42,14 @@ def test_a_record_that_is_not_understood_is_refused(record):
 
 def test_a_later_record_asks_for_an_upgrade():
     with pytest.raises(InputError, match="Upgrade onnxq"):
-        Preprocess.from_metadata({"onnxq.preprocess": '{"version": 2}'})
+        Preprocess.from_metadata({"onnxq.preprocess": '{"version": 3}'})
+
+
+def test_only_a_record_with_newer_options_has_the_newer_version():
+    old = {"onnxq.preprocess": '{"version":1,"resize":[256],"pixel_scale":0.5,"bgr":true}'}
+    assert Preprocess.from_metadata(old).to_metadata() == old
+    new = Preprocess.from_options(letterbox="640", pad_value=0)
+    assert new.to_metadata() == {
+        "onnxq.preprocess": '{"version":2,"letterbox":[640],"pad_value":[0.0]}'
+    }
+    assert Preprocess.from_metadata(new.to_metadata()) == new

@@ -58,7 +58,7 @@ OBJECTS = {
 @pytest.mark.parametrize("form", [*forms.FILES, *OBJECTS])
 def test_every_form_gives_the_same_samples_and_the_same_draw(form, tmp_path):
     folder = tmp_path / "données 1"
-    for stray in (".DS_Store", "notes.txt", "._0.npy", "__MACOSX/0/a.png"):
+    for stray in (".DS_Store", "notes.txt", "a.txt", "b.csv", "._0.npy", "__MACOSX/0/a.png"):
         at(folder, stray).write_text("stray")
     path = forms.FILES[form](folder) if form in forms.FILES else None
     source = OBJECTS.get(form, lambda: path)
@@ -156,13 +156,13 @@ def test_bad_arrays_are_refused_even_where_they_are_not_drawn(arrays, message, t
 
 
 def test_bad_sources_are_refused(tmp_path):
-    at(tmp_path, "text/notes.txt").write_text("x")
+    at(tmp_path, "text/notes.md").write_text("x")
     np.savez(at(tmp_path, "mixed/a.npz"), x=SAMPLES, labels=LABELS)
     np.savez(at(tmp_path, "mixed/b.npz"), x=SAMPLES)
     for source, message in [
         (tmp_path / "absent.npz", "Cannot read the data"),
         (tmp_path / "text", "no data in a known form"),
-        (tmp_path / "text/notes.txt", "no data in a known form"),
+        (tmp_path / "text/notes.md", "no data in a known form"),
         (tmp_path / "mixed", "b.npz has none"),
         ("", "empty"),
         (None, "NoneType"),
@@ -232,3 +232,28 @@ def test_data_is_never_held_whole(form, tmp_path):
         tracemalloc.stop()
     assert total == 256
     assert peak < big.nbytes / 3
+
+
+@pytest.mark.parametrize("shape", [(), (1,), (2, 3)])
+@pytest.mark.parametrize("form", ["npz", "npy folder", "loader"])
+def test_float_targets_follow_their_samples(form, shape, tmp_path):
+    targets = np.add.outer(SAMPLES[:, 0, 0, 0] + 0.25, np.zeros(shape))
+    source = [(SAMPLES[:8], targets[:8]), (SAMPLES[8:], targets[8:])]
+    if form == "npz":
+        source = npz(tmp_path, x=SAMPLES, labels=targets)
+    elif form == "npy folder":
+        np.save(tmp_path / "labels.npy", targets)
+        source = forms.npy_folder(tmp_path, "{index}.npy")
+    data = open_data(source, [spec(4, 3, 6, 5)], limit=9, or_targets=True)
+    assert (data.has_targets, data.labelled) == (True, False)
+    for batch in data.batches(4):
+        firsts = batch.feed["x"][: batch.count, 0, 0, 0]
+        np.testing.assert_array_equal(batch.targets, np.add.outer(firsts + 0.25, np.zeros(shape)))
+
+
+def test_whole_floats_are_classes_and_targets_and_nan_is_neither():
+    (batch,) = open_data((SAMPLES, LABELS * 1.0), IMAGE).batches(22)
+    assert batch.labels.tolist() == batch.targets.tolist() == LABELS.tolist()
+    assert not open_data((SAMPLES, LABELS), IMAGE).has_targets
+    with pytest.raises(InputError, match="do not give classes"):
+        open_data((SAMPLES, LABELS * np.nan), IMAGE, or_targets=True)
