@@ -71,6 +71,8 @@ class Job(Calibration):
 
     @cached_property
     def evaluation(self) -> Evaluation:
+        if not self.samples.count:
+            return Evaluation(self.source, self.seen, {}, made_up=True)
         return Evaluation(self.source, self.judging, self.specs)
 
     @contextmanager

@@ -1,6 +1,6 @@
 """Every stage of a conversion, from the user's files to the published model."""
 
-from onnxq.calibrate import calibrate, read_data
+from onnxq.calibrate import calibrate, estimate, read_data
 from onnxq.fit import FittedModel, fit
 from onnxq.graph.read import ModelSource, read_model
 from onnxq.job import Job
@@ -20,12 +20,13 @@ from onnxq.verify.equivalence import Reference
 def convert(model: ModelSource, options: ConversionOptions, strategy: Strategy) -> Quantized:
     shipped = read_model(model)
     original, graph = prepare_model(shipped, dict(options.input_shape))
-    data = read_data(original, options)
+    data = read_data(original, options)  # made-up inputs, where the user gave none
     reference = Reference(original, data)
     graph = reference.faithful_graph(graph)  # without any pass that changed the results
 
     scheme = scheme_for(options, original, graph)
-    calibration = calibrate(graph, data, options)
+    given = options.data is not None
+    calibration = calibrate(graph, data, options) if given else estimate(graph, original, data)
     choices = default_choices(calibration, scheme, options)
     job = Job.of(calibration, options, scheme, choices, Subject.of(model, shipped), reference)
 

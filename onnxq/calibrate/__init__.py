@@ -12,6 +12,7 @@ from pathlib import Path
 import onnx
 import onnx_graphsurgeon as gs
 
+from onnxq.calibrate.estimates import estimate_statistics
 from onnxq.calibrate.samples import (
     Samples,
     choose_batch_size,
@@ -24,14 +25,19 @@ from onnxq.calibrate.specs import check_kinds
 from onnxq.calibrate.statistics import collect_statistics
 from onnxq.calibrate.tuning import TUNING
 from onnxq.data import Dataset, DataSource, FileOptions, Preprocess, heeded_options, open_data
+from onnxq.data.made_up import made_up_feeds, with_known_channels
+from onnxq.errors import InputError
 from onnxq.external import load_function
 from onnxq.graph.interface import Feed, Shapes, input_specs, narrowed
+from onnxq.graph.layers import find_layers
+from onnxq.graph.load import load_graph
 from onnxq.graph.program import Program
 from onnxq.numerics.channels import Statistics
 from onnxq.options.base import flag_name
 from onnxq.options.commands import TrainingOptions
 from onnxq.options.groups import SAMPLES, ConversionOptions, DataOptions
 from onnxq.progress import announce
+from onnxq.runtime.session import RuntimeFailure, Session
 
 
 @dataclass(frozen=True)
@@ -54,6 +60,8 @@ class Calibration:
 def read_data(original: Program, options: ConversionOptions) -> Dataset:
     """Training keeps all of the data, and calibrates on a draw from it."""
     check_kinds(options.output_kind, original.proto)
+    if options.data is None:
+        return _made_up_data(original)
     announce("Reading the data")
     training = isinstance(options, TrainingOptions)
     limit = None if training else options.max_samples or TUNING.small_model_samples
@@ -90,6 +98,32 @@ def calibrate(
     metadata = data.preprocess.to_metadata() if data.preprocess else {}
     return Calibration(
         graph, example, shapes, seen, held_out, samples, judging, statistics, metadata
+    )
+
+
+def estimate(graph: gs.Graph, original: Program, made_up: Dataset) -> Calibration:
+    """In place of `calibrate`, where there is no data. Made-up inputs give only the shapes."""
+    example, none = example_feed(made_up), Samples({}, [], (), [], 0)
+    shapes = float_shapes(graph, example)
+    statistics = estimate_statistics(graph, shapes, load_graph(original))
+    return Calibration(graph, example, shapes, made_up, None, none, none, statistics, {})
+
+
+def _made_up_data(original: Program) -> Dataset:
+    session, specs = Session(original, plain=True), input_specs(original.proto)
+    layers, failures = find_layers(load_graph(original)).values(), []
+    for feeds in made_up_feeds([with_known_channels(spec, layers) for spec in specs]):
+        data = open_data(feeds, specs)
+        for trial in (data, data.in_batches_of(len(feeds))):  # a batch of 1 may be squeezed away
+            try:
+                session.run(next(trial.batches(1)).feed)
+            except RuntimeFailure as error:
+                failures.append(str(error))
+            else:
+                return trial
+    raise InputError(
+        "Without data, the model must run on made-up inputs, and it does not. Give the sizes of "
+        f"its inputs with --input-shape, or samples with --data. {' '.join(failures[:1])}"
     )
 
 

@@ -31,6 +31,11 @@ class CalibrationTuning:
     measured_weight_samples: int = 8
     measured_probes: int = 8  # of each such run's outputs
     measured_levels: int = 16  # per RMS, in the rounding that an activation is measured with
+    # Without data: the standard deviations that a channel is taken to reach, and by how many times
+    # the weights that read two channels may differ before their ranges are taken to differ too.
+    usual_reach: float = 3.0
+    even_weights: float = 2.0
+    outlier_trust: float = 0.5  # the power to which the signs of an outlier channel are believed
     kept_observations: int = 2  # the plans of one search come back to few lowered graphs
 
 

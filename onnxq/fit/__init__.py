@@ -10,7 +10,7 @@ from onnxq.calibrate.samples import Samples
 from onnxq.calibrate.sensitivity import Fisher, gradient_fisher, measured_fisher
 from onnxq.calibrate.statistics import observe
 from onnxq.calibrate.stream import Stream
-from onnxq.fit.layers import LayerForm, fit_layer, fits_to_data
+from onnxq.fit.layers import LayerForm, fit_layer, fit_without_data, fits_to_data
 from onnxq.graph.edit import clamp_bounds, constant, producer, variables
 from onnxq.graph.layers import find_layers
 from onnxq.numerics import TUNING
@@ -34,6 +34,16 @@ def fit(
     """Unless `thorough`, it takes no gradients and rounds weights to the nearest value."""
     graph = lowered.graph
     layers = [layer for name, layer in find_layers(graph).items() if name in lowered.weight_bits]
+    if not samples.count:  # then the plan has no calibrated scale either
+        rounded = {}
+        for layer in track(layers, "Rounding weights"):
+            form, mean = (
+                LayerForm.of(layer, lowered, scheme, None),
+                lowered.input_means.get(layer.name),
+            )
+            plain = layer.name in lowered.nearest
+            rounded[layer.name] = fit_layer(form) if plain else fit_without_data(form, mean)
+        return FittedModel(lowered, placement, Encodings({}, rounded), {}, Fisher({}, {}))
     fitted = [layer for layer in layers if fits_to_data(layer, lowered)]
     judged, encodings = _judged_tensors(graph, placement), Encodings({}, {})
     fisher, histograms, outputs = observe(graph, samples, judged, fitted, thorough)

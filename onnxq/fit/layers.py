@@ -7,7 +7,7 @@ from threadpoolctl import ThreadpoolController
 
 from onnxq.graph.interface import Array
 from onnxq.graph.layers import Layer, StoredOperand
-from onnxq.numerics.gptq import LayerSamples, fit_rows
+from onnxq.numerics.gptq import LayerSamples, fit_rows, round_kernels
 from onnxq.numerics.qparams import QuantSpec
 from onnxq.numerics.weights import (
     PAIR_LIMIT,
@@ -108,6 +108,25 @@ def fit_layer(
     with _BLAS.limit(limits=None if large else 1):
         fitted = fit_rows(rows, bias, form.row_bits, form.rules, samples, least, correcting)
     return quantized_weights(form, *fitted)
+
+
+def fit_without_data(form: LayerForm, input_mean: Array | None) -> QuantizedWeights:
+    """`input_mean` is of each channel, where the model states it. The bias then makes up for it."""
+    layer, rows = form.layer, form.layer.rows()
+    if not form.has_bias:
+        return fit_layer(form)
+    qparams = choose_weight_qparams(rows, form.row_bits, form.rules, least_scales=form.least_scale)
+    if layer.op == "Conv" and layer.taps > 1 and not layer.shared and qparams.bits.shape[-1] == 1:
+        quantized = round_kernels(rows, qparams, layer.weight.shape[2:])
+    else:
+        quantized = qparams.nearest(rows)
+    bias = layer.bias
+    # A MatMul would need a node for a new bias, and a ConvTranspose's results get unequal taps.
+    takes_bias = layer.op != "ConvTranspose" and (layer.op != "MatMul" or bias.any())
+    if input_mean is not None and takes_bias:
+        means = np.tile(input_mean.reshape(layer.groups, -1), layer.taps).astype(np.float32)
+        bias = bias + ((rows - quantized * qparams.scales) @ means[..., None]).reshape(-1)
+    return quantized_weights(form, quantized, qparams, bias)
 
 
 def quantized_weights(

@@ -51,6 +51,8 @@ class Op:
     copies: bool = False  # it hands on the same values, perhaps in another type
     squashes: bool = False  # its results run from 0 to 1
     softmax: bool = False  # its input holds logits along its `axis`
+    exponential: bool = False  # its small results are like e^x
+    magnifies: bool = False  # an error that is small beside its input's range can be large after it
     discrete: bool = False  # the smallest change in its input can make its result jump
     chooses: bool = False  # a small change in its input can pick other values or sizes
     random: bool = False
@@ -92,8 +94,12 @@ ROWS = {
     "Div Sub": Op(elementwise=True, affine=True),
     "PRelu": Op(elementwise=True, homogeneous=True),
     "Identity": Op(elementwise=True, copies=True),
-    "Abs Celu Elu Erf Exp Gelu Log Max Min Mish Neg Pow Reciprocal Selu Softplus Softsign Sqrt Sum "
-    "Swish Tanh": Op(elementwise=True),
+    "Exp Softplus": Op(elementwise=True, exponential=True),
+    "Log": Op(elementwise=True, magnifies=True),
+    "Cos Sin Tan": Op(magnifies=True),
+    "Abs Celu Elu Erf Gelu Max Min Mish Neg Pow Reciprocal Selu Softsign Sqrt Sum Swish Tanh": Op(
+        elementwise=True
+    ),
     # Ops that move values
     "Flatten Squeeze Unsqueeze": Op(kernel=Kernel.MOVES, reshapes=True),
     "Reshape": Op(kernel=Kernel.MOVES, reshapes=True, sizing=_AFTER_FIRST),

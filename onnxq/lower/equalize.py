@@ -155,6 +155,8 @@ def _reader(work: Lowering, layer: Layer) -> Reader:
 def _apply(work: Lowering, factors: Array, users: list[Layer], makers: list[gs.Node]) -> None:
     for user in users:
         work.set_operand(user.node, 1, user.scaled(inputs=1 / factors))
+        if user.name in (means := work.lowered.input_means):
+            means[user.name] = means[user.name] * factors
     if not makers:
         first = users[0]
         scaled = work.add("Mul", first.input, first.per_channel(factors))

@@ -43,6 +43,7 @@ class Lowering(Editor):
         super().__init__(lowered.graph)
         self.lowered, self.statistics, self.scheme = lowered, statistics, scheme
         self.shapes, self.layers = dict(shapes), find_layers(lowered.graph)
+        lowered.input_means.update(statistics.means)
         self.integer_layers = [self.layers[name] for name in lowered.input_specs]
         # Where the quantizers would go without any pass.
         self.placement = place(lowered.graph, lowered.input_specs, shapes, scheme)

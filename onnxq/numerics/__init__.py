@@ -24,6 +24,7 @@ class FitTuning:
     # How far weights move towards the least-squares answer, which cancels earlier layers' error.
     correction: float = 0.7
     slack: float = 1.15  # GPTQ spreads the weights, so they need more room than nearest rounding
+    neighbour_correlation: float = 0.8  # of a convolution's inputs, where no data shows it
     sweeps: int = 2  # of fitting narrow weights and their scales to each other
 
 

@@ -35,6 +35,8 @@ class Statistics:
     inputs: Mapping[str, Channels]
     outputs: Mapping[str, Channels]
     samples: int
+    # Only where there is no data: the input channels' means, as far as the model states them.
+    means: Mapping[str, Array] = field(default_factory=dict)
 
 
 def summarize(value: Array, axis: int) -> Array:

@@ -116,6 +116,22 @@ def round_correcting(
     return np.moveaxis(quantized[turn], 0, -1)
 
 
+def round_kernels(rows: Array, qparams: WeightQParams, kernel: tuple[int, ...]) -> Array:
+    """Without samples. Neighbouring inputs are alike, so errors can cancel within each kernel."""
+    groups, channels, _ = rows.shape
+    places = np.array(list(np.ndindex(kernel)))
+    distances = np.abs(places[:, None] - places).sum(-1)
+    moments = TUNING.neighbour_correlation ** distances[None].astype(np.float32)
+    hessian = Hessian(np.arange(len(places)), moments, _cholesky(moments.copy())[:, ::-1, ::-1])
+    kernels = rows.reshape(groups * channels, len(places), -1).mT
+    scales, bits = (
+        np.repeat(a.reshape(1, -1, 1), kernels.shape[1], 1) for a in (qparams.scales, qparams.bits)
+    )
+    each = replace(qparams, scales=scales, bits=bits)
+    rounded = round_correcting(kernels.reshape(1, -1, len(places)), each, hessian)
+    return rounded.reshape(kernels.shape).mT.reshape(rows.shape)
+
+
 @dataclass(frozen=True)
 class LayerSamples:
     """What a layer reads in the quantized model, and what it gives in the float one."""

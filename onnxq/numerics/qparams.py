@@ -25,7 +25,7 @@ class QuantSpec:
     bits: int = 8
     signed: bool = False
     symmetric: bool = False  # the zero point is 0
-    granularity: Literal["tensor", "channel", "block"] = "tensor"  # what shares one scale
+    granularity: Literal["tensor", "row", "channel", "block"] = "tensor"  # what shares a scale
     block_size: int | None = None  # values in a block
     dynamic: bool = False  # the runtime works the scale out on every run
 

@@ -29,6 +29,11 @@ from onnxq.spec import FLOAT_WIDTH
 
 # Besides the plan, these decide the form of the written model.
 FORM_OPTIONS = {*SchemeOptions.model_fields, "input_shape"} - {"config", "plan"}
+# All other options of `quantize` read samples, judge by them, or need calibrated scales.
+_NEED_NO_DATA = {
+    "bias_bits", "config", "effort", "force", "input_shape", "keep_float", "output", "overwrite",
+    "plan", "report", "save_plan", "scale_bits", "scales", "seed", "target", "weight_bits",
+}  # fmt: skip
 
 
 class TrainingOptions(ConversionOptions):
@@ -149,6 +154,21 @@ class QuantizeOptions(LimitOptions, BudgetOptions, ConversionOptions):
     def displaced(cls, direct: Set[str], configured: Set[str]) -> set[str]:
         lost = super().displaced(direct, configured)
         return lost | {"eval"} if "max_drop" in lost else lost
+
+    def check_need_of_data(self) -> None:
+        """Without data, refuse by name each option that needs some."""
+        if self.data is not None:
+            return
+        fields = type(self).model_fields
+        defaults = {name: fields[name].default for name in self.given}
+        changed = (n for n, usual in defaults.items() if usual is None or getattr(self, n) != usual)
+        needy = [flag_name(name) for name in changed if name not in _NEED_NO_DATA]
+        needy += [f"--scales {self.scales}"] if self.scales in ("fixed", "pow2") else []
+        if needy:
+            them = "it" if len(needy) == 1 else "them"
+            raise self.refusal(
+                f"{', '.join(needy)} cannot work without samples. Add --data, or leave {them} out."
+            )
 
     @model_validator(mode="after")
     def _drop_with_its_data(self) -> Self:

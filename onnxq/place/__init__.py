@@ -21,8 +21,8 @@ from onnxq.graph.interface import Shapes
 from onnxq.graph.layers import layers_of
 from onnxq.graph.ops import Kernel, Writes, op_of
 from onnxq.numerics.qparams import QuantSpec
-from onnxq.prepare.regions import elementwise_region, rounds_away
-from onnxq.spec.model import Placement, Quantizer
+from onnxq.prepare.regions import elementwise_region, lowest_value, rounds_away
+from onnxq.spec.model import DynamicInput, Placement, Quantizer
 from onnxq.spec.targets import Scheme
 
 
@@ -35,7 +35,12 @@ def place(
     """
     returned, usual = {tensor.name for tensor in graph.outputs}, scheme.target.activations
     entries = {t.name: t for t in graph.inputs if t.name in shapes and scheme.integer_io}
-    integer = _integer_nodes(graph, input_specs.keys(), shapes, scheme)
+    dynamic = {
+        node.name: DynamicInput(spec, lowest_value(graph, node.inputs[0]))
+        for node in graph.nodes
+        if (spec := input_specs.get(node.name)) and spec.dynamic
+    }
+    integer = _integer_nodes(graph, input_specs.keys() - dynamic.keys(), shapes, scheme)
     quantized, operands = dict[str, gs.Tensor](), dict[str, list[gs.Tensor]]()
     for name, node in integer.items():
         of_activations = op_of(node).product and name not in input_specs
@@ -81,7 +86,7 @@ def place(
         for name, tensors in operands.items()
     }
     inside_graph, at_inputs = ({n: quantizers[n] for n in held} for held in (quantized, entries))
-    return Placement(reads, inside_graph, at_inputs)
+    return Placement(reads, inside_graph, at_inputs, dynamic)
 
 
 def float_ops(graph: gs.Graph, placement: Placement, shapes: Shapes) -> dict[str, int]:

@@ -16,7 +16,7 @@ from onnxq.graph.interface import Array, Shapes
 from onnxq.graph.layers import Layer, layers_of
 from onnxq.graph.ops import Kernel, op_of
 from onnxq.place import integer_capable, size
-from onnxq.spec.targets import Scheme
+from onnxq.spec.targets import Scheme, Target
 
 
 @dataclass(frozen=True)
@@ -48,6 +48,9 @@ class PlaceTuning:
     per_scattered_output: Cost = Cost(2.0, 1.0)  # of a ConvTranspose
     start: float = 2000.0  # of a conversion's nodes
     start_share: float = 0.001  # its most, of the model's time: in a tiny one the call hides it
+    per_row: float = 100.0  # that gets a dynamic scale of its own
+    # A dynamic scale must save this share of the mean layer's time, to be worth its error.
+    least_dynamic_saving: float = 0.02
 
 
 # By the name that a target gives in `costs`.
@@ -124,6 +127,28 @@ def _layer_cost(layer: Layer, shapes: Shapes, rates: PlaceTuning) -> Cost:
     if layer.op == "Conv" and layer.weight.ndim > 4 and layer.taps > 1:
         cost += rates.per_volume_tap * (outputs // layer.channels * layer.taps)
     return cost + per_output * outputs
+
+
+def faster_when_dynamic(
+    layers: Mapping[str, Layer], by_row: Mapping[str, bool], shapes: Shapes, target: Target
+) -> set[str]:
+    """Of the layers in `by_row`, which says whether each of their rows gets its own scale.
+
+    Such a layer takes and gives floats, so its time does not depend on its neighbours.
+    """
+    rates, faster = TUNING[target.costs], set()
+    costs = {name: _layer_cost(layer, shapes, rates) for name, layer in layers.items()}
+    least = rates.least_dynamic_saving * np.mean([cost.in_float for cost in costs.values()])
+    for name, rows in by_row.items():
+        read, made = (size(t, shapes) for t in (layers[name].input, layers[name].output))
+        # One pass finds the range, and one quantizes. Rows are divided, and multiplied again.
+        extra = rates.start + rates.conversion * 2 * read
+        if rows:
+            extra += rates.start + rates.conversion * (read + made)
+            extra += rates.per_row * read / layers[name].columns
+        if costs[name].in_float - costs[name].in_integers - extra > least:
+            faster.add(name)
+    return faster
 
 
 @dataclass(frozen=True)

@@ -78,6 +78,12 @@ def default_choices(found: Calibration, scheme: Scheme, options: ConversionOptio
     given = load_plan(options.plan, find_layers(graph)) if options.plan else None
     choices = complete_plan(graph, found.shapes, scheme, found.statistics, given, *widths)
     if given:
+        if scheme.all_integer and any(entry.dynamic for entry in given.values()):
+            raise InputError(
+                f"The plan {options.plan} has dynamic scales, which are floats. Training, "
+                "--bitops, --all-integer, --activation-bits and pow2 scales cannot have them. Give "
+                "those layers an input_bits of 8."
+            )
         _check_room_for_widths(options, graph, given, choices.plan)
     if options.all_integer:
         _check_all_integer(graph, scheme)
@@ -108,7 +114,7 @@ def complete_plan(
                 reasons[name] = reason
             elif scheme.target.float_layers and not scheme.all_integer:
                 open_arithmetic.add(name)
-        elif not entry.integer:
+        elif not (entry.integer or entry.dynamic):
             reasons.setdefault(name, layer.weight_only or "the plan says so")
         default = (None if name in first else activation_bits) or scheme.target.activations.bits
         inputs = FLOAT if name in reasons else entry.input_bits or default
@@ -162,10 +168,21 @@ def _needs_float(layer: Layer, scheme: Scheme, statistics: Statistics | None) ->
     return None
 
 
+def dynamic_obstacle(layer: Layer, target: Target) -> str | None:
+    """Why a layer that can have integer arithmetic cannot have it at a dynamic scale."""
+    if not target.dynamic_scales:
+        return f"the target {target.name} has no fast kernels for dynamic scales"
+    if op_of(layer.node).convolves or layer.batched:
+        return "only a product with one matrix can have a dynamic scale"
+    return None
+
+
 def _check(layer: Layer, entry: LayerPlan, target: Target) -> None:
     who = f"The plan gives {layer.name!r}"
     why = layer.weight_only or (entry.weight_bits == FLOAT and "its weights are float")
-    if entry.integer and why:
+    if entry.dynamic and not why:
+        why = dynamic_obstacle(layer, target) or ""
+    if (entry.integer or entry.dynamic) and why:
         raise InputError(f'{who} integer arithmetic, but {why}. Set its input_bits to "float".')
     check_widths(who, entry.weight_bits, target.weight_widths, target)
     check_widths(who, entry.input_bits, target.input_widths, target)

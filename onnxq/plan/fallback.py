@@ -23,7 +23,7 @@ from onnxq.plan.judge import (
 )
 from onnxq.plan.losses import rounding_losses
 from onnxq.runtime.session import RuntimeFailure
-from onnxq.spec.plan import Choices, has_narrow_weights
+from onnxq.spec.plan import FLOAT, Choices, has_narrow_weights
 from onnxq.verify.output_error import AIM_DB
 
 
@@ -131,7 +131,8 @@ def _remedied(job: Job, last: Attempt, gap_db: float) -> Choices | None:
     free = {
         name: loss
         for name, loss in noise.items()
-        if name in choices.open_weights and (name in movable or not choices.plan[name].integer)
+        if name in choices.open_weights
+        and (name in movable or choices.plan[name].input_bits == FLOAT)
     }
     if movable and (of_activations > room or not any(free.values())):
         splits = _splits(job, choices, noises)

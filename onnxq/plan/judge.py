@@ -51,7 +51,7 @@ class Selection:
 
     choices: Choices
     model: QuantizedModel
-    weakest: PartError
+    weakest: PartError | None  # None without data
     notes: Sequence[str]
     failures: Sequence[str]
     judge_file: Callable[[Comparison], tuple[list[str], list[str]]]  # further notes and failures
@@ -159,7 +159,7 @@ def attribute_noise(job: Job, model: FittedModel) -> list[QuantizerNoise]:
     placement, noise = model.placement, quantizer_noise(model, job.samples, job.thorough)
     owners: dict[Quantizer, set[str]] = defaultdict(set)
     for node in model.lowered.graph.nodes:
-        if node.name in model.lowered.input_specs:
+        if node.name in model.lowered.input_specs and node.name in placement.reads:
             owners[placement.reads[node.name][0]].add(node.name)
             if op_of(node).writes is Writes.QUANTIZED:
                 owners[placement.quantized[node.outputs[0].name]].add(node.name)

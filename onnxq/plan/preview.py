@@ -9,6 +9,7 @@ import numpy as np
 
 from onnxq.backends.onnx.reader import StoredLayer, read_layers
 from onnxq.calibrate.samples import float_shapes
+from onnxq.data.made_up import LARGEST_FEED, assumed_shapes
 from onnxq.graph.interface import InputSpec, input_specs
 from onnxq.graph.layers import find_layers
 from onnxq.graph.load import load_graph
@@ -20,10 +21,6 @@ from onnxq.plan.defaults import complete_plan
 from onnxq.prepare import prepare
 from onnxq.runtime.session import RuntimeFailure
 from onnxq.spec.targets import Scheme
-
-# MACs need sizes. A dynamic first axis is taken as 1, and any other as one of these.
-_IMAGE_SIDE, _OTHER_SIZE = 224, 64
-_LARGEST_FEED = 2**27
 
 
 @dataclass(frozen=True)
@@ -73,8 +70,8 @@ def preview(program: Program) -> Preview:
 
 def _preview_float(program: Program) -> Preview:
     graph, specs, scheme = prepare(program), input_specs(program.proto), Scheme()
-    assumed, shapes = [_assumed_shape(spec) for spec in specs], {}
-    if all(math.prod(shape) <= _LARGEST_FEED for shape in assumed):
+    assumed, shapes = assumed_shapes(specs), {}
+    if all(math.prod(shape) <= LARGEST_FEED for shape in assumed):
         feed = {s.name: np.ones(shape, s.dtype) for s, shape in zip(specs, assumed, strict=True)}
         with suppress(RuntimeFailure):
             shapes = dict(float_shapes(graph, feed))
@@ -91,14 +88,8 @@ def _preview_float(program: Program) -> Preview:
         FloatLayer(name, n.op, n.weight.size, n.channels, counts.get(name), reasons.get(name))
         for name, n in layers.items()
     )
-    inputs = tuple(_input(spec, _assumed_shape(spec) if shapes else None) for spec in specs)
+    inputs = tuple(map(_input, specs, assumed) if shapes else map(_input, specs))
     return Preview(False, inputs, rows, others)
-
-
-def _assumed_shape(spec: InputSpec) -> tuple[int, ...]:
-    other = _IMAGE_SIDE if len(spec.shape or ()) == 4 else _OTHER_SIZE
-    sizes = enumerate(spec.shape or ())
-    return tuple(size if isinstance(size, int) else other if axis else 1 for axis, size in sizes)
 
 
 def _input(spec: InputSpec, assumed: tuple[int, ...] | None = None) -> Input:

@@ -127,6 +127,27 @@ def region_function(graph: gs.Graph, region: Region) -> Callable[[Array], Array]
     return lambda values: session.run({source: np.asarray(values, np.float32)})[result]
 
 
+def activation_before(tensor: gs.Tensor) -> Region | None:
+    """The largest element-wise function of one tensor that ends in this one."""
+    found, source = None, tensor
+    for _ in range(_MOST_NODES):
+        if (maker := producer(source)) is None or not op_of(maker).elementwise:
+            break
+        source = next(iter(variables(maker.inputs)), source)
+        if (region := elementwise_region(source, set())) and region.output is tensor:
+            found = region
+    return found
+
+
+def lowest_value(graph: gs.Graph, tensor: gs.Tensor) -> float:
+    """The least that the activation function which makes the tensor can give, if there is one."""
+    if (region := activation_before(tensor)) is None:
+        return -np.inf
+    sizes = np.geomspace(1e-3, 1e9, 2048)
+    lowest = tabulate(graph, region, np.concatenate([-sizes, [0], sizes])).min()
+    return -np.inf if np.isnan(lowest) else float(lowest)
+
+
 def tabulate(graph: gs.Graph, region: Region, points: Array) -> Array:
     """An element-wise region's value at each of the points."""
     return region_function(graph, region)(np.ravel(points)).reshape(np.shape(points))

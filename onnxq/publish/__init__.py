@@ -60,7 +60,7 @@ def publish(job: Job, selection: Selection, written: Subject, measured: Comparis
         from_state=from_state,
     )
     if options.report:
-        attribution = attribute_errors(job.graph, draft, job.judging)
+        attribution = attribute_errors(job.graph, draft, job.judging) if result.samples else None
         write_page(options.report, result.document(attribution), options, [job.source.path])
     if refused:
         message = " ".join([*result.failures, "No file was written; --force writes it."])
@@ -100,7 +100,7 @@ def _judged(job: Job, selection: Selection, measured: Comparison) -> Comparison:
 
 def _standing_notes(job: Job, model: QuantizedModel, measured: Comparison) -> list[str]:
     notes = []
-    if job.held_out is None:
+    if job.held_out is None and measured.samples:
         notes.append(
             "With under 16 samples, none was held out. These figures come from the samples that "
             "the model was made with, and flatter it: run `onnxq check` on other data."
@@ -114,7 +114,7 @@ def _standing_notes(job: Job, model: QuantizedModel, measured: Comparison) -> li
         notes.append(f"{small} layer uses integer arithmetic.")
     elif measured.speedup < _SLOWER and target == Scheme().target:
         notes.append(_slower_note(job.options))
-    if pinned_tensors(job.graph):
+    if pinned_tensors(job.graph) and measured.samples:
         notes.append(
             "The model draws random numbers or makes discrete choices, which can move an output "
             "without making it worse. The weakest part is measured with those held equal."

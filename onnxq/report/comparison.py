@@ -152,6 +152,8 @@ def _verdict(found: Comparison) -> Verdict:
         summary += f". {facts[-1].title}: {facts[-1].text}"
     if found.failures:
         return Verdict("Failed", found.failures[0], [*found.failures[1:], f"{summary}."], facts)
+    if not found.samples:
+        return Verdict("Not measured", summary, ["The accuracy is unknown."], facts)
     if found.has_limits:
         return Verdict("Passed", summary, ["Every limit was met."], facts)
     return Verdict("Measured", summary, ["No accuracy limit was set."], facts)

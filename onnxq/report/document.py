@@ -56,7 +56,7 @@ class Fact:
 class Verdict:
     """The top of a page."""
 
-    status: Literal["Passed", "Failed", "Measured"]  # the last where no limit was set
+    status: Literal["Passed", "Failed", "Measured", "Not measured"]  # Measured: with no limit set
     headline: str
     remarks: Sequence[str] = ()
     facts: Sequence[Fact] = ()

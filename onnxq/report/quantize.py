@@ -46,7 +46,7 @@ class Quantized(Comparison, Result):
     held_back: int  # with none held out, the figures come from the calibration samples
     plan: Plan
     average_bits: float
-    weakest_part: PartError
+    weakest_part: PartError | None  # None without data, like every figure of accuracy
     float_layers: Mapping[str, str]  # each with the reason
     float_ops: Mapping[str, int]  # how many of each other op stay float
     budget: Outcome | None = None
@@ -63,9 +63,11 @@ class Quantized(Comparison, Result):
         return "Read from the state" if self.from_state else ""
 
     def entries(self) -> dict[str, object]:
+        weakest = self.weakest_part
+        part = weakest and {"name": weakest.part, "sqnr_db": weakest.sqnr_db}
         return comparison_entries(self) | {
             **attributes(self, "output", "calibration_samples", "held_back", "average_bits"),
-            "weakest_part": {"name": self.weakest_part.part, "sqnr_db": self.weakest_part.sqnr_db},
+            **({"weakest_part": part} if part else {"measured": False}),
             **attributes(self, "float_layers", "float_ops", "notes"),
             **({"budget": _budget_entries(self.budget)} if self.budget else {}),
         }
@@ -73,11 +75,16 @@ class Quantized(Comparison, Result):
     def document(self, attribution: Attribution | None = None) -> Document:
         origin = self.learned_how or f"Calibrated on {self.calibration_samples} samples"
         measured = f"{self.held_back} held-out samples" if self.held_back else "the same samples"
+        heading = f"{origin}. Measured on onnxruntime, on {measured}"
+        if not self.samples:
+            heading = "Not calibrated. Timed on onnxruntime, on a made-up input"
         rows = figure_rows(self)
         rows.insert(1, ("Bits per weight", "", f"{self.average_bits:.3g}", ""))
-        weakest = self.weakest_part
-        listed = (p.sqnr_db for o in self.outputs for p in o.parts if p.part == weakest.part)
-        if not any(abs(sqnr - weakest.sqnr_db) < _SAME_DB for sqnr in listed):
+        weakest, parts = self.weakest_part, (p for output in self.outputs for p in output.parts)
+        if weakest and not any(
+            part.part == weakest.part and abs(part.sqnr_db - weakest.sqnr_db) < _SAME_DB
+            for part in parts
+        ):
             rows.append(("Weakest part", "", f"{weakest.sqnr_db:.1f} dB", weakest.part.rstrip(",")))
         curve = [_curve_section(self.curve)] if self.curve else []
         notes = [*(_budget_lines(self.budget) if self.budget else ()), *self.notes]
@@ -87,7 +94,7 @@ class Quantized(Comparison, Result):
             self,
             Document(curve, notes, [self.output]),
             float_section(self, self.float_layers, self.float_ops),
-            f"{origin}. Measured on onnxruntime, on {measured}",
+            heading,
             rows,
             _with_planned_bits(attribution or Attribution(), self.plan),
             learned=bool(self.learned_how),

@@ -1,6 +1,6 @@
 """A quantized model: its lowered graph, where its quantizers go, and their numbers."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 import onnx_graphsurgeon as gs
@@ -9,7 +9,7 @@ from onnxq.graph.edit import all_nodes
 from onnxq.graph.interface import Array
 from onnxq.graph.layers import Layer, find_layers
 from onnxq.numerics.qparams import QParams, QuantSpec
-from onnxq.spec.plan import Plan, bits_per_weight, widths_used
+from onnxq.spec.plan import DYNAMIC_PER_ROW, Plan, bits_per_weight, widths_used
 from onnxq.spec.targets import Target
 
 
@@ -26,6 +26,8 @@ class Lowered:
     # Where one channel of the model became several in a row, how many.
     phases: dict[str, int] = field(default_factory=dict)
     nearest: frozenset[str] = frozenset()  # the layers whose weights are rounded without data
+    # Where there is no data: the mean of each input channel, for the layers where it is known.
+    input_means: dict[str, Array] = field(default_factory=dict)
 
     @classmethod
     def of(cls, graph: gs.Graph, plan: Plan, target: Target) -> "Lowered":
@@ -39,6 +41,10 @@ class Lowered:
                 lowered.weight_specs[name] = target.weights.with_bits(max(widths_used(weights)))
             if isinstance(inputs, int):
                 lowered.input_specs[name] = target.activations.with_bits(inputs)
+            elif plan[name].dynamic:
+                spec = replace(target.activations, dynamic=True)
+                by_row = inputs == DYNAMIC_PER_ROW
+                lowered.input_specs[name] = replace(spec, granularity="row") if by_row else spec
         return lowered
 
 
@@ -63,6 +69,14 @@ class Quantizer:
 
 
 @dataclass(frozen=True)
+class DynamicInput:
+    """What a layer reads at a scale that is found on every run. There is nothing to fit."""
+
+    spec: QuantSpec
+    lowest: float  # that the activation function before it can give, or else minus infinity
+
+
+@dataclass(frozen=True)
 class Placement:
     """Where the quantizers go."""
 
@@ -72,6 +86,8 @@ class Placement:
     quantized: dict[str, Quantizer]
     # The model's inputs that its caller quantizes, so that every reader sees rounded values.
     entries: dict[str, Quantizer] = field(default_factory=dict)
+    # The layers with dynamic scales. They take and give floats, and so are not among `reads`.
+    dynamic: dict[str, DynamicInput] = field(default_factory=dict)
 
     def held(self, tensor: str) -> Quantizer | None:
         """The quantizer that all of a tensor's readers get it from."""

@@ -25,14 +25,19 @@ from onnxq.spec.targets import Target
 Float = Literal["float"]
 FLOAT: Float = "float"
 
-VERSION = 2  # which added `rounding`. A plan without it is written as version 1.
+# In place of an input's bits: 8 of them, at a scale that is found on every run.
+Dynamic = Literal["dynamic", "dynamic-per-row"]
+DYNAMIC: Dynamic = "dynamic"
+DYNAMIC_PER_ROW: Dynamic = "dynamic-per-row"
+
+VERSION = 2  # which added `rounding` and dynamic scales. Any other plan is written as version 1.
 _Width = Annotated[int, Field(ge=WIDTHS[0], le=WIDTHS[-1], strict=True)]
 _A_WIDTH = f"a width from {WIDTHS[0]} to {WIDTHS[-1]}"
 _MaskReader = Callable[[Path], Mapping[str, Array]]
 _SPARE_BYTES = 2**26  # of a masks file, beyond a byte for each weight
 _FORMS = {
     "weight_bits": f'{_A_WIDTH}, a list with one per channel, or "float"',
-    "input_bits": f'{_A_WIDTH}, or "float"',
+    "input_bits": f'{_A_WIDTH}, "{DYNAMIC}", "{DYNAMIC_PER_ROW}" or "float"',
     "rounding": '"nearest", or leave it out',
 }
 
@@ -47,7 +52,7 @@ class PerWeight:
 
 
 WeightBits = int | Float | tuple[int, ...] | PerWeight  # a tuple has one width per channel
-InputBits = int | Float
+InputBits = int | Float | Dynamic
 
 
 @dataclass(frozen=True)
@@ -60,7 +65,12 @@ class LayerPlan:
 
     @property
     def integer(self) -> bool:
+        """Whether its arithmetic is in integers, at a calibrated scale."""
         return isinstance(self.input_bits, int)
+
+    @property
+    def dynamic(self) -> bool:
+        return self.input_bits in (DYNAMIC, DYNAMIC_PER_ROW)
 
 
 Plan = Mapping[str, LayerPlan]
@@ -75,7 +85,7 @@ def bits_per_weight(layer: Layer, bits: WeightBits | None) -> Array | None:
     return np.broadcast_to(np.uint8(bits), layer.weight.shape) if isinstance(bits, int) else None
 
 
-def mean_bits(bits: WeightBits | None) -> float:
+def mean_bits(bits: WeightBits | InputBits | None) -> float:
     if isinstance(bits, PerWeight):
         return bits.low + (bits.high - bits.low) * float(bits.mask.mean())
     return float(np.mean(bits)) if isinstance(bits, int | tuple) else float(FLOAT_WIDTH)
@@ -91,13 +101,15 @@ def has_narrow_weights(plan: Plan, target: Target) -> bool:
     return any(widths_used(entry.weight_bits) - {target.weights.bits} for entry in plan.values())
 
 
-def widths_used(bits: WeightBits | None) -> set[int]:
+def widths_used(bits: WeightBits | InputBits | None) -> set[int]:
     if isinstance(bits, PerWeight):
         return {bits.high, bits.low}
     return set(bits) if isinstance(bits, tuple) else {bits} if isinstance(bits, int) else set()
 
 
-def check_widths(who: str, bits: WeightBits | None, allowed: Sequence[int], target: Target) -> None:
+def check_widths(
+    who: str, bits: WeightBits | InputBits | None, allowed: Sequence[int], target: Target
+) -> None:
     if extra := sorted(widths_used(bits) - set(allowed)):
         raise InputError(
             f"{who} {extra[0]} bits, which the target {target.name} does not have. "
@@ -120,7 +132,7 @@ class Choices:
         """Whether every layer may go all the way to float."""
         return all(
             (name in self.open_weights or entry.weight_bits == FLOAT)
-            and (name in self.open_arithmetic or not entry.integer)
+            and (name in self.open_arithmetic or entry.input_bits == FLOAT)
             for name, entry in self.plan.items()
         )
 
@@ -150,7 +162,7 @@ class _Masked(BaseModel, extra="forbid"):
 
 class _Entry(BaseModel, extra="forbid"):
     weight_bits: _Width | Float | tuple[_Width, ...] | _Masked | None = None
-    input_bits: _Width | Float | None = None
+    input_bits: _Width | Float | Dynamic | None = None
     rounding: Literal["nearest"] | None = None
 
 
@@ -177,7 +189,7 @@ def save_plan(plan: Plan, path: Path) -> None:
         fields = {"weight_bits": bits, "input_bits": entry.input_bits, "rounding": entry.rounding}
         given = {key: value for key, value in fields.items() if value is not None}
         lines.append(f"  {json.dumps(name, ensure_ascii=False)}: {json.dumps(given)}")
-    version = VERSION if any(entry.rounding for entry in plan.values()) else 1
+    version = VERSION if any(entry.rounding or entry.dynamic for entry in plan.values()) else 1
     head = {"version": version, **({"masks": masks_path(path.resolve()).name} if masks else {})}
     text = json.dumps(head)[:-1] + ', "layers": {\n' + ",\n".join(lines) + "\n}}\n"
     with staged(path) as draft:

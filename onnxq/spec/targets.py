@@ -22,6 +22,7 @@ class Target:
     integer_ops: bool = True  # Clip and Pad may work on integers, between a Q and its DQ
     float_ops: tuple[str, ...] = ()  # never given integer inputs, besides those with no kernel
     float_layers: bool = True  # a layer may keep float arithmetic where that is faster or safer
+    dynamic_scales: bool = True  # it has fast kernels for scales that are found at run time
     reshape_layers: bool = True  # pad channels and rewrite ConvTranspose for onnxruntime's kernels
     pairs_per_tap: bool = False  # products pair up within a kernel position: channels must be even
     pool_padding: bool = True  # an integer AveragePool may count its own padding
@@ -46,6 +47,7 @@ _SYMMETRIC = Target(
     packing=False,
     integer_ops=False,
     float_layers=False,
+    dynamic_scales=False,
     reshape_layers=False,
     integer_bias=False,  # TensorRT has no DQ from int32
     casts=False,
@@ -61,6 +63,7 @@ TARGETS = {
             "OpenVINO on CPUs",
             weight_widths=(8,),
             packing=False,
+            dynamic_scales=False,
             pairs_per_tap=True,
             pool_padding=False,
             was_run=True,

@@ -115,6 +115,7 @@ class Evaluation:
     specs: Specs
     metric: ScoreFunction | None = None  # the user's own, which decides what the labels mean
     keeps_outputs: bool = True  # of the float model, so that it runs only once
+    made_up: bool = False  # the data then serves for timing, and says nothing of the accuracy
     _kept: dict[str, Column] = field(default_factory=dict, init=False)
 
     def fidelity(self, candidate: Subject) -> Fidelity:
@@ -133,7 +134,8 @@ class Evaluation:
 
     def compare(self, candidate: Subject) -> Comparison:
         """The fidelity, with both models' sizes and times."""
-        fidelity, feed = self.fidelity(candidate), example_feed(self.data)
+        fidelity = Fidelity(0, ()) if self.made_up else self.fidelity(candidate)
+        feed = example_feed(self.data)
         announce("Timing both models")
         subjects = self.reference, candidate
         runs = [(one.runnable, IntegerIO.of(one.interface).encode(feed)) for one in subjects]

@@ -18,7 +18,7 @@ import onnx_graphsurgeon as gs
 
 from onnxq.autodiff.tracing import Example, trace
 from onnxq.backends.onnx import IntegerIO
-from onnxq.backends.onnx.reader import Constants, qparams_of
+from onnxq.backends.onnx.reader import Constants, qparams_of, restores_rows
 from onnxq.calibrate.samples import Column, MemoryLimit, Samples
 from onnxq.calibrate.stream import Stream
 from onnxq.graph.builder import Builder, value_info
@@ -103,7 +103,7 @@ def _chain(
             qparams = qparams_of(tensor, constants)  # one that starts at zero does a Relu's work
             if qparams and qparams.zero_point == qparams.spec.lowest:
                 clamped |= _is_clamped(layer)
-            applies_scales = previous.op == "Cast" and node.op == "Mul"
+            applies_scales = (previous.op == "Cast" and node.op == "Mul") or restores_rows(node)
             goes_on = applies_scales or (not clamped and _was_folded(node, layer, seen, constants))
         else:
             goes_on = op_of(node).kernel is Kernel.MOVES and not fits

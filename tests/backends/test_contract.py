@@ -72,7 +72,8 @@ def test_a_model_with_integer_inputs_and_outputs_is_run_on_floats(target, tmp_pa
 
 @pytest.mark.parametrize("side", ["weight_specs", "input_specs"])
 @pytest.mark.parametrize(
-    "change", [{"granularity": "block", "block_size": 32}, {"dynamic": True}, {"bits": 16}]
+    "change",
+    [{"granularity": "block", "block_size": 32}, {"dynamic": True, "bits": 4}, {"bits": 16}],
 )
 def test_a_spec_that_onnx_cannot_hold_yet_is_refused(side, change, tmp_path):
     job = job_for("onnxruntime", effort="fast")

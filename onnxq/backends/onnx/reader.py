@@ -70,7 +70,7 @@ def read_layers(graph: gs.Graph) -> Iterator[StoredLayer]:
         if node.op in _FUSED:
             at, slot = _FUSED[node.op]
             if node.inputs[at] in constants:
-                found = None if slot is None else constants[node.inputs[slot]].reshape(-1)
+                found = _fused_scales(node, slot, constants)
                 qparams = None if slot is None else _clipped_qparams(node, constants)
                 yield StoredLayer(node, constants[node.inputs[at]], found, qparams, True)
         elif op_of(node).lookup:
@@ -83,6 +83,22 @@ def read_layers(graph: gs.Graph) -> Iterator[StoredLayer]:
                 integer = qparams is not None and _is_dequantizer(_maker(weight))
                 yield StoredLayer(node, values, scales, qparams, integer)
             yield from _operands(node, constants)
+
+
+def _fused_scales(node: gs.Node, slot: int | None, constants: Constants) -> Array | None:
+    """An op without a `slot` for them gives a sum, which is cast and multiplied by both scales."""
+    if slot is not None:
+        return constants[node.inputs[slot]].reshape(-1)
+    scalers = (n for cast in readers(node.outputs[0]) for n in readers(cast.outputs[0]))
+    products = (producer(n.inputs[1]) for n in scalers if n.op == "Mul")
+    factors = (tensor for n in products if n is not None and n.op == "Mul" for tensor in n.inputs)
+    return next((constants[t].reshape(-1) for t in factors if t in constants), None)
+
+
+def restores_rows(node: gs.Node) -> bool:
+    """Whether it is a Mul by what the rows of a dynamically quantized input were divided by."""
+    divisions = (n for n in readers(node.inputs[-1]) if node.op == "Mul" and n.op == "Div")
+    return any(n.op == "DynamicQuantizeLinear" for d in divisions for n in readers(d.outputs[0]))
 
 
 def _stored_weight(tensor: gs.Tensor, constants: Constants) -> tuple[Array, Array | None]:

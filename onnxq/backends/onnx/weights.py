@@ -47,6 +47,11 @@ class WeightWriter:
         name = self._vector(layer, scales) if per_channel else self._builder.constant(scales[0])
         return [weight, op("DequantizeLinear", weights.bias, name, axis=0 if per_channel else None)]
 
+    def matrix(self, layer: Layer, weights: QuantizedWeights) -> str:
+        """A matrix product's quantized weights, with a column for each output channel."""
+        stored, transposed = self._stored(layer, weights), layer.node.attrs.get("transB")
+        return self._builder.op("Transpose", stored) if transposed else stored
+
     def floats(self, layer: Layer, weights: QuantizedWeights) -> str:
         """Float weights, written once for all the layers that share the same numbers."""
         made = self._made.setdefault(layer.weight_tensor.name, [])

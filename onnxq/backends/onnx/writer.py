@@ -6,6 +6,7 @@ from functools import cache, partial
 import numpy as np
 import onnx_graphsurgeon as gs
 
+from onnxq.backends.onnx.dynamic import DynamicWriter
 from onnxq.backends.onnx.weights import WeightWriter
 from onnxq.errors import InputError
 from onnxq.graph import edit
@@ -18,6 +19,8 @@ from onnxq.numerics.qparams import QParams, QuantSpec
 from onnxq.place import keeps_own_layout
 from onnxq.spec.model import Lowered, Placement, QuantizedModel, Quantizer
 from onnxq.spec.targets import Scheme, Target
+
+_DYNAMIC_SPECS = (QuantSpec(dynamic=True), QuantSpec(dynamic=True, granularity="row"))
 
 
 def emit(model: QuantizedModel, scheme: Scheme) -> Builder:
@@ -37,7 +40,11 @@ def _check_writable(lowered: Lowered) -> None:
     """The one place that refuses what a `QuantSpec` can describe and this backend cannot write."""
     for specs, split in [(lowered.input_specs, "tensor"), (lowered.weight_specs, "channel")]:
         for name, spec in specs.items():
-            if spec.dynamic or spec.granularity not in ("tensor", split) or spec.storage_bits > 8:
+            if spec.dynamic:
+                fits = specs is lowered.input_specs and spec in _DYNAMIC_SPECS
+            else:
+                fits = spec.granularity in ("tensor", split) and spec.storage_bits <= 8
+            if not fits:
                 raise InputError(f"{name!r} needs {spec}, which onnxq cannot write as ONNX.")
 
 
@@ -50,6 +57,7 @@ class Writer:
         self.lowered, self.placement = model.lowered, model.placement
         self._qparams, self._layers = model.encodings.activations, model.encodings.layers
         self._weights = WeightWriter(builder, model.lowered, scheme.target)
+        self._dynamic = DynamicWriter(builder)
         self._barriers = _Barriers(builder, model.placement, scheme.target)
         # What has been written for each tensor.
         self._unrounded: dict[str, str] = {}
@@ -59,7 +67,9 @@ class Writer:
 
     def write(self, nodes: Iterable[gs.Node]) -> None:
         for node in nodes:
-            if node.name not in self.placement.reads:
+            if node.name in self.placement.dynamic:
+                self._dynamic_layer(layers_of(node)[0])
+            elif node.name not in self.placement.reads:
                 self._float_node(node)
             elif node.name in self.lowered.input_specs:
                 self._integer_layer(layers_of(node)[0])
@@ -136,6 +146,13 @@ class Writer:
             for i, tensor in enumerate(node.inputs)
         ]
         self.builder.copy(node, inputs, self._results(node))
+
+    def _dynamic_layer(self, layer: Layer) -> None:
+        weights, read = self._layers[layer.name], self.placement.dynamic[layer.name]
+        operands = self._weights.matrix(layer, weights), weights.scales, weights.bias
+        source, (result,) = self.floats(layer.input), self._results(layer.node)
+        self.builder.layer_nodes.add(layer.name)
+        self._dynamic.product(layer, source, read, operands, result)
 
     def _integer_layer(self, layer: Layer) -> None:
         quantizer, weights = self.placement.reads[layer.name][0], self._layers[layer.name]
