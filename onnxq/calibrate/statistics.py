@@ -107,7 +107,8 @@ def _importance(fisher: Array, value: Array) -> Array | None:
     if not value.ndim:
         return None
     floored = fisher + TUNING.least_sensitivity * fisher.mean()
-    fits = all(own in (1, size) for own, size in zip(fisher.shape, value.shape, strict=True))
+    sizes = zip(fisher.shape, value.shape, strict=False)
+    fits = fisher.ndim == value.ndim and all(own in (1, size) for own, size in sizes)
     return floored if fits else floored.mean()
 
 

@@ -11,8 +11,9 @@ from onnxq.calibrate.sensitivity import Fisher, gradient_fisher, measured_fisher
 from onnxq.calibrate.statistics import observe
 from onnxq.calibrate.stream import Stream
 from onnxq.fit.layers import LayerForm, fit_layer, fit_without_data, fits_to_data
-from onnxq.graph.edit import clamp_bounds, constant, producer, variables
+from onnxq.graph.edit import clamp_bounds, constant, producer, value_readers, variables
 from onnxq.graph.layers import find_layers
+from onnxq.graph.ops import Kernel, op_of
 from onnxq.numerics import TUNING
 from onnxq.numerics.qparams import QParams, ScaleForm
 from onnxq.numerics.ranges import Histogram, Response, rounding_errors, search_qparams
@@ -101,7 +102,18 @@ def _activation_after(graph: gs.Graph, quantizer: Quantizer) -> Region | None:
     returned = {tensor.name for tensor in graph.outputs}
     if len(quantizer.tensors) > 1 or constant(quantizer.tensors[0]) is not None:
         return None
-    return elementwise_region(quantizer.tensors[0], returned)
+    tensor = quantizer.tensors[0]
+    if region := elementwise_region(tensor, returned):
+        return region
+    # A head may arrange its logits before the Sigmoid. Over their whole range, a threshold on the
+    # scores would move by up to half a scale, and the same way for every one of them.
+    while tensor.name not in returned and len(after := value_readers(tensor)) == 1:
+        op = op_of(after[0])
+        if op.kernel is not Kernel.MOVES or op.homogeneous or len(after[0].outputs) > 1:
+            break
+        tensor = after[0].outputs[0]
+    region = elementwise_region(tensor, returned)
+    return region if region and op_of(region.nodes[-1]).squashes else None
 
 
 def _choose_qparams(

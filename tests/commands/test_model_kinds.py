@@ -245,3 +245,16 @@ def test_random_graphs_come_out_valid_and_close(case, options):
     else:
         silent = not any(run(case.model, feed)[0].any() for feed in feeds[32:])
         assert silent or db > (12 if options else 19), (case, result.weakest_part)
+
+
+def test_a_threshold_on_a_map_stays_put_though_its_logits_are_wide():
+    model = text_model(
+        """g (float[N, 32, 16, 16] x) => (float[N, 1, 32, 32] y) {
+            c = Conv<pads = [1, 1, 1, 1]>(x, w)  d = DepthToSpace<blocksize = 2>(c)
+            y = Sigmoid(d) }""",
+        w=normal(4, 32, 3, 3, std=2),
+    )
+    written = onnxq.quantize(model, normal(32, 32, 16, 16), all_integer=True).model
+    (scores,) = run(written, {"x": normal(8, 32, 16, 16, seed=1)})
+    # Over the logits' whole range of ±150, only four levels would lie between these.
+    assert len(np.unique(scores[(scores > 0.1) & (scores < 0.9)])) > 30
