@@ -91,9 +91,7 @@ def _add_options(parser: argparse.ArgumentParser, options: type[Options]) -> Non
     fields = options.model_fields
     for name in sorted(fields, key=lambda name: (name not in LEADING, name == "config")):
         field, flags = fields[name], [*_SHORT_FLAGS.get(name, []), flag_name(name)]
-        if field.description is None:  # for Python only
-            continue
-        text = field.description.replace("%", "%%")
+        text = (field.description or "").replace("%", "%%")
         if field.annotation is bool:
             parser.add_argument(*flags, action="store_true", help=text)
             negation = flag_name(f"no_{name}")

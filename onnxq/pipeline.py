@@ -1,6 +1,7 @@
 """Every stage of a conversion, from the user's files to the published model."""
 
 from onnxq.calibrate import calibrate, estimate, read_data
+from onnxq.calibrate.plausibility import plausible
 from onnxq.fit import FittedModel, fit
 from onnxq.graph.read import ModelSource, read_model
 from onnxq.job import Job
@@ -23,6 +24,7 @@ def convert(model: ModelSource, options: ConversionOptions, strategy: Strategy) 
     data = read_data(original, options)  # made-up inputs, where the user gave none
     reference = Reference(original, data)
     graph = reference.faithful_graph(graph)  # without any pass that changed the results
+    data = plausible(data, original, graph, options)  # not noise, nor pixels in the wrong scale
 
     scheme = scheme_for(options, original, graph)
     given = options.data is not None

@@ -66,6 +66,9 @@ def users_files(tmp_path_factory):
 def test_examples_run(page, users_files, tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(shutil.copytree(users_files, tmp_path / "work"))
     monkeypatch.setenv("PATH", str(Path(sys.executable).parent), prepend=os.pathsep)
+    for block in blocks(text_of(page), "py"):
+        if named := re.match(r"# (\w+\.py)\n", block):
+            Path(named[1]).write_text(block)
     for words in commands(text_of(page)):
         assert main(words) == 0, (words, capsys.readouterr().err)
     scope = {"onnxq": onnxq}

@@ -16,6 +16,7 @@ from onnxq.verify.baseline import Baseline, write_baseline
 from onnxq.verify.compare import Evaluation, Subject, check_same_interface, reference_specs
 from onnxq.verify.layers import Attribution, attribute_errors
 from onnxq.verify.limits import Limits
+from onnxq.verify.scorer import Scorer
 
 
 def check(
@@ -23,7 +24,7 @@ def check(
 ) -> Checked:
     """Compare any tool's quantized model with the float one, on all of `data`.
 
-    The options are those of the command, with underscores, and `metric`. A missed limit or a
+    The options are those of the command, with underscores. A missed limit or a
     regression shows in `passed`.
     """
     return run_check(float_model, quantized, resolve(CheckOptions, {"data": data, **options}))
@@ -54,6 +55,7 @@ def run_check(
         needs_labels=needs_labels,
         runnable=reference.runnable,
         near=[reference.path, candidate.path],
+        or_targets=True,
     )
     if rewritten:  # class labels that do not fit would leave it without top-1
         samples = replace(samples, needs_labels=True)
@@ -87,14 +89,15 @@ def _judge(
     baseline: Baseline | None,
 ) -> Checked:
     """The figures, held to the limits and to the baseline."""
+    scorer = Scorer.of(chosen)
     if baseline:
         baseline.check_data(samples)
-        baseline.check_fits(reference, chosen.metric is not None)
+        baseline.check_fits(reference, scorer)
     specs = reference_specs(reference, samples, chosen.output_kind)
     name, first = next(iter(specs.items()))
     if baseline and baseline.figures["agreement"] is not None and len(first.axes) == 1:
         specs[name] = replace(first, may_be_classes=True)  # as the baseline read it
-    evaluation = Evaluation(reference, samples, specs, chosen.metric, keeps_outputs=False)
+    evaluation = Evaluation(reference, samples, specs, scorer, keeps_outputs=False)
     found, limits = evaluation.compare(candidate), limits_of(chosen)
     if nan := [output.name for output in found.outputs if output.float_nan]:
         raise InputError(

@@ -16,6 +16,7 @@ from onnxq.plan.within_budget import best_within
 from onnxq.plan.without_data import without_data
 from onnxq.publish.outputs import check_paths
 from onnxq.report.quantize import Quantized
+from onnxq.verify.scorer import Scorer
 
 
 def strategy_for(options: QuantizeOptions) -> Strategy:
@@ -46,4 +47,5 @@ def quantize(
     chosen = resolve(QuantizeOptions, {"data": data, "output": output, **options})
     chosen.check_need_of_data()
     check_paths(model, chosen)
+    Scorer.of(chosen)  # a fault in it shows before the work starts
     return convert(model, chosen, strategy_for(chosen))

@@ -3,6 +3,7 @@
 from typing import Any
 
 from onnxq.calibrate import open_samples
+from onnxq.calibrate.plausibility import plausible
 from onnxq.calibrate.specs import check_kinds
 from onnxq.data import DataSource
 from onnxq.files import PathLike
@@ -50,7 +51,7 @@ def sensitivity(
         near=[original.path],
     )
     graph = Reference(original, drawn).faithful_graph(graph)
-    ranking = rank_layers(graph, drawn, chosen)
+    ranking = rank_layers(graph, plausible(drawn, original, graph, chosen), chosen)
     if chosen.threshold:
         ranking = with_plan(ranking, find_layers(graph), chosen, start)
     if chosen.save:

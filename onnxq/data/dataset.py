@@ -44,6 +44,7 @@ class Dataset:
     needs_labels: bool = True  # if not, labels that do not fit the model are left out too
     # Whether every sample has float labels. Whole numbers and one-hot rows are classes as well.
     has_targets: bool = False
+    doubt: str = ""  # why the samples cannot be right, where the user insisted on them
 
     def __len__(self) -> int:
         return len(self.order)
@@ -96,6 +97,13 @@ class Dataset:
                 digest.update(repr((name, array.dtype.name, array.shape)).encode())
                 text = array.dtype.hasobject
                 digest.update(repr(array.tolist()).encode() if text else array.tobytes())
+        return digest.hexdigest()
+
+    def targets_fingerprint(self) -> str:
+        digest = hashlib.sha256()
+        for index, row in self.order:
+            if read := self.parts[index].targets:
+                digest.update(read(int(row)).astype(np.float32).tobytes())
         return digest.hexdigest()
 
     def check_labels(self, classes: int) -> None:

@@ -164,13 +164,15 @@ def _iterable_parts(source: Iterable[Any], inputs: list[InputSpec]) -> Iterator[
 
 def _is_pair(source: Any, inputs: list[InputSpec]) -> bool:
     """Whether the source is (samples, labels), and not two feeds."""
-    return (
-        isinstance(source, tuple)
-        and len(source) == 2
-        and len(required(inputs)) == 1
-        and all(hasattr(value, "__array__") for value in source)
-        and len(np.shape(source[1])) < len(np.shape(source[0])) > 1
-    )
+    if not (isinstance(source, tuple) and len(source) == 2 and len(required(inputs)) == 1):
+        return False
+    if not all(hasattr(value, "__array__") for value in source):
+        return False
+    first, second = map(np.shape, source)
+    # A regressor's targets may have as many axes as the samples, but not the input's fixed sizes.
+    sizes = zip((required(inputs)[0].shape or ())[1:], first[1:], second[1:], strict=False)
+    unfit = first[:1] == second[:1] and any(fixed == one != other for fixed, one, other in sizes)
+    return len(first) > 1 and (len(second) < len(first) or unfit)
 
 
 def _named(item: Any, inputs: list[InputSpec], origin: str) -> tuple[Mapping[str, Any], Any]:

@@ -116,6 +116,7 @@ class SensitivityOptions(MeasuringOptions, SampleOptions):
     from_: PlanFile | None = option("Start from this plan, and list what changes.", "FILE")
     only_below: bool = option("Change only entries under the threshold.", default=False)
     output: OtherOutput | None = option("The plan to write.", "FILE")
+    force: bool = option("Go on even if the data looks wrong.", default=False)
 
     @model_validator(mode="after")
     def _whole_rule(self) -> Self:
@@ -175,12 +176,14 @@ class QuantizeOptions(LimitOptions, BudgetOptions, ConversionOptions):
         if self.max_drop is not None and self.eval is None:
             raise ValueError("--max-drop needs --eval: samples other than those in --data.")
         if self.max_drop is None and (self.eval is not None or self.metric):
-            raise ValueError(f"{'metric' if self.metric else '--eval'} needs --max-drop.")
+            raise ValueError(f"{'--metric' if self.metric else '--eval'} needs --max-drop.")
         return self
 
 
 class CheckOptions(MeasuringOptions, LimitOptions, DataOptions):
-    max_drop: float | None = option("The most top-1 points that may be lost.", "POINTS", ge=0)
+    max_drop: float | None = option(
+        "How much worse top-1, the RMS error or --metric may be.", "POINTS", ge=0
+    )
     baseline: OtherOutput | None = option(
         "Fail if the figures are worse than this file allows.", "FILE"
     )

@@ -16,7 +16,7 @@ _VERSION = 1
 _PATHS = ("FILE", "DIR", "DATA")
 # Left in a config, update_baseline would let any model pass, and then be the model to match.
 # A config may also come with a downloaded model, so it names no code to run.
-_DIRECT_ONLY = {"config", "json", "update_baseline", "transform"}
+_DIRECT_ONLY = {"config", "json", "update_baseline", "transform", "metric"}
 
 
 def resolve(kind: type[Chosen], given: Mapping[str, Any]) -> Chosen:

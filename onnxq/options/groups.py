@@ -3,7 +3,7 @@
 import math
 import os
 import re
-from collections.abc import Callable, Mapping, Set
+from collections.abc import Mapping, Set
 from pathlib import Path
 from typing import Annotated, Any, ClassVar, Literal, Self
 
@@ -200,7 +200,8 @@ class DataOptions(Options):
     @property
     def inputs(self) -> list[Any]:
         """The data and the other files that the options name, which no output may replace."""
-        return [*self.sources, self.config, self.tokenizer, function_file(self.transform)]
+        functions = (getattr(self, name, None) for name in ("transform", "metric"))
+        return [*self.sources, self.config, self.tokenizer, *map(function_file, functions)]
 
     @property
     def reading(self) -> list[str]:
@@ -268,7 +269,9 @@ class ConversionOptions(MeasuringOptions, ShapeOptions, SchemeOptions, SampleOpt
     effort: Literal["normal", "fast"] = option(
         "fast rounds to nearest, on at most 32 samples.", "normal|fast", "normal"
     )
-    force: bool = option("Write the file even if an accuracy limit is missed.", default=False)
+    force: bool = option(
+        "Write the file even if a limit is missed, or the data looks wrong.", default=False
+    )
 
 
 class BudgetOptions(SchemeOptions):
@@ -308,13 +311,22 @@ class BudgetOptions(SchemeOptions):
 
 
 class LimitOptions(Options):
-    metric: Callable[..., Any] | None = None  # in place of top-1; see verify/metric.py
+    metric: UserFunction | None = option(
+        "Your function from (outputs, labels) to a score, in place of top-1.", "FILE.py:FUNCTION"
+    )
+    lower_is_better: bool = option("--metric is an error, so limit its rise.", default=False)
     min_sqnr: float | None = option(
         "The lowest SQNR that any output, or any channel of one, may have.", "DB"
     )
     min_agreement: float | None = option(
-        "The lowest top-1 agreement with float.", "PERCENT", ge=0, le=100
+        "The lowest top-1 agreement with float, or share of boxes kept.", "PERCENT", ge=0, le=100
     )
+
+    @model_validator(mode="after")
+    def _direction_of_a_metric(self) -> Self:
+        if self.lower_is_better and self.metric is None:
+            raise ValueError("--lower-is-better needs --metric.")
+        return self
 
     @field_validator("min_agreement")
     @classmethod

@@ -18,6 +18,7 @@ from onnxq.verify.compare import Evaluation, Subject
 from onnxq.verify.fidelity import Fidelity
 from onnxq.verify.limits import SLACK, UNKNOWN_GAP_DB, Drop, Miss, check_labels_judge, drop_of
 from onnxq.verify.output_error import worst
+from onnxq.verify.scorer import Scorer
 
 _SAME_DATA = "--eval is the calibration data, which flatters the model. Give other samples."
 _PREVIEW = 64
@@ -36,12 +37,17 @@ class _Trials:
     """Builds plans, adds the drop to the limits that they may miss, and keeps a record."""
 
     def __init__(self, job: Job, build: Build, options: QuantizeOptions) -> None:
-        self._job, self._build, self._metric = job, build, options.metric
+        self._job, self._build, self._metric = job, build, Scorer.of(options)
         original = job.original
         data = open_samples(
-            options.eval, options, [original.proto], runnable=original, near=[original.path]
+            options.eval,
+            options,
+            [original.proto],
+            runnable=original,
+            near=[original.path],
+            or_targets=True,
         )
-        self._evaluation = Evaluation(job.source, data, job.specs, options.metric)
+        self._evaluation = Evaluation(job.source, data, job.specs, self._metric)
         self.limit: float = options.require("max_drop")
         self.record: list[_Measured] = []
         if self._metric is None:  # what cannot be measured is refused before anything is built
@@ -60,7 +66,7 @@ class _Trials:
         if not drop.points <= self.limit + SLACK:  # NaN fails too
             least = min(measured.drop.points for measured in self.record)
             faults.append(
-                f"No model stays within a drop of {self.limit:g} in {drop.measure}. "
+                f"No model stays within a {drop.direction} of {self.limit:g} in {drop.measure}. "
                 f"The nearest that can be met is --max-drop {rounded_up(least)}."
             )
         return replace(tried, misses=(*tried.misses, *(Miss(f, UNKNOWN_GAP_DB) for f in faults)))

@@ -99,7 +99,7 @@ def _judged(job: Job, selection: Selection, measured: Comparison) -> Comparison:
 
 
 def _standing_notes(job: Job, model: QuantizedModel, measured: Comparison) -> list[str]:
-    notes = []
+    notes = [job.seen.doubt] if job.seen.doubt else []
     if job.held_out is None and measured.samples:
         notes.append(
             "With under 16 samples, none was held out. These figures come from the samples that "

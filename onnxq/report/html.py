@@ -52,7 +52,6 @@ def command_line(options: Options, models: Sequence[Path | None]) -> tuple[list[
     A config's options are spelled out, since the file may change.
     """
     name, command = next((n, c) for n, c in COMMANDS.items() if c.options is type(options))
-    fields = type(options).model_fields
     given = {field: value for field, value in options.given.items() if field != "config"}
     if command.writes_model:
         given.setdefault("output", "OUT.onnx")
@@ -61,7 +60,7 @@ def command_line(options: Options, models: Sequence[Path | None]) -> tuple[list[
     words = [stand_in if path is None else _path_word(path) for stand_in, path in paths.items()]
     remarks = []
     for field, value in sorted(given.items(), key=lambda item: item[0] not in LEADING):
-        if fields[field].description is None or callable(value):
+        if callable(value):
             remarks.append(f"Only Python can pass {field}=.")
         elif options.metavar(field) == "DATA" and not isinstance(value, str | os.PathLike):
             unnamed.append(field.upper())

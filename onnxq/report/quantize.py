@@ -200,18 +200,20 @@ def _budget_lines(outcome: Outcome) -> list[str]:
 
 
 def _drop_lines(drop: Drop, limit: float) -> list[str]:
-    head = f"Budget: a drop of {limit:g} in {drop.measure}. Reached on {drop.samples} samples:"
+    budget = f"a {drop.direction} of {limit:g} in {drop.measure}"
+    head = f"Budget: {budget}. Reached on {drop.samples} samples:"
     if drop.interval is None:
         return [
             f"{head} {drop.points:.4g}. Your metric was measured on those samples alone, and has "
             "no confidence interval."
         ]
     low, high = drop.interval
-    lines = [f"{head} {drop.points:.2f} points (95% interval: {low:.2f} to {high:.2f})."]
+    form, unit = (".4g", "") if drop.measure == "RMS error" else (".2f", " points")
+    lines = [f"{head} {drop.points:{form}}{unit} (95% interval: {low:{form}} to {high:{form}})."]
     if drop.too_few_for(limit):
         lines.append(
-            f"The evaluation data is too small to tell a drop of {limit:g} from none. "
-            "Four times the samples would halve the interval."
+            f"The evaluation data is too small to tell a {drop.direction} of {limit:g} from "
+            "none. Four times the samples would halve the interval."
         )
     return lines
 

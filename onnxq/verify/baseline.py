@@ -14,13 +14,15 @@ from onnxq.files import check_version, read_json, write_text
 from onnxq.verify.compare import Comparison, Subject
 from onnxq.verify.fidelity import CHANNEL_SQNR, EQUAL, RESHAPED
 from onnxq.verify.limits import SLACK, check_labels_judge
-from onnxq.verify.metrics import METRICS, Agreement, Figure, Measurement
+from onnxq.verify.metrics import METRICS, Agreement, Figure, Measurement, UserMetric
+from onnxq.verify.scorer import Scorer
 
 _SIZE = Figure("bytes", "Size", " bytes", higher_is_better=False, tolerance=("size_percent", 1.0))
 _FIGURES = (_SIZE, *(metric.figure for metric in METRICS), CHANNEL_SQNR, EQUAL, RESHAPED)
 _KEPT = {figure: figure.tolerance for figure in _FIGURES if figure.tolerance}
 VERSION = max(figure.since for figure in _KEPT)
 _DIGITS = 4
+_TARGETS = "targets_sha256"
 _REWRITE = "or rewrite the baseline with --update-baseline."
 
 _Count = Annotated[int, Field(gt=0, lt=2**53, strict=False)]  # some tools write 1000.0
@@ -40,9 +42,12 @@ def _field(figure: Figure) -> tuple[Any, Any]:
 # The file's form follows from the figures, so that a new metric needs no change here.
 _Tolerances = _section("Tolerances", {k: (float, Field(v, ge=0)) for k, v in _KEPT.values()})
 _Figures = _section("Figures", {f.name: _field(f) for f in _KEPT} | {"bytes": (_Count, ...)})
-_Data = _section("Data", {"samples": (_Count, ...), "sha256": (str, ...)})
+_Data = _section(
+    "Data", {"samples": (_Count, ...), "sha256": (str, ...), _TARGETS: (str | None, None)}
+)
 _REQUIRED = {"version": (int, ...), "data": (_Data, ...), "figures": (_Figures, ...)}
-_Record = _section("Record", _REQUIRED | {"tolerances": (_Tolerances, _Tolerances())})
+_OPTIONAL = {"tolerances": (_Tolerances, _Tolerances()), "lower_is_better": (bool, False)}
+_Record = _section("Record", _REQUIRED | _OPTIONAL)
 
 
 @dataclass(frozen=True)
@@ -74,6 +79,7 @@ class Baseline:
     data: dict[str, Any]  # the number of samples, and their hash
     figures: dict[str, Any]  # a number or None, or numbers by output
     tolerances: dict[str, float]
+    lower_is_better: bool  # in the user's metric
 
     @classmethod
     def read(cls, path: Path) -> "Baseline":
@@ -90,19 +96,27 @@ class Baseline:
 
     def check_data(self, data: Dataset) -> None:
         """Figures from other data say nothing of a regression, so that is an error."""
-        if _identity(data) != self.data:
+        now = _identity(data)
+        if any(value is not None and value != now.get(key) for key, value in self.data.items()):
             how = "its values, labels or order differ"
             if len(data) != self.data["samples"]:
                 how = f"it has {len(data)} samples, not {self.data['samples']}"
             fault = f"The evaluation data is not that of the baseline {self.path}: {how}."
             raise InputError(f"{fault} Give the same data, {_REWRITE}")
 
-    def check_fits(self, model: Subject, has_metric: bool) -> None:
+    def check_fits(self, model: Subject, scorer: Scorer | None) -> None:
         """What can be told before anything is measured."""
+        has_metric = scorer is not None
         if (self.figures["metric"] is not None) != has_metric:
             raise InputError(
                 f"The baseline {self.path} was made {'without' if has_metric else 'with'} a "
                 f"metric of your own. Check it in the same way, {_REWRITE}"
+            )
+        if scorer and scorer.lower_is_better != self.lower_is_better:
+            made = "with" if self.lower_is_better else "without"
+            raise InputError(
+                f"The baseline {self.path} was made {made} --lower-is-better. "
+                f"Check it in the same way, {_REWRITE}"
             )
         kept = {m.output for m in self._measurements() if m.output}
         outputs = {value.name for value in model.interface.graph.output}
@@ -138,7 +152,8 @@ class Baseline:
         margin = self.tolerances[key]
         if key.endswith("_percent"):
             margin = abs(then.value) * margin / 100
-        worse = -1 if then.figure.higher_is_better else 1
+        turned = then.figure == UserMetric.figure and self.lower_is_better
+        worse = -1 if then.figure.higher_is_better and not turned else 1
         limit = then.value + worse * (margin // 1 if then.figure == _SIZE else margin)
         regressed = worse * (now - limit) > min(abs(then.value), 1) * SLACK
         return BaselineChange(then.title, then.figure.unit, then.value, now, limit, regressed)
@@ -159,7 +174,7 @@ def write_baseline(
     if figures.keys() <= {_SIZE.name, RESHAPED.name}:
         raise InputError(
             "No output has the same shape in both models, so there is no accuracy to keep in a "
-            "baseline. Pass a metric of your own in Python."
+            "baseline. Give a --metric of your own."
         )
     record = {
         "version": VERSION,
@@ -167,11 +182,15 @@ def write_baseline(
         "figures": figures,
         "tolerances": earlier.tolerances if earlier else dict(_KEPT.values()),
     }
+    if (own := found.measured("metric")) and not own.figure.higher_is_better:
+        record["lower_is_better"] = True
     write_text(path, json.dumps(record, indent=2, ensure_ascii=False) + "\n")
 
 
 def _identity(data: Dataset) -> dict[str, Any]:
-    return {"samples": len(data), "sha256": data.fingerprint()}
+    identity = {"samples": len(data), "sha256": data.fingerprint()}
+    regression = data.has_targets and not data.labelled
+    return identity | ({_TARGETS: data.targets_fingerprint()} if regression else {})
 
 
 def _kept(found: Comparison) -> list[Measurement]:
@@ -179,7 +198,7 @@ def _kept(found: Comparison) -> list[Measurement]:
     return [
         replace(m, value=round(m.value, _DIGITS)) if m.figure.unit else m
         for m in [Measurement(_SIZE, found.bytes), *found.figures]
-        if m.figure in _KEPT
+        if m.figure.tolerance
     ]
 
 

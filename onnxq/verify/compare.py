@@ -31,7 +31,8 @@ from onnxq.progress import announce
 from onnxq.runtime.session import count_kernels, has_random_ops, latencies
 from onnxq.verify import TUNING
 from onnxq.verify.fidelity import Fidelity, as_array, fidelity_of, real_rows, with_classes
-from onnxq.verify.metrics import Compared, Outputs, ScoreFunction, Specs
+from onnxq.verify.metrics import Compared, Outputs, Specs
+from onnxq.verify.scorer import Scorer
 
 _ONNX = BACKENDS["onnx"]
 
@@ -113,7 +114,7 @@ class Evaluation:
     reference: Subject
     data: Dataset
     specs: Specs
-    metric: ScoreFunction | None = None  # the user's own, which decides what the labels mean
+    metric: Scorer | None = None  # the user's own, which decides what the labels mean
     keeps_outputs: bool = True  # of the float model, so that it runs only once
     made_up: bool = False  # the data then serves for timing, and says nothing of the accuracy
     _kept: dict[str, Column] = field(default_factory=dict, init=False)
@@ -123,14 +124,22 @@ class Evaluation:
         labelled = None if self.metric else self.data
         batches = with_classes(self._side_by_side(candidate), self.specs, labelled)
         try:
-            found = fidelity_of(batches, self.specs, self.metric)
+            found = fidelity_of(
+                batches, self.specs, self.metric, (self.reference.path, candidate.path)
+            )
         except LabelError as error:
             if self.data.needs_labels or not self.data.labelled:
                 raise
             self.data = self.data.without_labels(str(error))
             return self.fidelity(candidate)
-        note = self.data.label_fault and f"Top-1 was not measured. {self.data.label_fault}"
-        return replace(found, label_note=note, ragged=self.reference.ragged)
+        return replace(found, label_note=self._label_note(found), ragged=self.reference.ragged)
+
+    def _label_note(self, found: Fidelity) -> str:
+        data = self.data
+        if not data.label_fault or (data.has_targets and (self.metric or found.rmse is not None)):
+            return ""
+        targets = " A regressor's targets need the first output's shape, and must follow it."
+        return f"Top-1 was not measured. {data.label_fault}{targets if data.has_targets else ''}"
 
     def compare(self, candidate: Subject) -> Comparison:
         """The fidelity, with both models' sizes and times."""
@@ -163,7 +172,17 @@ class Evaluation:
             announce("Comparing with float", done, len(self.data))
             outputs = run(batch.feed)
             got = {name: real_rows(values, batch) for name, values in outputs.items()}
-            yield Compared(batch.count, expected, got, batch.labels, elements=_elements(outputs))
+            images = any(map(_is_image, batch.feed.values()))
+            yield Compared(
+                batch.count,
+                expected,
+                got,
+                labels=batch.labels,
+                targets=batch.targets,
+                elements=_elements(outputs),
+                images=images,
+                ragged=self.reference.ragged,
+            )
             done += batch.count
 
     def _float_outputs(self) -> Iterator[tuple[Batch, Outputs]]:
@@ -183,6 +202,12 @@ class Evaluation:
                     kept[name][index] = values.copy()  # the original holds the session's arena
             yield batch, outputs
         self._kept = kept if room > 0 else {}
+
+
+def _is_image(values: Any) -> bool:
+    """A batch of them, or one in colour, as torchvision's detectors take it."""
+    shape = getattr(values, "shape", ())
+    return len(shape) == 4 or (len(shape) == 3 and 3 in shape[::2])
 
 
 def _elements(outputs: dict[str, Any]) -> Outputs:

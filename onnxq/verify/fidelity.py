@@ -16,13 +16,14 @@ from onnxq.verify.metrics import (
     METRICS,
     Compared,
     Figure,
+    Files,
     Measurement,
     Predictions,
-    ScoreFunction,
     Specs,
     Sqnr,
 )
 from onnxq.verify.output_error import OutputError, PartError, kl_divergence, log_probabilities
+from onnxq.verify.scorer import Scorer
 
 _LOST = "has NaN or infinity where the float model has numbers"
 _RETYPED = "is of a float type in only one of the models"
@@ -95,7 +96,7 @@ class Fidelity:
 
     @property
     def main(self) -> Measurement | None:
-        """The user's metric, else top-1, else what compares with the float model."""
+        """The user's metric, else that of the labels, else what compares with the float model."""
         return next(iter(self.measurements), None)
 
     def measured(self, name: str) -> Measurement | None:
@@ -140,6 +141,18 @@ class Fidelity:
         return found.float_value if (found := self.measured("top1")) else None
 
     @property
+    def rmse(self) -> float | None:
+        return found.value if (found := self.measured("rmse")) else None
+
+    @property
+    def float_rmse(self) -> float | None:
+        return found.float_value if (found := self.measured("rmse")) else None
+
+    @property
+    def boxes_kept(self) -> float | None:
+        return found.value if (found := self.measured("boxes_kept")) else None
+
+    @property
     def metric(self) -> float | None:
         return found.value if (found := self.measured("metric")) else None
 
@@ -149,10 +162,13 @@ class Fidelity:
 
 
 def fidelity_of(
-    batches: Iterable[Compared], specs: Specs, function: ScoreFunction | None = None
+    batches: Iterable[Compared],
+    specs: Specs,
+    scorer: Scorer | None = None,
+    files: Files = (None, None),
 ) -> Fidelity:
     """Show every batch to every metric, and look for faults in the outputs and in the labels."""
-    metrics = [metric(specs, function) for metric in METRICS]
+    metrics = [metric(specs, scorer, files) for metric in METRICS]
     counts: dict[str, Counter[str]] = defaultdict(Counter)
     samples, float_labels, labels = 0, LabelTally(), LabelTally()
     for batch in batches:

@@ -6,20 +6,22 @@ from dataclasses import dataclass, replace
 
 from onnxq.errors import InputError
 from onnxq.verify.fidelity import Fidelity
-from onnxq.verify.metrics import Agreement
+from onnxq.verify.metrics import Agreement, BoxesKept
 from onnxq.verify.output_error import AIM_DB, PartError
 
 SLACK = 1e-9  # percentages are ratios of whole numbers, and a limit that is just met is met
 UNKNOWN_GAP_DB, _FAR_DB = 3.0, 30.0
 _MOST_RESHAPED = 50.0  # percent of batches, where sizes follow from values
+_MEASURES = {"top1": "top-1", "rmse": "RMS error", "boxes_kept": "boxes kept"}
 
 
 @dataclass(frozen=True)
 class Drop:
-    measure: str  # "top-1", "agreement" or "metric"
-    points: float  # percentage points, or the units of the user's metric
+    measure: str  # "top-1", "agreement", "boxes kept", "RMS error" or "metric"
+    points: float  # percentage points, or the units of the targets or of the user's metric
     interval: tuple[float, float] | None  # 95%; the spread of the user's metric is not known
     samples: int
+    direction: str = "drop"  # or "rise", where a lower figure is better
 
     def too_few_for(self, limit: float) -> bool:
         """Whether chance alone could hide a drop as large as the limit."""
@@ -27,15 +29,18 @@ class Drop:
 
 
 def drop_of(found: Fidelity) -> Drop:
-    """Of the main metric. Agreement stands in for one of the task, where classes are certain."""
+    """Of the main metric. Without labels, agreement on certain classes or on boxes stands in."""
     main, stand_in = found.main, Agreement.figure if found.sure_of_classes else None
-    if main and (main.figure.of_task or main.figure == stand_in):
-        measure = main.figure.name.replace("top1", "top-1")
-        return Drop(measure, main.drop, main.interval, found.samples)
+    if found.label_note and not (main and main.figure.of_task):
+        raise InputError(found.label_note)
+    if main and (main.figure.of_task or main.figure in (stand_in, BoxesKept.figure)):
+        measure = _MEASURES.get(main.figure.name, main.figure.name)
+        direction = "drop" if main.figure.higher_is_better else "rise"
+        return Drop(measure, main.drop, main.interval, found.samples, direction)
     raise InputError(
         "--max-drop needs a first output that holds classes, and neither the model nor labels "
-        "show that it does. If it does, give --output-kind classes. Otherwise give `metric` in "
-        "Python, or use --size with --min-sqnr."
+        "show that it does. If it does, give --output-kind classes. Otherwise give float targets "
+        "or --metric, or use --size with --min-sqnr."
     )
 
 
@@ -59,7 +64,10 @@ class Limits:
         if misses := [Miss(fault, _FAR_DB) for fault in found.faults]:
             return misses
         # Figures leave out the batches of another shape, and must rest on most of the data.
-        if self and (found.metric is None or self != Limits(self.max_drop)):
+        # The user's metric and the boxes leave out none.
+        own = found.metric is not None or found.boxes_kept is not None
+        drop, agreement = (self.max_drop if own else None), self.min_agreement
+        if self != Limits(drop, None, None if found.boxes_kept is None else agreement):
             left_out = (o for o in found.outputs if o.reshaped > _MOST_RESHAPED)
             if misses := [Miss(o.reshaped_text, UNKNOWN_GAP_DB) for o in left_out]:
                 return misses
@@ -120,7 +128,7 @@ def _under(limit: float) -> str:
 
 
 def _agreement_misses(found: Fidelity, limit: float) -> list[Miss]:
-    if found.agreement is None:
+    if found.agreement is None and found.boxes_kept is None:
         raise InputError(
             "--min-agreement needs a first output that holds classes. Use --min-sqnr, or if it "
             "does hold them, give --output-kind classes."
@@ -129,6 +137,8 @@ def _agreement_misses(found: Fidelity, limit: float) -> list[Miss]:
     shares = {"Top-1 agreement": found.agreement} | {
         f"The share of equal values in {o.name!r}": o.equal for o in found.outputs[1:]
     }
+    if found.boxes_kept is not None:  # the same boxes may come in another order
+        shares = {"The share of boxes kept": found.boxes_kept}
     return [
         Miss(f"{name} is {share:.2f}%, under the limit of {limit:g}%.", _gap_db(share, limit))
         for name, share in shares.items()
@@ -143,14 +153,15 @@ def _gap_db(agreement: float, limit: float) -> float:
 
 
 def _drop_misses(found: Fidelity, limit: float) -> list[Miss]:
-    if not (main := found.main) or not main.figure.of_task:
+    if not (main := found.main) or not (main.figure.of_task or main.figure == BoxesKept.figure):
         raise InputError(
-            "--max-drop needs labels, and a first output that holds their classes: a score for "
-            "each class, or one score where the labels are 0 and 1. Without both, use "
-            "--min-agreement or --min-sqnr."
+            found.label_note
+            or "--max-drop needs labels, and a first output that holds their classes: a score for "
+            "each class, or one score where the labels are 0 and 1. A regressor needs float "
+            "targets. Otherwise use --metric, --min-agreement or --min-sqnr."
         )
     check_labels_judge(found)
     if main.drop <= limit + SLACK:
         return []
-    text = f"{main.title} fell by {main.figure.difference_text(main.drop)}"
+    text = f"{main.title} {main.figure.worsened} by {main.figure.difference_text(main.drop)}"
     return [Miss(f"{text}, over the limit of {limit:g}.", UNKNOWN_GAP_DB)]

@@ -7,25 +7,30 @@ terminal and in the report. Baselines keep it if its figure has a tolerance.
 import math
 from abc import ABC, abstractmethod
 from collections import Counter
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from pathlib import Path
 from typing import ClassVar
 
 import numpy as np
 
 from onnxq.data.labels import IGNORED
-from onnxq.errors import InputError, brief
 from onnxq.graph.interface import Array
 from onnxq.graph.outputs import OutputSpec
+from onnxq.verify.boxes import box_reader, count_kept
 from onnxq.verify.output_error import OutputError, kl_divergence
+from onnxq.verify.scorer import Scorer
 
 Outputs = dict[str, Array]
 Specs = Mapping[str, OutputSpec]
-# The user's `metric=`: (every output by name, the labels or None) -> a score, higher if better.
-ScoreFunction = Callable[[dict[str, Array | list[Array]], Array | list[Array] | None], float]
+Files = tuple[Path | None, Path | None]  # of the float model and the quantized one
 
 _Z = 1.959964  # a two-sided 95% interval
 _WORST_KL = 1e9  # of a row that is not numbers, since JSON has no infinity
+_WORST_SQUARES = 1e80
+# Targets are not the model's if its correlation with them is within so many standard errors of 0,
+# and its squared error is so many times that of their mean. A weak model's is about the same.
+_CHANCE, _WORSE_THAN_MEAN, _FEWEST_TARGETS = 3.0, 1.2, 16
 
 
 @dataclass(frozen=True)
@@ -45,6 +50,10 @@ class Figure:
 
     def text(self, value: float) -> str:
         return f"{value:{self.form}}{self.unit}"
+
+    @property
+    def worsened(self) -> str:
+        return "fell" if self.higher_is_better else "rose"
 
     def difference_text(self, difference: float, sign: str = "") -> str:
         if self.unit == "%":
@@ -94,6 +103,9 @@ class Compared:
     labels: Array | None = None
     classes: Predictions | None = None
     elements: Outputs = field(default_factory=dict)  # of a sequence: the element of each value
+    targets: Array | None = None  # the labels as floats
+    images: bool = False  # the models were fed images, or maps of features
+    ragged: bool = False  # their sizes follow from values
 
 
 @dataclass
@@ -102,7 +114,8 @@ class Metric(ABC):
 
     figure: ClassVar[Figure]  # its name and its direction
     specs: Specs  # what each output holds
-    function: ScoreFunction | None  # the user's own, if there is one
+    scorer: Scorer | None  # the user's own, if there is one
+    files: Files
     sums: Counter[str] = field(default_factory=Counter)  # over the batches so far
 
     @abstractmethod
@@ -123,31 +136,82 @@ class UserMetric(Metric):
     batches: list[Compared] = field(default_factory=list)
 
     def update(self, batch: Compared) -> None:
-        if self.function:
-            self.batches.append(Compared(batch.samples, batch.expected, batch.got, batch.labels))
+        if self.scorer and not self.scorer.runs_model:
+            truth = batch.targets if batch.labels is None else batch.labels
+            self.batches.append(Compared(batch.samples, batch.expected, batch.got, truth))
 
     def result(self) -> Measurement | None:
-        if not self.function:
+        if not (scorer := self.scorer):
             return None
-        before = self._score(self.function, [batch.expected for batch in self.batches])
-        after = self._score(self.function, [batch.got for batch in self.batches])
-        return Measurement(self.figure, after, before)
+        if scorer.runs_model:
+            before, after = map(scorer.of_file, self.files)
+        else:
+            before = self._score(scorer, [batch.expected for batch in self.batches])
+            after = self._score(scorer, [batch.got for batch in self.batches])
+        figure = replace(self.figure, higher_is_better=not scorer.lower_is_better)
+        return Measurement(figure, after, before)
 
-    def _score(self, function: ScoreFunction, outputs: Sequence[Outputs]) -> float:
-        """The function's own exceptions pass through."""
+    def _score(self, scorer: Scorer, outputs: Sequence[Outputs]) -> float:
         joined = {name: _joined([batch[name] for batch in outputs]) for name in outputs[0]}
         labels = [batch.labels for batch in self.batches if batch.labels is not None]
-        answer = function(joined, _joined(labels) if labels else None)
-        try:
-            score = float(answer)
-        except (TypeError, ValueError):
-            score = math.nan
-        if not math.isfinite(score):
-            raise InputError(
-                f"The metric returned {brief(repr(answer), 60)}. "
-                "Return one finite number, higher for a better model."
-            )
-        return score
+        return scorer.score(joined, _joined(labels) if labels else None)
+
+
+class TargetError(Metric):
+    """A regressor's root mean square error: its first output against the data's float targets."""
+
+    figure = Figure(
+        "rmse",
+        "RMS error",
+        form=".5g",
+        higher_is_better=False,
+        of_task=True,
+        tolerance=("metric_percent", 0.5),
+        since=2,
+    )
+
+    def update(self, batch: Compared) -> None:
+        if batch.targets is None:
+            return
+        targets, name = batch.targets.astype(np.float64).squeeze(), next(iter(batch.expected))
+        outputs = batch.expected[name].squeeze(), batch.got[name].squeeze()
+        as_classes = batch.classes and batch.classes.labels is not None
+        if as_classes or any(v.shape != targets.shape or v.dtype.kind != "f" for v in outputs):
+            self.sums["unfit"] += 1
+            return
+        rows = batch.samples if targets.size % batch.samples == 0 else 1
+        before, after = (np.square(v - targets).reshape(rows, -1).sum(1) for v in outputs)
+        after = np.nan_to_num(after, nan=_WORST_SQUARES, posinf=_WORST_SQUARES)
+        totals = {"before": before, "after": after, "spread": np.square(after - before)}
+        totals |= {"targets": targets, "squares": targets**2, "outputs": outputs[0]}
+        totals |= {"products": targets * outputs[0]}
+        self.sums.update({key: values.sum().item() for key, values in totals.items()})
+        self.sums.update(rows=rows, values=targets.size)
+        self.sums["graded"] += not np.isin(targets, (0, 1)).all()
+
+    def result(self) -> Measurement | None:
+        sums = self.sums
+        # Zeros and ones alone mark classes, or a mask.
+        if sums["unfit"] or not sums["graded"] or self._unrelated():
+            return None
+        before, after = (math.sqrt(sums[key] / sums["values"]) for key in ("before", "after"))
+        # The values of one sample err together. A difference of squares is the rise times the sum.
+        variance = max(sums["spread"] - (sums["after"] - sums["before"]) ** 2 / sums["rows"], 0)
+        margin = _Z * math.sqrt(variance) / sums["values"] / (before + after or 1)
+        interval = after - before - margin, after - before + margin
+        return Measurement(self.figure, after, before, interval)
+
+    def _unrelated(self) -> bool:
+        """Whether the float model does not follow the targets, so that any model would pass."""
+        count = self.sums["values"]
+        keys = ("targets", "outputs", "squares", "products", "before")
+        target, output, square, product, error = (self.sums[key] / count for key in keys)
+        variance, covariance = square - target**2, product - target * output
+        own_variance = error - (output - target) ** 2 - variance + 2 * covariance
+        chance = _CHANCE * math.sqrt(max(variance * own_variance, 0) / count)
+        return (
+            count >= _FEWEST_TARGETS and error > _WORSE_THAN_MEAN * variance and covariance < chance
+        )
 
 
 class Top1(Metric):
@@ -170,6 +234,33 @@ class Top1(Metric):
         # The pixels or tokens of one sample err together, so each sample counts once.
         interval = paired_interval(lost, gained, min(self.sums["samples"], count))
         return Measurement(self.figure, 100 * after / count, 100 * before / count, interval)
+
+
+class BoxesKept(Metric):
+    """The percentage of a detector's boxes that it still finds, in the same class and place."""
+
+    figure = Figure(
+        "boxes_kept", "Boxes kept", "%", tolerance=("agreement_points", 1.0), since=2,
+        remark="of the float model's",
+    )  # fmt: skip
+
+    def update(self, batch: Compared) -> None:
+        outputs = batch.expected.values()
+        if self.sums["unfit"] or not batch.images or not all(values.size for values in outputs):
+            return
+        same_form = all(v.ndim == batch.got[name].ndim for name, v in batch.expected.items())
+        if not (same_form and (read := box_reader(batch.expected, batch.samples, batch.ragged))):
+            self.sums["unfit"] += 1
+            return
+        with np.errstate(all="ignore"):
+            for boxes, kept in map(count_kept, read(batch.expected), read(batch.got)):
+                self.sums.update(boxes=boxes, kept=kept)
+
+    def result(self) -> Measurement | None:
+        if self.sums["unfit"] or not (boxes := self.sums["boxes"]):
+            return None
+        kept = self.sums["kept"] / boxes
+        return Measurement(self.figure, 100 * kept, 100.0, share_interval(1 - kept, boxes))
 
 
 class Agreement(Metric):
@@ -226,7 +317,15 @@ class Sqnr(Metric):
 
 
 # The first that applies is the main one: `--max-drop` limits it, and a report leads with it.
-METRICS: tuple[type[Metric], ...] = (UserMetric, Top1, Agreement, KLDivergence, Sqnr)
+METRICS: tuple[type[Metric], ...] = (
+    UserMetric,
+    TargetError,
+    Top1,
+    BoxesKept,
+    Agreement,
+    KLDivergence,
+    Sqnr,
+)
 
 
 def share_interval(share: float, count: int) -> tuple[float, float]:

@@ -6,6 +6,7 @@ from onnxq.errors import InputError
 from onnxq.graph.interface import input_specs
 from onnxq.verify import VerifyTuning
 from onnxq.verify.compare import Evaluation, Subject, reference_specs
+from onnxq.verify.scorer import Scorer
 from tests.support import normal, run, sqnr, text_model
 
 
@@ -16,7 +17,9 @@ def linear(weight, batch="N", output="y"):
 
 def evaluation(model, data, metric=None):
     reference, samples = Subject.of(model), open_data(data, input_specs(model), None)
-    return Evaluation(reference, samples, reference_specs(reference, samples), metric)
+    return Evaluation(
+        reference, samples, reference_specs(reference, samples), metric and Scorer(metric)
+    )
 
 
 def measure(reference, candidate, data, metric=None):

@@ -10,6 +10,7 @@ from onnxq.errors import InputError
 from onnxq.graph.outputs import OutputSpec
 from onnxq.verify.fidelity import Classes, as_array, fidelity_of, real_rows, with_classes
 from onnxq.verify.metrics import Compared
+from onnxq.verify.scorer import Scorer
 from tests.support import normal, sqnr
 
 
@@ -29,7 +30,7 @@ def tally(expected, got, labels=None, size=1000):
 
 
 def apply_metric(metric, outputs):
-    return fidelity_of([Compared(1, batch, batch) for batch in outputs], {}, metric).metric
+    return fidelity_of([Compared(1, batch, batch) for batch in outputs], {}, Scorer(metric)).metric
 
 
 @given(st.integers(1, 40), st.booleans())
