@@ -8,6 +8,7 @@ import sys
 from pathlib import Path
 
 import numpy as np
+import onnx
 import pytest
 from PIL import Image
 
@@ -53,6 +54,9 @@ def users_files(tmp_path_factory):
     for name, source in {"calib": DIGITS_CALIB, "train": DIGITS_CALIB, "eval": DIGITS_EVAL}.items():
         np.savez(folder / name, **{key: array[:64] for key, array in np.load(source).items()})
     onnxq.quantize(DIGITS, folder / "calib.npz", folder / "int8.onnx", effort="fast")
+    qdq = onnx.load(folder / "int8.onnx")
+    qdq.producer_name = "another tool"
+    onnx.save(qdq, folder / "qat.onnx")
     (folder / "app.py").write_text(APP)
     (folder / "digits").mkdir()
     for index, pixels in enumerate(np.load(folder / "calib.npz")["image"]):

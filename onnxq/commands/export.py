@@ -9,13 +9,13 @@ from onnxq.backends.c import exported_files, make_vectors, write_folder
 from onnxq.backends.integer.extract import check_layers, extract
 from onnxq.backends.integer.network import TracedModel
 from onnxq.backends.onnx import IntegerIO, ShortBiases
+from onnxq.backends.onnx.pairs import load_written
 from onnxq.calibrate import open_samples
 from onnxq.data import DataSource
 from onnxq.errors import InputError
 from onnxq.files import PathLike, check_output_folder, staged_folder
 from onnxq.graph.interface import Feed, InputSpec, input_specs, pin_inputs
 from onnxq.graph.limits import check_tensor_size
-from onnxq.graph.load import load_graph
 from onnxq.graph.program import Program
 from onnxq.graph.read import ModelSource, model_files, read_model
 from onnxq.options.commands import ExportOptions
@@ -41,7 +41,7 @@ def export(
 
     announce("Reading the model")
     program = pin_inputs(read_model(quantized), dict(chosen.input_shape))
-    graph, short = load_graph(program), ShortBiases.of(program.proto)
+    graph, short = load_written(program), ShortBiases.of(program.proto)
     check_layers(graph)
     feeds = [] if chosen.data is None else _feeds(program, chosen)
     example = feeds[0] if feeds else {spec.name: _ones(spec) for spec in input_specs(program.proto)}

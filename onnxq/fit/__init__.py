@@ -14,6 +14,7 @@ from onnxq.fit.layers import LayerForm, fit_layer, fit_without_data, fits_to_dat
 from onnxq.graph.edit import clamp_bounds, constant, producer, value_readers, variables
 from onnxq.graph.layers import find_layers
 from onnxq.graph.ops import Kernel, op_of
+from onnxq.graph.trained import has_trained_weights
 from onnxq.numerics import TUNING
 from onnxq.numerics.qparams import QParams, ScaleForm
 from onnxq.numerics.ranges import Histogram, Response, rounding_errors, search_qparams
@@ -35,22 +36,21 @@ def fit(
     """Unless `thorough`, it takes no gradients and rounds weights to the nearest value."""
     graph = lowered.graph
     layers = [layer for name, layer in find_layers(graph).items() if name in lowered.weight_bits]
-    if not samples.count:  # then the plan has no calibrated scale either
-        rounded = {}
+    encodings = Encodings({q: q.trained for q in placement.quantizers if q.trained}, {})
+    if not samples.count:  # then the plan has no scale to calibrate
+        model = FittedModel(lowered, placement, encodings, {}, Fisher({}, {}))
         for layer in track(layers, "Rounding weights"):
-            form, mean = (
-                LayerForm.of(layer, lowered, scheme, None),
-                lowered.input_means.get(layer.name),
-            )
-            plain = layer.name in lowered.nearest
-            rounded[layer.name] = fit_layer(form) if plain else fit_without_data(form, mean)
-        return FittedModel(lowered, placement, Encodings({}, rounded), {}, Fisher({}, {}))
+            form, mean = LayerForm.within(model, layer, scheme), lowered.input_means.get(layer.name)
+            plain = layer.name in lowered.nearest or has_trained_weights(layer)
+            weights = fit_layer(form) if plain else fit_without_data(form, mean)
+            encodings.layers[layer.name] = weights
+        return model
     fitted = [layer for layer in layers if fits_to_data(layer, lowered)]
-    judged, encodings = _judged_tensors(graph, placement), Encodings({}, {})
+    judged = _judged_tensors(graph, placement)
     fisher, histograms, outputs = observe(graph, samples, judged, fitted, thorough)
     model = FittedModel(lowered, placement, encodings, {}, fisher)
 
-    for quantizer in track(placement.quantizers, "Choosing ranges"):
+    for quantizer in track([q for q in placement.quantizers if not q.trained], "Choosing ranges"):
         parts = [_histogram_of(tensor, histograms, samples.count) for tensor in quantizer.tensors]
         chosen = _choose_qparams(graph, quantizer, Histogram.joined(parts), scheme.scale_form)
         encodings.activations[quantizer], model.errors[quantizer] = chosen
@@ -91,7 +91,7 @@ def quantizer_noise(model: FittedModel, samples: Samples, thorough: bool) -> dic
 def _judged_tensors(graph: gs.Graph, placement: Placement) -> dict[str, gs.Tensor]:
     """Where each quantized tensor's error is judged: after its activation, if it has one."""
     judged: dict[str, gs.Tensor] = {}
-    for quantizer in placement.quantizers:
+    for quantizer in (q for q in placement.quantizers if not q.trained):
         region = _activation_after(graph, quantizer)
         judged |= {t.name: region.output if region else t for t in variables(quantizer.tensors)}
     return judged

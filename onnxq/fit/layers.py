@@ -1,12 +1,13 @@
 """One layer's quantized weights, scales and bias, from what it reads and what it should give."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 from threadpoolctl import ThreadpoolController
 
 from onnxq.graph.interface import Array
 from onnxq.graph.layers import Layer, StoredOperand
+from onnxq.graph.trained import has_trained_weights, trained_scales, trained_values
 from onnxq.numerics.gptq import LayerSamples, fit_rows, round_kernels
 from onnxq.numerics.qparams import QuantSpec
 from onnxq.numerics.weights import (
@@ -14,6 +15,7 @@ from onnxq.numerics.weights import (
     WeightQParams,
     WeightRules,
     choose_weight_qparams,
+    tie,
     widest_pairs,
 )
 from onnxq.spec.model import Lowered, QuantizedModel, QuantizedWeights
@@ -21,15 +23,38 @@ from onnxq.spec.targets import Scheme, Target
 
 # Far inside int32, and small enough that the sum with the products is still exact in float32.
 _LARGEST_BIAS = 2**23
+_SPARE_BIAS_ROOM = 2**6  # what int32 has beyond that, and trained scales may use
 # BLAS threads spin between calls. On small matrices, or on a busy machine, that is a loss.
 _WORK_FOR_THREADS = 1e10
 _BLAS = ThreadpoolController()
 
 
 def fits_to_data(layer: Layer, lowered: Lowered) -> bool:
-    """Shared weights are rounded without data, so that every user gets the one stored copy."""
+    """Shared weights are rounded without data, so that every user gets the one stored copy.
+
+    Trained ones are kept, or failing that moved as little as can be.
+    """
     plain = layer.weight_only is None and not layer.batched and not layer.shared
-    return plain and layer.name not in lowered.nearest
+    return plain and layer.name not in lowered.nearest and not has_trained_weights(layer)
+
+
+def trained_bits(layer: Layer, target: Target) -> int | None:
+    """The fewest bits in which the target can hold the layer's trained weights, if it can."""
+    if (scales := trained_scales(layer)) is None:
+        return None
+    values = trained_values(layer, scales)
+    low, high = int(values.min(initial=0)), int(values.max(initial=0))
+    if fitting := [n for n in target.weight_widths if max(-low, high + 1) <= 2 ** (n - 1)]:
+        return min(fitting)
+    # A negative factor of a BatchNormalization turns -128 into 128, which then becomes 127.
+    as_uint8 = target.unsigned_weights and high - low < 256
+    return 8 if max(-low, high) <= 128 or as_uint8 else None
+
+
+def _keeps(layer: Layer, lowered: Lowered, target: Target) -> bool:
+    """Whether the plan leaves room for its trained weights."""
+    needed = trained_bits(layer, target)
+    return needed is not None and needed <= lowered.weight_bits[layer.name].min()
 
 
 @dataclass(frozen=True)
@@ -42,6 +67,7 @@ class LayerForm:
     input_scale: float | None  # None under float arithmetic
     bias_bits: int | None
     least_scale: float = 0.0
+    trained_scales: Array | None = None  # where the weights keep their trained values
 
     @classmethod
     def of(
@@ -62,7 +88,13 @@ class LayerForm:
         # No one order of rounding suits pairs on two axes.
         for user in pairing if crossed and bits.max() == spec.storage_bits else ():
             least = max(least, float(widest_pairs(user.rows()).max()) / (PAIR_LIMIT - 1))
-        return cls(layer, bits, rules, input_scale, scheme.bias_bits, least)
+        form = cls(layer, bits, rules, input_scale, scheme.bias_bits, least)
+        if not _keeps(layer, lowered, scheme.target) or (scales := trained_scales(layer)) is None:
+            return form
+        if (tie(scales, tied, np.maximum) != scales).any():
+            return form
+        rules = replace(rules, pairs=bool(pairing))
+        return replace(form, rules=rules, least_scale=0, trained_scales=scales)
 
     @classmethod
     def within(cls, model: QuantizedModel, layer: Layer, scheme: Scheme) -> "LayerForm":
@@ -100,6 +132,8 @@ def fit_layer(
     layer, rows = form.layer, form.layer.rows()
     bias = layer.bias if form.has_bias else np.zeros(layer.channels, np.float32)
     least = form.least_scales(bias)
+    if form.trained_scales is not None:
+        return _kept_weights(form, form.trained_scales, bias)
     if samples is None:
         qparams = choose_weight_qparams(rows, form.row_bits, form.rules, least_scales=least)
         return quantized_weights(form, qparams.nearest(rows), qparams, bias)
@@ -115,7 +149,8 @@ def fit_without_data(form: LayerForm, input_mean: Array | None) -> QuantizedWeig
     layer, rows = form.layer, form.layer.rows()
     if not form.has_bias:
         return fit_layer(form)
-    qparams = choose_weight_qparams(rows, form.row_bits, form.rules, least_scales=form.least_scale)
+    least = form.least_scales(layer.bias)
+    qparams = choose_weight_qparams(rows, form.row_bits, form.rules, least_scales=least)
     if layer.op == "Conv" and layer.taps > 1 and not layer.shared and qparams.bits.shape[-1] == 1:
         quantized = round_kernels(rows, qparams, layer.weight.shape[2:])
     else:
@@ -127,6 +162,22 @@ def fit_without_data(form: LayerForm, input_mean: Array | None) -> QuantizedWeig
         means = np.tile(input_mean.reshape(layer.groups, -1), layer.taps).astype(np.float32)
         bias = bias + ((rows - quantized * qparams.scales) @ means[..., None]).reshape(-1)
     return quantized_weights(form, quantized, qparams, bias)
+
+
+def _kept_weights(form: LayerForm, scales: Array, bias: Array) -> QuantizedWeights:
+    layer, rules = form.layer, form.rules
+    # A channel whose bias would overflow is all but dead, and gets a scale at which it fits.
+    least = form.least_scales(bias) / _SPARE_BIAS_ROOM
+    scales = tie(np.maximum(scales.reshape(layer.groups, -1, 1), least), rules.tied, np.maximum)
+    qparams = rules.qparams(scales.astype(np.float32), form.row_bits)
+    values = trained_values(layer, qparams.scales)
+    weights = quantized_weights(form, values.clip(-128, 127), qparams, bias)
+    if np.abs(values).max() > 128:
+        centred = layer.from_rows(values.astype(np.int16))
+        return replace(weights, quantized=centred, zero_point=-int(values.min(initial=0)))
+    users = (user for user in layer.sharers if rules.pairs and not isinstance(user, StoredOperand))
+    widest = (widest_pairs(user.rows(weights.quantized).astype(np.int16)).max() for user in users)
+    return replace(weights, saturates=bool(max(widest, default=0) > PAIR_LIMIT))
 
 
 def quantized_weights(

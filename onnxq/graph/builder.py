@@ -12,12 +12,14 @@ from onnx import helper
 
 from onnxq.graph.edit import Names, all_tensors, constant
 from onnxq.graph.interface import Array
+from onnxq.graph.ops import NOTE, STEP, op_of
 from onnxq.graph.program import Program, initializer, is_large
 
 Operand = str | Array | np.generic  # a tensor's name ("" if omitted), or a constant's values
 # An attribute of a loaded node whose op is not standard: each body's inputs and outputs as they
 # were. BeamSearch finds them by name and reads sizes from their types, and passes may change both.
-INTERFACES = "onnxq.interfaces"
+INTERFACES = f"{NOTE}interfaces"
+_ROUNDER = np.float32(1.5 * 2**23)  # beside it, float32 has only whole numbers
 
 
 class Builder:
@@ -102,7 +104,11 @@ class Builder:
             product = self.op("MatMul", *inputs[:2], name=node.name)
             self.op("Add", product, inputs[2], out=outputs[0])
             return
-        attributes = [self._attribute(k, v) for k, v in node.attrs.items() if k != INTERFACES]
+        if op_of(node).rounds:
+            self._fake_quantize(inputs, np.float32(node.attrs[STEP]), outputs[0])
+            return
+        own = {key: value for key, value in node.attrs.items() if not key.startswith(NOTE)}
+        attributes = [self._attribute(key, value) for key, value in own.items()]
         if INTERFACES in node.attrs:
             inner = [entry.g for entry in attributes if entry.HasField("g")]
             self._keep_to_common_reads(inner)
@@ -134,6 +140,11 @@ class Builder:
         ir_version = helper.find_min_ir_version_for(self.opsets, ignore_unknown=True)
         model = helper.make_model(graph, opset_imports=self.opsets, ir_version=ir_version)
         return Program(model, weights)
+
+    def _fake_quantize(self, clip: Sequence[Operand], scale: np.float32, out: str) -> None:
+        """A Round would stop gradients, and between a DQ and a Q onnxruntime quantizes a layer."""
+        steps = self.op("Div", self.op("Clip", *clip), scale)
+        self.op("Mul", self.op("Sub", self.op("Add", steps, _ROUNDER), _ROUNDER), scale, out=out)
 
     def _attribute(self, key: str, value: Any) -> onnx.AttributeProto:
         if isinstance(value, onnx.AttributeProto):

@@ -1,8 +1,9 @@
 """Queries and edits on a loaded graph.
 
-A loaded graph differs from its file in three ways. Tensor and node names are unique across all
+A loaded graph differs from its file in four ways. Tensor and node names are unique across all
 bodies. An op outside the standard domain is called `domain.Op`, so that no pass mistakes it for a
-standard one. A MatMul may carry its bias as a third input, which is written as an Add.
+standard one. A MatMul may carry its bias as a third input, which is written as an Add. And once
+it is prepared, any quantizers that the file had are in the forms of `trained`.
 """
 
 from collections import Counter
@@ -14,7 +15,7 @@ import numpy as np
 import onnx_graphsurgeon as gs
 
 from onnxq.graph.interface import Array
-from onnxq.graph.ops import op_of
+from onnxq.graph.ops import Kernel, op_of
 from onnxq.graph.paging import paged
 
 # A constant's values. A Python float is stored as float32, and integers as int64.
@@ -175,10 +176,10 @@ def permutation(node: gs.Node | None) -> list[int] | None:
 
 
 def clamp_bounds(node: gs.Node) -> tuple[float, float] | None:
-    """The constant bounds of a Relu or Clip."""
+    """The constant bounds of a Relu, a Clip or a trained quantizer."""
     if node.op == "Relu":
         return 0.0, np.inf
-    if node.op != "Clip" or variables(node.inputs[1:]):
+    if op_of(node).kernel is not Kernel.CLAMPS or variables(node.inputs[1:]):
         return None
     low, high = (constant(operand(node, index)) for index in (1, 2))
     return -np.inf if low is None else low.item(), np.inf if high is None else high.item()

@@ -10,6 +10,10 @@ from enum import Enum, auto
 
 import onnx_graphsurgeon as gs
 
+# Ops and attributes whose names start so are onnxq's own, and are never written as they are.
+NOTE = "onnxq."
+FAKE_QUANTIZE, STEP = f"{NOTE}FakeQuantize", f"{NOTE}step"  # a Clip that rounds, and its scale
+
 
 class Kernel(Enum):
     """How an op that is not a layer works on quantized values."""
@@ -42,6 +46,7 @@ class Op:
     kernel: Kernel = Kernel.FLOAT
     writes: Writes = Writes.QUANTIZED
     quantized: bool = False  # found only in models that are already quantized
+    rounds: bool = False  # it stands for a quantizer that the model came with
     # What it does to values
     elementwise: bool = False
     averages: bool = False  # a pool that takes the mean of its window
@@ -134,6 +139,7 @@ ROWS = {
     "ConstantOfShape If Loop Unique": Op(sizing=_ALL),
     "OneHot": Op(sizing=_SECOND),
     # Ops of quantized models
+    FAKE_QUANTIZE: Op(kernel=Kernel.CLAMPS, rounds=True),
     "ConvInteger DequantizeLinear DynamicQuantizeLinear MatMulInteger QLinearConv QLinearMatMul "
     "QuantizeLinear com.microsoft.DequantizeLinear com.microsoft.DynamicQuantizeLSTM "
     "com.microsoft.DynamicQuantizeMatMul com.microsoft.MatMulIntegerToFloat "

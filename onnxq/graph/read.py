@@ -163,8 +163,11 @@ def model_files(source: ModelSource) -> list[Path]:
 
 def is_quantized(model: onnx.ModelProto) -> bool:
     """By onnxq or by any other tool."""
-    ops = (op_named(op_name(node)) for node in model_nodes(model))
-    return model.producer_name == "onnxq" or any(op.quantized for op in ops)
+    return model.producer_name == "onnxq" or has_quantizers(model)
+
+
+def has_quantizers(model: onnx.ModelProto) -> bool:
+    return any(op_named(op_name(node)).quantized for node in model_nodes(model))
 
 
 def _parse(source: object) -> tuple[onnx.ModelProto, Path]:

@@ -18,6 +18,7 @@ from onnxq.graph.edit import (
 from onnxq.graph.interface import Array, Shapes
 from onnxq.graph.layers import Layer, layers_of
 from onnxq.graph.ops import op_of
+from onnxq.graph.trained import has_trained_weights
 from onnxq.lower.lowering import TUNING, Lowering, may_move_channels
 from onnxq.numerics.channels import Channels
 from onnxq.numerics.equalization import Reader, best_equalization
@@ -110,6 +111,8 @@ def _normalized_axis(node: gs.Node, shapes: Shapes) -> int | None:
 
 def _factors(work: Lowering, users: list[Layer], makers: list[gs.Node]) -> Array | None:
     """The best factors, if they are worth applying."""
+    if any(map(has_trained_weights, [*users, *(n for node in makers for n in layers_of(node))])):
+        return None
     inputs, outputs = work.statistics.inputs, work.statistics.outputs
     seen = [side.get(user.name) for side in (inputs, outputs) for user in users]
     known = (s and s.count >= TUNING.fewest_values and np.isfinite(s.variance).all() for s in seen)
@@ -183,7 +186,7 @@ def normalize_outputs(work: Lowering) -> bool:
     for layer in work.integer_layers:
         node, seen = layer.node, work.statistics.outputs.get(layer.name)
         later = (inner for after in nodes_after(node) for inner in [after, *nodes_inside(after)])
-        is_last = not any(op_of(other).product or layers_of(other) for other in later)
+        is_last = not any(op_of(n).product or op_of(n).rounds or layers_of(n) for n in later)
         if seen is None or work.editable(node) is None or not is_last:
             continue
         # A matrix product writes floats, but a target may have one scale for all of its weights.

@@ -11,6 +11,7 @@ from onnxq.graph.interface import Array, fixed_sizes
 from onnxq.graph.layers import Layer
 from onnxq.graph.ops import Kernel, op_of
 from onnxq.graph.program import is_large
+from onnxq.graph.trained import note_scales, trained_scales
 from onnxq.graph.windows import Window, layer_windows
 from onnxq.lower.lowering import Lowering, may_move_channels
 from onnxq.prepare.regions import tied_group
@@ -35,8 +36,6 @@ def pad_depthwise(work: Lowering) -> bool:
         depthwise = [work.layers[name] for name in group.inner if name in work.layers]
         for widened in [*depthwise, *(work.layers[name] for name in group.makers)]:
             _pad(work, widened, 0, extra)
-        for widened in depthwise:
-            widened.node.attrs["group"] += extra
         for name in group.users:
             _pad(work, work.layers[name], 1, extra)
         changed = True
@@ -69,7 +68,7 @@ def _ties(work: Lowering, channels: int, node: gs.Node) -> list[gs.Tensor]:
         layer = work.editable(node)
         return [layer.input, layer.output] if layer and layer.depthwise else []
     op, tensors = op_of(node), variables([*node.inputs, *node.outputs])
-    if op.elementwise:
+    if op.elementwise or op.rounds:
         alone = all(values.size == 1 for values in constants(node.inputs))
     else:
         alone = op.homogeneous and node.op != "Resize" and not may_move_channels(node)
@@ -82,7 +81,12 @@ def _pad(work: Lowering, layer: Layer, axis: int, extra: int) -> None:
     widths = [(0, extra * (a == axis)) for a in range(layer.weight.ndim)]
     if axis == 0 and operand(layer.node, 2) is not None:
         work.set_operand(layer.node, 2, np.pad(layer.bias, (0, extra)))
+    scales, groups = trained_scales(layer), layer.groups
     work.set_operand(layer.node, 1, np.pad(layer.weight, widths))
+    if groups > 1:  # it is depthwise
+        layer.node.attrs["group"] = groups + extra
+    if scales is not None:
+        note_scales(layer, np.pad(scales, (0, layer.channels - len(scales)), "maximum"))
     if (bits := work.lowered.weight_bits.get(layer.name)) is not None:
         fill = {"constant_values": bits.min()} if axis == 0 else {"mode": "minimum"}
         work.lowered.weight_bits[layer.name] = np.pad(bits, widths, **fill)
@@ -160,7 +164,7 @@ def _as_conv(work: Lowering, layer: Layer) -> None:
     windows, node, channels = layer_windows(layer, spatial), layer.node, layer.channels
     strides, taps = np.array([w.stride for w in windows]), _taps(windows)
     phases = int(strides.prod())
-    bits = lowered.weight_bits[layer.name]
+    bits, scales = lowered.weight_bits[layer.name], trained_scales(layer)
     narrowest = layer.rows(bits).min(-1)
     lowered.weight_bits[layer.name] = _by_phase(layer, bits, windows, narrowest)
     lowered.phases[layer.name] = phases
@@ -176,6 +180,8 @@ def _as_conv(work: Lowering, layer: Layer) -> None:
     starts, ends = cuts - whole * strides
     node.op = "Conv"
     node.attrs = {"group": layer.groups, "pads": (taps - 1 - whole).reshape(-1).tolist()}
+    if scales is not None:
+        note_scales(layer, np.repeat(scales, phases))
     output, node.outputs[0] = node.outputs[0], work.variable()
     if (sizes := _spatial_sizes(layer.input)) is not None:
         node.outputs[0].shape = (None, None, *(sizes + taps - 1 - whole.sum(0)).tolist())

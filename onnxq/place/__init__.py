@@ -14,12 +14,14 @@ from onnxq.graph.edit import (
     operand,
     pads_with_zeros,
     producer,
+    upstream,
     value_readers,
     variables,
 )
 from onnxq.graph.interface import Shapes
 from onnxq.graph.layers import layers_of
 from onnxq.graph.ops import Kernel, Writes, op_of
+from onnxq.graph.trained import Grid
 from onnxq.numerics.qparams import QuantSpec
 from onnxq.prepare.regions import elementwise_region, lowest_value, rounds_away
 from onnxq.spec.model import DynamicInput, Placement, Quantizer
@@ -32,7 +34,48 @@ def place(
     """Integer arithmetic runs from each integer layer to the next, as far as there are kernels.
 
     What leads only to an output stays float: a quantizer there would cost accuracy and buy little.
+    Nor does a node get new quantizers where only trained ones would read its result.
     """
+    barred = frozenset[str]()
+    while True:
+        placement = _place(graph, input_specs, shapes, scheme, barred)
+        if not (needless := _needless(graph, input_specs.keys(), placement) - barred):
+            return placement
+        barred |= needless
+
+
+def quantizers_of(node: gs.Node, placement: Placement) -> set[Quantizer]:
+    """Those that an integer node reads or writes."""
+    written = (placement.quantized.get(tensor.name) for tensor in node.outputs)
+    return {*placement.reads.get(node.name, {}).values(), *filter(None, written)}
+
+
+def _needless(graph: gs.Graph, layers: Set[str], placement: Placement) -> set[str]:
+    """The nodes on the way to a trained quantizer that round what no layer needs rounded."""
+    trained = [node.inputs[0].name for node in graph.nodes if op_of(node).rounds]
+    if not trained:
+        return set()
+    needed = {*placement.entries.values()}
+    for node in (n for n in graph.nodes if n.name in layers and n.name in placement.reads):
+        own = placement.reads[node.name].values()
+        needed.update(quantizers_of(node, placement) if op_of(node).convolves else own)
+    before = upstream(graph, trained, needs=lambda node: () if layers_of(node) else node.inputs)
+    return {
+        node.name
+        for node in before
+        if node.name in placement.reads
+        and not all(q.trained or q in needed for q in quantizers_of(node, placement))
+    }
+
+
+def _place(
+    graph: gs.Graph,
+    input_specs: Mapping[str, QuantSpec],
+    shapes: Shapes,
+    scheme: Scheme,
+    barred: Set[str],
+) -> Placement:
+    """The `barred` nodes stay float. A layer among them only writes floats."""
     returned, usual = {tensor.name for tensor in graph.outputs}, scheme.target.activations
     entries = {t.name: t for t in graph.inputs if t.name in shapes and scheme.integer_io}
     dynamic = {
@@ -40,12 +83,15 @@ def place(
         for node in graph.nodes
         if (spec := input_specs.get(node.name)) and spec.dynamic
     }
-    integer = _integer_nodes(graph, input_specs.keys() - dynamic.keys(), shapes, scheme)
+    integer = _integer_nodes(graph, input_specs.keys() - dynamic.keys(), shapes, scheme, barred)
     quantized, operands = dict[str, gs.Tensor](), dict[str, list[gs.Tensor]]()
     for name, node in integer.items():
         of_activations = op_of(node).product and name not in input_specs
         operands[name] = node.inputs[:2] if of_activations else _data_operands(node)
+        if op_of(node).rounds:  # it reads through its own quantizer
+            operands[name] = []
         asked = any(reader.name in integer for reader in value_readers(node.outputs[0]))
+        asked &= name not in barred
         writes = op_of(node).writes
         if writes is Writes.QUANTIZED or (writes is Writes.EITHER and asked):
             quantized |= {tensor.name: tensor for tensor in variables(node.outputs)}
@@ -61,11 +107,13 @@ def place(
 
     quantizers: dict[str, Quantizer] = {}
     read = {tensor.name: tensor for tensors in operands.values() for tensor in tensors}
-    for group in _sharing_groups(quantized | read | entries, list(integer.values())):
+    for group in _sharing_groups(quantized | read | entries, list(integer.values()), returned):
         inside = {tensor.name for tensor in group}
         tensors = tuple(tensor for tensor in group if users(tensor, inside)) or tuple(group)
         nodes = [node for tensor in group for node in users(tensor, inside)]
-        if (opener := _hard_sigmoid_before(group)) is not None and opener.name in integer:
+        if (opener := _dictating_node(group)) is not None and op_of(opener).rounds:
+            quantizer = Quantizer(tensors, Grid.of(opener).qparams(usual).spec, gate=opener)
+        elif opener is not None and opener.name in integer:
             quantizer = Quantizer(tensors, usual, gate=opener, opened=True)
         elif len(nodes) == 1 and nodes[0] and op_of(nodes[0]).kernel is Kernel.GATES:
             quantizer = Quantizer(tensors, usual, gate=nodes[0])
@@ -85,6 +133,8 @@ def place(
         name: {slot: read_as(t, input_specs.get(name, usual)) for slot, t in enumerate(tensors)}
         for name, tensors in operands.items()
     }
+    trained = (node for node in integer.values() if op_of(node).rounds)
+    reads |= {node.name: {0: quantizers[node.outputs[0].name]} for node in trained}
     inside_graph, at_inputs = ({n: quantizers[n] for n in held} for held in (quantized, entries))
     return Placement(reads, inside_graph, at_inputs, dynamic)
 
@@ -103,20 +153,21 @@ def float_ops(graph: gs.Graph, placement: Placement, shapes: Shapes) -> dict[str
 
 
 def _integer_nodes(
-    graph: gs.Graph, layers: Set[str], shapes: Shapes, scheme: Scheme
+    graph: gs.Graph, layers: Set[str], shapes: Shapes, scheme: Scheme, barred: Set[str]
 ) -> dict[str, gs.Node]:
     """The integer products, and the nodes that are fed quantized values and asked for such."""
-    capable = integer_capable(graph, shapes, scheme)
+    capable = integer_capable(graph, shapes, scheme) - barred
     offered = {t.name for t in graph.inputs if t.name in shapes and scheme.integer_io}
     sinks = {t.name for t in graph.outputs if t.name in shapes and scheme.quantize_outputs}
     chosen, fed = set(), []
     for node in graph.nodes:
         floats = all(tensor.name in shapes for tensor in node.inputs)
         of_activations = node.op == "MatMul" and floats and not layers_of(node)  # as in attention
-        allowed = scheme.all_integer and node.name not in scheme.float_nodes
-        if node.name in layers or (of_activations and allowed):
+        of_activations &= node.name not in scheme.float_nodes
+        allowed = scheme.all_integer or (of_activations and all(map(_is_trained, node.inputs)))
+        if node.name in layers or (of_activations and allowed) or op_of(node).rounds:
             chosen.add(node.name)
-            if op_of(node).writes is not Writes.FLOAT:
+            if op_of(node).writes is not Writes.FLOAT and node.name not in barred:
                 offered.add(node.outputs[0].name)
         elif node.name in capable:
             data = variables(_data_operands(node))
@@ -139,13 +190,21 @@ def _integer_nodes(
     return {node.name: node for node in graph.nodes if node.name in chosen}
 
 
+def _is_trained(tensor: gs.Tensor) -> bool:
+    """Whether its values come from a trained quantizer, and were only rearranged since."""
+    maker = producer(tensor)
+    while maker and op_of(maker).kernel is Kernel.MOVES and not op_of(maker).homogeneous:
+        maker = producer(maker.inputs[0])
+    return maker is not None and op_of(maker).rounds
+
+
 def _sharing_groups(
-    tensors: Mapping[str, gs.Tensor], integer: list[gs.Node]
+    tensors: Mapping[str, gs.Tensor], integer: list[gs.Node], returned: Set[str]
 ) -> list[list[gs.Tensor]]:
     """The tensors, grouped where a node passes its qparams on unchanged."""
     leader = {name: name for name in tensors}
     for node in integer:
-        if op_of(node).kernel in (Kernel.MOVES, Kernel.CLAMPS):
+        if op_of(node).kernel in (Kernel.MOVES, Kernel.CLAMPS) and not op_of(node).rounds:
             for tensor in variables(node.outputs):
                 leader[tensor.name] = leader[node.inputs[0].name]
     groups: dict[str, list[gs.Tensor]] = defaultdict(list)
@@ -153,13 +212,15 @@ def _sharing_groups(
         groups[leader[name]].append(tensor)
 
     # What only a Concat reads would be rounded twice, so it takes the Concat's qparams at once.
-    for node in (node for node in integer if node.op == "Concat"):
-        for tensor in variables(node.inputs):
+    # So does what only a trained quantizer reads.
+    for node in (node for node in integer if node.op == "Concat" or op_of(node).rounds):
+        for tensor in (tensor for tensor in variables(node.inputs) if tensor.name in leader):
             source, joined = leader[tensor.name], leader[node.outputs[0].name]
             inside = {member.name for member in groups[source]}
             seen_by = (reader for member in groups[source] for reader in value_readers(member))
             alone = all(reader is node or _passes_on(reader, inside) for reader in seen_by)
-            if source != joined and alone and not _hard_sigmoid_before(groups[source]):
+            alone &= not (op_of(node).rounds and inside & returned)
+            if source != joined and alone and not _dictating_node(groups[source]):
                 groups[joined] += groups.pop(source)
                 leader |= dict.fromkeys(inside, joined)
     return list(groups.values())
@@ -169,10 +230,10 @@ def _passes_on(node: gs.Node, group: set[str]) -> bool:
     return any(tensor.name in group for tensor in node.outputs)
 
 
-def _hard_sigmoid_before(group: list[gs.Tensor]) -> gs.Node | None:
-    """The HardSigmoid that makes one of the tensors, and so dictates their qparams."""
-    makers = (producer(tensor) for tensor in group)
-    return next((node for node in makers if node is not None and node.op == "HardSigmoid"), None)
+def _dictating_node(group: list[gs.Tensor]) -> gs.Node | None:
+    """The node that makes one of the tensors, and dictates their qparams."""
+    makers = filter(None, map(producer, group))
+    return next((node for node in makers if node.op == "HardSigmoid" or op_of(node).rounds), None)
 
 
 def size(tensor: gs.Tensor, shapes: Shapes) -> int:
@@ -232,7 +293,7 @@ def _has_kernel(node: gs.Node, shapes: Shapes, scheme: Scheme, returned: set[str
         # The gate dictates its input's qparams, which would clip what other readers need.
         alone = len(value_readers(data[0])) == 1 and data[0].name not in returned
         rising = node.attrs.get("alpha", 0.2) > 0 and 0 <= node.attrs.get("beta", 0.5) <= 1
-        return scheme.integer_gates and alone and rising
+        return scheme.integer_gates and alone and rising and not _is_trained(data[0])
     if kernel is Kernel.CLAMPS:
         bounds = clamp_bounds(node)
         return bounds is not None and bounds[0] <= 0 <= bounds[1]

@@ -5,6 +5,7 @@ The user's entries in the plan come first, then the options, then rules on the g
 
 from collections.abc import Sequence
 from fnmatch import fnmatchcase
+from functools import partial
 
 import numpy as np
 import onnx_graphsurgeon as gs
@@ -16,6 +17,7 @@ from onnxq.graph.interface import Shapes
 from onnxq.graph.layers import Layer, all_layers_of, find_layers, layers_of
 from onnxq.graph.ops import op_of
 from onnxq.graph.program import Program, model_nodes
+from onnxq.graph.read import has_quantizers
 from onnxq.lower.reshaping import has_fixed_padding, weight_growth
 from onnxq.numerics.channels import Statistics
 from onnxq.numerics.qparams import ScaleForm
@@ -23,6 +25,7 @@ from onnxq.options.base import flag_name
 from onnxq.options.commands import TrainingOptions
 from onnxq.options.groups import BudgetOptions, ConversionOptions, SchemeOptions
 from onnxq.place.arithmetic import ArithmeticChoice
+from onnxq.plan.trained import around_trained, check_keeps_trained
 from onnxq.spec.plan import FLOAT, Choices, LayerPlan, Plan, check_widths, load_plan
 from onnxq.spec.targets import Scheme, Target, find_target
 
@@ -33,6 +36,8 @@ def scheme_for(options: SchemeOptions, original: Program, graph: gs.Graph) -> Sc
         raise InputError(
             f"The target {target.name} takes only {target.scales} scales. Leave out --scales."
         )
+    if has_quantizers(original.proto):
+        check_keeps_trained(options, target, graph)
     check_widths("--weight-bits asks for", options.weight_bits, target.weight_widths, target)
     check_widths("--activation-bits asks for", options.activation_bits, target.input_widths, target)
     for tensor in [*graph.inputs, *graph.outputs] if options.integer_io else ():
@@ -76,7 +81,12 @@ def _matching(patterns: Sequence[str], original: Program, graph: gs.Graph) -> fr
 def default_choices(found: Calibration, scheme: Scheme, options: ConversionOptions) -> Choices:
     graph, widths = found.graph, (options.weight_bits, options.activation_bits)
     given = load_plan(options.plan, find_layers(graph)) if options.plan else None
-    choices = complete_plan(graph, found.shapes, scheme, found.statistics, given, *widths)
+
+    def completed(entries: Plan) -> Choices:
+        return complete_plan(graph, found.shapes, scheme, found.statistics, entries, *widths)
+
+    needs_float = partial(_needs_float, scheme=scheme, statistics=None)
+    choices = around_trained(found, scheme, given or {}, completed, needs_float)
     if given:
         if scheme.all_integer and any(entry.dynamic for entry in given.values()):
             raise InputError(

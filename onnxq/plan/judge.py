@@ -164,7 +164,9 @@ def attribute_noise(job: Job, model: FittedModel) -> list[QuantizerNoise]:
             if op_of(node).writes is Writes.QUANTIZED:
                 owners[placement.quantized[node.outputs[0].name]].add(node.name)
     owners |= {q: _layer_before(q.tensors[0], model) for q in noise if q not in owners}
-    return [QuantizerNoise(q, frozenset(layers), noise[q]) for q, layers in owners.items()]
+    return [
+        QuantizerNoise(q, frozenset(layers), noise[q]) for q, layers in owners.items() if q in noise
+    ]
 
 
 def _layer_before(tensor: gs.Tensor, model: FittedModel) -> set[str]:

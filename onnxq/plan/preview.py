@@ -7,12 +7,12 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from onnxq.backends.onnx.pairs import load_written
 from onnxq.backends.onnx.reader import StoredLayer, read_layers
 from onnxq.calibrate.samples import float_shapes
 from onnxq.data.made_up import LARGEST_FEED, assumed_shapes
 from onnxq.graph.interface import InputSpec, input_specs
 from onnxq.graph.layers import find_layers
-from onnxq.graph.load import load_graph
 from onnxq.graph.program import Program, Shape
 from onnxq.graph.read import is_quantized
 from onnxq.place import float_ops, place
@@ -64,7 +64,7 @@ class Preview:
 def preview(program: Program) -> Preview:
     if not is_quantized(program.proto):
         return _preview_float(program)
-    layers = tuple(map(_quantized, read_layers(load_graph(program))))
+    layers = tuple(map(_quantized, read_layers(load_written(program))))
     return Preview(True, tuple(map(_input, input_specs(program.proto))), layers, {})
 
 

@@ -13,11 +13,13 @@ from onnxq.errors import InputError
 from onnxq.graph.edit import all_nodes, downstream, producer, variables
 from onnxq.graph.layers import Layer, layers_of
 from onnxq.graph.ops import Kernel, op_of
+from onnxq.graph.trained import has_trained_weights
 from onnxq.job import Job
 from onnxq.numerics.channels import Channels
 from onnxq.place.arithmetic import faster_when_dynamic
 from onnxq.plan.defaults import dynamic_obstacle
 from onnxq.plan.judge import Build, Selection
+from onnxq.plan.trained import trained_inputs
 from onnxq.prepare.regions import activation_before
 from onnxq.spec.plan import DYNAMIC, DYNAMIC_PER_ROW, FLOAT, Choices, Dynamic, has_narrow_weights
 
@@ -34,7 +36,7 @@ class CautionTuning:
 
 
 TUNING = CautionTuning()
-_NEEDS_RANGE = "integer arithmetic needs the range of its input, which only data gives"
+_NEEDS_RANGE = "integer arithmetic needs the range of its activations, which only data gives"
 
 
 def without_data(job: Job, build: Build) -> Selection:
@@ -53,7 +55,8 @@ def _cautious_choices(job: Job) -> Choices:
     free = {
         name
         for name in choices.open_weights
-        if name in choices.open_arithmetic or choices.plan[name].input_bits == FLOAT
+        if (name in choices.open_arithmetic or choices.plan[name].input_bits == FLOAT)
+        and not has_trained_weights(job.layers[name])
     }
     reasons = {name: why for name, why in _fragile_layers(job) if name in free}
     return choices.with_float(reasons, weights=True)
@@ -90,8 +93,12 @@ def _layers_before(node: gs.Node) -> Iterator[Layer]:
 def _dynamic_choices(job: Job, choices: Choices) -> Choices:
     """Each layer that would get a calibrated scale gets a dynamic one, or float arithmetic."""
     target, reasons, wanted = job.scheme.target, dict[str, str](), dict[str, Dynamic]()
+    integer = (job.layers[name] for name, entry in choices.plan.items() if entry.integer)
+    bits, complete = trained_inputs(job.graph, job.shapes, job.scheme, integer)
     for name, entry in choices.plan.items():
         layer, is_open = job.layers[name], name in choices.open_arithmetic
+        if name in complete and entry.input_bits == bits[name]:
+            continue
         if entry.weight_bits == FLOAT or not (is_open or entry.integer):
             continue
         if is_open and layer.shared and _has_outlier_channels(job.statistics.inputs[name]):
@@ -159,6 +166,8 @@ def _notes(job: Job, choices: Choices) -> list[str]:
         f"With --data, onnxq would {faster}fit the weights to your samples, which lowers their "
         "error, and refuse a model that has lost its accuracy.",
     ]
+    if not waiting and all(map(has_trained_weights, job.layers.values())):
+        return notes[:1]
     if has_narrow_weights(choices.plan, job.scheme.target):
         notes.append("Under 8 bits, weights lose much more without data than with it.")
     return notes

@@ -15,6 +15,7 @@ from onnxq.graph.program import Program
 from onnxq.graph.validate import malformed
 from onnxq.prepare import constants, float_types, fold, fuse, layout, products, simplify, unfuse
 from onnxq.prepare.opset import raise_opset, standardize
+from onnxq.prepare.quantizers import check_improvable, norms_as_layers, read_quantizers
 from onnxq.prepare.shapes import infer_shapes
 from onnxq.progress import announce
 
@@ -62,7 +63,7 @@ PASSES: list[tuple[int, list[Pass]]] = [
         fold.merge_affine_chains,
         fold.fold_before_layers,
     ]),
-    (1, [constants.merge_equal_constants]),
+    (1, [norms_as_layers, constants.merge_equal_constants]),
 ]  # fmt: skip
 
 
@@ -91,11 +92,13 @@ def prepare(program: Program) -> gs.Graph:
 
 def load_standard(program: Program) -> gs.Graph:
     """The model in float32 and at an opset that can be written. These steps cannot be left out."""
+    check_improvable(program.proto)
     graph = load_graph(standardize(program))
     float_types.widen_halves(graph)
     infer_shapes(graph)
     if raise_opset(graph):
         infer_shapes(graph)
+    read_quantizers(graph)
     return graph
 
 

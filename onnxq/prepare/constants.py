@@ -3,7 +3,7 @@
 import hashlib
 import math
 from collections import defaultdict
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Collection, Hashable
 from contextlib import suppress
 
 import numpy as np
@@ -42,8 +42,8 @@ _SMALL = 1024  # a result of this many values may be larger than its operands
 _PLAIN_TYPES = {helper.np_dtype_to_tensor_dtype(np.dtype(kind)) for kind in "?bBhHiIqQefd"}
 
 
-def fold_constants(graph: gs.Graph) -> bool:
-    """Replace nodes by their results, unless that would make the file larger."""
+def fold_constants(graph: gs.Graph, but: Collection[str] = ()) -> bool:
+    """Replace nodes by their results, unless that would make the file larger. `but` spares ops."""
     # A few steps on every weight fit in this, and endless copies of one do not.
     allowance = 8 * sum(values.size for values in constants(all_tensors(graph))) + 2**22
     running = (node for node in all_nodes(graph) if variables(node.inputs))
@@ -51,7 +51,7 @@ def fold_constants(graph: gs.Graph) -> bool:
 
     def fold(editor: Editor, node: gs.Node) -> bool:
         nonlocal allowance
-        if node.op == "Identity" and editor.is_output(node.outputs[0]):
+        if node.op in but or (node.op == "Identity" and editor.is_output(node.outputs[0])):
             return False
         results = _known_sizes(node) or _evaluate(graph, node, allowance)
         if results is None or _copies_a_weight(node, results, weights):

@@ -24,6 +24,7 @@ from onnxq.graph.interface import Array
 from onnxq.graph.layers import Layer, layers_of
 from onnxq.graph.ops import Kernel, op_of
 from onnxq.graph.program import is_large
+from onnxq.graph.trained import has_trained_weights
 from onnxq.prepare.regions import Affine, affine_chain, affine_of, fits_float32, write_affine
 
 
@@ -241,6 +242,8 @@ def fold_before_layers(editor: Editor, node: gs.Node) -> bool:
     layers = [layer for layer in found if layer and not (layer.shared and chain.scales)]
     if not 0 < len(layers) == len(found) or not _keeps_channels_even(chain, layers):
         return False
+    if chain.scale.size > 1 and chain.scales and any(map(has_trained_weights, layers)):
+        return False  # a row would no longer be multiples of one scale
     # Every quantizer's range holds zero, so the input's should hold it anyway.
     rectified = any(op_of(n).kernel in (Kernel.CLAMPS, Kernel.GATES) for n in chain.input.inputs)
     near_zero = rectified or np.abs(chain.shift).max() <= TUNING.largest_offset

@@ -105,7 +105,8 @@ def push_transposes(graph: gs.Graph) -> bool:
 
 
 def _is_pointwise(node: gs.Node) -> bool:
-    return op_of(node).elementwise or op_of(node).copies or node.op == "Where"
+    op = op_of(node)
+    return op.elementwise or op.copies or op.rounds or node.op == "Where"
 
 
 def _data(node: gs.Node) -> list[gs.Tensor]:

@@ -27,8 +27,7 @@ from onnxq.graph.edit import (
     tidy,
     variables,
 )
-from onnxq.graph.ops import op_named
-from onnxq.graph.program import Program, model_nodes, op_name
+from onnxq.graph.program import Program, model_nodes
 from onnxq.graph.validate import ONNX_ERRORS, check_and_sort, malformed
 from onnxq.prepare.shapes import infer_shapes
 
@@ -211,13 +210,8 @@ _CHANGES: list[tuple[int, tuple[str, ...], Callable[[Editor, gs.Node], None]]] =
 
 
 def standardize(program: Program) -> Program:
-    """The float model with its local functions inlined, at an opset that the passes know."""
+    """The model with its local functions inlined, at an opset that the passes know."""
     model = program.proto
-    if found := [node for node in model_nodes(model) if op_named(op_name(node)).quantized]:
-        raise InputError(
-            f"The model is already quantized: it has {found[0].op_type} nodes. "
-            "Give the float model that it was made from."
-        )
     opset = next(entry.version for entry in model.opset_import if entry.domain == "")
     try:
         if model.functions:

@@ -11,12 +11,14 @@ from onnxq.graph.interface import input_specs
 from onnxq.graph.layers import find_layers
 from onnxq.graph.outputs import pinned_tensors
 from onnxq.graph.program import Program
+from onnxq.graph.read import has_quantizers
 from onnxq.job import Job, drafted
 from onnxq.options.commands import FinetuneOptions
 from onnxq.options.groups import ConversionOptions
 from onnxq.place import float_ops
 from onnxq.plan.budget import stored_average_bits
 from onnxq.plan.judge import Selection
+from onnxq.plan.trained import trained_notes
 from onnxq.publish.outputs import check_outputs, weights_outputs
 from onnxq.report.html import write_page
 from onnxq.report.quantize import Quantized, Restored, Trained
@@ -100,6 +102,8 @@ def _judged(job: Job, selection: Selection, measured: Comparison) -> Comparison:
 
 def _standing_notes(job: Job, model: QuantizedModel, measured: Comparison) -> list[str]:
     notes = [job.seen.doubt] if job.seen.doubt else []
+    quantized = has_quantizers(job.original.proto)
+    notes += trained_notes(model, job.scheme) if quantized else []
     if job.held_out is None and measured.samples:
         notes.append(
             "With under 16 samples, none was held out. These figures come from the samples that "
@@ -112,7 +116,7 @@ def _standing_notes(job: Job, model: QuantizedModel, measured: Comparison) -> li
         kept_wide = find_layers(model.lowered.graph).keys() - model.lowered.weight_bits
         small = "No" if kept_wide else "The weights are small, but no"
         notes.append(f"{small} layer uses integer arithmetic.")
-    elif measured.speedup < _SLOWER and target == Scheme().target:
+    elif measured.speedup < _SLOWER and target == Scheme().target and not quantized:
         notes.append(_slower_note(job.options))
     if pinned_tensors(job.graph) and measured.samples:
         notes.append(

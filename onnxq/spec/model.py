@@ -8,6 +8,8 @@ import onnx_graphsurgeon as gs
 from onnxq.graph.edit import all_nodes
 from onnxq.graph.interface import Array
 from onnxq.graph.layers import Layer, find_layers
+from onnxq.graph.ops import op_of
+from onnxq.graph.trained import Grid
 from onnxq.numerics.qparams import QParams, QuantSpec
 from onnxq.spec.plan import DYNAMIC_PER_ROW, Plan, bits_per_weight, widths_used
 from onnxq.spec.targets import Target
@@ -64,8 +66,16 @@ class Quantizer:
 
     tensors: tuple[gs.Tensor, ...]  # the values that are read from it, and so decide its range
     spec: QuantSpec
-    gate: gs.Node | None = None  # the HardSwish or HardSigmoid whose form dictates its qparams
+    # The HardSwish, HardSigmoid or trained quantizer whose form dictates its qparams.
+    gate: gs.Node | None = None
     opened: bool = False  # it is at the output of that gate, not its input
+
+    @property
+    def trained(self) -> QParams | None:
+        """The qparams that the model came with."""
+        if self.gate is None or not op_of(self.gate).rounds:
+            return None
+        return Grid.of(self.gate).qparams(self.spec)
 
 
 @dataclass(frozen=True)
@@ -108,6 +118,15 @@ class QuantizedWeights:
     bias: Array | None = None
     strides: Array | None = None  # per channel: the spacing of its narrower weights' values
     short_bias_scale: float | None = None  # the one scale that `bias_bits` rounded biases to
+    # Only for trained weights: what is added to store them as uint8, where int8 cannot hold them,
+    # and whether they break the pair rule.
+    zero_point: int | None = None
+    saturates: bool = False
+
+    @property
+    def stored_zero_point(self) -> np.integer:
+        given = self.zero_point
+        return self.quantized.dtype.type(0) if given is None else np.uint8(given)
 
     def weight(self, layer: Layer) -> Array:
         """The dequantized weight."""

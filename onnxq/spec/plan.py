@@ -126,14 +126,16 @@ class Choices:
     open_arithmetic: frozenset[str]  # the layers whose arithmetic the user left to onnxq
     open_weights: frozenset[str]  # and those whose weight bits
     open_inputs: frozenset[str] = frozenset()  # and the integer ones whose input bits
+    trained: frozenset[str] = frozenset()  # the layers in which onnxq adds no rounding of its own
 
     @property
     def all_open(self) -> bool:
-        """Whether every layer may go all the way to float."""
-        return all(
+        """Whether there are layers that onnxq rounds, and each may go all the way to float."""
+        rounded = {name: entry for name, entry in self.plan.items() if name not in self.trained}
+        return bool(rounded) and all(
             (name in self.open_weights or entry.weight_bits == FLOAT)
             and (name in self.open_arithmetic or entry.input_bits == FLOAT)
-            for name, entry in self.plan.items()
+            for name, entry in rounded.items()
         )
 
     @property

@@ -25,6 +25,7 @@ class Target:
     dynamic_scales: bool = True  # it has fast kernels for scales that are found at run time
     reshape_layers: bool = True  # pad channels and rewrite ConvTranspose for onnxruntime's kernels
     pairs_per_tap: bool = False  # products pair up within a kernel position: channels must be even
+    unsigned_weights: bool = True  # it has kernels for uint8 weights, which cannot saturate
     pool_padding: bool = True  # an integer AveragePool may count its own padding
     integer_bias: bool = True  # an int32 behind a DQ, in place of the same values as floats
     casts: bool = True  # a float layer's weights may come through a Cast, in place of a DQ
@@ -48,6 +49,7 @@ _SYMMETRIC = Target(
     integer_ops=False,
     float_layers=False,
     dynamic_scales=False,
+    unsigned_weights=False,
     reshape_layers=False,
     integer_bias=False,  # TensorRT has no DQ from int32
     casts=False,
@@ -65,6 +67,7 @@ TARGETS = {
             packing=False,
             dynamic_scales=False,
             pairs_per_tap=True,
+            unsigned_weights=False,
             pool_padding=False,
             was_run=True,
         ),

@@ -26,7 +26,7 @@ from onnxq.graph.interface import Feed, fed_inputs, input_specs
 from onnxq.graph.load import load_graph
 from onnxq.graph.outputs import MOST_PARTS, OutputSpec
 from onnxq.graph.program import Program
-from onnxq.graph.read import ModelSource, read_model
+from onnxq.graph.read import ModelSource, has_quantizers, read_model
 from onnxq.progress import announce
 from onnxq.runtime.session import count_kernels, has_random_ops, latencies
 from onnxq.verify import TUNING
@@ -62,6 +62,11 @@ class Subject:
         """Loads the model. Feeds and outputs are in float, also where its own are integers."""
         model = self.runnable
         return self.backend.load(model) if isinstance(model, Path) else load_onnx(model)
+
+    def reference_runner(self) -> Callable[[Feed], dict[str, Any]]:
+        """Another tool's Q and DQ nodes run as they are written. Fused, they may saturate."""
+        foreign = has_quantizers(self.interface) and self.interface.producer_name != "onnxq"
+        return load_onnx(self.runnable, plain=True) if foreign else self.runner()
 
     @cached_property
     def outline(self) -> gs.Graph:
@@ -192,7 +197,10 @@ class Evaluation:
             for index, batch in batches:
                 yield batch, {name: column[index] for name, column in self._kept.items()}
             return
-        run, room = self.reference.runner(), TUNING.kept_in_all if self.keeps_outputs else 0
+        run, room = (
+            self.reference.reference_runner(),
+            TUNING.kept_in_all if self.keeps_outputs else 0,
+        )
         kept = defaultdict[str, Column](partial(Column, MemoryLimit(TUNING.kept_in_memory)))
         for index, batch in batches:
             outputs = {name: real_rows(values, batch) for name, values in run(batch.feed).items()}
@@ -224,7 +232,7 @@ def _elements(outputs: dict[str, Any]) -> Outputs:
 def reference_specs(reference: Subject, data: Dataset, kinds: Kinds = ()) -> dict[str, OutputSpec]:
     """What each output holds, from a random few of the samples."""
     check_kinds(kinds, reference.interface)
-    run = reference.runner()
+    run = reference.reference_runner()
     runs = (
         (batch, {name: as_array(values) for name, values in run(batch.feed).items()})
         for batch in data.shuffled(0).batches(1)

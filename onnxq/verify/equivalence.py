@@ -17,6 +17,8 @@ from onnxq.graph.builder import as_program
 from onnxq.graph.interface import Array, Feed
 from onnxq.graph.outputs import OutputSpec, pinned_tensors
 from onnxq.graph.program import Program
+from onnxq.graph.read import has_quantizers
+from onnxq.graph.trained import without_rounding
 from onnxq.prepare import load_standard, run_passes
 from onnxq.progress import announce
 from onnxq.runtime.session import RuntimeFailure, Session
@@ -39,7 +41,10 @@ class Reference:
         for batch in data.take(_LOOKED_AT).batches(1):
             shapes = tuple(getattr(value, "shape", ()) for value in batch.feed.values())
             singles.setdefault(shapes, batch.feed)
-        session = Session(original)
+        if has_quantizers(original.proto):
+            session = Session(as_program(without_rounding(load_standard(original))))
+        else:
+            session = Session(original)
         self._runs = [(f, session.run(f)) for f in list(singles.values())[:_MOST_SHAPES]]
         with suppress(RuntimeFailure):  # a batch of 1 may be built into a Reshape
             feed = [batch.feed for batch in data.take(_BATCH).batches(_BATCH)][-1]
@@ -49,7 +54,8 @@ class Reference:
     def likeness_db(self, model: gs.Graph | Program) -> float:
         """The SQNR of the output that differs most. A model that fails to run has none."""
         try:
-            session = Session(model if isinstance(model, Program) else as_program(model))
+            model = model if isinstance(model, Program) else as_program(without_rounding(model))
+            session = Session(model)
             results = [(expected, session.run(feed)) for feed, expected in self._runs]
         except RuntimeFailure:
             return -np.inf

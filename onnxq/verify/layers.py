@@ -12,6 +12,7 @@ import onnx_graphsurgeon as gs
 from scipy.optimize import linear_sum_assignment
 
 from onnxq.backends.onnx import IntegerIO
+from onnxq.backends.onnx.pairs import load_written
 from onnxq.backends.onnx.reader import StoredLayer, read_layers
 from onnxq.calibrate.samples import Samples, choose_batch_size, example_feed, float_shapes
 from onnxq.data import Dataset
@@ -19,7 +20,6 @@ from onnxq.errors import InputError
 from onnxq.graph.edit import downstream, reads
 from onnxq.graph.interface import Array
 from onnxq.graph.layers import Layer, find_layers
-from onnxq.graph.load import load_graph
 from onnxq.graph.outputs import pinned_tensors
 from onnxq.graph.program import Program, model_nodes
 from onnxq.graph.read import ModelSource, read_model
@@ -82,7 +82,7 @@ def attribute_errors(
 
 def _layer_errors(graph: gs.Graph, quantized: Program, data: Dataset) -> Iterator[LayerError]:
     announce("Matching the layers")
-    layers, written = find_layers(graph), load_graph(quantized)
+    layers, written = find_layers(graph), load_written(quantized)
     names = {node.name for node in model_nodes(quantized.proto)}
     stored = _find_counterparts(layers, list(read_layers(written)), names)
     example = example_feed(data)

@@ -26,6 +26,7 @@ from onnxq.graph.edit import producer, readers, reads, value_readers
 from onnxq.graph.interface import Array, Feed, Shapes
 from onnxq.graph.layers import Layer
 from onnxq.graph.ops import Kernel, op_of
+from onnxq.graph.trained import Grid
 from onnxq.prepare.regions import elementwise_region, region_function
 from onnxq.progress import announce
 from onnxq.runtime.session import Session
@@ -252,10 +253,13 @@ class LayerRuns:
 
     def _noise(self, name: str, floats: Column, factors: Array | float) -> Noise:
         layer, returned = self.layers.get(name), {tensor.name for tensor in self.graph.outputs}
-        region = layer and elementwise_region(layer.output, returned, any_constants=True)
+        result, bounds = layer and layer.output, (-np.inf, np.inf)
+        if result and len(after := value_readers(result)) == 1 and op_of(after[0]).rounds:
+            result, bounds = after[0].outputs[0], Grid.of(after[0]).bounds
+        region = result and elementwise_region(result, returned, any_constants=True)
         activated, noise = region_function(self.graph, region) if region else np.asarray, Noise()
         for _, (expected, got) in self._pairs(name, floats):
-            noise.add(activated(expected), activated(got * factors))
+            noise.add(*(activated(np.clip(side, *bounds)) for side in (expected, got * factors)))
         return noise
 
     def _first_readers(self) -> dict[str, str]:

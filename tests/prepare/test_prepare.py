@@ -96,8 +96,8 @@ def test_passes_work_inside_a_loop_body():
     assert ops(prepared(model)) == ["Loop", "Identity", "Gemm", "Add"]
 
 
-def test_a_quantized_model_is_told_so():
-    model = text_model("g (float[2] x) => (uint8[2] y) { y = QuantizeLinear(x, s) }", s=0.1)
+def test_a_model_with_integer_ops_is_told_so():
+    model = text_model("g (float[2] x) => (uint8[2] y) { y, s, z = DynamicQuantizeLinear(x) }")
     with pytest.raises(InputError, match="already quantized"):
         prepare(read_model(model))
 

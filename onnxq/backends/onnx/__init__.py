@@ -109,9 +109,9 @@ def write_onnx(
     save_model(builder, original, path, metadata)
 
 
-def load_onnx(model: Program | Path) -> Callable[[Feed], dict[str, Any]]:
+def load_onnx(model: Program | Path, plain: bool = False) -> Callable[[Feed], dict[str, Any]]:
     """The model as a function of float feeds, even if its inputs and outputs are integers."""
-    session = Session(model, arena=True)
+    session = Session(model, plain=plain, arena=True)
     ports = IntegerIO.read(session.metadata) or IntegerIO()
     return lambda feed: ports.decode(session.run(ports.encode(feed)))
 

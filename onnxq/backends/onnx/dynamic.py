@@ -3,10 +3,10 @@
 import numpy as np
 from onnx import TensorProto
 
+from onnxq.backends.onnx.pairs import PairGuard
 from onnxq.graph.builder import Builder
-from onnxq.graph.interface import Array
 from onnxq.graph.layers import Layer
-from onnxq.spec.model import DynamicInput
+from onnxq.spec.model import DynamicInput, QuantizedWeights
 
 _AXES_AS_INPUT = 18  # the opset from which ReduceMax takes them so
 _SMALLEST_PEAK = 1e-30
@@ -16,8 +16,8 @@ _LONGEST_TAIL = 0.4  # HardSwish has 0.375
 
 
 class DynamicWriter:
-    def __init__(self, builder: Builder) -> None:
-        self._builder = builder
+    def __init__(self, builder: Builder, guard: PairGuard) -> None:
+        self._builder, self._guard = builder, guard
         self._quantized: dict[tuple[str, DynamicInput], tuple[list[str], str | None]] = {}
 
     def product(
@@ -25,13 +25,19 @@ class DynamicWriter:
         layer: Layer,
         source: str,
         read: DynamicInput,
-        operands: tuple[str, Array, Array | None],
+        matrix: str,
+        weights: QuantizedWeights,
         out: str,
     ) -> None:
-        """`operands` are the int8 matrix, the scale of each of its columns, and any bias."""
-        op, (matrix, scales, bias) = self._builder.op, operands
+        """`matrix` has the quantized weights, with a column for each output channel."""
+        op, scales, bias = self._builder.op, weights.scales, weights.bias
         (integers, scale, zero_point), peaks = self._quantize(source, read)
-        sums = op("MatMulInteger", integers, matrix, zero_point, name=layer.name)
+
+        def multiplied(values: str, zero: np.integer) -> str:
+            own = [zero] if zero else []
+            return op("MatMulInteger", integers, values, zero_point, *own, name=layer.name)
+
+        sums = self._guard.write(multiplied, matrix, weights, np.int32)
         result = op("Cast", sums, to=TensorProto.FLOAT)
         steps = [("Mul", op("Mul", scale, scales)), ("Mul", peaks), ("Add", bias)]
         *first, last = [(kind, operand) for kind, operand in steps if operand is not None]

@@ -7,6 +7,7 @@ import numpy as np
 from onnx import TensorProto
 
 from onnxq.autodiff.tensor import Tensor, concat
+from onnxq.backends.onnx.pairs import PairGuard
 from onnxq.graph.builder import Builder
 from onnxq.graph.interface import Array
 from onnxq.graph.layers import Layer
@@ -20,6 +21,7 @@ UNPACK_BYTES = 320
 class WeightWriter:
     def __init__(self, builder: Builder, lowered: Lowered, target: Target) -> None:
         self._builder, self._lowered, self._target = builder, lowered, target
+        self.guard = PairGuard(builder, target)
         self._made: dict[str, list[tuple[Layer, QuantizedWeights, str]]] = {}
 
     def integer_operands(
@@ -33,11 +35,14 @@ class WeightWriter:
         per_channel &= not (scattered and (scales == scales[0]).all())
         if scattered and per_channel:
             weight = self._folded(layer, weights)
-        elif per_channel:
-            zeros, axis = np.zeros(layer.channels, spec.dtype), layer.view_order[1] - 1
-            weight = op("DequantizeLinear", stored, self._vector(layer, scales), zeros, axis=axis)
         else:
-            weight = op("DequantizeLinear", stored, scales[0], spec.dtype(0))
+            own = self._vector(layer, scales) if per_channel else scales[0]
+            shape, axis = (layer.channels, layer.view_order[1] - 1) if per_channel else ((), None)
+
+            def dequantized(values: str, zero: np.integer) -> str:
+                return op("DequantizeLinear", values, own, np.full(shape, zero), axis=axis)
+
+            weight = self.guard.write(dequantized, stored, weights, np.float32)
         if weights.bias is None:
             return [weight]
         # The exact float32 product, or the kernel's own sum would be shifted.
@@ -67,15 +72,15 @@ class WeightWriter:
         rows = op("Gather", self._stored(layer, weights), ids, name=layer.name)
         by_row = weights.scales.reshape(-1, *[1] * (layer.weight.ndim - 1))
         scales = op("Gather", self._shaped(layer, by_row), ids)
-        op("Mul", op("Cast", rows, to=TensorProto.FLOAT), scales, out=out)
+        op("Mul", self._centred(rows, weights), scales, out=out)
 
     def _folded(self, layer: Layer, weights: QuantizedWeights) -> str:
         """Float weights that the runtime works out once, at load. A DQ would run every time."""
         op, stored = self._builder.op, self._stored(layer, weights)
         if self._target.casts:
-            values = op("Cast", stored, to=TensorProto.FLOAT)
+            values = self._centred(stored, weights)
         else:
-            values = op("DequantizeLinear", stored, np.float32(1), weights.quantized.dtype.type(0))
+            values = op("DequantizeLinear", stored, np.float32(1), weights.stored_zero_point)
         if (weights.scales == weights.scales[0]).all():
             return op("Mul", values, weights.scales[0])
         scales, shape = layer.along_channels(weights.scales), layer.weight.shape
@@ -84,7 +89,14 @@ class WeightWriter:
         viewed = op("Reshape", values, np.array(layer.view_shape))
         return op("Reshape", op("Mul", viewed, scales), np.array(shape))
 
+    def _centred(self, stored: str, weights: QuantizedWeights) -> str:
+        op, zero = self._builder.op, np.float32(weights.stored_zero_point)
+        values = op("Cast", stored, to=TensorProto.FLOAT)
+        return op("Sub", values, zero) if zero else values
+
     def _stored(self, layer: Layer, weights: QuantizedWeights) -> str:
+        if weights.zero_point is not None:
+            return self._builder.constant((weights.quantized + weights.zero_point).astype(np.uint8))
         if self._target.packing:
             return write_packed(self._builder, layer, weights)
         return self._builder.constant(weights.quantized)

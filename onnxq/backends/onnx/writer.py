@@ -15,6 +15,7 @@ from onnxq.graph.edit import clamp_bounds, constant, producer, value_readers, va
 from onnxq.graph.interface import fixed_sizes
 from onnxq.graph.layers import Layer, StoredOperand, all_layers_of, layers_of
 from onnxq.graph.ops import Kernel, op_of
+from onnxq.graph.trained import Grid
 from onnxq.numerics.qparams import QParams, QuantSpec
 from onnxq.place import keeps_own_layout
 from onnxq.spec.model import Lowered, Placement, QuantizedModel, Quantizer
@@ -57,7 +58,7 @@ class Writer:
         self.lowered, self.placement = model.lowered, model.placement
         self._qparams, self._layers = model.encodings.activations, model.encodings.layers
         self._weights = WeightWriter(builder, model.lowered, scheme.target)
-        self._dynamic = DynamicWriter(builder)
+        self._dynamic = DynamicWriter(builder, self._weights.guard)
         self._barriers = _Barriers(builder, model.placement, scheme.target)
         # What has been written for each tensor.
         self._unrounded: dict[str, str] = {}
@@ -73,6 +74,8 @@ class Writer:
                 self._float_node(node)
             elif node.name in self.lowered.input_specs:
                 self._integer_layer(layers_of(node)[0])
+            elif op_of(node).rounds:
+                self._trained_quantizer(node)
             elif op_of(node).kernel is Kernel.GATES:
                 self._gate(node)
             elif op_of(node).kernel is Kernel.CLAMPS:
@@ -149,10 +152,10 @@ class Writer:
 
     def _dynamic_layer(self, layer: Layer) -> None:
         weights, read = self._layers[layer.name], self.placement.dynamic[layer.name]
-        operands = self._weights.matrix(layer, weights), weights.scales, weights.bias
+        matrix = self._weights.matrix(layer, weights)
         source, (result,) = self.floats(layer.input), self._results(layer.node)
         self.builder.layer_nodes.add(layer.name)
-        self._dynamic.product(layer, source, read, operands, result)
+        self._dynamic.product(layer, source, read, matrix, weights, result)
 
     def _integer_layer(self, layer: Layer) -> None:
         quantizer, weights = self.placement.reads[layer.name][0], self._layers[layer.name]
@@ -200,6 +203,27 @@ class Writer:
         else:
             self._integer_node(node)
 
+    def _trained_quantizer(self, node: gs.Node) -> None:
+        (source, *bounds), (result,) = node.inputs, node.outputs
+        quantizer, grid = self.placement.quantized[result.name], Grid.of(node)
+        qparams, spec = self._qparams[quantizer], quantizer.spec
+        holder = self.placement.held(source.name)
+        low, high = grid.low + qparams.zero_point, grid.high + qparams.zero_point
+        narrower = (low, high) != (spec.lowest, spec.highest)
+        if self.target.integer_ops:
+            integers = self._quantized(source, quantizer)
+            # Without a Clip, onnxruntime would make one pair of two in a row, at a third scale.
+            if narrower or (holder not in (None, quantizer) and not spec.narrow):
+                integers = self._clip(integers, spec, low, high)
+            self._integers[result.name, quantizer] = integers
+            return
+        value = (holder is quantizer and self._unrounded.get(source.name)) or self.floats(source)
+        if (low, high) == (0, spec.highest):
+            value = self.builder.op("Relu", value)
+        elif narrower:
+            value = self.builder.op("Clip", value, *map(self.floats, bounds))
+        self._unrounded[result.name] = value
+
     def _pad(self, node: gs.Node) -> None:
         quantizer = self.placement.reads[node.name][0]
         _, zero = _parameters(self._qparams[quantizer])
@@ -211,7 +235,7 @@ class Writer:
     def _gate(self, node: gs.Node) -> None:
         (source,), (result,) = node.inputs, node.outputs
         quantizer = self.placement.reads[node.name][0]
-        if quantizer.opened or quantizer.gate is None:
+        if quantizer.opened or quantizer.gate is None or quantizer.trained:
             self._integer_node(node)
         elif node.op == "HardSigmoid":  # the same integers, read with another scale
             integers = self._quantized(source, quantizer)
