@@ -31,7 +31,7 @@ class CautionTuning:
     cancelling_bias: float = 10.0
     # By how many times one neuron's weights stand out, times the layer's output channels: the more
     # of those it has, the less of its time a scale for each row takes.
-    worth_row_scales: float = 2500.0
+    worth_row_scales: float = 3000.0
     most_uneven: float = 16.0  # the widest channel over the median, which then keeps 4 bits
 
 
