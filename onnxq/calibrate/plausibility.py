@@ -14,7 +14,7 @@ import numpy as np
 import onnx_graphsurgeon as gs
 from scipy.special import entr, softmax
 
-from onnxq.calibrate.pixels import PixelForm, form_of, forms_for, is_noise, pictures
+from onnxq.calibrate.pixels import PixelForm, channel_axis, form_of, forms_for, is_noise, pictures
 from onnxq.data import Dataset
 from onnxq.errors import InputError
 from onnxq.graph.builder import as_program
@@ -29,6 +29,7 @@ from onnxq.prepare import load_standard
 from onnxq.runtime.session import RuntimeFailure, Session
 
 _MOST_SAMPLES, _MOST_VALUES = 64, 2**21
+_LARGEST_CLASSIFIED = 3 * 512**2  # values in an image
 _FEWEST_CHANNELS, _FEWEST_VALUES, _FEWEST_TO_CLASSIFY = 8, 16, 8
 _SMOOTHNESS = (1.3, 1.8)  # the spectra of sharp photographs, and of enlarged ones
 _PROOF = 4.0  # standard errors
@@ -38,8 +39,9 @@ _TOO_QUIET = 7.0  # other signals than light can be weak and right
 # Applications swap forms that lie closer together than this factor, and their models still work.
 _LEAST_FACTOR = 3.0
 # A layer with a BatchNorm folded into it has that one's gains as its deviations, which are near 1.
-_FOLDED_DEVIATIONS = (0.05, 15.0)
+_FOLDED = (0.05, 15.0)
 _ONE_CLASS, _NO_INFORMATION = 0.85, 0.05  # a share of the samples, and nats
+_NO_DOUBT = 0.01  # nats
 
 _NOISE = "Give real samples, like those that the model will see"
 
@@ -101,7 +103,7 @@ class _Trial:
         count, sums, squares = 0, np.zeros(()), np.zeros(())
         for feed in self.feeds:
             values = np.moveaxis(session.run(feed)[session.outputs[0]], axis, 0)
-            rows = values.reshape(len(values), -1).astype(np.float64)
+            rows = values.reshape(len(values), values.size // len(values)).astype(np.float64)
             count += rows.shape[1]
             sums, squares = sums + rows.sum(1), squares + np.einsum("ij,ij->i", rows, rows)
         mean = sums / (count if count >= _FEWEST_VALUES else np.nan)
@@ -146,8 +148,10 @@ def _drawn(data: Dataset) -> _Trial | None:
         if not sizes.get(name):
             return None
         feeds.append(batch.feed)
-        if len(feeds) * sizes[name] >= _MOST_VALUES:
+        enough = len(feeds) > _FEWEST_TO_CLASSIFY or sizes[name] > _LARGEST_CLASSIFIED
+        if enough and len(feeds) * sizes[name] >= _MOST_VALUES:
             break
+    feeds = [feed for feed in feeds if channel_axis(feed[name]) == channel_axis(feeds[0][name])]
     feeds.sort(key=lambda feed: np.abs(feed[name]).max())
     given = _Trial(feeds[: len(feeds) - (len(feeds) + 4) // 8], name)
     if not any(map(np.ptp, given.values)):
@@ -175,7 +179,7 @@ def _first_batch_norm(original: Program) -> Callable[[_Trial], _Fit] | None:
     graph = load_standard(original)
     for node in (node for node in graph.nodes if node.op == "BatchNormalization"):
         means, variances = (_stored(tensor) for tensor in node.inputs[3:5])
-        if means is None or variances is None or node.attrs.get("training_mode"):
+        if means is None or variances is None or means.ndim != 1 or node.attrs.get("training_mode"):
             continue
         if (live := variances > 1e-6 * variances.max()).sum() >= _FEWEST_CHANNELS:
             break
@@ -246,20 +250,8 @@ def _nearest(fits: Sequence[_Fit]) -> _Fit | None:
 
 def _against_classes(graph: gs.Graph, given: _Trial) -> str | None:
     """Without statistics, the sign is an image classifier that cannot tell the samples apart."""
-    layers = [layer for layer in find_layers(graph).values() if not layer.weight_only]
-    if not (layers and forms_for(given.values[0])) or len(given.feeds) < _FEWEST_TO_CLASSIFY:
-        return None
-    first = Session(as_program(graph, [layers[0].output.name]))
-
-    def deviation(trial: _Trial) -> float:
-        return float(np.median(trial.moments(first, layers[0].channel_axis)[1]))
-
-    noise, (low, high) = is_noise(given.values), _FOLDED_DEVIATIONS
-    if (low < (own := deviation(given)) < high and not noise) or not _are_trained(layers):
-        return None
-    others = given.pictured() if noise else given.corrected()
-    trials = [given, *(trial for trial in others if low < deviation(trial) < high)]
-    if len(trials) == 1 or not (chances := _class_chances(graph, trials)):
+    trials = _rivals(graph, given, noise := is_noise(given.values))
+    if not trials or not (chances := _class_chances(graph, [given, *trials])):
         return None
     # The mutual information of sample and class: high where choices are both sure and varied.
     told, *could = (entr(rows.mean(0)).sum() - entr(rows).sum(1).mean() for rows in chances)
@@ -271,9 +263,37 @@ def _against_classes(graph: gs.Graph, given: _Trial) -> str | None:
         blind = told < _NO_INFORMATION or share >= _ONE_CLASS
         return f"it is noise: {fault}. {_NOISE}" if blind and max(could) > told else None
     # Values that are too large make any model sure, so only a blind one is told to enlarge them.
-    if max(could) > 1.25 * told + 0.2 and (own >= high or told < _NO_INFORMATION):
-        return f"{fault}. {trials[1 + int(np.argmax(could))].remedy}"
+    best = trials[int(np.argmax(could))]
+    shrinks = np.ptp(best.values[0]) < np.ptp(given.values[0])
+    if max(could) > 1.25 * told + 0.2 and (shrinks or told < _NO_INFORMATION):
+        return f"{fault}. {best.remedy}"
+    if shrinks and np.median(entr(chances[0]).sum(1)) < _NO_DOUBT and max(could) > told / 2 + 0.2:
+        return f"the model's scores saturate. {best.remedy}"
     return None
+
+
+def _rivals(graph: gs.Graph, given: _Trial, noise: bool) -> list[_Trial]:
+    """Other values that suit a trained first layer better. Most samples have none."""
+    layers = [layer for layer in find_layers(graph).values() if not layer.weight_only]
+    few = sum(map(len, given.values)) < _FEWEST_TO_CLASSIFY
+    if few or not layers or not forms_for(given.values[0]):
+        return []
+    first = Session(as_program(graph, [layers[0].output.name]))
+
+    def measure(trial: _Trial) -> tuple[bool, float]:
+        """Whether the channels' deviations are of the usual size, and how much they differ."""
+        deviations = trial.moments(first, layers[0].channel_axis)[1]
+        live = np.log(deviations[deviations > 1e-3 * deviations.max()])
+        if not live.size:
+            return False, np.inf
+        return _FOLDED[0] < np.exp(np.median(live)) < _FOLDED[1], live.std()
+
+    usual, scatter = measure(given)
+    if (usual and not noise) or not _are_trained(layers):
+        return []
+    trials = ((t, *measure(t)) for t in (given.pictured() if noise else given.corrected()))
+    # Noise is what a wake-word or anomaly model mostly meets, and then its channels are even on it.
+    return [trial for trial, fits, uneven in trials if fits and (not usual or uneven < scatter)]
 
 
 def _class_chances(graph: gs.Graph, trials: Sequence[_Trial]) -> list[Array]:
@@ -281,13 +301,14 @@ def _class_chances(graph: gs.Graph, trials: Sequence[_Trial]) -> list[Array]:
     output = graph.outputs[0]
     session = Session(as_program(graph, [output.name]))
     results = [[session.run(feed)[output.name] for feed in trial.feeds] for trial in trials]
-    scores = [array for arrays in results for array in arrays]
+    scores = [array for arrays in results[1:] for array in arrays]  # wrong ones look like no logits
     if not all(isinstance(array, np.ndarray) and np.isfinite(array).all() for array in scores):
         return []
     spec, count = output_spec(ending_of(output), scores), len(trials[0].values[0])
     if not spec.may_be_classes or len(spec.rows(scores[0])) != count:
         return []
     rows = [np.concatenate([spec.rows(a) for a in arrays], dtype=np.float64) for arrays in results]
+    rows[0] = np.nan_to_num(rows[0], posinf=1e30, neginf=-1e30)
     return rows if spec.kind is OutputKind.PROBABILITIES else [softmax(row, 1) for row in rows]
 
 

@@ -39,9 +39,10 @@ def values_of(model, name, x):
     return run(probe, {"x": x})[0]
 
 
-def classifier(form, folded=False, trained=True):
+def classifier(form, folded=False, trained=True, pixels=None):
     """Its filters resemble one another, and its statistics and its head come from `scenes`."""
-    x, mixing = FORMS[form](scenes(256, seed=10)), np.linspace(0, 1, 32).reshape(-1, 1, 1, 1)
+    x = FORMS[form](scenes(256, seed=10) if pixels is None else pixels)
+    mixing = np.linspace(0, 1, 32).reshape(-1, 1, 1, 1)
     w = normal(32, 3, 3, 3)
     v = normal(24, 32, 3, 3, std=0.05)
     if trained:  # from blurs to edges
@@ -104,6 +105,17 @@ def test_a_folded_classifier_that_gives_one_class_is_refused_unless_the_labels_a
     with pytest.raises(onnxq.InputError, match=r"nearly every sample one class.*--pixel-scale 1 "):
         convert(model, x)
     convert(model, (x, np.zeros(32, int)))
+
+
+@pytest.mark.parametrize("folded", [False, True])
+def test_a_model_that_was_trained_on_noise_takes_it_and_may_give_it_one_class(folded):
+    model = classifier("0..255", folded, pixels=normal(256, 3, 24, 24))
+    (offset,) = (tensor for tensor in model.graph.initializer if tensor.name == "offset")
+    negative = onnx.numpy_helper.to_array(offset) + np.float32([20, 0, 0, 0, 0, 0])
+    offset.CopyFrom(onnx.numpy_helper.from_array(negative, "offset"))
+    x = normal(32, 3, 24, 24, seed=1)
+    assert not run(model, {"x": x})[0].argmax(1).any()
+    assert convert(model, x).passed
 
 
 def stripes():
