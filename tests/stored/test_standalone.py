@@ -12,7 +12,7 @@ import numpy as np
 import pytest
 
 import onnxq
-from tests.stored.test_stored import FINISHED, MIGRATED, logits, promised_loss, resumed
+from tests.stored.test_stored import FINISHED, MIGRATED, logits, record_in, resumed
 from tests.train.tasks import forbid_deciding
 
 RELEASES = sorted({p.parent for p in Path(__file__).parent.glob("*/model.onnx")} - set(MIGRATED))
@@ -29,7 +29,7 @@ def release(request, tmp_path, monkeypatch):
 def test_a_finished_checkpoint_gives_its_very_model_and_stays_as_it_is(name, release):
     result, checkpoint = resumed(name), FINISHED[name][1]["checkpoint"]
     np.testing.assert_array_equal(logits(result.model), logits(name))
-    assert result.score.loss == promised_loss(name)
+    assert result.score.loss == record_in(checkpoint)["entries"]["Training"]["best_score"]["loss"]
     assert filecmp.cmp(checkpoint, release / checkpoint, shallow=False)
 
 
