@@ -23,10 +23,10 @@ from onnxq.graph.interface import Array, Feed
 from onnxq.graph.layers import Layer, find_layers
 from onnxq.graph.outputs import OutputKind, ending_of, output_spec
 from onnxq.graph.program import Program, model_nodes
-from onnxq.options.commands import SensitivityOptions
+from onnxq.options.commands import CheckOptions, SensitivityOptions
 from onnxq.options.groups import ConversionOptions
-from onnxq.prepare import load_standard
-from onnxq.runtime.session import RuntimeFailure, Session
+from onnxq.prepare import load_standard, prepare
+from onnxq.runtime.session import Session
 
 _MOST_SAMPLES, _MOST_VALUES = 64, 2**21
 _LARGEST_CLASSIFIED = 3 * 512**2  # values in an image
@@ -113,19 +113,24 @@ class _Trial:
 def plausible(
     data: Dataset,
     original: Program,
-    graph: gs.Graph,
-    options: ConversionOptions | SensitivityOptions,
+    graph: gs.Graph | None,
+    options: ConversionOptions | SensitivityOptions | CheckOptions,
 ) -> Dataset:
-    """The data, unless it is refused. `original` has the BatchNorms that `graph` has folded."""
+    """The data, unless it is refused. `original` has the BatchNorms that `graph` has folded.
+
+    Without a `graph`, one is prepared if it is needed.
+    """
     if options.data is None or (given := _drawn(data)) is None:
         return data
     one_class = len({label for label, _ in data.label_bounds}) == 1
     fault = None
     # A model may fail or overflow on trial values. Its own samples get their message later.
-    with suppress(RuntimeFailure), np.errstate(all="ignore"):
+    # `check` also takes models that cannot be prepared.
+    with suppress(InputError), np.errstate(all="ignore"):
         fault = _against_batch_norm(original, given)
-        if fault is None and not one_class and ("", "values") not in options.output_kind:
-            fault = _against_classes(graph, given)
+        classifies = not one_class and ("", "values") not in options.output_kind
+        if fault is None and classifies and forms_for(given.values[0]):
+            fault = _against_classes(prepare(original) if graph is None else graph, given)
     if not fault:
         return data
     low, high = min(map(np.min, given.values)), max(map(np.max, given.values))
@@ -276,7 +281,7 @@ def _rivals(graph: gs.Graph, given: _Trial, noise: bool) -> list[_Trial]:
     """Other values that suit a trained first layer better. Most samples have none."""
     layers = [layer for layer in find_layers(graph).values() if not layer.weight_only]
     few = sum(map(len, given.values)) < _FEWEST_TO_CLASSIFY
-    if few or not layers or not forms_for(given.values[0]):
+    if few or not layers:
         return []
     first = Session(as_program(graph, [layers[0].output.name]))
 

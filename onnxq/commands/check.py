@@ -4,9 +4,10 @@ from dataclasses import replace
 from typing import Any
 
 from onnxq.calibrate import open_samples
+from onnxq.calibrate.plausibility import plausible
 from onnxq.data import Dataset, DataSource
 from onnxq.errors import InputError
-from onnxq.graph.read import ModelSource, is_quantized, model_files
+from onnxq.graph.read import ModelSource, is_quantized, model_files, read_model
 from onnxq.options.commands import CheckOptions
 from onnxq.options.config import resolve
 from onnxq.publish.outputs import BASELINE, REPORT, check_outputs
@@ -59,6 +60,8 @@ def run_check(
     )
     if rewritten:  # class labels that do not fit would leave it without top-1
         samples = replace(samples, needs_labels=True)
+    if rewritten or (limits_of(chosen) and not held):  # a baseline takes only its own data
+        samples = plausible(samples, read_model(float_model), None, chosen)
 
     result = _judge(reference, candidate, samples, chosen, Baseline.read(held) if held else None)
     shown = chosen.layers or (explain and not result.passed)
@@ -107,7 +110,7 @@ def _judge(
     changes = baseline.changes(found) if baseline and not found.faults else ()
     failures = [miss.message for miss in limits.missed_by(found)]
     failures += [change.message for change in changes if change.regressed]
-    notes = tuple(filter(None, (found.label_note, found.label_doubt)))
+    notes = tuple(filter(None, (samples.doubt, found.label_note, found.label_doubt)))
     result = Checked(**vars(found), changes=changes)
     return replace(
         result, failures=tuple(failures), notes=notes, has_limits=bool(limits or baseline)

@@ -189,6 +189,7 @@ class CheckOptions(MeasuringOptions, LimitOptions, DataOptions):
     )
     update_baseline: bool = option("Write the figures to the baseline instead.", default=False)
     layers: bool = option("List the layers, and name those where the error enters.", default=False)
+    force: bool = option("Go on even if the data looks wrong.", default=False)
 
 
 class ExportOptions(ShapeOptions, DataOptions):

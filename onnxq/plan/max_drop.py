@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from onnxq.calibrate import open_samples
+from onnxq.calibrate.plausibility import plausible
 from onnxq.job import Job
 from onnxq.options.commands import QuantizeOptions
 from onnxq.plan.budget import Allocation, Budget, Losses, Outcome, allocate, extreme_plan
@@ -47,6 +48,8 @@ class _Trials:
             near=[original.path],
             or_targets=True,
         )
+        data = plausible(data, original, job.graph, options)
+        self.doubt = data.doubt
         self._evaluation = Evaluation(job.source, data, job.specs, self._metric)
         self.limit: float = options.require("max_drop")
         self.record: list[_Measured] = []
@@ -98,6 +101,7 @@ def smallest_within(job: Job, build: Build, options: QuantizeOptions) -> Selecti
     figures = trials.limit, final.drop.points, losses.blocked, curve, final.drop, final.fidelity
     selection = select(job, best, Outcome("max_drop", *figures))
     notes = [_SAME_DATA] if _same(options.data, options.eval) else []
+    notes += [trials.doubt] if trials.doubt not in ("", job.seen.doubt) else []
     return replace(selection, notes=[*notes, *selection.notes])
 
 

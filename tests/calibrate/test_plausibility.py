@@ -173,3 +173,22 @@ def test_every_command_exits_with_2_and_writes_only_with_force(command, tmp_path
     assert main([name, str(model), *words, "--force"]) == 0
     assert out.exists()
     assert ("--preprocess" in capsys.readouterr().out) == (name != "sensitivity")
+
+
+def test_data_that_decides_a_check_is_refused_unless_forced_or_that_of_the_baseline(tmp_path):
+    model, wrong, baseline = classifier("imagenet"), scenes(16), tmp_path / "baseline.json"
+    for deciding in ({"min_sqnr": 20}, {"baseline": baseline, "update_baseline": True}):
+        with pytest.raises(onnxq.InputError, match=r"--preprocess.*--force"):
+            onnxq.check(model, model, wrong, **deciding)
+        assert not baseline.exists()
+        assert "--preprocess" in onnxq.check(model, model, wrong, force=True, **deciding).notes[0]
+    assert onnxq.check(model, model, wrong).passed
+    assert onnxq.check(model, model, wrong, baseline=baseline).passed
+
+
+def test_the_data_of_max_drop_is_refused_unless_forced():
+    model, right = classifier("imagenet"), FORMS["imagenet"](scenes(16))
+    options = {"eval": scenes(16, 9), "max_drop": 1, "metric": lambda *_: 1.0, "effort": "fast"}
+    with pytest.raises(onnxq.InputError, match=r"--preprocess.*--force"):
+        onnxq.quantize(model, right, **options)
+    assert "--preprocess" in " ".join(onnxq.quantize(model, right, force=True, **options).notes)
