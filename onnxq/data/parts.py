@@ -42,6 +42,7 @@ class Part:
     transient: bool = False  # held in memory that its owner may reuse
     label_fault: str = ""  # why the labels that came with it were left out
     targets: Reader | None = None  # each sample's labels as they came, if they are finite floats
+    label_column: bool = False  # the labels are a table's cells, which have no shape of their own
 
 
 def arrange(

@@ -91,6 +91,7 @@ class _Labels:
                 labels=None if classes is None else classes[own, None],
                 targets=None if values is None else values[own].__getitem__,
                 label_fault=fault,
+                label_column=True,
             )
             start = own.stop
 

@@ -22,7 +22,7 @@ from onnxq.data import Batch, Dataset
 from onnxq.errors import InputError, LabelError
 from onnxq.graph.builder import Builder
 from onnxq.graph.edit import bodies
-from onnxq.graph.interface import Feed, fed_inputs, input_specs
+from onnxq.graph.interface import Array, Feed, fed_inputs, input_specs
 from onnxq.graph.load import load_graph
 from onnxq.graph.outputs import MOST_PARTS, OutputSpec
 from onnxq.graph.program import Program
@@ -173,11 +173,14 @@ class Evaluation:
 
     def _side_by_side(self, candidate: Subject) -> Iterator[Compared]:
         run, done = candidate.runner(), 0
+        from_table = all(part.label_column for part in self.data.parts)
         for batch, expected in self._float_outputs():
             announce("Comparing with float", done, len(self.data))
             outputs = run(batch.feed)
             got = {name: real_rows(values, batch) for name, values in outputs.items()}
             images = any(map(_is_image, batch.feed.values()))
+            if from_table:
+                batch = _shaped_like(next(iter(expected.values())), batch)
             yield Compared(
                 batch.count,
                 expected,
@@ -210,6 +213,15 @@ class Evaluation:
                     kept[name][index] = values.copy()  # the original holds the session's arena
             yield batch, outputs
         self._kept = kept if room > 0 else {}
+
+
+def _shaped_like(output: Array, batch: Batch) -> Batch:
+    """A column of labels takes the shape of a column of results, so that neither broadcasts."""
+    if output.size != batch.count:
+        return batch
+    given = batch.labels, batch.targets
+    labels, targets = (None if each is None else each.reshape(output.shape) for each in given)
+    return replace(batch, labels=labels, targets=targets)
 
 
 def _is_image(values: Any) -> bool:

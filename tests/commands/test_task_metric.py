@@ -152,3 +152,28 @@ def test_targets_of_another_shape_or_of_other_samples_judge_nothing(targets):
         onnxq.check(regressor(), regressor(0.2), data, max_drop=1)
     with pytest.raises(onnxq.InputError, match="first output's shape"):
         onnxq.quantize(regressor(), X, max_drop=1, eval=data)
+
+
+def table(path, labels):
+    rows = [",".join(map(str, [*x, label])) for x, label in zip(X, labels, strict=True)]
+    path.write_text("\n".join([",".join([*"abcdefghijklmnop", "label"]), *rows]))
+    return path
+
+
+@pytest.mark.parametrize(
+    ("width", "labels", "shape"),
+    [(1, X[:, 0], (200, 1)), (1, np.arange(200), (200, 1)), (3, np.arange(200) % 3, (200,))],
+)
+def test_a_tables_labels_have_the_shape_of_a_column_of_results(tmp_path, width, labels, shape):
+    seen = []
+
+    def metric(outputs, given):
+        seen.append(given)
+        return 1
+
+    model = regressor(width=width)
+    onnxq.check(model, model, table(tmp_path / "t.csv", labels), metric=metric)
+    assert seen[0].shape == shape
+    assert seen[0].ravel() == pytest.approx(labels)
+    onnxq.check(model, model, (X, labels), metric=metric)
+    assert seen[-1].shape == (200,)
