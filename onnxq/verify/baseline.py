@@ -46,7 +46,7 @@ _Data = _section(
     "Data", {"samples": (_Count, ...), "sha256": (str, ...), _TARGETS: (str | None, None)}
 )
 _REQUIRED = {"version": (int, ...), "data": (_Data, ...), "figures": (_Figures, ...)}
-_OPTIONAL = {"tolerances": (_Tolerances, _Tolerances()), "lower_is_better": (bool, False)}
+_OPTIONAL = {"tolerances": (_Tolerances, _Tolerances()), "lower_is_better": (bool, False), "float_metric": (float | None, None)}
 _Record = _section("Record", _REQUIRED | _OPTIONAL)
 
 
@@ -80,6 +80,7 @@ class Baseline:
     figures: dict[str, Any]  # a number or None, or numbers by output
     tolerances: dict[str, float]
     lower_is_better: bool  # in the user's metric
+    float_metric: float | None  # the float model's score in it, by which it is recognized
 
     @classmethod
     def read(cls, path: Path) -> "Baseline":
@@ -138,7 +139,18 @@ class Baseline:
             raise InputError(f"{fault} Give models with the same outputs, {_REWRITE}")
         if new := [name for name in now if name not in then]:
             raise InputError(f"{new[0]} is missing from {where}. Put it back, {_REWRITE}")
+        self._check_same_metric(found.float_metric)
         return tuple(self._change(kept, now[name]) for name, kept in then.items())
+
+    def _check_same_metric(self, now: float | None) -> None:
+        if now is None or (then := self.float_metric) is None:
+            return
+        size = max(abs(then), abs(self.figures["metric"]))  # the float model's error may be 0
+        if abs(now - then) > size * (self.tolerances["metric_percent"] / 100 + SLACK):
+            raise InputError(
+                f"The baseline {self.path} was made with another metric or another float model: "
+                f"the float model scored {then:.6g}, and now {now:.6g}. Give the same, {_REWRITE}"
+            )
 
     def _measurements(self) -> Iterator[Measurement]:
         for figure in _KEPT:
@@ -184,6 +196,8 @@ def write_baseline(
     }
     if (own := found.measured("metric")) and not own.figure.higher_is_better:
         record["lower_is_better"] = True
+    if own:
+        record["float_metric"] = own.float_value
     write_text(path, json.dumps(record, indent=2, ensure_ascii=False) + "\n")
 
 

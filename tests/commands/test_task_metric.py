@@ -177,3 +177,21 @@ def test_a_tables_labels_have_the_shape_of_a_column_of_results(tmp_path, width, 
     assert seen[0].ravel() == pytest.approx(labels)
     onnxq.check(model, model, (X, labels), metric=metric)
     assert seen[-1].shape == (200,)
+
+
+def test_a_baseline_refuses_another_metric(tmp_path):
+    path = tmp_path / "b.json"
+
+    def check(score, **options):
+        models = regressor(), regressor(0.05)
+        return onnxq.check(*models, X, metric=lambda *_: score, baseline=path, **options)
+
+    check(2, update_baseline=True)
+    assert check(2.009).passed
+    for score in (2.011, 1.989):
+        with pytest.raises(onnxq.InputError, match="another metric or another float model"):
+            check(score)
+    old = json.loads(path.read_text()) | {"version": 1}
+    del old["float_metric"], old["figures"]["channel_sqnr_db"]
+    path.write_text(json.dumps(old))
+    assert check(3).passed
