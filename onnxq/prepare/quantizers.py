@@ -23,7 +23,7 @@ from onnxq.graph.edit import (
 from onnxq.graph.interface import Array
 from onnxq.graph.layers import Layer, find_layers
 from onnxq.graph.ops import FAKE_QUANTIZE, STEP, Kernel, op_named, op_of
-from onnxq.graph.program import model_nodes, op_name
+from onnxq.graph.program import model_graphs, model_nodes, op_name
 from onnxq.graph.trained import Grid, note_scales
 from onnxq.graph.validate import malformed
 from onnxq.prepare.constants import fold_constants
@@ -33,6 +33,7 @@ from onnxq.prepare.simplify import remove_no_ops
 
 _Q, _DQ = "QuantizeLinear", "DequantizeLinear"
 _RANGES = {"uint8": (0, 255), "int8": (-128, 127), "uint4": (0, 15), "int4": (-8, 7)}
+_WEIGHT_TYPES = {onnx.TensorProto.DataType.Value(name.upper()) for name in _RANGES}
 _NO_GAIN = 2.0**-10  # any small factor does for a channel that is only its bias
 _BIAS_ERROR = 0.01  # of the output's scale: the most that rounding such a layer's bias may cost
 _REMEDY = "Give the float model that it was made from."
@@ -41,7 +42,9 @@ _REMEDY = "Give the float model that it was made from."
 def check_improvable(model: onnx.ModelProto) -> None:
     """Refuse a model that is past the stage of QuantizeLinear and DequantizeLinear nodes."""
     found = [node.op_type for node in model_nodes(model) if op_named(op_name(node)).quantized]
-    if found and model.producer_name == "onnxq":
+    # Weights that only a Cast and a Mul restore leave no quantized op.
+    stored = (tensor.data_type for graph in model_graphs(model) for tensor in graph.initializer)
+    if model.producer_name == "onnxq" and (found or _WEIGHT_TYPES.intersection(stored)):
         raise InputError(f"The model is already quantized, by onnxq. {_REMEDY}")
     if fused := [op for op in found if op not in (_Q, _DQ)]:
         raise InputError(

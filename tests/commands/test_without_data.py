@@ -267,3 +267,11 @@ def test_inspect_and_check_understand_the_file(tmp_path):
     assert [layer.integer and 33 < layer.sqnr_db < 50 for layer in checked.layers] == [True, True]
     with pytest.raises(onnxq.InputError):
         onnxq.export(written, tmp_path / "firmware")
+
+
+@pytest.mark.parametrize("options", [{}, {"weight_bits": 4}, {"weight_bits": 3}])
+def test_a_file_with_only_its_weights_quantized_is_not_quantized_again(options):
+    written = onnxq.quantize(DIGITS, **options).model
+    for data in (None, DIGITS_EVAL):
+        with pytest.raises(onnxq.InputError, match="already quantized, by onnxq"):
+            onnxq.quantize(written, data)
