@@ -106,7 +106,17 @@ class Dataset:
                 digest.update(read(int(row)).astype(np.float32).tobytes())
         return digest.hexdigest()
 
+    def check_names(self, classes: int) -> None:
+        """Names count in sorted order, so one that is missing would shift those after it."""
+        if self.labelled and 0 < (names := self.parts[0].label_names) < classes:
+            raise LabelError(
+                f"The labels in {self.origin} name only {names} of the model's {classes} classes, "
+                "so their numbers are not known. Give class numbers as labels, or rows of every "
+                "class."
+            )
+
     def check_labels(self, classes: int) -> None:
+        self.check_names(classes)
         for label, origin in self.label_bounds:
             if not 0 <= label < classes:
                 marks = f", and {IGNORED} marks one to ignore" if label < 0 else ""

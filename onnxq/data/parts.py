@@ -43,6 +43,7 @@ class Part:
     label_fault: str = ""  # why the labels that came with it were left out
     targets: Reader | None = None  # each sample's labels as they came, if they are finite floats
     label_column: bool = False  # the labels are a table's cells, which have no shape of their own
+    label_names: int = 0  # how many different names that column holds, where it is not numbers
 
 
 def arrange(

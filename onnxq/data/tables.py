@@ -84,6 +84,7 @@ class _Labels:
             classes = self.classes(origin)
         except LabelError as error:
             fault = str(error)
+        names = len(set(self.names)) if values is None and not fault else 0
         for part in parts:
             own = slice(start, start + part.count)
             yield replace(
@@ -92,6 +93,7 @@ class _Labels:
                 targets=None if values is None else values[own].__getitem__,
                 label_fault=fault,
                 label_column=True,
+                label_names=names,
             )
             start = own.stop
 

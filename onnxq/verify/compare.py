@@ -180,7 +180,10 @@ class Evaluation:
             got = {name: real_rows(values, batch) for name, values in outputs.items()}
             images = any(map(_is_image, batch.feed.values()))
             if from_table:
-                batch = _shaped_like(next(iter(expected.values())), batch)
+                name, first = next(iter(expected.items()))
+                if not (self.metric and self.metric.runs_model):
+                    self.data.check_names(_fewest_classes(first, self.specs.get(name), batch))
+                batch = _shaped_like(first, batch)
             yield Compared(
                 batch.count,
                 expected,
@@ -213,6 +216,13 @@ class Evaluation:
                     kept[name][index] = values.copy()  # the original holds the session's arena
             yield batch, outputs
         self._kept = kept if room > 0 else {}
+
+
+def _fewest_classes(output: Array, spec: OutputSpec | None, batch: Batch) -> int:
+    """How many classes the output shows at least, also to a metric that reads it by itself."""
+    if output.size == batch.count:  # class numbers, or the score of one class against another
+        return int(output.max()) + 1 if output.dtype.kind in "iu" else 2
+    return output.size // batch.count if spec and spec.may_be_classes else 0
 
 
 def _shaped_like(output: Array, batch: Batch) -> Batch:

@@ -195,3 +195,15 @@ def test_a_baseline_refuses_another_metric(tmp_path):
     del old["float_metric"], old["figures"]["channel_sqnr_db"]
     path.write_text(json.dumps(old))
     assert check(3).passed
+
+
+@pytest.mark.parametrize(("width", "names"), [(3, ["cat", "fox"]), (1, ["yes"])])
+def test_names_that_lack_a_class_are_not_numbered(tmp_path, width, names):
+    model, data = regressor(width=width), table(tmp_path / "t.csv", np.resize(names, 200))
+    result = onnxq.check(model, model, data)
+    assert (result.top1, "name only" in result.notes[0]) == (None, True)
+    for options in ({"max_drop": 1}, {"metric": lambda *_: 1}):
+        with pytest.raises(onnxq.InputError, match=r"name only .* Give class numbers"):
+            onnxq.check(model, model, data, **options)
+    whole = table(tmp_path / "t.csv", np.resize([*names, "dog"], 200))
+    assert onnxq.check(model, model, whole).top1 is not None
