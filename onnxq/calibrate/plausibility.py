@@ -35,6 +35,7 @@ _SMOOTHNESS = (1.3, 1.8)  # the spectra of sharp photographs, and of enlarged on
 _PROOF = 4.0  # standard errors
 # Distances from BatchNorm's statistics. Values that are k times too large are about log(k) away.
 _FITS, _FAR, _TOO_LARGE, _TOO_SMALL = 0.6, 1.0, 3.0, 5.0
+_CONSTANT = 1e-6  # a smaller share of the trained deviation is only rounding
 _TOO_QUIET = 7.0  # other signals than light can be weak and right
 # Applications swap forms that lie closer together than this factor, and their models still work.
 _LEAST_FACTOR = 3.0
@@ -234,6 +235,8 @@ def _against_batch_norm(original: Program, given: _Trial) -> str | None:
 
     times = f"{max(own.ratio, 1 / own.ratio):.0f} times {'more' if own.ratio > 1 else 'less'}"
     fault = f"the first BatchNorm's input varies {times} than its statistics say"
+    if own.ratio < _CONSTANT:
+        fault = "the first BatchNorm's input is all but constant, which it was not in training"
     if own.distance >= limit:
         best = _nearest([*pictured, *corrected])
         best = best if best and best.distance < _FITS else _nearest([own, *corrected, *rescaled])

@@ -14,6 +14,7 @@ from onnxq.graph.interface import Array
 from onnxq.graph.outputs import OutputKind, OutputSpec, are_probabilities
 from onnxq.verify.metrics import (
     METRICS,
+    BoxesKept,
     Compared,
     Figure,
     Files,
@@ -93,6 +94,7 @@ class Fidelity:
     learned_labels: bool = False  # they are this model's, as after training for a new task
     sure_of_classes: bool = False  # the model or the user shows that the first output holds them
     ragged: bool = False  # the model's sizes follow from values, as a detector's count of boxes
+    no_boxes: bool = False  # the float model is a detector, and finds nothing in the data
 
     @property
     def main(self) -> Measurement | None:
@@ -192,6 +194,7 @@ def fidelity_of(
         top1_doubt=float_labels.top1_fault(),
         learned_labels=not labels.fault(),
         sure_of_classes=first.is_classes or outputs[0].equal is not None,
+        no_boxes=any(isinstance(metric, BoxesKept) and metric.found_none for metric in metrics),
     )
 
 

@@ -37,6 +37,7 @@ def drop_of(found: Fidelity) -> Drop:
         measure = _MEASURES.get(main.figure.name, main.figure.name)
         direction = "drop" if main.figure.higher_is_better else "rise"
         return Drop(measure, main.drop, main.interval, found.samples, direction)
+    _check_has_boxes(found)
     raise InputError(
         "--max-drop needs a first output that holds classes, and neither the model nor labels "
         "show that it does. If it does, give --output-kind classes. Otherwise give float targets "
@@ -119,6 +120,14 @@ def check_labels_judge(found: Fidelity) -> None:
         raise InputError(f"Top-1 cannot judge a model on these labels. {doubt}")
 
 
+def _check_has_boxes(found: Fidelity) -> None:
+    if found.no_boxes:
+        raise InputError(
+            "The float model finds no box in these images, so there is none to keep. Check their "
+            "pre-processing, and give images that show what it detects."
+        )
+
+
 def _sentence(text: str) -> str:
     return text[:1].upper() + text[1:]
 
@@ -129,9 +138,11 @@ def _under(limit: float) -> str:
 
 def _agreement_misses(found: Fidelity, limit: float) -> list[Miss]:
     if found.agreement is None and found.boxes_kept is None:
+        _check_has_boxes(found)
         raise InputError(
-            "--min-agreement needs a first output that holds classes. Use --min-sqnr, or if it "
-            "does hold them, give --output-kind classes."
+            "--min-agreement needs a first output that holds classes, and on these samples the "
+            "float model's shows none. If it is a classifier, check that the samples are prepared "
+            "as it takes them, and then give --output-kind classes. Otherwise use --min-sqnr."
         )
     # Every other output that is not float holds choices too.
     shares = {"Top-1 agreement": found.agreement} | {
@@ -154,6 +165,7 @@ def _gap_db(agreement: float, limit: float) -> float:
 
 def _drop_misses(found: Fidelity, limit: float) -> list[Miss]:
     if not (main := found.main) or not (main.figure.of_task or main.figure == BoxesKept.figure):
+        _check_has_boxes(found)
         raise InputError(
             found.label_note
             or "--max-drop needs labels, and a first output that holds their classes: a score for "

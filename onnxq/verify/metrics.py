@@ -246,6 +246,7 @@ class BoxesKept(Metric):
 
     def update(self, batch: Compared) -> None:
         outputs = batch.expected.values()
+        self.sums["images"] += batch.images
         if self.sums["unfit"] or not batch.images or not all(values.size for values in outputs):
             return
         same_form = all(v.ndim == batch.got[name].ndim for name, v in batch.expected.items())
@@ -255,6 +256,11 @@ class BoxesKept(Metric):
         with np.errstate(all="ignore"):
             for boxes, kept in map(count_kept, read(batch.expected), read(batch.got)):
                 self.sums.update(boxes=boxes, kept=kept)
+
+    @property
+    def found_none(self) -> bool:
+        """Whether the float model is a detector, and has no box in any image."""
+        return bool(self.sums["images"]) and not (self.sums["unfit"] or self.sums["boxes"])
 
     def result(self) -> Measurement | None:
         if self.sums["unfit"] or not (boxes := self.sums["boxes"]):

@@ -192,3 +192,8 @@ def test_the_data_of_max_drop_is_refused_unless_forced():
     with pytest.raises(onnxq.InputError, match=r"--preprocess.*--force"):
         onnxq.quantize(model, right, **options)
     assert "--preprocess" in " ".join(onnxq.quantize(model, right, force=True, **options).notes)
+
+
+def test_an_input_that_hardly_varies_gets_no_endless_ratio():
+    with pytest.raises(onnxq.InputError, match="input is all but constant"):
+        convert(classifier("0..255"), scenes() * 1e-9)

@@ -207,3 +207,9 @@ def test_names_that_lack_a_class_are_not_numbered(tmp_path, width, names):
             onnxq.check(model, model, data, **options)
     whole = table(tmp_path / "t.csv", np.resize([*names, "dog"], 200))
     assert onnxq.check(model, model, whole).top1 is not None
+
+
+def test_agreement_without_classes_points_to_the_samples_too():
+    model = regressor(width=1)
+    with pytest.raises(onnxq.InputError, match="check that the samples are prepared"):
+        onnxq.check(model, model, X, min_agreement=99)

@@ -6,6 +6,7 @@ from scipy.special import softmax
 
 import onnxq
 from onnxq.verify.fidelity import fidelity_of
+from onnxq.verify.limits import Limits
 from onnxq.verify.metrics import Compared
 from tests.support import normal, text_model
 
@@ -133,3 +134,11 @@ def test_limits_and_baselines_hold_a_detector_to_its_boxes(tmp_path):
     assert sum("oxes kept" in failure for failure in worse.failures) == 3
     small = onnxq.quantize(detector(0), x, max_drop=20, eval=normal(8, 3, 8, 8, seed=1))
     assert small.budget.drop.measure == "boxes kept"
+
+
+@pytest.mark.parametrize("limits", [Limits(max_drop=1), Limits(min_agreement=99)])
+def test_a_limit_says_that_the_float_model_finds_nothing(limits):
+    faint = torchvision(FOUND * np.float32([1, 1, 1, 1, 0.1, 1]))
+    found = fidelity_of([Compared(1, faint, faint, images=True, ragged=True)], {})
+    with pytest.raises(onnxq.InputError, match="finds no box"):
+        limits.missed_by(found)
