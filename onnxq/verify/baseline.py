@@ -46,7 +46,11 @@ _Data = _section(
     "Data", {"samples": (_Count, ...), "sha256": (str, ...), _TARGETS: (str | None, None)}
 )
 _REQUIRED = {"version": (int, ...), "data": (_Data, ...), "figures": (_Figures, ...)}
-_OPTIONAL = {"tolerances": (_Tolerances, _Tolerances()), "lower_is_better": (bool, False), "float_metric": (float | None, None)}
+_OPTIONAL = {
+    "tolerances": (_Tolerances, _Tolerances()),
+    "lower_is_better": (bool, False),
+    "float_metric": (float | None, None),
+}
 _Record = _section("Record", _REQUIRED | _OPTIONAL)
 
 
