@@ -5,7 +5,7 @@ is collected on demand by `statistics.observe`, and kept between plans.
 """
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 
@@ -26,7 +26,7 @@ from onnxq.calibrate.statistics import collect_statistics
 from onnxq.calibrate.tuning import TUNING
 from onnxq.data import Dataset, DataSource, FileOptions, Preprocess, heeded_options, open_data
 from onnxq.data.made_up import made_up_feeds, with_known_channels
-from onnxq.errors import InputError
+from onnxq.errors import InputError, LabelError
 from onnxq.external import load_function
 from onnxq.graph.interface import Feed, Shapes, input_specs, narrowed
 from onnxq.graph.layers import find_layers
@@ -65,11 +65,24 @@ def read_data(original: Program, options: ConversionOptions) -> Dataset:
     announce("Reading the data")
     training = isinstance(options, TrainingOptions)
     limit = None if training else options.max_samples or TUNING.small_model_samples
-    models, seed = [original.proto], options.seed
     data = open_samples(
-        options.data, options, models, limit, seed, training, original, [original.path]
+        options.data,
+        options,
+        [original.proto],
+        limit=limit,
+        seed=options.seed,
+        needs_labels=training,
+        runnable=original,
+        near=[original.path],
     )
-    return data.shuffled(seed) if training else data
+    if not isinstance(options, TrainingOptions):
+        return data
+    if data.label_fault and options.loss not in ("kl", "mse"):
+        raise LabelError(
+            f"{data.label_fault} Training cannot learn float targets: --loss mse learns the float "
+            "model's outputs."
+        )
+    return data.shuffled(options.seed)
 
 
 def calibrate(
@@ -131,16 +144,17 @@ def open_samples(
     source: DataSource,
     options: DataOptions,
     models: Sequence[onnx.ModelProto],
+    *,
     limit: int | None = None,
     seed: int = 0,
     needs_labels: bool = True,
     runnable: Program | Path | None = None,
     near: Sequence[Path | None] = (),
-    or_targets: bool = False,
 ) -> Dataset:
     """Data for the first model. Without pre-processing options, those that a model records hold.
 
-    `near` are the models' files, beside which a tokenizer may lie.
+    `near` are the models' files, beside which a tokenizer may lie. A regressor's float
+    targets meet `needs_labels`.
     """
     _check_heeded(options)
     recorded = [name for name in options.reading if name in Preprocess.model_fields]
@@ -160,17 +174,26 @@ def open_samples(
         options.label_column,
         options.encoding,
     )
-    data = open_data(
-        source,
-        specs,
-        preprocess,
-        files,
-        limit=limit,
-        seed=seed,
-        needs_labels=needs_labels,
-        or_targets=or_targets,
-    )
+    read = partial(open_data, source, specs, preprocess, limit=limit, seed=seed, or_targets=True)
+    try:
+        data = read(files, needs_labels=needs_labels)
+    except InputError as error:
+        if needs_labels or not _labels_are_elsewhere(options):
+            raise
+        try:
+            data = read(replace(files, label_column=None), needs_labels=False)
+        except InputError as other:
+            if str(other) == str(error):
+                raise
+            raise InputError(f"{error} Without that column: {other}") from other
     return in_runnable_batches(data, runnable) if runnable else data
+
+
+def _labels_are_elsewhere(options: DataOptions) -> bool:
+    """Whether --label-column is for a table in --eval, so that one in --data may lack it."""
+    others = [s for s in options.sources[1:] if s is not None and options.label_column]
+    transforms = options.transform is not None
+    return any("label_column" in heeded_options(source, transforms)[1] for source in others)
 
 
 def _check_heeded(options: DataOptions) -> None:

@@ -56,7 +56,6 @@ def run_check(
         needs_labels=needs_labels,
         runnable=reference.runnable,
         near=[reference.path, candidate.path],
-        or_targets=True,
     )
     if rewritten:  # class labels that do not fit would leave it without top-1
         samples = replace(samples, needs_labels=True)

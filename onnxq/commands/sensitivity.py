@@ -45,8 +45,8 @@ def sensitivity(
         source,
         chosen,
         [original.proto],
-        chosen.max_samples or SAMPLES,
-        chosen.seed,
+        limit=chosen.max_samples or SAMPLES,
+        seed=chosen.seed,
         runnable=original,
         near=[original.path],
     )

@@ -53,6 +53,12 @@ class Dataset:
     def labelled(self) -> bool:
         return bool(self.label_bounds)
 
+    @property
+    def unused_targets(self) -> list[str]:
+        """The note of a loss on float targets, which no loss reads."""
+        note = f"The float targets in {self.origin} were not used in the loss."
+        return [note] if self.has_targets and not self.labelled else []
+
     def batches(self, size: int) -> Iterator[Batch]:
         """The samples in order, up to `size` at a time where the model and their shapes allow."""
         group: list[tuple[Part, int, Feed]] = []

@@ -52,6 +52,7 @@ KINDS = (
     FileKind("notes", ".json .xml .yaml .yml .toml .md .html .ini .log", companion=True),
 )
 _NEVER_DATA = {".py", ".pyc", ".onnx"}  # in a folder
+_RECORDING = ".models.jsonl"  # `onnxq record` writes it beside each model's folder of feeds
 _FORMS = (
     "an .npz, an .npy, a .csv, a .tsv or a .txt, or a folder of those, of images, of sound "
     "files or of test_data_set_*/input_*.pb. --transform reads any other file"
@@ -92,7 +93,7 @@ def heeded_options(source: object, has_transform: bool) -> tuple[str, list[str]]
     """What kind of data the source is, and the options that act on it."""
     if not isinstance(source, str | os.PathLike):
         return "arrays in memory", []
-    if has_transform:
+    if has_transform and not _is_recorded(source):
         return "read by --transform", ["transform"]
     kind, _ = _find_files(source, any_kind=False)
     return kind.name, kind.options.split()
@@ -106,14 +107,22 @@ def _read(
     limit: int | None,
     seed: int,
 ) -> Dataset:
-    kind, paths = _find_files(source, options.transform is not None)
+    transform = None if _is_recorded(source) else options.transform
+    kind, paths = _find_files(source, transform is not None)
     root = Path(source)
     files = Files(root, paths, _classes(root, paths), inputs, preprocess, options, Spool())
-    if options.transform is not None:
-        return transformed(files, options.transform, limit, seed)
+    if transform is not None:
+        return transformed(files, transform, limit, seed)
     assert kind.read
     data = gather(kind.read(files), str(root), files.spool, limit, seed)
     return replace(data, preprocess=preprocess) if kind.options else data
+
+
+def _is_recorded(source: PathLike) -> bool:
+    """A recording, or one model's folder in it, holds feeds as the model takes them."""
+    with reading(Path(source)):
+        folder = Path(os.path.realpath(source))
+        return folder.is_dir() and any((p / _RECORDING).exists() for p in (folder, folder.parent))
 
 
 def _check_inputs(inputs: list[InputSpec]) -> None:

@@ -41,12 +41,7 @@ class _Trials:
         self._job, self._build, self._metric = job, build, Scorer.of(options)
         original = job.original
         data = open_samples(
-            options.eval,
-            options,
-            [original.proto],
-            runnable=original,
-            near=[original.path],
-            or_targets=True,
+            options.eval, options, [original.proto], runnable=original, near=[original.path]
         )
         data = plausible(data, original, job.graph, options)
         self.doubt = data.doubt

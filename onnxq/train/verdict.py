@@ -79,6 +79,7 @@ def conclude(
     if run.objective.labelled:  # then the model is meant to move away from the float one
         selection = replace(selection, failures=[], judge_file=judge)
     notes = [f"Resumed from {run.checkpoint.path}."] if run.checkpoint.resumed else []
+    notes += run.job.seen.unused_targets
     notes += migration_notes(run.checkpoint, history.score) + _notes(ending, first, phases[-1])
     selection = replace(selection, model=ending.model, notes=notes)
     return TrainedSelection(**vars(selection), history=history)

@@ -5,6 +5,7 @@ from pathlib import Path
 
 import numpy as np
 import onnx
+import onnxruntime
 import pytest
 
 import onnxq
@@ -160,3 +161,57 @@ def test_options_that_cannot_be_heeded_are_refused(words, message, capsys):
     dense()
     assert main(["quantize", MODEL, *data, "-o", "a.onnx", *words.split()]) == 2
     assert message in capsys.readouterr().err
+
+
+def regressor():
+    """The model, with the same rows in a table that has float targets and in one that has none."""
+    rows, w = normal(COUNT, 80), weight(80, 1)
+    names = ",".join(f"f{column}" for column in range(80))
+    form = {"delimiter": ",", "comments": ""}
+    np.savetxt("priced.csv", np.hstack([rows @ w, rows]), header=f"price,{names}", **form)
+    np.savetxt("bare.csv", rows, header=names, **form)
+    return text_model("g (float[N,80] x) => (float[N,1] y) { y = MatMul(x, w) }", w=w)
+
+
+@pytest.mark.parametrize("loss", ["auto", "fisher", "mse"])
+def test_sensitivity_leaves_float_targets_out(loss):
+    model = regressor()
+    found = onnxq.sensitivity(model, "priced.csv", label_column="price", loss=loss)
+    assert found.layers == onnxq.sensitivity(model, "bare.csv", loss=loss).layers
+    assert "targets in priced.csv were not used" in found.notes[0]
+
+
+def test_training_leaves_float_targets_out_only_when_told_the_loss():
+    model, options = regressor(), {"label_column": "price", "epochs": 1}
+    with pytest.raises(onnxq.InputError, match="--loss mse learns the float model's outputs"):
+        onnxq.finetune(model, "priced.csv", **options)
+    found = onnxq.finetune(model, "priced.csv", loss="mse", **options)
+    assert found.model == onnxq.finetune(model, "bare.csv", loss="mse", epochs=1).model
+    assert "targets in priced.csv were not used" in " ".join(found.notes)
+
+
+@pytest.mark.parametrize("column", ["price", "1"])
+def test_only_the_table_of_eval_needs_the_label_column(column):
+    model, options = regressor(), {"label_column": column, "max_drop": 1, "effort": "fast"}
+    assert onnxq.quantize(model, "bare.csv", eval="priced.csv", **options).passed
+    with pytest.raises(onnxq.InputError, match=r"bare\.csv"):
+        onnxq.quantize(model, "priced.csv", eval="bare.csv", **options)
+
+
+def test_a_recording_does_not_go_through_the_transform():
+    dense()
+    with onnxq.record("recording") as recording:
+        session = onnxruntime.InferenceSession(MODEL)
+        for row in normal(COUNT, 1, 80):
+            session.run(None, {"x": row})
+    seen, feeds = [], recording.models[0].data
+
+    def load(path):
+        seen.append(path.name)
+        return np.float32(FRAMES / 32768), LABELS
+
+    options = {"transform": load, "effort": "fast"}
+    assert onnxq.quantize(MODEL, feeds, eval="same.npz", max_drop=50, **options).passed
+    assert seen == ["same.npz"]
+    with pytest.raises(onnxq.InputError, match="Nothing would use --transform"):
+        onnxq.quantize(MODEL, feeds, **options)
