@@ -107,7 +107,7 @@ def test_what_a_target_lacks_is_refused(options, message):
 
 def test_the_result_says_whose_speed_it_gives():
     result = onnxq.quantize(GATES, samples_for(GATES), target="web", effort="fast")
-    assert any("On onnxruntime-web" in note for note in result.notes)
+    assert any("On web they differ" in note for note in result.notes)
 
 
 def test_the_command_lists_every_target(capsys):
