@@ -171,6 +171,9 @@ class _ChannelError:
         varying = np.maximum(varying, varying.mean()) if self._spec.scores else varying
         share = varying / signal * (counts >= TUNING.fewest_differences)
         mapped = (share > _CONSTANT_SHARE) & (share < TUNING.varying_share)
+        # Among many features, a few may mostly tell the position. That makes the output no map.
+        if len(share) > TUNING.few_channels and np.median(share) >= TUNING.varying_share:
+            mapped[:] = False
         noise = self._noise / self._moments.count / np.where(mapped, varying, signal)
         index, count = int(np.argmax(noise / chance)), len(noise)
         leeway = chance[index] * min(max(count / TUNING.few_channels, 1), TUNING.most_leeway)

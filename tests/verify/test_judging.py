@@ -71,6 +71,15 @@ def test_a_map_that_every_sample_shares_is_no_signal():
     assert "about each position's mean" in found.failures[0]
 
 
+@pytest.mark.parametrize(("mapped", "passes"), [(1, True), (32, False)])
+def test_one_feature_that_tells_the_position_makes_no_map_of_many(mapped, passes):
+    field = normal(1, 32, 8, 8, seed=2, std=100) * (np.arange(32) < mapped).reshape(-1, 1, 1)
+    wrong = np.float32([1.1] + [1] * 31).reshape(-1, 1, 1)
+    ending, scales = "s = Mul(p, k) y = Add(s, m)", (1.0,) * 32
+    models = (convolution(ending, scales, k=k, m=field) for k in (np.ones_like(wrong), wrong))
+    assert onnxq.check(*models, MAPS, min_sqnr=30).passed == passes
+
+
 @pytest.mark.parametrize(("kind", "error_db"), [("auto", 6), ("classes", 100)])
 def test_only_a_softmax_excuses_an_error_that_a_row_shares(kind, error_db):
     ending, shift = "s = MatMul(x, v) logits = Add(p, s)", normal(16, 1, seed=2, std=0.125)
