@@ -1,7 +1,7 @@
 """The failures that users see, each with a message that names the cause and the remedy."""
 
 import difflib
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
 
 class OnnxqError(Exception):
@@ -28,6 +28,12 @@ def nearest(word: str, known: Iterable[str]) -> str:
     """A sentence that suggests the known name closest to a mistyped one, with a leading space."""
     matches = difflib.get_close_matches(word, list(known), n=1, cutoff=0)
     return f" Did you mean {matches[0]!r}?" if matches else ""
+
+
+def first_few(names: Sequence[str], most: int) -> str:
+    """Up to `most` of the names, and how many more there are."""
+    rest = len(names) - most
+    return ", ".join(names[:most]) + (f" and {rest} more" if rest > 0 else "")
 
 
 def printable(text: str) -> str:

@@ -6,7 +6,7 @@ from dataclasses import replace
 import onnx
 
 from onnxq.backends import backend_for
-from onnxq.errors import AccuracyError
+from onnxq.errors import AccuracyError, first_few
 from onnxq.graph.interface import input_specs
 from onnxq.graph.layers import find_layers
 from onnxq.graph.outputs import pinned_tensors
@@ -146,8 +146,7 @@ def _default_notes(model: onnx.ModelProto) -> list[str]:
     names = sorted((v.name for v in model.graph.input if v.name in sizes), key=sizes.__getitem__)
     if model.ir_version < 4 or not names:
         return []
-    listed = ", ".join(map(repr, names[:_MOST_NAMED]))
-    listed += f" and {len(names) - _MOST_NAMED} more" if len(names) > _MOST_NAMED else ""
+    listed = first_few([repr(name) for name in names], _MOST_NAMED)
     return [
         f"Inputs with a default value are now constants, and cannot be fed: {listed}. To keep one "
         "as an input, remove its initializer and give it in the data."

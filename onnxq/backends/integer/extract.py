@@ -12,7 +12,7 @@ from onnxq.backends.integer.functions import scaled_matmul, scaled_sum, tabulate
 from onnxq.backends.integer.network import NotInteger, Operation, OutputRange, TracedModel
 from onnxq.backends.integer.operations import blends, is_move, moved, rescaled, sum_at
 from onnxq.backends.onnx.reader import read_layers
-from onnxq.errors import InputError
+from onnxq.errors import InputError, first_few
 from onnxq.graph.edit import all_nodes, clamp_bounds, downstream, producer, readers, reads, upstream
 from onnxq.graph.interface import Array
 from onnxq.graph.ops import op_of
@@ -265,5 +265,4 @@ def _remedy(node: gs.Node) -> str:
 
 def _listed(nodes: list[gs.Node]) -> str:
     names = list(dict.fromkeys(f"{node.name!r} ({node.op})" for node in nodes))
-    rest = len(names) - _MOST_NAMED
-    return ", ".join(names[:_MOST_NAMED]) + (f" and {rest} more" if rest > 0 else "")
+    return first_few(names, _MOST_NAMED)
