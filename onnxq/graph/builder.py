@@ -74,6 +74,9 @@ class Builder:
             if name in self.constants:  # the nodes so far keep its values, under another name
                 self.constants[other := self.names.fresh("k")] = self.constants.pop(name)
                 rename(self.nodes, {name: other})
+        domain = attrs.get("domain")
+        if domain and all(entry.domain != domain for entry in self.opsets):
+            self.opsets.append(helper.make_opsetid(domain, 1))
         self.nodes.append(helper.make_node(op_type, names, outputs, **attrs))
         self._computed.update(outputs)
         return self.nodes[-1]

@@ -13,6 +13,7 @@ import onnx_graphsurgeon as gs
 # Ops and attributes whose names start so are onnxq's own, and are never written as they are.
 NOTE = "onnxq."
 FAKE_QUANTIZE, STEP = f"{NOTE}FakeQuantize", f"{NOTE}step"  # a Clip that rounds, and its scale
+CONTRIB_DOMAIN = "com.microsoft"  # of onnxruntime's own ops
 
 
 class Kernel(Enum):

@@ -242,6 +242,9 @@ class SchemeOptions(Options):
     integer_io: bool = option(
         "Give the model integer inputs and outputs, with scales in its metadata.", default=False
     )
+    contrib_ops: bool = option(
+        "Also write com.microsoft ops, which only onnxruntime runs, where they gain.", default=False
+    )
 
 
 class ShapeOptions(Options):

@@ -15,7 +15,7 @@ from onnxq.errors import InputError, nearest
 from onnxq.graph.edit import all_nodes, reads
 from onnxq.graph.interface import Shapes
 from onnxq.graph.layers import Layer, all_layers_of, find_layers, layers_of
-from onnxq.graph.ops import op_of
+from onnxq.graph.ops import CONTRIB_DOMAIN, op_of
 from onnxq.graph.program import Program, model_nodes
 from onnxq.graph.read import has_quantizers
 from onnxq.lower.reshaping import has_fixed_padding, weight_growth
@@ -56,7 +56,20 @@ def scheme_for(options: SchemeOptions, original: Program, graph: gs.Graph) -> Sc
     )
     kept = _matching(options.keep_float, original, graph)
     outputs = options.quantize_outputs or options.integer_io
-    return Scheme(target, form, options.bias_bits, outputs, all_integer, kept, options.integer_io)
+    contrib = _allows_contrib_ops(options, target, original)
+    return Scheme(
+        target, form, options.bias_bits, outputs, all_integer, kept, options.integer_io, contrib
+    )
+
+
+def _allows_contrib_ops(options: SchemeOptions, target: Target, original: Program) -> bool:
+    """A model that has such ops already is tied to onnxruntime, so more of them cost nothing."""
+    if options.contrib_ops and not target.contrib_ops:
+        raise options.refusal(
+            f"The target {target.name} does not run com.microsoft ops. Leave out --contrib-ops."
+        )
+    has_some = any(node.domain == CONTRIB_DOMAIN for node in model_nodes(original.proto))
+    return target.contrib_ops and (options.contrib_ops or has_some)
 
 
 def _matching(patterns: Sequence[str], original: Program, graph: gs.Graph) -> frozenset[str]:

@@ -23,6 +23,7 @@ class Target:
     float_ops: tuple[str, ...] = ()  # never given integer inputs, besides those with no kernel
     float_layers: bool = True  # a layer may keep float arithmetic where that is faster or safer
     dynamic_scales: bool = True  # it has fast kernels for scales that are found at run time
+    contrib_ops: bool = False  # it runs onnxruntime's com.microsoft ops
     reshape_layers: bool = True  # pad channels and rewrite ConvTranspose for onnxruntime's kernels
     pairs_per_tap: bool = False  # products pair up within a kernel position: channels must be even
     unsigned_weights: bool = True  # it has kernels for uint8 weights, which cannot saturate
@@ -38,7 +39,9 @@ class Target:
             raise ValueError("The fit makes only signed weights with a zero point of 0.")
 
 
-_ONNXRUNTIME = Target("onnxruntime", "onnxruntime on x86 and ARM CPUs", was_run=True)
+_ONNXRUNTIME = Target(
+    "onnxruntime", "onnxruntime on x86 and ARM CPUs", contrib_ops=True, was_run=True
+)
 _SYMMETRIC = Target(
     "int8-symmetric",
     "TensorRT and NPU compilers",
@@ -71,7 +74,9 @@ TARGETS = {
             pool_padding=False,
             was_run=True,
         ),
-        Target("web", "onnxruntime-web on WebAssembly", costs="wasm", was_run=True),
+        Target(
+            "web", "onnxruntime-web on WebAssembly", contrib_ops=True, costs="wasm", was_run=True
+        ),
         _SYMMETRIC,
         replace(
             _SYMMETRIC,
@@ -103,6 +108,7 @@ class Scheme:
     all_integer: bool = False
     float_nodes: frozenset[str] = frozenset()  # by name; a layer among them keeps float weights too
     integer_io: bool = False  # the caller gives and gets quantized values
+    contrib_ops: bool = False  # com.microsoft ops may be written
 
     @property
     def integer_gates(self) -> bool:
