@@ -35,6 +35,7 @@ class Hessian:
     order: Array  # the columns, largest variance first
     moments: Array  # [groups, columns, columns]: H, in that order
     factor: Array  # upper triangular R with H = R Rᵀ
+    damping: Array | float = 0.0  # [groups, 1, columns]: what the diagonal gained
 
     @classmethod
     def of(cls, inputs: Array, independent: float) -> "Hessian":
@@ -46,32 +47,37 @@ class Hessian:
         typical = variance.mean(-1, keepdims=True)
         typical = np.where(typical > _SILENT, typical, np.float32(1))
         order = np.argsort(-(variance / typical).sum(0), kind="stable")
-        damping = TUNING.damping + TUNING.damping_per_column * columns / independent
-        np.einsum("gii->gi", moments)[...] += damping * (variance + typical) / 2
-        moments = moments[:, order].take(order, axis=2)
-        # The lower factor of the reversed matrix, reversed again, is the upper one.
-        return cls(order, moments, _cholesky(moments[:, ::-1, ::-1].copy())[:, ::-1, ::-1])
+        share = TUNING.damping + TUNING.damping_per_column * columns / independent
+        damping = share * (variance + typical) / 2
+        np.einsum("gii->gi", moments)[...] += damping
+        moments = moments.take(order[::-1], axis=1).take(order[::-1], axis=2)[:, ::-1, ::-1]
+        return cls(order, moments, _upper_factor(moments), damping[:, None])
 
     def apply(self, rows: Array) -> Array:
         """rows × H."""
-        return (rows[..., self.order] @ self.moments)[..., np.argsort(self.order)]
+        backwards = self.order[::-1]
+        product = rows.take(backwards, axis=-1) @ self.moments[:, ::-1, ::-1]
+        return product.take(np.argsort(backwards), axis=-1)
 
     def solve(self, right: Array) -> Array:
         """right × H⁻¹, for `right` of shape [groups, channels, columns]."""
         backwards = self.order[::-1]
-        lower, sides = self.factor[:, ::-1, ::-1], right[..., backwards].mT
+        lower, sides = self.factor[:, ::-1, ::-1], right.take(backwards, axis=-1).mT
         if len(lower) == 1:
-            solved = scipy.linalg.cho_solve((lower[0].T, False), sides[0], check_finite=False)[None]
+            factor = lower[0], True
+            solved = scipy.linalg.cho_solve(factor, sides[0], overwrite_b=True, check_finite=False)
         else:
             solved = np.linalg.solve(self.moments[:, ::-1, ::-1], sides)
-        return solved.mT[..., np.argsort(backwards)]
+        return solved.mT.take(np.argsort(backwards), axis=-1).reshape(right.shape)
 
 
-def _cholesky(moments: Array) -> Array:
+def _upper_factor(moments: Array) -> Array:
+    """The lower factor of the reversed matrix, reversed again, is the upper one."""
+    backwards = moments[:, ::-1, ::-1]
     if len(moments) > 1:
-        return np.linalg.cholesky(moments)
+        return np.linalg.cholesky(backwards)[:, ::-1, ::-1]
     # numpy would copy one large matrix twice, and work in float64.
-    return scipy.linalg.cholesky(moments[0].T, overwrite_a=True, check_finite=False).T[None]
+    return scipy.linalg.cholesky(backwards[0].T, lower=True, check_finite=False)[None, ::-1, ::-1]
 
 
 def round_correcting(
@@ -93,26 +99,28 @@ def round_correcting(
     wanted = np.ascontiguousarray(by_column(rows / qparams.scales))
     low, high, strides = (by_column(values) for values in (*qparams.bounds(), qparams.strides))
     quantized = np.zeros_like(wanted) if earlier is None else by_column(earlier).copy()
-    errors = ((wanted - quantized) * (earlier is not None)).transpose(1, 0, 2).copy()
+    errors = np.zeros_like(np.moveaxis(wanted, 0, 1), order="C")
+    if earlier is not None:
+        errors[...] = np.moveaxis(wanted - quantized, 0, 1)
     turn = np.argsort(order)
-    partner_turn = np.append(turn, columns)[order ^ 1]  # an odd last column has no partner
+    partner_turn = np.append(turn, columns)[order ^ 1].tolist()  # an odd last column has none
 
     for start in range(0, columns, _BLOCK):
         block = slice(start, min(start + _BLOCK, columns))
         known = block.stop if earlier is None else columns
         pivots = np.einsum("gii->gi", coupling[:, block, block])
-        feedback = np.ascontiguousarray((coupling[:, :known, block] / pivots[:, None]).mT)
-        inside = feedback[..., block] * (1 - np.eye(pivots.shape[1], dtype=np.float32))
-        feedback[..., block] = 0
-        carried = feedback @ errors[:, :known]
-        for offset, j in enumerate(range(block.start, block.stop)):
-            recent = inside[:, offset, None] @ errors[:, block]
+        feedback = np.divide(coupling[:, :known, block].mT, pivots[..., None], order="C")
+        inside = np.tril(feedback[..., block])
+        feedback[..., block] -= inside
+        # Until its turn a column holds its target so far, which the unit diagonal picks up.
+        errors[:, block] = feedback @ errors[:, :known] + np.moveaxis(wanted[block], 0, 1)
+        for count, j in enumerate(range(block.start, block.stop), 1):
+            target = (inside[:, count - 1 : count, :count] @ errors[:, start : j + 1])[:, 0]
             bounds = low[j], high[j]
             if qparams.pairs and partner_turn[j] < (j if earlier is None else columns):
                 bounds = beside(quantized[partner_turn[j]], *bounds)
-            target = wanted[j] + carried[:, offset] + recent[:, 0]
-            quantized[j] = snap(target, *bounds, strides[j])
-            errors[:, j] = wanted[j] - quantized[j]
+            quantized[j] = chosen = snap(target, *bounds, strides[j])
+            np.subtract(wanted[j], chosen, out=errors[:, j])
     return np.moveaxis(quantized[turn], 0, -1)
 
 
@@ -122,7 +130,7 @@ def round_kernels(rows: Array, qparams: WeightQParams, kernel: tuple[int, ...]) 
     places = np.array(list(np.ndindex(kernel)))
     distances = np.abs(places[:, None] - places).sum(-1)
     moments = TUNING.neighbour_correlation ** distances[None].astype(np.float32)
-    hessian = Hessian(np.arange(len(places)), moments, _cholesky(moments.copy())[:, ::-1, ::-1])
+    hessian = Hessian(np.arange(len(places)), moments, _upper_factor(moments))
     kernels = rows.reshape(groups * channels, len(places), -1).mT
     scales, bits = (
         np.repeat(a.reshape(1, -1, 1), kernels.shape[1], 1) for a in (qparams.scales, qparams.bits)
@@ -152,28 +160,22 @@ def fit_rows(
 ) -> tuple[Array, WeightQParams, Array]:
     """The quantized rows, their qparams, and the corrected bias. Centres `samples.inputs`."""
     inputs, starts = samples.inputs, samples.sample_starts
-    residual = None
-    if samples.outputs is not None:
-        residual = samples.outputs - inputs @ rows.mT - bias.mT
-        drift = trusted_mean(residual, starts)
-        residual -= drift
-        bias = bias + drift.mT
-    # Centred before multiplying: float32 cancellation would make H indefinite.
-    centre = trusted_mean(inputs, starts)
-    inputs -= centre
+    sizes, means = group_means(inputs, starts)
+    centre = trusted_mean(sizes, means)
+    inputs -= centre  # before multiplying: float32 cancellation would make H indefinite
     independent = min(inputs.shape[1], len(starts) * TUNING.patches_per_sample)
-
-    moved, hessians = rows, []
-    if correcting:
-        moved = rows.copy()
-        for block in _blocks(rows.shape[-1]):
-            hessians.append((block, Hessian.of(inputs[..., block], independent)))
-            if residual is not None:
-                pull = residual.mT @ inputs[..., block] / inputs.shape[1]
-                trust = TUNING.correction * independent / (independent + rows.shape[-1])
-                move = trust * hessians[-1][1].solve(pull)
-                moved[..., block] += move
-                residual -= inputs[..., block] @ move.mT
+    hessians = [
+        (block, Hessian.of(inputs[..., block], independent))
+        for block in (_blocks(rows.shape[-1]) if correcting else ())
+    ]
+    moved = rows
+    if samples.outputs is not None:
+        residuals = group_means(samples.outputs, starts)[1] - means @ rows.mT - bias.mT
+        bias = bias + trusted_mean(sizes, residuals).mT
+        if correcting:
+            outputs = samples.outputs - (centre @ rows.mT + bias.mT)
+            trust = TUNING.correction * independent / (independent + rows.shape[-1])
+            moved = _towards_outputs(rows, inputs, outputs, hessians, trust)
 
     power = np.einsum("gpc,gpc->gc", inputs, inputs)[:, None]
     importance = power + power.mean(-1, keepdims=True) * (0.01 + 4 / independent)
@@ -185,6 +187,26 @@ def fit_rows(
     else:
         quantized = qparams.nearest(moved)
     return quantized, qparams, bias + (rows - quantized * qparams.scales) @ centre.mT
+
+
+def _towards_outputs(
+    rows: Array, inputs: Array, outputs: Array, hessians: list[tuple[slice, Hessian]], trust: float
+) -> Array:
+    """The rows, moved by the share `trust` to the least-squares answer, one block at a time.
+
+    The damping pulls that answer towards the rows, so one block needs no residuals.
+    """
+    moved, rest = rows.copy(), np.s_[..., hessians[0][0].stop :]
+    if len(hessians) > 1:
+        outputs = outputs - inputs[rest] @ rows[rest].mT
+    for index, (block, hessian) in enumerate(hessians):
+        own, seen = rows[..., block], inputs[..., block]
+        if index:  # the last block's share goes, and this one's comes back
+            last = hessians[index - 1][0]
+            outputs += seen @ own.mT - inputs[..., last] @ moved[..., last].mT
+        best = hessian.solve(outputs.mT @ seen / seen.shape[1] + own * hessian.damping)
+        moved[..., block] += trust * (best - own)
+    return moved
 
 
 def _round(
@@ -206,10 +228,12 @@ def _round(
             parts.append(round_correcting(rows[..., block], own, hessian, start))
         return np.concatenate(parts, axis=-1)
 
+    def through(left: Array) -> Array:
+        """left × H."""
+        return np.concatenate([hessian.apply(left[..., b]) for b, hessian in hessians], axis=-1)
+
     def product(left: Array, right: Array) -> Array:
-        """left × H × rightᵀ, for each channel."""
-        parts = [np.vecdot(h.apply(left[..., b]), right[..., b]) for b, h in hessians]
-        return tie(np.sum(parts, axis=0)[..., None], rules.tied, np.add)
+        return tie(np.vecdot(left, right)[..., None], rules.tied, np.add)
 
     def rescaled(qparams: WeightQParams, top: Array, bottom: Array) -> WeightQParams:
         ratio = np.divide(top, bottom, out=np.ones_like(top), where=bottom > 0)
@@ -220,27 +244,31 @@ def _round(
     quantized = sweep(qparams, None)
     if qparams.bits.min() == rules.spec.storage_bits:
         return quantized, qparams
+    aim = through(rows)
     for _ in range(TUNING.sweeps):
         values = quantized * qparams.scales
-        qparams = rescaled(qparams, product(values, rows), product(values, values))
+        qparams = rescaled(qparams, product(aim, values), product(through(values), values))
         quantized = sweep(qparams, quantized)
     # The least error shrinks every channel a little, and that adds up through the network.
     values = quantized * qparams.scales
-    return quantized, rescaled(qparams, product(rows, rows), product(rows, values))
+    return quantized, rescaled(qparams, product(aim, rows), product(aim, values))
 
 
-def trusted_mean(values: Array, sample_starts: Array) -> Array:
-    """The mean over patches, shrunk by as much of it as chance explains (James and Stein)."""
-    sample_starts = sample_starts[:: -(-len(sample_starts) // TUNING.mean_groups)]
-    samples = len(sample_starts)
-    if samples < 2:
-        return np.zeros_like(values[:, :1])
-    sizes = np.diff(sample_starts, append=values.shape[1])
-    means = np.stack(
-        [values[:, s : s + n].mean(1) for s, n in zip(sample_starts, sizes, strict=True)], 1
-    )
+def group_means(values: Array, sample_starts: Array) -> tuple[Array, Array]:
+    """The patches in each of a few groups of samples, and their means along the patches' axis."""
+    starts = sample_starts[:: -(-len(sample_starts) // TUNING.mean_groups)]
+    sizes = np.diff(starts, append=values.shape[1])
+    parts = zip(starts, sizes, strict=True)
+    means = [np.full((1, n), 1 / n, np.float32) @ values[:, s : s + n] for s, n in parts]
+    return sizes, np.concatenate(means, axis=1)
+
+
+def trusted_mean(sizes: Array, means: Array) -> Array:
+    """The mean of the groups, shrunk by as much of it as chance explains (James and Stein)."""
+    if len(sizes) < 2:
+        return np.zeros_like(means[:, :1])
     mean = (sizes / sizes.sum()).astype(np.float32)[None, None] @ means
-    chance = means.var(1, ddof=1, keepdims=True) / samples
+    chance = means.var(1, ddof=1, keepdims=True) / len(sizes)
     # Each column in units of its own spread, or the widest would decide for all.
     explained = np.square(mean) / (np.square(mean) + chance + np.finfo(np.float32).tiny)
     pooled = max(1 - (1 - explained).sum() / max(explained.sum(), 1e-30), 0.0)

@@ -1,9 +1,19 @@
+from dataclasses import replace
+
 import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from onnxq.numerics.gptq import Hessian, LayerSamples, fit_rows, round_correcting, trusted_mean
+from onnxq.numerics import gptq
+from onnxq.numerics.gptq import (
+    Hessian,
+    LayerSamples,
+    fit_rows,
+    group_means,
+    round_correcting,
+    trusted_mean,
+)
 from onnxq.numerics.qparams import ScaleForm
 from onnxq.numerics.weights import WeightRules, choose_weight_qparams
 from tests.support import normal
@@ -89,11 +99,14 @@ def test_the_fit_beats_nearest_rounding_on_unseen_inputs(groups):
 
 def test_a_mean_is_kept_only_where_it_is_more_than_chance():
     values, starts = normal(1, 16, 200), np.arange(16)
-    assert np.square(trusted_mean(values, starts)).sum() < 0.2 * np.square(values.mean(1)).sum()
-    assert trusted_mean(values + 10, starts) == pytest.approx(
+    assert (
+        np.square(trusted_mean(*group_means(values, starts))).sum()
+        < 0.2 * np.square(values.mean(1)).sum()
+    )
+    assert trusted_mean(*group_means(values + 10, starts)) == pytest.approx(
         values.mean(1, keepdims=True) + 10, rel=0.01
     )
-    assert not trusted_mean(values, starts[:1]).any()
+    assert not trusted_mean(*group_means(values, starts[:1])).any()
 
 
 def test_narrow_weights_take_every_nth_value_of_their_channel():
@@ -103,3 +116,17 @@ def test_narrow_weights_take_every_nth_value_of_their_channel():
     narrow = (qparams.nearest(rows) / qparams.strides)[bits == 3]
     assert set(narrow) <= set(range(-4, 4))
     assert len(set(narrow)) >= 7
+
+
+@pytest.mark.parametrize("most_columns", [40, 14])
+def test_weights_move_to_the_damped_least_squares_answer(most_columns, monkeypatch):
+    monkeypatch.setattr(gptq, "TUNING", replace(gptq.TUNING, hessian_columns=most_columns))
+    rows, inputs, outputs = normal(1, 3, 40), correlated(1, 500, 40), normal(1, 500, 3, seed=1)
+    hessians = [(block, Hessian.of(inputs[..., block], 500)) for block in gptq._blocks(40)]
+    expected = rows[0].astype(float)
+    for block, hessian in hessians:
+        seen, residual = inputs[0][:, block], outputs[0] - inputs[0] @ expected.T
+        damped = seen.T @ seen / 500 + np.diag(hessian.damping.ravel())
+        expected[:, block] += 0.7 * np.linalg.solve(damped, seen.T @ residual / 500).T
+    moved = gptq._towards_outputs(rows, inputs, outputs, hessians, 0.7)
+    assert moved[0] == pytest.approx(expected, abs=2e-3)
