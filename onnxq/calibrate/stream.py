@@ -93,7 +93,8 @@ class Stream:
         ]
         outputs = sorted(set(names.values()) - {value.name for value in inputs})
         threads = max(usable_cores() // min(_WORKERS, self._batches), 1)
-        session = Session(builder.finish(inputs, outputs), threads) if outputs else None
+        program, as_written = builder.finish(inputs, outputs), self._scheme.target.as_written
+        session = Session(program, threads, as_written=as_written) if outputs else None
 
         def run(batch: int) -> None:
             values = {names[tensor.name]: self._live[tensor.name][batch] for tensor in given}

@@ -46,7 +46,10 @@ def usable_cores() -> int:
 
 
 class Session:
-    """A model on the CPU provider, with the default graph optimizations unless `plain`."""
+    """A model on the CPU provider, with the default graph optimizations unless `plain`.
+
+    `as_written` leaves out only those that fuse Q and DQ nodes into integer kernels.
+    """
 
     def __init__(
         self,
@@ -55,6 +58,7 @@ class Session:
         plain: bool = False,
         save_optimized: Path | None = None,
         arena: bool = False,
+        as_written: bool = False,
     ) -> None:
         options = ort.SessionOptions()
         options.log_severity_level = 4
@@ -63,6 +67,7 @@ class Session:
         # Idle threads that spin, and an arena that never shrinks, would starve numpy in between.
         options.add_session_config_entry("session.intra_op.allow_spinning", "0")
         options.enable_cpu_mem_arena = arena
+        options.add_session_config_entry("session.disable_quant_qdq", str(int(as_written)))
         if plain:
             options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_DISABLE_ALL
         if save_optimized:

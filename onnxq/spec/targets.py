@@ -32,6 +32,9 @@ class Target:
     casts: bool = True  # a float layer's weights may come through a Cast, in place of a DQ
     dynamic_shapes: bool = True  # otherwise its compilers want every size fixed
     costs: Literal["native", "wasm"] = "native"  # the times by which float layers are chosen
+    # onnxruntime's integer kernels stand in badly for its own: they may saturate, or round more.
+    # So the fit and every figure come from running the Q and DQ nodes as they are written.
+    as_written: bool = False
     was_run: bool = False  # on its own runtime. Otherwise it only follows the vendor's rules.
 
     def __post_init__(self) -> None:
@@ -56,6 +59,7 @@ _SYMMETRIC = Target(
     reshape_layers=False,
     integer_bias=False,  # TensorRT has no DQ from int32
     casts=False,
+    as_written=True,
 )
 
 TARGETS = {

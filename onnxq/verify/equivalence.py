@@ -141,8 +141,8 @@ class OutputCheck:
         if not self._reference:
             return []
         announce("Checking the outputs")
-        builder = emit(model, self._scheme)
-        session = Session(builder.finish(self.samples.declared, list(self._reference)))
+        program = emit(model, self._scheme).finish(self.samples.declared, list(self._reference))
+        session = Session(program, as_written=self._scheme.target.as_written)
         errors = {
             name: OutputError(name, spec, "output" if name in self._returned else "tensor")
             for name, spec in self.samples.specs.items()

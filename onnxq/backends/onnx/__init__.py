@@ -91,6 +91,13 @@ class ShortBiases(_MetadataEntry):
     steps: dict[str, _Scale]  # by layer
 
 
+class ForDevice(_MetadataEntry):
+    """Marks a file whose target has `as_written`, so that `check` measures it in the same way."""
+
+    KEY = "onnxq.target"
+    name: str
+
+
 def write_onnx(
     model: QuantizedModel,
     scheme: Scheme,
@@ -103,6 +110,8 @@ def write_onnx(
     builder, metadata = emit(model, scheme), dict(metadata)
     if scheme.bias_bits and scales:
         metadata |= ShortBiases(bits=scheme.bias_bits, steps=scales).to_metadata()
+    if scheme.target.as_written:
+        metadata |= ForDevice(name=scheme.target.name).to_metadata()
     if scheme.integer_io:
         original, ports = _expose_quantized(builder, original)
         metadata |= ports.to_metadata()
@@ -112,6 +121,8 @@ def write_onnx(
 def load_onnx(model: Program | Path, plain: bool = False) -> Callable[[Feed], dict[str, Any]]:
     """The model as a function of float feeds, even if its inputs and outputs are integers."""
     session = Session(model, plain=plain, arena=True)
+    if ForDevice.KEY in session.metadata:
+        session = Session(model, plain=plain, arena=True, as_written=True)
     ports = IntegerIO.read(session.metadata) or IntegerIO()
     return lambda feed: ports.decode(session.run(ports.encode(feed)))
 
