@@ -8,6 +8,7 @@ from threadpoolctl import ThreadpoolController
 from onnxq.graph.interface import Array
 from onnxq.graph.layers import Layer, StoredOperand
 from onnxq.graph.trained import has_trained_weights, trained_scales, trained_values
+from onnxq.numerics.blocks import BlockQParams, choose_block_qparams
 from onnxq.numerics.gptq import LayerSamples, fit_rows, round_kernels
 from onnxq.numerics.qparams import QuantSpec
 from onnxq.numerics.weights import (
@@ -35,6 +36,7 @@ def fits_to_data(layer: Layer, lowered: Lowered) -> bool:
     Trained ones are kept, or failing that moved as little as can be.
     """
     plain = layer.weight_only is None and not layer.batched and not layer.shared
+    plain &= not lowered.weight_specs[layer.name].block_size
     return plain and layer.name not in lowered.nearest and not has_trained_weights(layer)
 
 
@@ -134,6 +136,9 @@ def fit_layer(
     least = form.least_scales(bias)
     if form.trained_scales is not None:
         return _kept_weights(form, form.trained_scales, bias)
+    if form.rules.spec.block_size:
+        blocks = choose_block_qparams(rows[0], form.rules.spec, form.rules.form)
+        return quantized_weights(form, blocks.nearest(rows[0]), blocks, bias)
     if samples is None:
         qparams = choose_weight_qparams(rows, form.row_bits, form.rules, least_scales=least)
         return quantized_weights(form, qparams.nearest(rows), qparams, bias)
@@ -147,7 +152,7 @@ def fit_layer(
 def fit_without_data(form: LayerForm, input_mean: Array | None) -> QuantizedWeights:
     """`input_mean` is of each channel, where the model states it. The bias then makes up for it."""
     layer, rows = form.layer, form.layer.rows()
-    if not form.has_bias:
+    if not form.has_bias or form.rules.spec.block_size:
         return fit_layer(form)
     least = form.least_scales(layer.bias)
     qparams = choose_weight_qparams(rows, form.row_bits, form.rules, least_scales=least)
@@ -181,7 +186,7 @@ def _kept_weights(form: LayerForm, scales: Array, bias: Array) -> QuantizedWeigh
 
 
 def quantized_weights(
-    form: LayerForm, quantized: Array, qparams: WeightQParams, bias: Array
+    form: LayerForm, quantized: Array, qparams: WeightQParams | BlockQParams, bias: Array
 ) -> QuantizedWeights:
     """Quantized rows, and a real-valued bias, in the form that a backend takes."""
     scales, bias = qparams.scales.reshape(-1), bias.reshape(-1).astype(np.float64)
@@ -196,6 +201,12 @@ def quantized_weights(
         stored = np.clip(sums, -(2**30), 2**30).astype(np.int32)
     # A Gemm runs in integers only with a bias; a MatMul would need a node for one.
     wanted = form.has_bias and (form.layer.op != "MatMul" or stored.any())
+    kept = stored if wanted else None
+    if isinstance(qparams, BlockQParams):
+        weight = form.layer.from_rows(quantized.astype(np.int8))
+        return QuantizedWeights(
+            weight, qparams.scales, form.bits, kept, None, short, blocks=qparams
+        )
     strides = qparams.strides.max(-1).reshape(-1) if qparams.bits.shape[-1] > 1 else None
     weight = form.layer.from_rows(quantized.astype(form.rules.spec.dtype))
-    return QuantizedWeights(weight, scales, form.bits, stored if wanted else None, strides, short)
+    return QuantizedWeights(weight, scales, form.bits, kept, strides, short)

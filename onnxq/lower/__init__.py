@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterator, Set
 from functools import partial
 
+from onnxq.backends.onnx.blocks import needed_opset
 from onnxq.calibrate.samples import float_shapes
 from onnxq.graph.edit import tidy
 from onnxq.graph.interface import Shapes
@@ -11,6 +12,7 @@ from onnxq.lower.equalize import equalize, normalize_outputs
 from onnxq.lower.lowering import Lowering
 from onnxq.lower.reshaping import pad_before_pools, pad_depthwise, pad_inputs, transposed_as_conv
 from onnxq.place import place
+from onnxq.prepare.opset import raise_opset
 from onnxq.spec.model import Lowered, Placement
 from onnxq.spec.plan import Plan
 
@@ -28,7 +30,7 @@ PASSES: list[tuple[Callable[[Lowering], bool], Callable[[Job], bool]]] = [
 
 def lower(job: Job, plan: Plan) -> tuple[Lowered, Shapes]:
     """The lowered graph and its shapes. A pass that changes the results is left out."""
-    start = partial(Lowered.of, job.graph, plan, job.scheme.target)
+    start = partial(_unlowered, job, plan)
     passes = partial(_run_passes, job)
     if not list(passes(lowered := start(), frozenset())):
         return lowered, job.shapes
@@ -40,6 +42,14 @@ def lower(job: Job, plan: Plan) -> tuple[Lowered, Shapes]:
 def lower_and_place(job: Job, plan: Plan) -> tuple[Lowered, Placement]:
     lowered, shapes = lower(job, plan)
     return lowered, place(lowered.graph, lowered.input_specs, shapes, job.scheme)
+
+
+def _unlowered(job: Job, plan: Plan) -> Lowered:
+    """The graph under the plan, at an opset that has the types of its quantized values."""
+    lowered = Lowered.of(job.graph, plan, job.scheme.target)
+    needs = (needed_opset(job.layers[name], lowered.weight_specs[name]) for name in lowered.blocked)
+    raise_opset(lowered.graph, max(needs, default=0))
+    return lowered
 
 
 def _run_passes(job: Job, lowered: Lowered, without: Set[str]) -> Iterator[str]:

@@ -113,6 +113,8 @@ def _factors(work: Lowering, users: list[Layer], makers: list[gs.Node]) -> Array
     """The best factors, if they are worth applying."""
     if any(map(has_trained_weights, [*users, *(n for node in makers for n in layers_of(node))])):
         return None
+    if all(user.name in work.lowered.blocked for user in users):
+        return None
     inputs, outputs = work.statistics.inputs, work.statistics.outputs
     seen = [side.get(user.name) for side in (inputs, outputs) for user in users]
     known = (s and s.count >= TUNING.fewest_values and np.isfinite(s.variance).all() for s in seen)

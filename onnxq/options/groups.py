@@ -20,6 +20,7 @@ from onnxq.errors import InputError
 from onnxq.external import function_file
 from onnxq.options.base import Options, flag_name, option
 from onnxq.spec import FLOAT_WIDTH, WIDTHS
+from onnxq.spec.plan import BlockSize
 
 Bits = Annotated[int, Field(ge=WIDTHS[0], le=WIDTHS[-1])]
 WIDTH_RANGE = f"{WIDTHS[0]} to {WIDTHS[-1]}"
@@ -225,6 +226,10 @@ class SampleOptions(DataOptions):
 class SchemeOptions(Options):
     target: str = option("The runtime or device to write for.", "NAME", "onnxruntime")
     weight_bits: Bits | None = option(f"Bits per weight, {WIDTH_RANGE}, in every layer.", "N")
+    block_size: BlockSize | None = option(
+        "Weights that share a scale: 16 to 256, or 0 for a whole channel (default: by the model).",
+        "N",
+    )
     activation_bits: Bits | None = option(f"Bits that each layer reads, {WIDTH_RANGE}.", "N")
     all_integer: bool = option("Leave no convolution or matrix product in float.", default=False)
     keep_float: Repeated = option(

@@ -10,6 +10,7 @@ from typing import Literal
 import numpy as np
 import onnx_graphsurgeon as gs
 
+from onnxq.backends.onnx.blocks import block_bytes
 from onnxq.backends.onnx.weights import UNPACK_BYTES
 from onnxq.graph.edit import all_nodes, constant
 from onnxq.graph.interface import Array
@@ -48,6 +49,8 @@ class Budget:
         """Float counts as 32 bits."""
         bits = entry.weight_bits
         exact = self.cost(name, mean_bits(bits), mean_bits(entry.input_bits))
+        if self.kind == "size" and entry.block_size and isinstance(bits, int) and exact:
+            exact = block_bytes(self.counts[name], bits, entry.block_size)
         if self.kind == "size" and (mixed := len(widths_used(bits))) > 1:
             # More nodes, and a mask or two bytes for each channel's place.
             places = 2 * len(bits) if isinstance(bits, tuple) else self.counts[name] / 8
@@ -64,8 +67,9 @@ def keepers(layers: Mapping[str, Layer], plan: Plan) -> dict[str, str]:
     found = {}
     for name, layer in layers.items():
         bits = plan[name].weight_bits
-        layout = layer.layout if isinstance(bits, tuple) else None
-        found[name] = first.setdefault((layer.weight_tensor.name, layout, bits), name)
+        size = plan[name].block_size
+        layout = layer.layout if size or isinstance(bits, tuple) else None
+        found[name] = first.setdefault((layer.weight_tensor.name, layout, bits, size), name)
     return found
 
 
@@ -215,11 +219,15 @@ def _offers(group: list[str], choices: Choices, budget: Budget, bands: Bands | N
     plan, first = choices.plan, group[0]
     weights = [plan[first].weight_bits]
     if choices.open_weights >= set(group):
+        bands = None if plan[first].block_size else bands
         mixed = [bits for pair in pairwise(budget.widths) if bands for bits in bands.between(*pair)]
         weights = [*budget.widths, *mixed]
     inputs = budget.input_widths if first in choices.open_inputs else ()
     return [
-        {n: LayerPlan(bits, read or plan[n].input_bits, plan[n].rounding) for n in group}
+        {
+            n: replace(plan[n], weight_bits=bits, input_bits=read or plan[n].input_bits)
+            for n in group
+        }
         for bits, read in product(weights, inputs or [0])
     ]
 

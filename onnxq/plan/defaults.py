@@ -4,6 +4,7 @@ The user's entries in the plan come first, then the options, then rules on the g
 """
 
 from collections.abc import Sequence
+from dataclasses import replace
 from fnmatch import fnmatchcase
 from functools import partial
 
@@ -25,6 +26,7 @@ from onnxq.options.base import flag_name
 from onnxq.options.commands import TrainingOptions
 from onnxq.options.groups import BudgetOptions, ConversionOptions, SchemeOptions
 from onnxq.place.arithmetic import ArithmeticChoice
+from onnxq.plan.blocks import check_block_size, with_block_sizes
 from onnxq.plan.trained import around_trained, check_keeps_trained
 from onnxq.spec.plan import FLOAT, Choices, LayerPlan, Plan, check_widths, load_plan
 from onnxq.spec.targets import Scheme, Target, find_target
@@ -92,7 +94,7 @@ def _matching(patterns: Sequence[str], original: Program, graph: gs.Graph) -> fr
 
 
 def default_choices(found: Calibration, scheme: Scheme, options: ConversionOptions) -> Choices:
-    graph, widths = found.graph, (options.weight_bits, options.activation_bits)
+    graph, widths = found.graph, (options.weight_bits, options.activation_bits, options.block_size)
     given = load_plan(options.plan, find_layers(graph)) if options.plan else None
 
     def completed(entries: Plan) -> Choices:
@@ -108,6 +110,7 @@ def default_choices(found: Calibration, scheme: Scheme, options: ConversionOptio
                 "those layers an input_bits of 8."
             )
         _check_room_for_widths(options, graph, given, choices.plan)
+    check_block_size(options, scheme, choices.plan)
     if options.all_integer:
         _check_all_integer(graph, scheme)
     return choices
@@ -121,17 +124,22 @@ def complete_plan(
     given: Plan | None = None,
     weight_bits: int | None = None,
     activation_bits: int | None = None,
+    block_size: int | None = None,
 ) -> Choices:
     layers, first = find_layers(graph), _first_layers(graph)
     plan, reasons, open_arithmetic, open_weights, open_inputs = {}, {}, set(), set(), set()
+    entries = with_block_sizes(graph, layers, scheme, given or {}, weight_bits, block_size)
     for name, layer in layers.items():
-        entry = (given or {}).get(name, LayerPlan())
+        entry = entries[name]
         if layer.node.name in scheme.float_nodes:
             entry, reasons[name] = LayerPlan(FLOAT, FLOAT), "it matches --keep-float"
         _check(layer, entry, scheme.target)
         weights = entry.weight_bits or weight_bits or scheme.target.weights.bits
         if entry.weight_bits is None and weight_bits is None:
             open_weights.add(name)
+        if entry.block_size:  # its kernel takes floats, and is no float arithmetic
+            plan[name] = replace(entry, weight_bits=weights, input_bits=FLOAT)
+            continue
         if entry.input_bits is None and weights != FLOAT:
             if reason := _needs_float(layer, scheme, statistics):
                 reasons[name] = reason

@@ -177,7 +177,7 @@ def _fitted_and_nearest(model: QuantizedModel, layer: Layer, scheme: Scheme) -> 
 
 
 def _trial(layer: Layer, weights: QuantizedWeights, shift: Array | None = None) -> Trial:
-    return Trial(layer.rows(weights.quantized), weights.scales.reshape(layer.groups, -1, 1), shift)
+    return Trial(layer.rows(weights.quantized), weights.row_scales(layer), shift)
 
 
 def _fitted(

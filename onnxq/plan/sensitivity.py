@@ -300,7 +300,8 @@ def apply_rule(
             continue
         # Float weights have float arithmetic. Once they are small, it is open again.
         reads = FLOAT if after == FLOAT else None if before == FLOAT else entry.input_bits
-        plan[name] = LayerPlan(after, reads, entry.rounding)
+        size = entry.block_size if isinstance(after, int) else None
+        plan[name] = LayerPlan(after, reads, entry.rounding, size)
         changes.append(Change(name, before, after, _like(layer, new != old, marks)))
     return plan, tuple(changes), tuple(left_alone)
 

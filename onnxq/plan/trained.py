@@ -41,7 +41,9 @@ def check_keeps_trained(options: SchemeOptions, target: Target, graph: gs.Graph)
             f"quantize` on it, or {remedy}."
         )
     budget = options.budget if isinstance(options, BudgetOptions) else None
-    widths = (name for name in ("weight_bits", "activation_bits") if getattr(options, name))
+    widths = (
+        name for name in ("weight_bits", "block_size", "activation_bits") if getattr(options, name)
+    )
     flags = [flag_name(name) for name in [*widths, budget] if name]
     flags += [f"--scales {options.scales}"] if options.scales in ("fixed", "pow2") else []
     grids = [Grid.of(node) for node in graph.nodes if op_of(node).rounds]
@@ -102,8 +104,10 @@ def around_trained(
 
     settled = {name: inputs[name] for name in complete} | dict.fromkeys(floated, FLOAT)
     entries = {
-        name: LayerPlan(
-            e.weight_bits or weights[name], e.input_bits or settled.get(name), e.rounding
+        name: replace(
+            e,
+            weight_bits=e.weight_bits or weights[name],
+            input_bits=e.input_bits or settled.get(name),
         )
         for name, e in own.items()
     }

@@ -22,6 +22,7 @@ from onnxq.graph.edit import (
     all_graphs,
     all_nodes,
     constant,
+    operand,
     rank,
     rewrite,
     tidy,
@@ -31,17 +32,17 @@ from onnxq.graph.program import Program, model_nodes
 from onnxq.graph.validate import ONNX_ERRORS, check_and_sort, malformed
 from onnxq.prepare.shapes import infer_shapes
 
-_OLDEST = 7  # the changes below start here, and end at 17
+_OLDEST = 7  # the changes below start here
 _USUAL = 14
 _LAYER_NORM = 17  # the first with LayerNormalization, which onnxruntime has in every opset
 _NEWEST = 27  # onnxruntime has no QuantizeLinear kernel past this opset
 _FLATTENING = ("Softmax", "LogSoftmax", "Hardmax")
 
 
-def raise_opset(graph: gs.Graph) -> bool:
-    """Bring the graph to an opset that it can be written in."""
+def raise_opset(graph: gs.Graph, least: int = 0) -> bool:
+    """Bring the graph to an opset that it can be written in, and to the `least` one asked for."""
     has_norm = any(node.op == "LayerNormalization" for node in all_nodes(graph))
-    version = _LAYER_NORM if has_norm else _USUAL
+    version = max(_LAYER_NORM if has_norm else _USUAL, least)
     if graph.opset >= version:
         return False
     editor, old = Editor(graph), graph.opset
@@ -184,6 +185,30 @@ def _batch_norm(editor: Editor, node: gs.Node) -> None:
         node.outputs = node.outputs[:1]
 
 
+def _count_parts(editor: Editor, node: gs.Node) -> None:
+    if operand(node, 1) is None:
+        node.inputs, node.attrs["num_outputs"] = node.inputs[:1], len(node.outputs)
+
+
+def _dft(editor: Editor, node: gs.Node) -> None:
+    editor.set_operand(node, 2, np.array(node.attrs.pop("axis", 1), np.int64))
+
+
+def _grid_sample(editor: Editor, node: gs.Node) -> None:
+    node.attrs["mode"] = node.attrs.get("mode", "bilinear").removeprefix("bi")
+
+
+def _group_norm(editor: Editor, node: gs.Node) -> None:
+    """Its gain and offset had a value for each group, and now have one for each channel."""
+    channels = editor.add("Shape", node.inputs[0], start=1, end=2)
+    members = editor.add("Div", channels, [node.attrs["num_groups"]])
+    for slot in (1, 2):
+        spread = editor.add("Expand", editor.add("Unsqueeze", node.inputs[slot], [1]), members)
+        node.inputs[slot] = editor.add("Reshape", spread, [-1])
+
+
+_REDUCTIONS = ("L1", "L2", "LogSum", "LogSumExp", "Max", "Mean", "Min", "Prod", "SumSquare")
+
 # From which opset on, the ops that changed, and how a node of theirs keeps its meaning.
 _CHANGES: list[tuple[int, tuple[str, ...], Callable[[Editor, gs.Node], None]]] = [
     (9, ("MeanVarianceNormalization",), _mean_variance),
@@ -206,6 +231,11 @@ _CHANGES: list[tuple[int, tuple[str, ...], Callable[[Editor, gs.Node], None]]] =
     (13, ("Resize",), _drop_empty_operands),
     (14, ("BatchNormalization",), _batch_norm),
     (16, ("RoiAlign",), partial(_respell, coordinate_transformation_mode="output_half_pixel")),
+    (18, tuple(f"Reduce{kind}" for kind in _REDUCTIONS), partial(_to_inputs, axes=np.int64)),
+    (18, ("Split",), _count_parts),
+    (20, ("DFT",), _dft),
+    (20, ("GridSample",), _grid_sample),
+    (21, ("GroupNormalization",), _group_norm),
 ]
 
 

@@ -112,11 +112,16 @@ def _standing_notes(job: Job, model: QuantizedModel, measured: Comparison) -> li
     if (target := job.scheme.target) != Scheme().target:
         notes.append(f"The time and kernels are onnxruntime's. On {target.name} they differ.")
     notes += _shape_notes(target, job.original) + _default_notes(job.original.proto)
-    if not model.lowered.input_specs:
+    if not (model.lowered.input_specs or model.lowered.blocked):
         kept_wide = find_layers(model.lowered.graph).keys() - model.lowered.weight_bits
         small = "No" if kept_wide else "The weights are small, but no"
         notes.append(f"{small} layer uses integer arithmetic.")
-    elif measured.speedup < _SLOWER and target == Scheme().target and not quantized:
+    elif (
+        model.lowered.input_specs
+        and measured.speedup < _SLOWER
+        and target == Scheme().target
+        and not quantized
+    ):
         notes.append(_slower_note(job.options))
     if pinned_tensors(job.graph) and measured.samples:
         notes.append(

@@ -32,6 +32,7 @@ _FLOAT_KERNELS = {
     "Attention", "Conv", "ConvTranspose", "Einsum", "FusedConv", "FusedGemm", "FusedMatMul", "Gemm",
     "MatMul", "MatMulNBits",
 }  # fmt: skip
+_INT8_LEVEL = 4
 _FEWEST_ROUNDS, _MOST_ROUNDS, _SECONDS = 3, 100, 0.4
 _COLD_SECONDS = 0.07  # a longer run hardly gains from warm caches
 
@@ -147,8 +148,15 @@ def count_kernels(model: Program | Path) -> tuple[int, int]:
     with tempfile.TemporaryDirectory() as folder:
         optimized = Path(folder) / "optimized.onnx"
         Session(model, threads=1, save_optimized=optimized)
-        ops = [node.op_type for node in model_nodes(onnx.load(optimized, load_external_data=False))]
-    return sum(op in _INTEGER_KERNELS for op in ops), sum(op in _FLOAT_KERNELS for op in ops)
+        nodes = model_nodes(onnx.load(optimized, load_external_data=False))
+    kinds = [_is_integer(n) for n in nodes if n.op_type in _INTEGER_KERNELS | _FLOAT_KERNELS]
+    return kinds.count(True), kinds.count(False)
+
+
+def _is_integer(kernel: onnx.NodeProto) -> bool:
+    """At this level, MatMulNBits rounds its input to 8 bits and multiplies in integers."""
+    rounds = any(a.name == "accuracy_level" and a.i == _INT8_LEVEL for a in kernel.attribute)
+    return rounds or kernel.op_type in _INTEGER_KERNELS
 
 
 def latencies(*runs: tuple[Program | Path, Feed]) -> list[float]:

@@ -10,6 +10,7 @@ from onnxq.graph.interface import Array
 from onnxq.graph.layers import Layer, find_layers
 from onnxq.graph.ops import op_of
 from onnxq.graph.trained import Grid
+from onnxq.numerics.blocks import BlockQParams, block_spec
 from onnxq.numerics.qparams import QParams, QuantSpec
 from onnxq.spec.plan import DYNAMIC_PER_ROW, Plan, bits_per_weight, widths_used
 from onnxq.spec.targets import Target
@@ -31,6 +32,11 @@ class Lowered:
     # Where there is no data: the mean of each input channel, for the layers where it is known.
     input_means: dict[str, Array] = field(default_factory=dict)
 
+    @property
+    def blocked(self) -> list[str]:
+        """The layers with block-wise weights."""
+        return [name for name, spec in self.weight_specs.items() if spec.block_size]
+
     @classmethod
     def of(cls, graph: gs.Graph, plan: Plan, target: Target) -> "Lowered":
         """A copy of the graph that shares its weights, under a plan with every choice made."""
@@ -40,7 +46,9 @@ class Lowered:
             weights, inputs = plan[name].weight_bits, plan[name].input_bits
             if (bits := bits_per_weight(layer, weights)) is not None:
                 lowered.weight_bits[name] = bits
-                lowered.weight_specs[name] = target.weights.with_bits(max(widths_used(weights)))
+                widest, size = max(widths_used(weights)), plan[name].block_size
+                spec = block_spec(widest, size) if size else target.weights.with_bits(widest)
+                lowered.weight_specs[name] = spec
             if isinstance(inputs, int):
                 lowered.input_specs[name] = target.activations.with_bits(inputs)
             elif plan[name].dynamic:
@@ -111,8 +119,8 @@ class Placement:
 
 @dataclass(frozen=True)
 class QuantizedWeights:
-    quantized: Array  # of the spec's type, in the weight's shape
-    scales: Array  # float32, one per output channel
+    quantized: Array  # signed, in the weight's shape
+    scales: Array  # float32, one per output channel, or as [channels, blocks]
     bits: Array  # each weight's width, in the weight's shape
     # int32 at input scale × weight scale; float32 under float arithmetic; None for none.
     bias: Array | None = None
@@ -122,6 +130,7 @@ class QuantizedWeights:
     # and whether they break the pair rule.
     zero_point: int | None = None
     saturates: bool = False
+    blocks: BlockQParams | None = None  # for block-wise weights, which count from its zero points
 
     @property
     def stored_zero_point(self) -> np.integer:
@@ -130,7 +139,15 @@ class QuantizedWeights:
 
     def weight(self, layer: Layer) -> Array:
         """The dequantized weight."""
+        if self.blocks:
+            return self.quantized * layer.from_rows(self.row_scales(layer))
         return self.quantized.astype(np.float32) * layer.per_weight(self.scales)
+
+    def row_scales(self, layer: Layer) -> Array:
+        """The scales, shaped to broadcast against the layer's rows."""
+        if self.blocks:
+            return self.blocks.spread(self.scales, layer.columns)[None]
+        return self.scales.reshape(layer.groups, -1, 1)
 
 
 @dataclass(frozen=True)

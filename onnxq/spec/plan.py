@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Annotated, Any, Literal
 
 import numpy as np
-from pydantic import BaseModel, Field, ValidationError
+from pydantic import AfterValidator, BaseModel, Field, ValidationError
 
 from onnxq.archive import read_archive
 from onnxq.errors import InputError, brief, nearest
@@ -19,7 +19,7 @@ from onnxq.files import check_version, read_json, staged
 from onnxq.graph.interface import Array
 from onnxq.graph.layers import Layer
 from onnxq.numerics.qparams import QuantSpec
-from onnxq.spec import FLOAT_WIDTH, WIDTHS
+from onnxq.spec import BLOCK_SIZES, FLOAT_WIDTH, WIDTHS
 from onnxq.spec.targets import Target
 
 Float = Literal["float"]
@@ -30,15 +30,18 @@ Dynamic = Literal["dynamic", "dynamic-per-row"]
 DYNAMIC: Dynamic = "dynamic"
 DYNAMIC_PER_ROW: Dynamic = "dynamic-per-row"
 
-VERSION = 2  # which added `rounding` and dynamic scales. Any other plan is written as version 1.
+# 2 added `rounding` and dynamic scales, and 3 `block_size`. A plan gets the lowest that holds it.
+VERSION = 3
 _Width = Annotated[int, Field(ge=WIDTHS[0], le=WIDTHS[-1], strict=True)]
 _A_WIDTH = f"a width from {WIDTHS[0]} to {WIDTHS[-1]}"
 _MaskReader = Callable[[Path], Mapping[str, Array]]
 _SPARE_BYTES = 2**26  # of a masks file, beyond a byte for each weight
+BLOCK_SIZE_FORM = f"a power of two from {BLOCK_SIZES[0]} to {BLOCK_SIZES[-1]}, or 0 for no blocks"
 _FORMS = {
     "weight_bits": f'{_A_WIDTH}, a list with one per channel, or "float"',
     "input_bits": f'{_A_WIDTH}, "{DYNAMIC}", "{DYNAMIC_PER_ROW}" or "float"',
     "rounding": '"nearest", or leave it out',
+    "block_size": BLOCK_SIZE_FORM,
 }
 
 
@@ -62,6 +65,7 @@ class LayerPlan:
     weight_bits: WeightBits | None = None
     input_bits: InputBits | None = None  # "float" means float arithmetic, on weights still small
     rounding: Literal["nearest"] | None = None  # in place of the fit to the data
+    block_size: int | None = None  # weights that share a scale; 0 for all those of a channel
 
     @property
     def integer(self) -> bool:
@@ -156,6 +160,15 @@ class Choices:
         return replace(self, plan={**self.plan, **changed}, reasons={**self.reasons, **reasons})
 
 
+def _valid_block_size(size: int) -> int:
+    if size and size not in BLOCK_SIZES:
+        raise ValueError(f"give {BLOCK_SIZE_FORM}")
+    return size
+
+
+BlockSize = Annotated[int, AfterValidator(_valid_block_size)]
+
+
 class _Masked(BaseModel, extra="forbid"):
     high: _Width
     low: _Width
@@ -166,10 +179,11 @@ class _Entry(BaseModel, extra="forbid"):
     weight_bits: _Width | Float | tuple[_Width, ...] | _Masked | None = None
     input_bits: _Width | Float | Dynamic | None = None
     rounding: Literal["nearest"] | None = None
+    block_size: BlockSize | None = None
 
 
 class _File(BaseModel, extra="forbid"):
-    version: Literal[1, 2]
+    version: Literal[1, 2, 3]
     masks: str | None = None
     layers: dict[str, _Entry]
 
@@ -188,16 +202,20 @@ def save_plan(plan: Plan, path: Path) -> None:
             key = f"mask{len(masks)}"
             masks[key] = bits.mask
             bits = {"high": bits.high, "low": bits.low, "mask": key}
-        fields = {"weight_bits": bits, "input_bits": entry.input_bits, "rounding": entry.rounding}
+        fields = vars(entry) | {"weight_bits": bits}
         given = {key: value for key, value in fields.items() if value is not None}
         lines.append(f"  {json.dumps(name, ensure_ascii=False)}: {json.dumps(given)}")
-    version = VERSION if any(entry.rounding or entry.dynamic for entry in plan.values()) else 1
+    version = max(map(_version, plan.values()), default=1)
     head = {"version": version, **({"masks": masks_path(path.resolve()).name} if masks else {})}
     text = json.dumps(head)[:-1] + ', "layers": {\n' + ",\n".join(lines) + "\n}}\n"
     with staged(path) as draft:
         draft.write_text(text, encoding="utf-8", newline="\n")
         if masks:
             np.savez_compressed(masks_path(draft), **masks)
+
+
+def _version(entry: LayerPlan) -> int:
+    return 3 if entry.block_size is not None else 2 if entry.rounding or entry.dynamic else 1
 
 
 def load_plan(path: Path, layers: Mapping[str, Layer]) -> Plan:
@@ -225,7 +243,7 @@ def load_plan(path: Path, layers: Mapping[str, Layer]) -> Plan:
                 f"The plan {path} gives {name!r} {len(bits)} widths, but it has "
                 f"{layers[name].channels} output channels. Give one for each, or a single number."
             )
-        plan[name] = LayerPlan(bits, entry.input_bits, entry.rounding)
+        plan[name] = LayerPlan(bits, entry.input_bits, entry.rounding, entry.block_size)
     return plan
 
 

@@ -23,6 +23,7 @@ class Target:
     float_ops: tuple[str, ...] = ()  # never given integer inputs, besides those with no kernel
     float_layers: bool = True  # a layer may keep float arithmetic where that is faster or safer
     dynamic_scales: bool = True  # it has fast kernels for scales that are found at run time
+    blocks: bool = False  # it has kernels for block-wise weights, which stay packed in memory
     contrib_ops: bool = False  # it runs onnxruntime's com.microsoft ops
     reshape_layers: bool = True  # pad channels and rewrite ConvTranspose for onnxruntime's kernels
     pairs_per_tap: bool = False  # products pair up within a kernel position: channels must be even
@@ -43,7 +44,7 @@ class Target:
 
 
 _ONNXRUNTIME = Target(
-    "onnxruntime", "onnxruntime on x86 and ARM CPUs", contrib_ops=True, was_run=True
+    "onnxruntime", "onnxruntime on x86 and ARM CPUs", blocks=True, contrib_ops=True, was_run=True
 )
 _SYMMETRIC = Target(
     "int8-symmetric",

@@ -158,7 +158,7 @@ def _by_weight(builder: Builder, rows: Array, bits: Array, strides: Array) -> Te
     compact = np.where(high, rows.reshape(-1), (rows // spacing).reshape(-1)).astype(np.int8)
     highs = _signed(builder, compact[high], int(bits.max()))
     stored = concat([highs, _signed(builder, compact[~high], int(bits.min()))], 0)
-    mask = _unpacked(builder, high.astype(np.uint8), 1).to(np.int32)
+    mask = unpacked(builder, high.astype(np.uint8), 1).to(np.int32)
     is_high = mask.equals(1)
     highs_before = mask.op("CumSum", np.int32(0), exclusive=1)
     lows_before = (1 - mask).op("CumSum", np.int32(0), exclusive=1)
@@ -172,10 +172,10 @@ def _signed(builder: Builder, quantized: Array, bits: int) -> Tensor:
     if quantized.size * (8 - bits) / 8 < UNPACK_BYTES:
         return Tensor(builder, builder.constant(quantized), np.int8)
     offset = 2 ** (bits - 1)
-    return _unpacked(builder, (quantized + np.int8(offset)).view(np.uint8), bits, offset)
+    return unpacked(builder, (quantized + np.int8(offset)).view(np.uint8), bits, offset)
 
 
-def _unpacked(builder: Builder, values: Array, bits: int, offset: int = 0) -> Tensor:
+def unpacked(builder: Builder, values: Array, bits: int, offset: int = 0) -> Tensor:
     """Undoes `pack_bits`, to int8: each row's number starts in one byte and may end in the next.
 
     onnxruntime 1.20 and older can shift bytes, but neither add nor subtract them. Only those two

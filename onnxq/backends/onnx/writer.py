@@ -6,6 +6,7 @@ from functools import cache, partial
 import numpy as np
 import onnx_graphsurgeon as gs
 
+from onnxq.backends.onnx.blocks import BlockWriter
 from onnxq.backends.onnx.dynamic import DynamicWriter
 from onnxq.backends.onnx.weights import WeightWriter
 from onnxq.errors import InputError
@@ -39,12 +40,12 @@ def emit(model: QuantizedModel, scheme: Scheme) -> Builder:
 
 def _check_writable(lowered: Lowered) -> None:
     """The one place that refuses what a `QuantSpec` can describe and this backend cannot write."""
-    for specs, split in [(lowered.input_specs, "tensor"), (lowered.weight_specs, "channel")]:
+    for specs, split in [(lowered.input_specs, ()), (lowered.weight_specs, ("channel", "block"))]:
         for name, spec in specs.items():
             if spec.dynamic:
                 fits = specs is lowered.input_specs and spec in _DYNAMIC_SPECS
             else:
-                fits = spec.granularity in ("tensor", split) and spec.storage_bits <= 8
+                fits = spec.granularity in ("tensor", *split) and spec.storage_bits <= 8
             if not fits:
                 raise InputError(f"{name!r} needs {spec}, which onnxq cannot write as ONNX.")
 
@@ -59,6 +60,7 @@ class Writer:
         self._qparams, self._layers = model.encodings.activations, model.encodings.layers
         self._weights = WeightWriter(builder, model.lowered, scheme.target)
         self._dynamic = DynamicWriter(builder, self._weights.guard)
+        self._blocks = BlockWriter(builder, scheme.scale_form)
         self._barriers = _Barriers(builder, model.placement, scheme.target)
         # What has been written for each tensor.
         self._unrounded: dict[str, str] = {}
@@ -70,6 +72,8 @@ class Writer:
         for node in nodes:
             if node.name in self.placement.dynamic:
                 self._dynamic_layer(layers_of(node)[0])
+            elif node.name in self._layers and self._layers[node.name].blocks:
+                self._block_layer(layers_of(node)[0])
             elif node.name not in self.placement.reads:
                 self._float_node(node)
             elif node.name in self.lowered.input_specs:
@@ -156,6 +160,23 @@ class Writer:
         source, (result,) = self.floats(layer.input), self._results(layer.node)
         self.builder.layer_nodes.add(layer.name)
         self._dynamic.product(layer, source, read, matrix, weights, result)
+
+    def _block_layer(self, layer: Layer) -> None:
+        """A Q right after the product would keep it from being fused."""
+        builder, weights, (result,) = (
+            self.builder,
+            self._layers[layer.name],
+            self._results(layer.node),
+        )
+        source = self._barriers.operand(layer.node, layer.input, self.floats(layer.input))
+        builder.layer_nodes.add(layer.name)
+        if op_of(layer.node).lookup:
+            self._blocks.look_up(layer, weights, source, result)
+        elif self.placement.reads or self.placement.quantized:
+            self._blocks.product(layer, weights, source, product := builder.names.fresh("u"))
+            builder.op("Sum", product, out=result)
+        else:
+            self._blocks.product(layer, weights, source, result)
 
     def _integer_layer(self, layer: Layer) -> None:
         quantizer, weights = self.placement.reads[layer.name][0], self._layers[layer.name]
@@ -293,13 +314,14 @@ class _Barriers:
 
     def operands(self, node: gs.Node, values: Sequence[str]) -> list[str]:
         """What a float node is to read, given the values of its inputs."""
-        hidden = list(values)
-        for slot, (tensor, value) in enumerate(zip(node.inputs, values, strict=True)):
-            if self._must_hide_dq(node, tensor) or self._must_hide_gemm(node, tensor):
-                hidden[slot] = self._behind_sum(value)
+        hidden = [self.operand(node, *pair) for pair in zip(node.inputs, values, strict=True)]
         if keeps_own_layout(node) and self._placement.reads:
             hidden[0] = self._behind_reshape(node.inputs[0], hidden[0])
         return hidden
+
+    def operand(self, node: gs.Node, tensor: gs.Tensor, value: str) -> str:
+        hide = self._must_hide_dq(node, tensor) or self._must_hide_gemm(node, tensor)
+        return self._behind_sum(value) if hide else value
 
     def _behind_reshape(self, tensor: gs.Tensor, value: str) -> str:
         """No layout passes a Flatten. A Reshape alone is dropped where the sizes are known."""

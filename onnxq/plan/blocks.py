@@ -1,0 +1,107 @@
+"""Which layers get block-wise weights, and in blocks of what size.
+
+Blocks stay packed in memory and need no calibrated input, but a long input runs little faster than
+in float. So they suit a decoder, whose time goes into reading its weights, and narrow weights.
+"""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+
+import onnx_graphsurgeon as gs
+
+from onnxq.errors import InputError
+from onnxq.graph.attention import has_attention, is_decoder
+from onnxq.graph.layers import Layer, StoredOperand
+from onnxq.graph.ops import op_of
+from onnxq.graph.trained import has_trained_weights
+from onnxq.options.groups import SchemeOptions
+from onnxq.spec.plan import FLOAT, LayerPlan, Plan
+from onnxq.spec.targets import Scheme
+
+
+@dataclass(frozen=True)
+class BlockTuning:
+    narrow_size: int = 32
+    wide_size: int = 64  # at 8 bits, where longer blocks are faster and lose little
+    widest_outside_decoders: int = 4  # bits. Wider weights are better served by int8 kernels.
+
+
+TUNING = BlockTuning()
+
+
+def usual_block_size(bits: int) -> int:
+    return TUNING.wide_size if bits == 8 else TUNING.narrow_size
+
+
+def with_block_sizes(
+    graph: gs.Graph,
+    layers: Mapping[str, Layer],
+    scheme: Scheme,
+    given: Plan,
+    weight_bits: int | None,
+    block_size: int | None,
+) -> Plan:
+    """An entry for each layer, with its block size or None. The plan comes before the option."""
+    widest = 0
+    if _scheme_obstacle(scheme) is None and has_attention(graph):
+        widest = scheme.target.weights.bits if is_decoder(graph) else TUNING.widest_outside_decoders
+
+    def size_of(layer: Layer, entry: LayerPlan) -> int | None:
+        bits = entry.weight_bits or weight_bits or scheme.target.weights.bits
+        entry = replace(entry, weight_bits=bits)
+        obstacle = _scheme_obstacle(scheme) or _obstacle(layer, entry)
+        if entry.block_size and obstacle:
+            raise InputError(
+                f"The plan gives {layer.name!r} blocks, but {obstacle}. Remove its block_size."
+            )
+        if obstacle or not isinstance(bits, int):
+            return None
+        if (asked := block_size if entry.block_size is None else entry.block_size) is not None:
+            return asked
+        suits = bits <= widest and entry.input_bits is None and _suits_blocks(layer)
+        return usual_block_size(bits) if suits else None
+
+    entries = {name: given.get(name, LayerPlan()) for name in layers}
+    return {n: replace(e, block_size=size_of(layers[n], e) or None) for n, e in entries.items()}
+
+
+def check_block_size(options: SchemeOptions, scheme: Scheme, plan: Plan) -> None:
+    """Refuse a --block-size that has nothing to act on."""
+    if options.block_size and not any(entry.block_size for entry in plan.values()):
+        why = _scheme_obstacle(scheme) or (
+            "only a MatMul, a Gemm or an embedding with one width and a float input can have them"
+        )
+        raise options.refusal(f"No layer can have blocks: {why}. Leave out --block-size.")
+
+
+def _scheme_obstacle(scheme: Scheme) -> str | None:
+    if not scheme.target.blocks:
+        return f"the target {scheme.target.name} has no kernels for block-wise weights"
+    if scheme.all_integer:
+        return (
+            "block-wise layers read floats, which training, --bitops, --all-integer, "
+            "--activation-bits and pow2 scales rule out"
+        )
+    return None
+
+
+def _obstacle(layer: Layer, entry: LayerPlan) -> str | None:
+    if not _is_matrix(layer):
+        return layer.weight_only or "only a product with one matrix, or a table, can have them"
+    if not isinstance(entry.weight_bits, int):
+        return "its weights do not have one width"
+    if entry.input_bits not in (None, FLOAT):
+        return "its input is quantized"
+    return "its weights came quantized" if has_trained_weights(layer) else None
+
+
+def _is_matrix(layer: Layer) -> bool:
+    if isinstance(layer, StoredOperand) or layer.weight.ndim != 2:
+        return False
+    return not layer.nested if op_of(layer.node).lookup else layer.weight_only is None
+
+
+def _suits_blocks(layer: Layer) -> bool:
+    """Its rows fill a block, and all readers of its weights can share the one stored copy."""
+    alike = all(_is_matrix(user) and user.layout == layer.layout for user in layer.sharers)
+    return alike and layer.columns >= TUNING.narrow_size
