@@ -52,7 +52,7 @@ def fit(
 
     for quantizer in track([q for q in placement.quantizers if not q.trained], "Choosing ranges"):
         parts = [_histogram_of(tensor, histograms, samples.count) for tensor in quantizer.tensors]
-        chosen = _choose_qparams(graph, quantizer, Histogram.joined(parts), scheme.scale_form)
+        chosen = _choose_qparams(graph, quantizer, Histogram.joined(parts), scheme)
         encodings.activations[quantizer], model.errors[quantizer] = chosen
     for layer in layers:
         if not fits_to_data(layer, lowered):
@@ -117,13 +117,15 @@ def _activation_after(graph: gs.Graph, quantizer: Quantizer) -> Region | None:
 
 
 def _choose_qparams(
-    graph: gs.Graph, quantizer: Quantizer, histogram: Histogram, form: ScaleForm
+    graph: gs.Graph, quantizer: Quantizer, histogram: Histogram, scheme: Scheme
 ) -> tuple[QParams, float]:
     """The qparams, and the weighted squared error that they cause."""
-    region = _activation_after(graph, quantizer)
+    region, form = _activation_after(graph, quantizer), scheme.scale_form
     response = _response(graph, region, histogram) if region else None
     if quantizer.gate is None:
         candidates = [search_qparams(histogram, quantizer.spec, form, response)]
+    elif quantizer.opened and (fixed := scheme.target.fixed_outputs.get(quantizer.gate.op)):
+        candidates = [QParams(*fixed, quantizer.spec)]
     else:
         candidates = _gate_qparams(quantizer, quantizer.gate, form)
     errors = rounding_errors(candidates, histogram, response)

@@ -55,6 +55,7 @@ class Op:
     affine: bool = False  # with constants for its other operands, it scales and shifts
     norm_axis: int | None = None  # a normalization: its operands 1 and 2 lie along this axis
     copies: bool = False  # it hands on the same values, perhaps in another type
+    picks: bool = False  # its results are among the values of its first input
     squashes: bool = False  # its results run from 0 to 1
     softmax: bool = False  # its input holds logits along its `axis`
     exponential: bool = False  # its small results are like e^x
@@ -78,7 +79,7 @@ ROWS = {
     "ConvTranspose": Op(weights=(1,), product=True, convolves=True, writes=Writes.EITHER),
     "Gemm": Op(weights=(1,), product=True, writes=Writes.EITHER),
     "MatMul": Op(weights=(1, 0), product=True, writes=Writes.FLOAT),
-    "Gather": Op(weights=(0,), lookup=True),
+    "Gather": Op(weights=(0,), lookup=True, picks=True),
     "GRU LSTM RNN": Op(weights=(1, 2)),
     # Other ops whose large operands are, or are not, weights
     "Einsum": Op(product=True, weighted=(0, 1, 2, 3)),
@@ -99,7 +100,7 @@ ROWS = {
     "Add Mul": Op(kernel=Kernel.COMPUTES, elementwise=True, affine=True),
     "Div Sub": Op(elementwise=True, affine=True),
     "PRelu": Op(elementwise=True, homogeneous=True),
-    "Identity": Op(elementwise=True, copies=True),
+    "Identity": Op(elementwise=True, copies=True, picks=True),
     "Exp Softplus": Op(elementwise=True, exponential=True),
     "Log": Op(elementwise=True, magnifies=True),
     "Cos Sin Tan": Op(magnifies=True),
@@ -114,12 +115,14 @@ ROWS = {
     "Resize": Op(kernel=Kernel.MOVES, homogeneous=True, sizing=_AFTER_FIRST),
     "Pad": Op(kernel=Kernel.MOVES, homogeneous=True, sizing=_SECOND),
     "Concat": Op(kernel=Kernel.COMPUTES),
+    "SpaceToDepth": Op(picks=True),
     "Expand Tile": Op(sizing=_AFTER_FIRST),
     # Pools, reductions and normalizations
     "MaxPool": Op(kernel=Kernel.MOVES, homogeneous=True),
     "AveragePool GlobalAveragePool": Op(kernel=Kernel.COMPUTES, averages=True, homogeneous=True),
-    "GlobalMaxPool": Op(homogeneous=True),
-    "ReduceMax ReduceMean ReduceMin ReduceSum ReduceSumSquare": Op(reduces=True),
+    "GlobalMaxPool": Op(homogeneous=True, picks=True),
+    "ReduceMax ReduceMin": Op(reduces=True, picks=True),
+    "ReduceMean ReduceSum ReduceSumSquare": Op(reduces=True),
     "BatchNormalization": Op(affine=True, norm_axis=1),
     "LayerNormalization": Op(norm_axis=-1),
     "Softmax": Op(softmax=True, squashes=True),

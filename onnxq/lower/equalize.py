@@ -43,7 +43,7 @@ def equalize(work: Lowering) -> bool:
             foldable |= dict.fromkeys(group.tensors, users is not None)
             if users is not None:
                 places.append((users, list(group.makers.values())))
-        if not foldable[tensor.name] and tensor.name not in closed:
+        if not (foldable[tensor.name] or tensor.name in closed or work.scheme.target.fully_integer):
             closed.add(tensor.name)
             found = map(work.editable, readers(tensor))
             alike = [u for u in found if u and u.channel_axis == layer.channel_axis]
@@ -182,8 +182,8 @@ def normalize_outputs(work: Lowering) -> bool:
     A Conv's integer kernel writes all channels with one scale and zero point. A small channel next
     to a large one would come out as zeros, and one that varies about a large mean as a few values.
     """
-    if work.scheme.quantize_outputs:  # the caller asked for one scale, which would undo this
-        return False
+    if work.scheme.quantize_outputs or work.scheme.target.fully_integer:
+        return False  # the one scale of the result would undo this
     changed, levels = False, 2**work.scheme.target.activations.bits - 1
     for layer in work.integer_layers:
         node, seen = layer.node, work.statistics.outputs.get(layer.name)

@@ -11,6 +11,7 @@ from onnxq.graph.edit import (
     clamp_bounds,
     constant,
     constants,
+    downstream,
     operand,
     pads_with_zeros,
     producer,
@@ -25,7 +26,7 @@ from onnxq.graph.trained import Grid
 from onnxq.numerics.qparams import QuantSpec
 from onnxq.prepare.regions import elementwise_region, lowest_value, rounds_away
 from onnxq.spec.model import DynamicInput, Placement, Quantizer
-from onnxq.spec.targets import Scheme
+from onnxq.spec.targets import Scheme, Target
 
 
 def place(
@@ -93,6 +94,8 @@ def _place(
         asked = any(reader.name in integer for reader in value_readers(node.outputs[0]))
         asked &= name not in barred
         writes = op_of(node).writes
+        if scheme.target.fully_integer and name not in barred:
+            writes = Writes.QUANTIZED
         if writes is Writes.QUANTIZED or (writes is Writes.EITHER and asked):
             quantized |= {tensor.name: tensor for tensor in variables(node.outputs)}
     if scheme.quantize_outputs:
@@ -107,15 +110,16 @@ def _place(
 
     quantizers: dict[str, Quantizer] = {}
     read = {tensor.name: tensor for tensors in operands.values() for tensor in tensors}
-    for group in _sharing_groups(quantized | read | entries, list(integer.values()), returned):
+    everything, target = quantized | read | entries, scheme.target
+    for group in _sharing_groups(everything, list(integer.values()), returned, target):
         inside = {tensor.name for tensor in group}
         tensors = tuple(tensor for tensor in group if users(tensor, inside)) or tuple(group)
         nodes = [node for tensor in group for node in users(tensor, inside)]
-        if (opener := _dictating_node(group)) is not None and op_of(opener).rounds:
+        if (opener := _dictating_node(group, target)) is not None and op_of(opener).rounds:
             quantizer = Quantizer(tensors, Grid.of(opener).qparams(usual).spec, gate=opener)
         elif opener is not None and opener.name in integer:
             quantizer = Quantizer(tensors, usual, gate=opener, opened=True)
-        elif len(nodes) == 1 and nodes[0] and op_of(nodes[0]).kernel is Kernel.GATES:
+        elif len(nodes) == 1 and nodes[0] and _is_exact_gate(nodes[0], scheme, returned):
             quantizer = Quantizer(tensors, usual, gate=nodes[0])
         else:
             specs = [input_specs.get(node.name, usual) if node else usual for node in nodes]
@@ -160,6 +164,9 @@ def _integer_nodes(
     offered = {t.name for t in graph.inputs if t.name in shapes and scheme.integer_io}
     sinks = {t.name for t in graph.outputs if t.name in shapes and scheme.quantize_outputs}
     chosen, fed = set(), []
+    if scheme.target.fully_integer:  # but for the arithmetic on sizes
+        valued = downstream(graph, graph.inputs)
+        chosen = {n.name for n in graph.nodes if n.outputs[0].name in valued} & capable
     for node in graph.nodes:
         floats = all(tensor.name in shapes for tensor in node.inputs)
         of_activations = node.op == "MatMul" and floats and not layers_of(node)  # as in attention
@@ -199,12 +206,13 @@ def _is_trained(tensor: gs.Tensor) -> bool:
 
 
 def _sharing_groups(
-    tensors: Mapping[str, gs.Tensor], integer: list[gs.Node], returned: Set[str]
+    tensors: Mapping[str, gs.Tensor], integer: list[gs.Node], returned: Set[str], target: Target
 ) -> list[list[gs.Tensor]]:
     """The tensors, grouped where a node passes its qparams on unchanged."""
     leader = {name: name for name in tensors}
     for node in integer:
-        if op_of(node).kernel in (Kernel.MOVES, Kernel.CLAMPS) and not op_of(node).rounds:
+        op = op_of(node)
+        if (op.picks or op.kernel in (Kernel.MOVES, Kernel.CLAMPS)) and not op.rounds:
             for tensor in variables(node.outputs):
                 leader[tensor.name] = leader[node.inputs[0].name]
     groups: dict[str, list[gs.Tensor]] = defaultdict(list)
@@ -220,7 +228,7 @@ def _sharing_groups(
             seen_by = (reader for member in groups[source] for reader in value_readers(member))
             alone = all(reader is node or _passes_on(reader, inside) for reader in seen_by)
             alone &= not (op_of(node).rounds and inside & returned)
-            if source != joined and alone and not _dictating_node(groups[source]):
+            if source != joined and alone and not _dictating_node(groups[source], target):
                 groups[joined] += groups.pop(source)
                 leader |= dict.fromkeys(inside, joined)
     return list(groups.values())
@@ -230,10 +238,10 @@ def _passes_on(node: gs.Node, group: set[str]) -> bool:
     return any(tensor.name in group for tensor in node.outputs)
 
 
-def _dictating_node(group: list[gs.Tensor]) -> gs.Node | None:
+def _dictating_node(group: list[gs.Tensor], target: Target) -> gs.Node | None:
     """The node that makes one of the tensors, and dictates their qparams."""
-    makers = filter(None, map(producer, group))
-    return next((node for node in makers if node.op == "HardSigmoid" or op_of(node).rounds), None)
+    makers, ops = filter(None, map(producer, group)), {"HardSigmoid", *target.fixed_outputs}
+    return next((node for node in makers if node.op in ops or op_of(node).rounds), None)
 
 
 def size(tensor: gs.Tensor, shapes: Shapes) -> int:
@@ -242,7 +250,9 @@ def size(tensor: gs.Tensor, shapes: Shapes) -> int:
 
 def _data_operands(node: gs.Node) -> list[gs.Tensor]:
     """The operands that an integer kernel reads quantized."""
-    return list(node.inputs) if op_of(node).kernel is Kernel.COMPUTES else node.inputs[:1]
+    op = op_of(node)
+    every = op.kernel is Kernel.COMPUTES or (op.kernel is Kernel.FLOAT and op.elementwise)
+    return list(node.inputs) if every else node.inputs[:1]
 
 
 def integer_capable(graph: gs.Graph, shapes: Shapes, scheme: Scheme) -> set[str]:
@@ -278,10 +288,20 @@ def keeps_own_layout(node: gs.Node) -> bool:
     return mode == "cubic" or (len(kept) > 2 and kept[-1] and not kept[1])
 
 
+def _is_exact_gate(node: gs.Node, scheme: Scheme, returned: Set[str]) -> bool:
+    """Such a gate dictates its input's qparams, which would clip what other readers need."""
+    if op_of(node).kernel is not Kernel.GATES or not scheme.integer_gates:
+        return False
+    source = node.inputs[0]
+    alone = len(value_readers(source)) == 1 and source.name not in returned
+    rising = node.attrs.get("alpha", 0.2) > 0 and 0 <= node.attrs.get("beta", 0.5) <= 1
+    return alone and rising and not _is_trained(source)
+
+
 def _has_kernel(node: gs.Node, shapes: Shapes, scheme: Scheme, returned: set[str]) -> bool:
-    kernel = op_of(node).kernel
+    kernel, listed = op_of(node).kernel, node.op in scheme.target.integer_kernels
     ruled_out = node.op in scheme.target.float_ops or node.name in scheme.float_nodes
-    if kernel is Kernel.FLOAT or ruled_out or keeps_own_layout(node):
+    if (kernel is Kernel.FLOAT and not listed) or ruled_out or keeps_own_layout(node):
         return False
     data = _data_operands(node)
     if not all(tensor.name in shapes for tensor in variables([*data, *node.outputs])):
@@ -289,11 +309,10 @@ def _has_kernel(node: gs.Node, shapes: Shapes, scheme: Scheme, returned: set[str
     fixed = constants(data)
     if not variables(data) or not all(np.isfinite(values).all() for values in fixed):
         return False
+    if listed:
+        return True
     if kernel is Kernel.GATES:
-        # The gate dictates its input's qparams, which would clip what other readers need.
-        alone = len(value_readers(data[0])) == 1 and data[0].name not in returned
-        rising = node.attrs.get("alpha", 0.2) > 0 and 0 <= node.attrs.get("beta", 0.5) <= 1
-        return scheme.integer_gates and alone and rising and not _is_trained(data[0])
+        return _is_exact_gate(node, scheme, returned)
     if kernel is Kernel.CLAMPS:
         bounds = clamp_bounds(node)
         return bounds is not None and bounds[0] <= 0 <= bounds[1]

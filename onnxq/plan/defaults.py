@@ -51,6 +51,7 @@ def scheme_for(options: SchemeOptions, original: Program, graph: gs.Graph) -> Sc
     form = ScaleForm(options.scales or target.scales, options.scale_bits)
     all_integer = (
         options.all_integer
+        or target.fully_integer
         or options.activation_bits is not None
         or form.scales == "pow2"
         or isinstance(options, TrainingOptions)

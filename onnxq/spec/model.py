@@ -74,7 +74,7 @@ class Quantizer:
 
     tensors: tuple[gs.Tensor, ...]  # the values that are read from it, and so decide its range
     spec: QuantSpec
-    # The HardSwish, HardSigmoid or trained quantizer whose form dictates its qparams.
+    # The gate, the trained quantizer or the kernel with a fixed output that dictates its qparams.
     gate: gs.Node | None = None
     opened: bool = False  # it is at the output of that gate, not its input
 

@@ -1,5 +1,6 @@
 """Deployment targets. A target is data: the stages read its fields, and never its name."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from typing import Literal
 
@@ -21,6 +22,11 @@ class Target:
     scales: Scales = "fixed"
     integer_ops: bool = True  # Clip and Pad may work on integers, between a Q and its DQ
     float_ops: tuple[str, ...] = ()  # never given integer inputs, besides those with no kernel
+    # Ops that it runs on quantized values in any form, besides those that onnxruntime does.
+    integer_kernels: tuple[str, ...] = ()
+    # The ops whose kernels dictate the scale and the unsigned 8-bit zero point of their result.
+    fixed_outputs: Mapping[str, tuple[float, int]] = field(default_factory=dict, hash=False)
+    fully_integer: bool = False  # every op with a kernel runs in integers, not only between layers
     float_layers: bool = True  # a layer may keep float arithmetic where that is faster or safer
     dynamic_scales: bool = True  # it has fast kernels for scales that are found at run time
     blocks: bool = False  # it has kernels for block-wise weights, which stay packed in memory
