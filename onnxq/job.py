@@ -65,7 +65,7 @@ class Job(Calibration):
     def specs(self) -> Specs:
         """Of the model's own outputs, which the output check may watch under other names."""
         known = self.judging_samples.specs
-        if all(tensor.name in known for tensor in self.graph.outputs):
+        if {tensor.name for tensor in self.graph.outputs} <= {*known, *self.seen.cache_outputs}:
             return known
         return {**reference_specs(self.source, self.seen, self.options.output_kind), **known}
 

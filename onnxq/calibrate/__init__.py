@@ -12,6 +12,7 @@ from pathlib import Path
 import onnx
 import onnx_graphsurgeon as gs
 
+from onnxq.calibrate.decoders import find_decoder, for_calibration
 from onnxq.calibrate.estimates import estimate_statistics
 from onnxq.calibrate.samples import (
     Samples,
@@ -32,6 +33,7 @@ from onnxq.graph.interface import Feed, Shapes, input_specs, narrowed
 from onnxq.graph.layers import find_layers
 from onnxq.graph.load import load_graph
 from onnxq.graph.program import Program
+from onnxq.graph.tables import with_table_rows
 from onnxq.numerics.channels import Statistics
 from onnxq.options.base import flag_name
 from onnxq.options.commands import TrainingOptions
@@ -76,7 +78,7 @@ def read_data(original: Program, options: ConversionOptions) -> Dataset:
         near=[original.path],
     )
     if not isinstance(options, TrainingOptions):
-        return data
+        return for_calibration(data, original)
     if data.label_fault and options.loss not in ("kl", "mse"):
         raise LabelError(
             f"{data.label_fault} Training cannot learn float targets: --loss mse learns the float "
@@ -97,6 +99,8 @@ def calibrate(
     shapes = float_shapes(graph, example)
     small = not training and computed_values(graph, shapes) <= TUNING.small_model_values
     most = options.max_samples or (TUNING.small_model_samples if small else SAMPLES)
+    if data.decoder and data.token_rows and not (options.max_samples or small):
+        most = min(max(TUNING.decoder_tokens // example[data.decoder.tokens.name].size, 16), most)
     data = data if training else data.take(most)
     data.check_varies()
     seen, held_out = data.hold_out(options.seed)
@@ -125,8 +129,10 @@ def estimate(graph: gs.Graph, original: Program, made_up: Dataset) -> Calibratio
 def _made_up_data(original: Program) -> Dataset:
     session, specs = Session(original, plain=True), input_specs(original.proto)
     layers, failures = find_layers(load_graph(original)).values(), []
+    decoder = find_decoder(original.proto, specs, None)
+    specs = list(decoder.inputs) if decoder else specs
     for feeds in made_up_feeds([with_known_channels(spec, layers) for spec in specs]):
-        data = open_data(feeds, specs)
+        data = open_data(feeds, specs, decoder=decoder)
         for trial in (data, data.in_batches_of(len(feeds))):  # a batch of 1 may be squeezed away
             try:
                 session.run(next(trial.batches(1)).feed)
@@ -156,7 +162,10 @@ def open_samples(
     `near` are the models' files, beside which a tokenizer may lie. A regressor's float
     targets meet `needs_labels`.
     """
-    _check_heeded(options)
+    specs = [narrowed(spec, models[-1]) for spec in input_specs(models[0])]
+    specs = with_table_rows(specs, models[0])
+    decoder = find_decoder(models[0], specs, runnable)
+    _check_heeded(options, ["max_tokens"] if decoder else [])
     recorded = [name for name in options.reading if name in Preprocess.model_fields]
     preprocess = Preprocess.from_options(
         options.preprocess, **{name: getattr(options, name) for name in recorded}
@@ -165,7 +174,6 @@ def open_samples(
         preprocess = preprocess or Preprocess.from_metadata(
             {p.key: p.value for p in model.metadata_props}
         )
-    specs = [narrowed(spec, models[-1]) for spec in input_specs(models[0])]
     files = FileOptions(
         None if options.transform is None else load_function(options.transform, "--transform"),
         options.tokenizer,
@@ -174,7 +182,16 @@ def open_samples(
         options.label_column,
         options.encoding,
     )
-    read = partial(open_data, source, specs, preprocess, limit=limit, seed=seed, or_targets=True)
+    read = partial(
+        open_data,
+        source,
+        specs,
+        preprocess,
+        limit=limit,
+        seed=seed,
+        or_targets=True,
+        decoder=decoder,
+    )
     try:
         data = read(files, needs_labels=needs_labels)
     except InputError as error:
@@ -196,11 +213,12 @@ def _labels_are_elsewhere(options: DataOptions) -> bool:
     return any("label_column" in heeded_options(source, transforms)[1] for source in others)
 
 
-def _check_heeded(options: DataOptions) -> None:
+def _check_heeded(options: DataOptions, always: list[str]) -> None:
     """Refuse an option that acts on none of the command's data."""
     sources = [source for source in options.sources if source is not None and options.reading]
     found = [heeded_options(source, options.transform is not None) for source in sources]
-    unused = [name for name in options.reading if not any(name in heeded for _, heeded in found)]
+    heeded = {*always, *(name for _, names in found for name in names)}
+    unused = [name for name in options.reading if name not in heeded]
     if found and unused:
         raise options.refusal(
             f"Nothing would use {', '.join(map(flag_name, unused))}, since the data is "

@@ -7,7 +7,7 @@ import numpy as np
 import onnx_graphsurgeon as gs
 from scipy.special import softmax
 
-from onnxq.calibrate.samples import Samples
+from onnxq.calibrate.samples import Column, MemoryLimit, Samples
 from onnxq.graph.builder import Builder
 from onnxq.graph.interface import Array
 from onnxq.graph.outputs import LEAST_PROBABILITY, OutputKind, OutputSpec, mark_parts
@@ -15,11 +15,12 @@ from onnxq.numerics.channels import ChannelMoments
 from onnxq.runtime.session import Session
 
 _SILENT = 1e-30
+_OUTPUT_BYTES = 128 * 2**20  # in memory; the rest goes to disk
 
 
 @dataclass(frozen=True)
 class Watched:
-    values: list[Array]  # by batch, with whatever is not finite as 0
+    values: Column  # by batch, with whatever is not finite as 0
     parts: list[Array]  # by batch: the part that each value belongs to
     spec: OutputSpec
 
@@ -91,7 +92,9 @@ def fisher_probe(values: Array, kind: OutputKind, rng: np.random.Generator) -> A
     return (spread - p * spread.sum(axis=-1, keepdims=True)).astype(np.float32)
 
 
-def float_outputs(graph: gs.Graph, samples: Samples) -> dict[str, tuple[list[Array], list[Array]]]:
+def float_outputs(
+    graph: gs.Graph, samples: Samples, finite: bool = False
+) -> dict[str, tuple[Column, list[Array]]]:
     """Each watched tensor's values by batch, and the part of it that each value belongs to."""
     if not samples.watched:
         return {}
@@ -99,14 +102,17 @@ def float_outputs(graph: gs.Graph, samples: Samples) -> dict[str, tuple[list[Arr
     parts = mark_parts(builder, graph)
     outputs = [*samples.watched, *(parts[name] for name in samples.watched if name in parts)]
     session = Session(builder.finish(samples.declared, outputs))
-    runs = [session.run(samples.feed(batch)) for batch in range(samples.batches)]
-    whole = np.zeros((), np.intp)
-    numbers = {n: [run[parts[n]] if n in parts else whole for run in runs] for n in samples.watched}
-    return {name: ([run[name] for run in runs], numbers[name]) for name in samples.watched}
+    memory, whole = MemoryLimit(_OUTPUT_BYTES), np.zeros((), np.intp)
+    found = {name: (Column(memory), list[Array]()) for name in samples.watched}
+    for batch in range(samples.batches):
+        run = session.run(samples.feed(batch))
+        for name, (values, numbers) in found.items():
+            kept = not finite or np.isfinite(run[name]).all()
+            values[batch] = run[name] if kept else np.nan_to_num(run[name], posinf=0, neginf=0)
+            numbers.append(run[parts[name]] if name in parts else whole)
+    return found
 
 
 def watch_outputs(graph: gs.Graph, samples: Samples) -> dict[str, Watched]:
-    return {
-        n: Watched([np.nan_to_num(v, posinf=0, neginf=0) for v in own], parts, samples.specs[n])
-        for n, (own, parts) in float_outputs(graph, samples).items()
-    }
+    found = float_outputs(graph, samples, finite=True)
+    return {name: Watched(*own, samples.specs[name]) for name, own in found.items()}

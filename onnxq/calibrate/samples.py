@@ -3,7 +3,7 @@
 import math
 import threading
 import weakref
-from collections.abc import Hashable, Mapping
+from collections.abc import Hashable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
@@ -60,6 +60,12 @@ class Column:
         value = self._values.get(batch)
         return value.whole() if isinstance(value, Stored) else value
 
+    def __len__(self) -> int:
+        return len(self._values)
+
+    def __iter__(self) -> Iterator[Any]:
+        return map(self.__getitem__, range(len(self)))
+
 
 @dataclass(frozen=True)
 class Samples:
@@ -96,13 +102,13 @@ class Samples:
             counts.append(batch.count)
         declared = [value_info(tensor) for tensor in graph.inputs]
         declared += [declare(name, inputs[name][0]) for name in pinned]
-        tensors = watched_tensors(graph, shapes)
+        tensors = watched_tensors(graph, shapes, data.cache_outputs)
         watched = [tensor.name for tensor in tensors]
         read = cls(inputs, declared, tuple(counts), watched, seed, computed_values(graph, shapes))
         if specs is None and watched:
             session = Session(Builder.holding(graph).finish(declared, watched))
             runs = ((b, session.run(read.feed(i))) for i, b in enumerate(data.batches(batch_size)))
-            specs = output_specs(tensors, runs, kinds)
+            specs = output_specs(tensors, runs, kinds, data.decoder)
         return replace(read, specs=specs or {})
 
     @property

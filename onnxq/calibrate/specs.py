@@ -1,6 +1,7 @@
 """Deciding once what each output holds, from the model, the labels and the user's word."""
 
 from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import replace
 
 import numpy as np
 import onnx
@@ -9,8 +10,16 @@ import onnx_graphsurgeon as gs
 from onnxq.data import Batch
 from onnxq.data.labels import LabelTally
 from onnxq.errors import InputError, nearest
+from onnxq.graph.decoder import Decoder
 from onnxq.graph.interface import Array
-from onnxq.graph.outputs import OutputEnding, OutputSpec, ending_of, output_spec
+from onnxq.graph.outputs import (
+    TOKEN_LOGITS,
+    OutputEnding,
+    OutputKind,
+    OutputSpec,
+    ending_of,
+    output_spec,
+)
 
 Kinds = Sequence[tuple[str, str]]  # an output's name, or "" for the first, and what it holds
 Runs = Iterable[tuple[Batch, Mapping[str, Array]]]
@@ -19,7 +28,9 @@ _ENOUGH_SAMPLES, _ENOUGH_VALUES = 32, 2**23
 _FEWEST_LABELS = 8
 
 
-def output_specs(tensors: Sequence[gs.Tensor], runs: Runs, kinds: Kinds) -> dict[str, OutputSpec]:
+def output_specs(
+    tensors: Sequence[gs.Tensor], runs: Runs, kinds: Kinds, decoder: Decoder | None = None
+) -> dict[str, OutputSpec]:
     """`runs` gives the float model's values of the tensors, and is read only as far as needed."""
     endings = {tensor.name: ending_of(tensor) for tensor in tensors}
     batches, values = list[Batch](), {name: list[Array]() for name in endings}
@@ -34,6 +45,10 @@ def output_specs(tensors: Sequence[gs.Tensor], runs: Runs, kinds: Kinds) -> dict
     for name, ending in endings.items():
         named = {*ending.names, *([] if specs else [""])}
         told = next((kind for output, kind in kinds if output in named), "auto")
+        if decoder and decoder.logits in ending.names and told != "values":
+            squashed = OutputKind.PROBABILITIES if ending.squashed else OutputKind.LOGITS
+            specs[name] = replace(TOKEN_LOGITS, kind=squashed)
+            continue
         if told == "auto" and not specs and _labels_fit(ending, values[name], batches):
             told = "classes"
         specs[name] = output_spec(ending, values[name], told)

@@ -12,9 +12,9 @@ import numpy as np
 from onnxq.data.feeds import Files, required
 from onnxq.data.parts import MAX_SAMPLE_BYTES, Part, cast, check_values, is_batched, row_shape, show
 from onnxq.data.stored import GIB, in_memory, parsing
-from onnxq.data.text import MASK
 from onnxq.errors import InputError
 from onnxq.external import import_extra
+from onnxq.graph.decoder import MASK
 from onnxq.graph.interface import Array, Feed, InputSpec
 
 AUDIO_SUFFIXES = ".wav .wave .flac .ogg .oga .opus .mp3 .aif .aiff"

@@ -15,6 +15,7 @@ from onnxq.data.parts import Part, Reader, arrays_in, check_count, read_feed
 from onnxq.data.preprocess import Preprocess
 from onnxq.data.stored import Spool
 from onnxq.errors import InputError, LabelError
+from onnxq.graph.decoder import Decoder
 from onnxq.graph.interface import Array, Feed
 
 _HELD_OUT_SHARE = 8
@@ -45,6 +46,8 @@ class Dataset:
     # Whether every sample has float labels. Whole numbers and one-hot rows are classes as well.
     has_targets: bool = False
     doubt: str = ""  # why the samples cannot be right, where the user insisted on them
+    decoder: Decoder | None = None  # the model's roles, if it is one
+    token_rows: bool = False  # each sample is then the start of a text, with an empty cache
 
     def __len__(self) -> int:
         return len(self.order)
@@ -52,6 +55,11 @@ class Dataset:
     @property
     def labelled(self) -> bool:
         return bool(self.label_bounds)
+
+    @property
+    def cache_outputs(self) -> tuple[str, ...]:
+        """They matter only through the logits of later tokens."""
+        return self.decoder.cache_outputs if self.decoder else ()
 
     @property
     def unused_targets(self) -> list[str]:

@@ -12,6 +12,7 @@ from onnxq.data.parts import Part, Values, arrange, arrays_in, rows_part
 from onnxq.data.preprocess import Preprocess
 from onnxq.data.stored import GIB, MAX_UNPACKED_BYTES, Spool, Stored, in_memory
 from onnxq.errors import InputError, brief, nearest
+from onnxq.graph.decoder import Decoder
 from onnxq.graph.interface import Feed, InputSpec
 
 LABEL_KEYS = ("labels", "label")
@@ -43,6 +44,7 @@ class Files:
     preprocess: Preprocess
     options: FileOptions
     spool: Spool
+    decoder: Decoder | None = None
 
     def try_each(self, attempt: Callable[[Path], object]) -> None:
         if len(self.paths) <= _TRIED_AT_ONCE:
@@ -70,7 +72,7 @@ class Files:
 
 
 def required(inputs: list[InputSpec]) -> list[InputSpec]:
-    return [spec for spec in inputs if not spec.optional] or inputs[:1]
+    return [spec for spec in inputs if spec.needed] or inputs[:1]
 
 
 def only_input(inputs: list[InputSpec], origin: str) -> InputSpec:
@@ -89,7 +91,7 @@ def match_keys(
     """The key that holds each input, and the key of the labels. Other keys are ignored."""
     found = {spec.name: spec.name for spec in inputs if spec.name in keys}
     label_keys = [key for key in LABEL_KEYS if key in keys and key not in found]
-    missing = [spec.name for spec in inputs if spec.name not in found and not spec.optional]
+    missing = [spec.name for spec in inputs if spec.name not in found and spec.needed]
     spare = set(keys) - set(found) - set(label_keys)
     if len(required(inputs)) == len(missing) == 1 and spare in ({"arr_0"}, {"arr_0", "arr_1"}):
         # numpy.savez gives these names to unnamed arrays.
@@ -142,7 +144,7 @@ def _from_python(item: Any, inputs: list[InputSpec], origin: str) -> tuple[Value
         where = f"{spec.name!r} in {origin}"
         if spec.sequence and isinstance(value, list | tuple):
             values[spec.name] = [_stored(element, where) for element in value]
-        elif value is not None or not spec.optional:
+        elif value is not None or spec.needed:
             values[spec.name] = _stored(value, where)
     return values, labels if label_key is None else feed[label_key]
 
@@ -184,6 +186,8 @@ def _named(item: Any, inputs: list[InputSpec], origin: str) -> tuple[Mapping[str
         return {only_input(inputs, origin).name: item}, None
     if len(item) in {1, 2} and isinstance(item[0], Mapping):
         return item[0], item[1] if len(item) == 2 else None
+    if len(item) >= len(every := [spec for spec in inputs if not spec.optional]):
+        needed = every or needed
     if len(item) < len(needed):
         raise InputError(
             f"{origin} has {len(item)} values, but the model's inputs are "

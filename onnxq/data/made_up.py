@@ -60,7 +60,7 @@ def _is_past(size: int | str | None) -> bool:
 
 def made_up_feeds(specs: Sequence[InputSpec]) -> Iterator[list[Feed]]:
     """A few feeds at a time, the likeliest first: a model may need other sizes or other numbers."""
-    rng, needed = np.random.default_rng(0), [spec for spec in specs if not spec.optional]
+    rng, needed = np.random.default_rng(0), [spec for spec in specs if spec.needed]
     for side, integers in itertools.product((None, *_OTHER_SIDES), ("varied", "ones", "lengths")):
         shapes = assumed_shapes(needed, side)
         if all(math.prod(shape) <= LARGEST_FEED // _FEEDS for shape in shapes):

@@ -18,9 +18,11 @@ from onnxq.data.preprocess import Preprocess
 from onnxq.data.stored import Spool, reading
 from onnxq.data.tables import table_parts
 from onnxq.data.text import text_parts
+from onnxq.data.tokens import completed, in_short_rows
 from onnxq.data.transform import transformed
 from onnxq.errors import InputError, LabelError
 from onnxq.files import PathLike
+from onnxq.graph.decoder import Decoder
 from onnxq.graph.interface import Array, InputSpec
 
 DataSource = PathLike | Array | Mapping[str, Any] | Iterable[Any]
@@ -69,21 +71,38 @@ def open_data(
     seed: int = 0,
     needs_labels: bool = True,
     or_targets: bool = False,
+    decoder: Decoder | None = None,
 ) -> Dataset:
     """The source's samples in their order, or with `limit` a random draw in a random order.
 
     All the arrays are checked here, drawn or not. `preprocess` and `options` apply to files only.
     Labels that are not classes are refused, or without `needs_labels` left out. With `or_targets`,
-    a regressor's float labels will do.
+    a regressor's float labels will do. A `decoder` needs only tokens in the samples.
     """
     _check_inputs(inputs)
     limit = None if limit is None else max(1, limit)
+    preprocess, options = preprocess or Preprocess(), options or FileOptions()
+    inputs = list(decoder.inputs) if decoder else inputs
+
+    def gathered(parts: Iterable[Part], origin: str, spool: Spool) -> Dataset:
+        if decoder and decoder.takes_text:
+            parts = in_short_rows(parts, decoder, preprocess.max_tokens)
+        return gather(parts, origin, spool, limit, seed)
+
     if isinstance(source, str | os.PathLike):
-        data = _read(
-            source, inputs, preprocess or Preprocess(), options or FileOptions(), limit, seed
-        )
+        root, transform = Path(source), None if _is_recorded(source) else options.transform
+        kind, paths = _find_files(source, transform is not None)
+        classes = _classes(root, paths)
+        files = Files(root, paths, classes, inputs, preprocess, options, Spool(), decoder)
+        if transform is not None:
+            data = transformed(files, transform, limit, seed)
+        else:
+            assert kind.read
+            data = gathered(kind.read(files), str(root), files.spool)
+            data = replace(data, preprocess=preprocess) if kind.options else data
     else:
-        data = gather(python_parts(source, inputs, "the data"), "the data", Spool(), limit, seed)
+        data = gathered(python_parts(source, inputs, "the data"), "the data", Spool())
+    data = completed(data, decoder) if decoder else data
     if data.label_fault and needs_labels and not (or_targets and data.has_targets):
         raise LabelError(data.label_fault)
     return replace(data, needs_labels=needs_labels)
@@ -97,25 +116,6 @@ def heeded_options(source: object, has_transform: bool) -> tuple[str, list[str]]
         return "read by --transform", ["transform"]
     kind, _ = _find_files(source, any_kind=False)
     return kind.name, kind.options.split()
-
-
-def _read(
-    source: PathLike,
-    inputs: list[InputSpec],
-    preprocess: Preprocess,
-    options: FileOptions,
-    limit: int | None,
-    seed: int,
-) -> Dataset:
-    transform = None if _is_recorded(source) else options.transform
-    kind, paths = _find_files(source, transform is not None)
-    root = Path(source)
-    files = Files(root, paths, _classes(root, paths), inputs, preprocess, options, Spool())
-    if transform is not None:
-        return transformed(files, transform, limit, seed)
-    assert kind.read
-    data = gather(kind.read(files), str(root), files.spool, limit, seed)
-    return replace(data, preprocess=preprocess) if kind.options else data
 
 
 def _is_recorded(source: PathLike) -> bool:

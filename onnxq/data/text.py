@@ -14,29 +14,27 @@ import numpy as np
 from onnxq.data.feeds import Files, required
 from onnxq.data.parts import Part, batch_first, cast, is_batched, row_shape, rows_part, show
 from onnxq.data.stored import reading
+from onnxq.data.tokens import packed, row_length
 from onnxq.errors import InputError, brief
 from onnxq.external import import_extra
 from onnxq.files import read_json
-from onnxq.graph.interface import Feed, InputSpec
+from onnxq.graph.decoder import MASK, Decoder, Role, named_role
+from onnxq.graph.interface import Array, Feed, InputSpec
 
 Texts = Sequence[str]  # one text, or a pair
 
-MASK = re.compile(r"(attention|attn|input)_?mask|^mask\b", re.IGNORECASE)
-# What an input is filled with, by its name. The one input that is left takes the token ids.
-_ROLES = {
-    "mask": MASK,
-    "types": re.compile(r"token_?type|type_?ids|segment", re.IGNORECASE),
-    "positions": re.compile(r"position|pos_?ids", re.IGNORECASE),
-}
 _PAD_TOKEN = re.compile(r"\W+pad\W+", re.IGNORECASE)
 _UNDECODED = re.compile("[\udc80-\udcff\0]")
 _MAX_TOKENS = 512  # what BERT and most of its kin have positions for
 # Some padding lets calibration see a mask at work, and lets texts share a batch.
 _MULTIPLE = 32
+_CHARACTERS_AT_ONCE = 2**20
 
 
 def text_parts(files: Files) -> Iterable[Part]:
-    """Each line that is not blank is a sample."""
+    """Each line that is not blank is a sample. A decoder gets the text as it runs, in rows."""
+    if files.decoder:
+        return _packed_parts(files, files.decoder)
     to_feed = text_input(files)
 
     def part(path: Path) -> Part:
@@ -46,6 +44,33 @@ def text_parts(files: Files) -> Iterable[Part]:
         return rows_part(str(path), len(texts), lambda row: to_feed([texts[row]]), to_feed.batched)
 
     return files.labelled(map(part, files.paths))
+
+
+def _packed_parts(files: Files, decoder: Decoder) -> Iterable[Part]:
+    if not decoder.takes_text:
+        other = next(s for s in required(files.inputs) if s != decoder.input(Role.TOKENS))
+        raise InputError(
+            f"The text in {files.root} cannot fill the decoder's input {other.name!r}. Record your "
+            "program's feeds with `onnxq record`, and give those as the data."
+        )
+    with _tokenizer(files) as (settings, path):
+        encode = _encoder(settings, None, path, decoder.tokens)
+    # Models that were trained with a token before every text need it before every row.
+    special = list(encode([""]).ids)
+    start = [one for one, other in zip(special, encode(["a"]).ids, strict=False) if one == other]
+
+    def runs() -> Iterator[Array]:
+        for path in files.paths:
+            with open_text(path, files.options.encoding) as file:
+                done = 0
+                while lines := file.readlines(_CHARACTERS_AT_ONCE):
+                    text = "".join(decoded(line, path, n) for n, line in enumerate(lines, done + 1))
+                    done += len(lines)
+                    ids = encode([text.removesuffix("\n") + "\n"]).ids if text.strip() else special
+                    yield np.array(ids, np.int64)[len(start) :][: len(ids) - len(special)]
+
+    length = row_length(decoder, files.preprocess.max_tokens)
+    return packed(runs(), start, length, decoder, str(files.root))
 
 
 @contextmanager
@@ -92,7 +117,7 @@ class _Strings:
 @dataclass(frozen=True)
 class _Tokens:
     specs: list[InputSpec]
-    roles: list[str]  # of each of those inputs
+    roles: list[Role]  # of each of those inputs
     encode: Callable[[Texts], Any]
     longest: int
     multiple: int  # each text is padded to a multiple of this, and at most to `longest`
@@ -113,7 +138,7 @@ class _Tokens:
         tokens = slice(start, start + count)
         ids[tokens], types[tokens], mask[tokens] = encoded.ids, encoded.type_ids, 1
         positions = np.maximum(np.arange(length) - start, 0)
-        values = {"ids": ids, "types": types, "mask": mask, "positions": positions}
+        values = {Role.TOKENS: ids, Role.TYPES: types, Role.MASK: mask, Role.POSITIONS: positions}
         return {
             spec.name: cast(values[role], spec).reshape(row_shape(spec, length, "token"))
             for spec, role in zip(self.specs, self.roles, strict=True)
@@ -128,20 +153,37 @@ def text_input(files: Files) -> TextInput:
     specs = required(files.inputs)
     if len(specs) == 1 and np.dtype(specs[0].dtype).kind == "O":
         return _Strings(specs[0])
-    specs = [spec for spec in files.inputs if spec in specs or _role(spec) != "ids"]
+    ids = _ids_input(specs, files)
+    fixed = _fixed_length(ids)
+    # A decoder's other inputs are made later, and its texts are padded only if they must be.
+    specs = [
+        spec
+        for spec in files.inputs
+        if spec is ids or (_role(spec) is not Role.TOKENS and (fixed or not spec.filled))
+    ]
     roles = list(map(_role, specs))
-    fixed = _fixed_length(_ids_input(specs, files))
-    path = _tokenizer_file(files)
-    settings = read_json(path, "tokenizer")
-    try:
-        assert isinstance(settings, dict), "it is not a JSON object"
+    with _tokenizer(files) as (settings, path):
         padding, truncation = settings.get("padding") or {}, settings.get("truncation") or {}
         named = [t["id"] for t in settings["added_tokens"] if _PAD_TOKEN.fullmatch(t["content"])]
         pad_id = int(padding.get("pad_id", named[0] if named else 0))
         most = files.preprocess.max_tokens or fixed or truncation.get("max_length", _MAX_TOKENS)
         cut = {"direction": "Right", "strategy": "LongestFirst"} | truncation
         cut |= {"max_length": min(most, fixed or most), "stride": 0}
-        encode = _encoder(settings | {"padding": None, "truncation": cut}, path)
+        encode = _encoder(settings, cut, path, ids)
+    # Without a mask, padding would change the model's outputs.
+    multiple = fixed or files.preprocess.multiple_of or (_MULTIPLE if Role.MASK in roles else 1)
+    pad_left = padding.get("direction") == "Left"
+    return _Tokens(specs, roles, encode, fixed or most, multiple, pad_id, pad_left)
+
+
+@contextmanager
+def _tokenizer(files: Files) -> Iterator[tuple[dict[str, Any], Path]]:
+    """The tokenizer's settings and its file. Whatever fails in the block is taken for damage."""
+    path = _tokenizer_file(files)
+    settings = read_json(path, "tokenizer")
+    try:
+        assert isinstance(settings, dict), "it is not a JSON object"
+        yield settings, path
     except InputError:
         raise
     except Exception as error:  # tokenizers raises plain exceptions
@@ -149,22 +191,20 @@ def text_input(files: Files) -> TextInput:
             f"{path} is not a tokenizer.json ({brief(error, 120)}). Hugging Face's "
             "tokenizer.save_pretrained() writes one."
         ) from error
-    # Without a mask, padding would change the model's outputs.
-    multiple = fixed or files.preprocess.multiple_of or (_MULTIPLE if "mask" in roles else 1)
-    pad_left = padding.get("direction") == "Left"
-    return _Tokens(specs, roles, encode, fixed or most, multiple, pad_id, pad_left)
 
 
 def takes_tokens(inputs: list[InputSpec]) -> bool:
     return any("input_ids" in spec.name or MASK.search(spec.name) for spec in inputs)
 
 
-def _role(spec: InputSpec) -> str:
-    return next((role for role, name in _ROLES.items() if name.search(spec.name)), "ids")
+def _role(spec: InputSpec) -> Role:
+    """By its name. The one input that is left takes the token ids."""
+    role = named_role(spec)
+    return role if role in (Role.MASK, Role.TYPES, Role.POSITIONS) else Role.TOKENS
 
 
 def _ids_input(specs: list[InputSpec], files: Files) -> InputSpec:
-    unknown = [spec for spec in specs if _role(spec) == "ids"]
+    unknown = [spec for spec in specs if _role(spec) is Role.TOKENS]
     unknown.sort(key=lambda spec: "input_ids" not in spec.name)
     if len(unknown) != 1:
         cause = f"cannot fill the input {unknown[1].name!r}" if unknown else "has no input to go to"
@@ -200,11 +240,14 @@ def _tokenizer_file(files: Files) -> Path:
     )
 
 
-def _encoder(settings: dict[str, Any], path: Path) -> Callable[[Texts], Any]:
+def _encoder(
+    settings: dict[str, Any], truncation: dict[str, Any] | None, path: Path, spec: InputSpec
+) -> Callable[[Texts], Any]:
+    settings = settings | {"padding": None, "truncation": truncation}
     tokenizer = import_extra("tokenizers").Tokenizer.from_str(json.dumps(settings))
     # transformers pins the version of tokenizers, and those before 1.0 have no step that compiles.
     tokenizer = tokenizer.compile() if hasattr(tokenizer, "compile") else tokenizer
-    longest = settings["truncation"]["max_length"]
+    longest = truncation["max_length"] if truncation else np.inf
 
     def encode(texts: Texts) -> Any:
         try:
@@ -215,6 +258,11 @@ def _encoder(settings: dict[str, Any], path: Path) -> Callable[[Texts], Any]:
             raise InputError(
                 f"The tokenizer {path} cannot encode {brief(texts[0], 40)!r}: {brief(error, 120)}."
             ) from error
+        if 0 < spec.table_rows <= (largest := max(encoded.ids, default=0)):
+            raise InputError(
+                f"The tokenizer {path} gives the token {largest}, and the model knows only "
+                f"{spec.table_rows:,} tokens. Give the model's own tokenizer.json with --tokenizer."
+            )
         return encoded
 
     return encode

@@ -25,10 +25,16 @@ class InputSpec:
     shape: Shape | None  # None where even the rank is not declared
     sequence: bool = False  # dtype and shape then describe the elements
     optional: bool = False
+    table_rows: int = 0  # of the embedding table that its values index, where that is known
+    filled: bool = False  # it is made where the data lacks it, as a decoder's mask and cache are
+
+    @property
+    def needed(self) -> bool:
+        return not (self.optional or self.filled)
 
 
 def input_specs(model: onnx.ModelProto) -> list[InputSpec]:
-    return [_spec(value) for value in fed_inputs(model.graph)]
+    return [port_spec(value) for value in fed_inputs(model.graph)]
 
 
 def fed_inputs(graph: onnx.GraphProto) -> list[onnx.ValueInfoProto]:
@@ -43,7 +49,7 @@ def fixed_sizes(shape: Shape | None) -> Array | None:
     return np.array(shape, np.int64) if fixed else None
 
 
-def _spec(value: onnx.ValueInfoProto) -> InputSpec:
+def port_spec(value: onnx.ValueInfoProto) -> InputSpec:
     kind = value.type
     if optional := kind.HasField("optional_type"):
         kind = kind.optional_type.elem_type

@@ -1,7 +1,7 @@
 """A graph's outputs: which tensors to watch, the parts that they join, and what they hold."""
 
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass, replace
 from enum import Enum, auto
 from itertools import islice
@@ -54,11 +54,14 @@ def pinned_tensors(graph: gs.Graph) -> list[gs.Tensor]:
     return [tensor for node in read for tensor in variables(node.outputs)]
 
 
-def watched_tensors(graph: gs.Graph, shapes: Shapes) -> list[gs.Tensor]:
+def watched_tensors(
+    graph: gs.Graph, shapes: Shapes, ignored: Collection[str] = ()
+) -> list[gs.Tensor]:
     """The float outputs, and the last float tensors before every other output and every choice."""
     deciders = {node.name: node for node in _deciders(graph)}
     disturbed = _after_layers(graph, stops=set(deciders))
-    waiting = [*graph.outputs, *(tensor for node in deciders.values() for tensor in node.inputs)]
+    waiting = [tensor for tensor in graph.outputs if tensor.name not in ignored]
+    waiting += [tensor for node in deciders.values() for tensor in node.inputs]
     found: dict[str, gs.Tensor] = {}
     for tensor in waiting:
         if tensor.name in disturbed and tensor.name not in found:
@@ -201,6 +204,7 @@ class OutputSpec:
     may_be_classes: bool = False  # enough to report a top choice, though not to rely on it
     masked: bool = False  # its values under MASKED_LOGIT stand for positions that do not count
     may_be_multilabel: bool = False  # only its name says logits, which may be those of sigmoids
+    tokens: bool = False  # a decoder's logits, with a row for each token
 
     @property
     def is_classes(self) -> bool:
@@ -219,6 +223,9 @@ class OutputSpec:
         """With the first axis again, which a Squeeze takes from a batch of one."""
         padded = values.reshape((1,) * (-min(self.axes, default=0) - values.ndim) + values.shape)
         return np.moveaxis(padded, self.axes, range(-len(self.axes), 0))
+
+
+TOKEN_LOGITS = OutputSpec(OutputKind.LOGITS, (-1,), may_be_classes=True, tokens=True)
 
 
 def output_spec(ending: OutputEnding, batches: Sequence[Array], told: str = "auto") -> OutputSpec:

@@ -167,6 +167,8 @@ class Evaluation:
 
     @cached_property
     def _batch_size(self) -> int:
+        if self.data.decoder:  # a row's logits are far larger than its tokens
+            return 1
         fitting = TUNING.batch_values // max(values_in(example_feed(self.data)), 1)
         size = min(fitting, TUNING.largest_batch)
         return size if size > 1 and takes_batches(self.reference.runnable, self.data) else 1
@@ -209,7 +211,10 @@ class Evaluation:
         )
         kept = defaultdict[str, Column](partial(Column, MemoryLimit(TUNING.kept_in_memory)))
         for index, batch in batches:
-            outputs = {name: real_rows(values, batch) for name, values in run(batch.feed).items()}
+            results = run(batch.feed).items()
+            outputs = {
+                n: real_rows(v, batch) for n, v in results if n not in self.data.cache_outputs
+            }
             room -= sum(values.nbytes for values in outputs.values())
             if room > 0:
                 for name, values in outputs.items():
@@ -260,7 +265,8 @@ def reference_specs(reference: Subject, data: Dataset, kinds: Kinds = ()) -> dic
         for batch in data.shuffled(0).batches(1)
     )
     first = next(runs)  # the runtime refuses a malformed model before its graph is read
-    return output_specs(reference.outline.outputs, chain([first], runs), kinds)
+    outputs = [t for t in reference.outline.outputs if t.name not in data.cache_outputs]
+    return output_specs(outputs, chain([first], runs), kinds, data.decoder)
 
 
 def check_same_interface(reference: onnx.ModelProto, candidate: onnx.ModelProto) -> None:

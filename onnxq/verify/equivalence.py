@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator, Set
 from contextlib import suppress
 from functools import partial
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import numpy as np
 import onnx_graphsurgeon as gs
@@ -31,6 +31,7 @@ from onnxq.verify.output_error import AIM_DB, OutputError, PartError, decibels
 Rewritten = TypeVar("Rewritten")
 
 _LOOKED_AT, _MOST_SHAPES, _BATCH = 16, 3, 4
+_FIRST_TOKENS, _NEXT_TOKENS = 13, 3
 
 
 class Reference:
@@ -45,10 +46,11 @@ class Reference:
             session = Session(as_program(without_rounding(load_standard(original))))
         else:
             session = Session(original)
-        self._runs = [(f, session.run(f)) for f in list(singles.values())[:_MOST_SHAPES]]
+        feeds = list(singles.values())[:_MOST_SHAPES]
+        self._runs = [run for feed in feeds for run in _runs(session, feed, data)]
         with suppress(RuntimeFailure):  # a batch of 1 may be built into a Reshape
             feed = [batch.feed for batch in data.take(_BATCH).batches(_BATCH)][-1]
-            self._runs.append((feed, session.run(feed)))
+            self._runs += _runs(session, feed, data)
         self.original = original
 
     def likeness_db(self, model: gs.Graph | Program) -> float:
@@ -102,6 +104,21 @@ class Reference:
             "The model gives other results once it is in float32 and at an opset that can be "
             "quantized. Export it again in float32, with opset 17 or later."
         )
+
+
+def _runs(session: Session, feed: Feed, data: Dataset) -> list[tuple[Feed, dict[str, Any]]]:
+    """A decoder gets a few tokens, since its logits are large, and then more against its cache."""
+    decoder = data.decoder
+    if not (decoder and data.token_rows) or decoder.fixed_length:
+        return [(feed, session.run(feed))]
+    name = decoder.tokens.name
+    first = decoder.completed({name: feed[name][..., :_FIRST_TOKENS]})
+    runs = [(first, outputs := session.run(first))]
+    for count in (_NEXT_TOKENS, 1) if decoder.caches else ():
+        later = decoder.completed({name: feed[name][..., -count:]} | decoder.left_by(outputs))
+        with suppress(RuntimeFailure):  # some take only one token at a time after the first run
+            return [*runs, (later, session.run(later))]
+    return runs
 
 
 def _likeness_db(pairs: list[tuple[Array, Array]]) -> float:
