@@ -1,12 +1,15 @@
 """The command line: parse, call the command, print."""
 
 import argparse
+import atexit
+import gc
 import io
 import json
 import re
 import signal
 import sys
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from typing import Any, NoReturn
 
 import onnxq
@@ -107,6 +110,7 @@ def main(arguments: list[str] | None = None) -> int:
     for name in {"SIGTERM", "SIGHUP", "SIGQUIT"} & signal.Signals.__members__.keys():
         if signal.getsignal(signal.Signals[name]) != signal.SIG_IGN:  # as under nohup
             signal.signal(signal.Signals[name], signal.default_int_handler)
+    atexit.register(gc.freeze)  # a last search for garbage would only delay the exit
     if isinstance(sys.stdout, io.TextIOWrapper):  # its encoding may lack × or a name's letters
         sys.stdout.reconfigure(errors="backslashreplace")
     try:
@@ -117,6 +121,8 @@ def main(arguments: list[str] | None = None) -> int:
         return _fail("Out of memory. Use smaller inputs, or a lower --max-samples.", BAD_INPUT)
     except KeyboardInterrupt:
         return _fail("Interrupted.", INTERRUPTED)
+    finally:
+        gc.unfreeze()
 
 
 def _run(command: str, models: list[str], **options: Any) -> int:
@@ -129,9 +135,10 @@ def _run(command: str, models: list[str], **options: Any) -> int:
         chosen.require("output")
 
     # Imported only now, so that --help and a mistyped option answer at once.
-    from onnxq.report.terminal import console, show, shown_progress, standard_output
+    with _never_garbage():
+        from onnxq.report.terminal import console, show, shown_progress, standard_output
 
-    function = getattr(onnxq, command)
+        function = getattr(onnxq, command)
     try:
         with shown_progress(console(sys.stderr)):
             result = function(*models, **options)
@@ -146,6 +153,17 @@ def _run(command: str, models: list[str], **options: Any) -> int:
     if isinstance(chosen, DataOptions) and chosen.data is None and chosen.reading:
         _tell(f"Without --data, nothing used {', '.join(map(flag_name, chosen.reading))}.")
     return _fail(message, MISSED_LIMIT) if message else SUCCESS
+
+
+@contextmanager
+def _never_garbage() -> Iterator[None]:
+    """Searching the imported modules for garbage would take a third of a short command's time."""
+    gc.disable()
+    try:
+        yield
+    finally:
+        gc.freeze()
+        gc.enable()
 
 
 def _record(program: list[str], options: dict[str, Any], as_json: bool) -> int:

@@ -9,7 +9,7 @@ from statistics import median
 
 import numpy as np
 import onnx_graphsurgeon as gs
-from scipy.optimize import linear_sum_assignment
+import scipy  # it loads scipy.optimize, which is slow to import, on first use
 
 from onnxq.backends.onnx import IntegerIO
 from onnxq.backends.onnx.pairs import load_written
@@ -146,7 +146,7 @@ def _by_weights(layers: list[Layer], stored: list[StoredLayer]) -> dict[str, Sto
                 # Each row's correlation, less its sign: a BatchNorm can scale a row by any number.
                 score = np.abs(np.sum(own * corner, axis=1)).mean()
                 likeness[row, column] = max(likeness[row, column], score)
-    pairs = zip(*linear_sum_assignment(likeness, maximize=True), strict=True)
+    pairs = zip(*scipy.optimize.linear_sum_assignment(likeness, maximize=True), strict=True)
     return {layers[row].name: stored[column] for row, column in pairs if likeness[row, column] >= 0}
 
 

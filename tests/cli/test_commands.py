@@ -231,6 +231,13 @@ def test_help_imports_no_numerical_library():
     assert "numpy" not in done.stderr
 
 
+def test_inspect_does_not_import_the_optimizers():
+    command = [sys.executable, "-X", "importtime", "-m", "onnxq", "inspect", DIGITS]
+    done = subprocess.run(command, capture_output=True, text=True, check=True)
+    assert "onnxruntime" in done.stderr
+    assert "scipy.optimize" not in done.stderr
+
+
 def test_damaged_models_give_a_result_or_a_message(capsys):
     rng, whole = np.random.default_rng(0), DIGITS.read_bytes()
     np.savez("calib.npz", **digits(count=4))
