@@ -4,16 +4,15 @@ import hashlib
 import heapq
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from functools import partial
 from itertools import chain
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 
 from onnxq.data.labels import IGNORED
-from onnxq.data.parts import Part, Reader, arrays_in, check_count, read_feed
+from onnxq.data.parts import FeedReader, Part, Reader, arrays_in, check_count
 from onnxq.data.preprocess import Preprocess
-from onnxq.data.stored import Spool
+from onnxq.data.stored import BLOCK_BYTES, Pieces, Spool
 from onnxq.errors import InputError, LabelError
 from onnxq.graph.decoder import Decoder
 from onnxq.graph.interface import Array, Feed
@@ -29,6 +28,27 @@ class Batch:
     count: int
     padding: int = 0  # rows repeated at the end to fill a fixed batch size
     targets: Array | None = None  # [count, ...]: the labels as floats, to judge a regressor on
+
+
+class _Run(NamedTuple):
+    """Samples that follow each other in one part."""
+
+    part: Part
+    start: int
+    feed: Feed
+    size: int
+
+    def labels(self) -> Array:
+        assert self.part.labels is not None
+        rows = self.part.labels[self.start : self.start + self.size]
+        return rows.reshape(-1, *rows.shape[2:])
+
+    def targets(self) -> Array:
+        read = self.part.targets
+        if isinstance(read, Pieces):
+            return read.run(self.start, self.size)
+        assert read is not None
+        return np.stack([read(self.start + at) for at in range(self.size)])
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -69,13 +89,19 @@ class Dataset:
 
     def batches(self, size: int) -> Iterator[Batch]:
         """The samples in order, up to `size` at a time where the model and their shapes allow."""
-        group: list[tuple[Part, int, Feed]] = []
-        for part, row, feed in self._samples():
-            if group and not _can_join(group[0][0], group[0][2], part, feed):
+        group: list[_Run] = []
+        done = count = 0
+        while done < len(self):
+            wanted = self.parts[self.order[done, 0]].batch_size or size
+            run = self._run(done, wanted - count)
+            if group and not _can_join(group[0], run):
                 yield self._join(group)
-            group.append((part, row, feed))
-            if not part.joined or len(group) >= (part.batch_size or size):
+                count = 0
+            group.append(run)
+            done, count = done + run.size, count + run.size
+            if not run.part.joined or count >= wanted:
                 yield self._join(group)
+                count = 0
         if group:
             yield self._join(group)
 
@@ -156,23 +182,41 @@ class Dataset:
             "Give real samples, like those that the model will see."
         )
 
-    def _samples(self) -> Iterator[tuple[Part, int, Feed]]:
-        for index, row in self.order:
-            part = self.parts[index]
-            yield part, row, part.read(int(row))
+    def _run(self, position: int, most: int) -> _Run:
+        """The sample at that place in the order, and those after it that one read can give."""
+        index, row = self.order[position].tolist()
+        ahead = self.order[position : position + most]
+        most = 1
+        if len(ahead) > 1 and ahead[1].tolist() == [index, row + 1]:
+            follows = (ahead[:, 0] == index) & (ahead[:, 1] == row + np.arange(len(ahead)))
+            most = int(follows.cumprod().sum())
+        return _Run(self.parts[index], row, *self.parts[index].read_run(row, most))
 
-    def _join(self, group: list[tuple[Part, int, Feed]]) -> Batch:
+    def _samples(self) -> Iterator[tuple[Part, int, Feed]]:
+        done, most = 0, 1
+        while done < len(self):
+            part, row, feed, count = self._run(done, most)
+            for at in range(count):
+                own = feed if count == 1 else {n: rows[at : at + 1] for n, rows in feed.items()}
+                yield part, row + at, own
+            size = sum(array.nbytes for _, array in arrays_in(feed))
+            done, most = done + count, min(2 * most, BLOCK_BYTES * count // (size + 1) + 1)
+
+    def _join(self, group: list[_Run]) -> Batch:
         """Empty the group into a batch, so that its rows are not held twice."""
-        first, _, feed = group[0]
-        count = len(group)
+        first, feed = group[0].part, group[0].feed
+        count = sum(run.size for run in group)
         padding = (first.batch_size or count) - count
         for name in first.joined:
-            feed[name] = np.concatenate([group[i % count][2][name] for i in range(count + padding)])
-        labels = [part.labels[row] for part, row, _ in group if part.labels is not None]
-        targets = [p.targets(int(row)) for p, row, _ in group if p.targets and self.has_targets]
+            rows = np.concatenate([run.feed[name] for run in group])
+            feed[name] = rows[np.arange(count + padding) % count] if padding else rows
+        labels = targets = None
+        if self.labelled:
+            labels = np.concatenate([run.labels() for run in group]).astype(np.int64)
+        if self.has_targets:
+            targets = np.concatenate([run.targets() for run in group])
         group.clear()
-        joined = np.concatenate(labels).astype(np.int64) if self.labelled else None
-        return Batch(feed, joined, count, padding, np.stack(targets) if self.has_targets else None)
+        return Batch(feed, labels, count, padding, targets)
 
 
 def generator(seed: int, purpose: str) -> np.random.Generator:
@@ -180,13 +224,14 @@ def generator(seed: int, purpose: str) -> np.random.Generator:
     return np.random.default_rng([seed % 2**64, *purpose.encode()])
 
 
-def _can_join(part: Part, feed: Feed, other: Part, other_feed: Feed) -> bool:
+def _can_join(first: _Run, second: _Run) -> bool:
+    part, feed, other, other_feed = first.part, first.feed, second.part, second.feed
     return (
         part.joined == other.joined
         and (part is other or _label_shapes(part) == _label_shapes(other))
         and feed.keys() == other_feed.keys()
         and all(
-            value.shape == other_feed[name].shape
+            value.shape[1:] == other_feed[name].shape[1:]
             if name in part.joined
             else np.array_equal(value, other_feed[name])
             for name, value in feed.items()
@@ -280,7 +325,7 @@ def _spooled(part: Part, rows: Array, spool: Spool) -> Part:
     readers = {name: _kept([feed[name] for feed in feeds], spool, part.origin) for name in feeds[0]}
     labels = None if part.labels is None else part.labels[rows]
     targets = part.targets and _kept(list(map(part.targets, rows.tolist())), spool, part.origin)
-    read = partial(read_feed, readers)
+    read = FeedReader(readers)
     return replace(part, count=len(rows), read=read, labels=labels, targets=targets)
 
 
@@ -293,4 +338,4 @@ def _kept(values: Sequence[Any], spool: Spool, origin: str) -> Reader:
         return values.__getitem__
     spool.check_room(len(values) * first.nbytes, origin)
     stored = spool.add((v.tobytes() for v in values), (len(values), *first.shape), first.dtype)
-    return partial(stored.piece, first.shape)
+    return Pieces(stored, first.shape)

@@ -4,13 +4,12 @@ import math
 from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from functools import partial
 from itertools import accumulate
 from operator import mul
 
 import numpy as np
 
-from onnxq.data.stored import Stored, lost_in_cast
+from onnxq.data.stored import Pieces, Stored, lost_in_cast
 from onnxq.graph.interface import Array
 
 IGNORED = -100  # the label of a position that does not count, as torch and Hugging Face mark it
@@ -72,7 +71,7 @@ def target_reader(stored: Stored, count: int) -> Callable[[int], Array] | None:
         return None
     if not all(np.isfinite(block).all() for block in stored.blocks()):
         return None
-    return partial(stored.piece, stored.shape[sizes.index(count) + 1 if count in sizes else 0 :])
+    return Pieces(stored, stored.shape[sizes.index(count) + 1 if count in sizes else 0 :])
 
 
 def bad_labels(stored: Stored, count: int, origin: str) -> str:

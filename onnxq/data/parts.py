@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from onnxq.data.labels import bad_labels, class_labels, label_rows, target_reader
-from onnxq.data.stored import GIB, Stored, lost_in_cast
+from onnxq.data.stored import GIB, Pieces, Stored, lost_in_cast
 from onnxq.errors import InputError
 from onnxq.graph.interface import Array, Feed, InputSpec
 from onnxq.graph.program import Shape
@@ -30,6 +30,14 @@ Reader = Callable[[int], Any]  # one input's value in the sample with that numbe
 
 
 @dataclass(frozen=True, slots=True)
+class FeedReader:
+    readers: dict[str, Reader]  # by input name
+
+    def __call__(self, index: int) -> Feed:
+        return {name: read(index) for name, read in self.readers.items()}
+
+
+@dataclass(frozen=True, slots=True)
 class Part:
     """The samples of one file, or of one item of an iterable. Every source yields these."""
 
@@ -44,6 +52,14 @@ class Part:
     targets: Reader | None = None  # each sample's labels as they came, if they are finite floats
     label_column: bool = False  # the labels are a table's cells, which have no shape of their own
     label_names: int = 0  # how many different names that column holds, where it is not numbers
+
+    def read_run(self, start: int, most: int) -> tuple[Feed, int]:
+        """Samples from `start` as one feed, and their count: one, unless they lie in arrays."""
+        readers = self.read.readers if isinstance(self.read, FeedReader) and most > 1 else {}
+        arrays = {n: r for n, r in readers.items() if isinstance(r, Pieces) and n in self.joined}
+        if not arrays or len(arrays) < len(readers):
+            return self.read(start), 1
+        return {name: pieces.run(start, most)[:, 0] for name, pieces in arrays.items()}, most
 
 
 def arrange(
@@ -70,7 +86,7 @@ def arrange(
     return Part(
         origin,
         count,
-        partial(read_feed, readers),
+        FeedReader(readers),
         rows,
         tuple(spec.name for spec in joined),
         _fixed_batch_size(joined),
@@ -113,10 +129,6 @@ def row_shape(spec: InputSpec, count: int, unit: str) -> tuple[int, ...]:
 def is_batched(spec: InputSpec) -> bool:
     """Whether an input for a run of values, such as tokens, has a batch axis before them."""
     return spec.shape is None or (len(spec.shape) > 1 and batch_first(spec))
-
-
-def read_feed(readers: dict[str, Reader], index: int) -> Feed:
-    return {name: read(index) for name, read in readers.items()}
 
 
 def arrays_in(feed: Feed) -> list[tuple[str, Array]]:
@@ -336,12 +348,13 @@ def _tensor_reader(
             f"of {MAX_SAMPLE_BYTES // GIB} GiB. Give smaller samples."
         )
     check_values(stored, spec, origin)
+    pieces = Pieces(stored, shape, partial(cast, spec=spec))
 
     def read(index: int) -> Array | list[Array]:
-        values = cast(stored.piece(shape, 0 if count is None else index), spec)
+        values = pieces(0 if count is None else index)
         return [np.asarray(row) for row in np.atleast_1d(values)] if spec.sequence else values
 
-    return read
+    return read if count is None or spec.sequence else pieces
 
 
 def _sequence_reader(elements: list[Stored], spec: InputSpec, origin: str) -> Reader:

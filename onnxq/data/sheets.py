@@ -1,6 +1,7 @@
 """The rows, columns and numbers of CSV and TSV files, as spreadsheets and scripts save them."""
 
 import csv
+import itertools
 import re
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
@@ -18,6 +19,7 @@ from onnxq.graph.interface import Array
 
 _DELIMITERS = "\t;,|"  # where two fit equally, a comma is the likelier to be a decimal mark
 _HEAD = 100  # lines that show the delimiter, the header and the columns
+_CELLS_AT_ONCE = 1 << 16
 _TITLE_ROWS = 8  # among which a header is looked for by its names
 _NUMBER_SIGNS = str.maketrans({"−": "-"} | dict.fromkeys(" \xa0\u202f\u2009'\u2019", " "))
 _TRUTH = {"true": "1", "false": "0"}
@@ -31,12 +33,28 @@ class Row(NamedTuple):
     cells: list[str]
 
 
+@dataclass(frozen=True)
+class _PlainLines(Sequence[Row]):
+    """Lines that hold only plain numbers, which numpy reads ten times as fast as csv does."""
+
+    first: int
+    lines: list[str]
+    delimiter: str
+    values: Array
+
+    def __len__(self) -> int:
+        return len(self.lines)
+
+    def __getitem__(self, at: Any) -> Any:
+        return Row(self.first + at, self.lines[at].rstrip("\r\n").split(self.delimiter))
+
+
 @dataclass
 class Sheet:
     path: Path
     header: list[str] | None
     columns: list[int]  # those that hold data: no index, and no empty margin
-    rows: Iterator[Row]  # after the header. They can be read once
+    blocks: Iterator[Sequence[Row]]  # the rows after the header. They can be read once
     delimiter: str
     mark: str | None = None  # the decimal mark, once a number has shown it
 
@@ -74,8 +92,12 @@ class Sheet:
 
     def numbers(self, rows: Sequence[Row], columns: Sequence[int]) -> Array:
         """[rows, columns] of finite numbers."""
-        cells = [row.cells[column] for row in rows for column in columns]
-        values = self.parse(cells).reshape(len(rows), len(columns))
+        if isinstance(rows, _PlainLines) and self.mark != ",":
+            self.mark = self.mark or ("." if any("." in line for line in rows.lines) else None)
+            values = rows.values[:, columns]
+        else:
+            cells = [row.cells[column] for row in rows for column in columns]
+            values = self.parse(cells).reshape(len(rows), len(columns))
         if len(faults := np.argwhere(~np.isfinite(values))):
             at, place = faults[0]
             (line, found), column = rows[at], columns[place]
@@ -129,7 +151,9 @@ def open_sheet(
     names or looks like a header."""
     with open_text(path, encoding) as file:
         dialect = _dialect(file, path)
-        rows = _rows(file, dialect, path)
+        line_numbers = itertools.count(1)
+        counted = (line for line, _ in zip(file, line_numbers, strict=False))
+        rows = _rows(counted, 1, dialect, path)
         head = list(islice(rows, _HEAD))
         if not head:
             raise InputError(f"There are no samples in {path}. Give at least one.")
@@ -142,9 +166,11 @@ def open_sheet(
         at = next(named, 0 if tops[0] & set(map(str.casefold, likely)) or _is_header(head) else -1)
         header = [cell.strip() for cell in head[at].cells] if at >= 0 else None
         width, columns = _columns(head[max(at, 0) :], header)
-        body = (_of_width(row, width, path) for row in chain(head[at + 1 :], rows))
+        size = _CELLS_AT_ONCE // width + 1
+        first = [_of_width(row, width, path) for row in [*head[at + 1 :], *islice(rows, size)]]
+        rest = _blocks(file, next(line_numbers), size, width, dialect, path)
         header = header and (header + [""] * width)[:width]
-        yield Sheet(path, header, columns, body, dialect["delimiter"])
+        yield Sheet(path, header, columns, filter(None, chain([first], rest)), dialect["delimiter"])
 
 
 def _dialect(file: TextIO, path: Path) -> dict[str, Any]:
@@ -179,14 +205,33 @@ def _is_quoted(file: TextIO) -> bool:
         return False
 
 
-def _rows(file: TextIO, dialect: dict[str, Any], path: Path) -> Iterator[Row]:
+def _blocks(
+    file: TextIO, line: int, size: int, width: int, dialect: dict[str, Any], path: Path
+) -> Iterator[Sequence[Row]]:
+    """The rest of the file, `size` rows at a time. Its next line has the number `line`."""
+    delimiter = dialect["delimiter"]
+    while (lines := list(islice(file, size))) and all(map(str.strip, lines)):
+        try:
+            values = np.loadtxt(lines, delimiter=delimiter, comments=None).reshape(
+                len(lines), width
+            )
+        except ValueError:
+            break
+        yield _PlainLines(line, lines, delimiter, values)
+        line += len(lines)
+    rows = (_of_width(row, width, path) for row in _rows(chain(lines, file), line, dialect, path))
+    while block := list(islice(rows, size)):
+        yield block
+
+
+def _rows(lines: Iterable[str], first: int, dialect: dict[str, Any], path: Path) -> Iterator[Row]:
     """Without the blank ones, and without Excel's first line that names the delimiter."""
-    reader, line = csv.reader(file, strict=True, **dialect), 1
+    reader, line = csv.reader(lines, strict=True, **dialect), first
     try:
         for cells in reader:
             if any(map(str.strip, cells)) and not (line == 1 and cells[0].startswith("sep=")):
                 yield Row(line, cells)
-            line = reader.line_num + 1
+            line = first + reader.line_num
     except csv.Error as error:
         raise InputError(
             f"Cannot read line {line} of {path}: {error}. Check its quotes, or save the file again "

@@ -53,6 +53,24 @@ class Stored:
             yield self.read(start, min(step, self.size - start)).reshape(-1, width)
 
 
+@dataclass(frozen=True, slots=True)
+class Pieces:
+    """Reads an array's equal pieces by their numbers."""
+
+    stored: Stored
+    shape: tuple[int, ...]
+    convert: Callable[[Array], Array] = np.asarray
+
+    def __call__(self, index: int) -> Array:
+        return self.convert(self.stored.piece(self.shape, index))
+
+    def run(self, start: int, count: int) -> Array:
+        """[count, *shape]: pieces that follow each other, in one read."""
+        size = math.prod(self.shape)
+        values = self.stored.read(start * size, count * size)
+        return self.convert(values.reshape(count, *self.shape))
+
+
 def in_memory(array: Array) -> Stored:
     # Flattening a transposed array would copy all of it.
     flat = array.reshape(-1) if array.flags.c_contiguous else None

@@ -1,33 +1,31 @@
 """Tables, in which each row is a sample: numbers or text, and perhaps a label."""
 
 from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
-from itertools import islice
 from unicodedata import normalize
 
 import numpy as np
 
 from onnxq.data.feeds import LABEL_KEYS, Files, required
 from onnxq.data.parts import (
+    FeedReader,
     Part,
     Reader,
     batch_first,
     cast,
     check_values,
-    read_feed,
     row_shape,
     rows_part,
 )
 from onnxq.data.sheets import Row, Sheet, open_sheet
-from onnxq.data.stored import in_memory, lost_in_cast
+from onnxq.data.stored import Pieces, in_memory, lost_in_cast
 from onnxq.data.text import TextInput, decoded, takes_tokens, text_input
 from onnxq.errors import InputError, LabelError, brief
 from onnxq.graph.interface import Array, InputSpec
 
 _TEXT_NAMES = ("text", "sentence")
-_CELLS_AT_ONCE = 1 << 16
 
 
 @dataclass
@@ -40,7 +38,7 @@ class _Labels:
     named: str = ""  # where the first cell that is no number is
     may_be_header: bool = False  # the first row was not known for one
 
-    def add(self, sheet: Sheet, rows: list[Row], column: int) -> None:
+    def add(self, sheet: Sheet, rows: Sequence[Row], column: int) -> None:
         names = [normalize("NFC", row.cells[column].strip()) for row in rows]
         self.may_be_header = self.may_be_header if self.names else sheet.header is None
         numbers = sheet.parse(names)
@@ -90,7 +88,7 @@ class _Labels:
             yield replace(
                 part,
                 labels=None if classes is None else classes[own, None],
-                targets=None if values is None else values[own].__getitem__,
+                targets=None if values is None else Pieces(in_memory(values[own]), ()),
                 label_fault=fault,
                 label_column=True,
                 label_names=names,
@@ -120,7 +118,7 @@ def table_parts(files: Files) -> Iterable[Part]:
                 part_of = partial(_text_part, to_feed, _text_columns(sheet, label, files))
             else:
                 part_of = partial(_number_part, files, _input_columns(sheet, label, files))
-            while rows := list(islice(sheet.rows, _CELLS_AT_ONCE // len(sheet.columns) + 1)):
+            for rows in sheet.blocks:
                 parts.append(part_of(sheet, rows))
                 if label is not None:
                     labels.add(sheet, rows, label)
@@ -177,7 +175,7 @@ def _input_columns(sheet: Sheet, label: int | None, files: Files) -> dict[InputS
     return {specs[0]: others}
 
 
-def _text_part(to_feed: TextInput, columns: list[int], sheet: Sheet, rows: list[Row]) -> Part:
+def _text_part(to_feed: TextInput, columns: list[int], sheet: Sheet, rows: Sequence[Row]) -> Part:
     texts = list(zip(*(_texts(sheet, rows, column) for column in columns), strict=True))
     if empty := [row for row, own in zip(rows, texts, strict=True) if not any(own)]:
         raise InputError(f"{_place(sheet, empty[0])} has no text. Correct or remove it.")
@@ -185,26 +183,26 @@ def _text_part(to_feed: TextInput, columns: list[int], sheet: Sheet, rows: list[
 
 
 def _number_part(
-    files: Files, columns: dict[InputSpec, list[int]], sheet: Sheet, rows: list[Row]
+    files: Files, columns: dict[InputSpec, list[int]], sheet: Sheet, rows: Sequence[Row]
 ) -> Part:
     origin, readers = str(sheet.path), dict[str, Reader]()
     for spec, own in columns.items():
         shape = row_shape(spec, len(own), "column")
         if np.dtype(spec.dtype).kind == "O":
             texts = np.array(_texts(sheet, rows, own[0]), object)
-            readers[spec.name] = partial(in_memory(texts).piece, shape)
+            readers[spec.name] = Pieces(in_memory(texts), shape)
             continue
         values = sheet.numbers(rows, own)
         check_values(in_memory(values), spec, origin)
         values = cast(values, spec)
         files.spool.check_room(values.nbytes, origin)
         stored = files.spool.add([values.tobytes()], values.shape, values.dtype)
-        readers[spec.name] = partial(stored.piece, shape)
+        readers[spec.name] = Pieces(stored, shape)
     in_rows = all(batch_first(spec) and readers[spec.name](0).shape[:1] == (1,) for spec in columns)
-    return rows_part(origin, len(rows), partial(read_feed, readers), list(columns) * in_rows)
+    return rows_part(origin, len(rows), FeedReader(readers), list(columns) * in_rows)
 
 
-def _texts(sheet: Sheet, rows: list[Row], column: int) -> list[str]:
+def _texts(sheet: Sheet, rows: Sequence[Row], column: int) -> list[str]:
     return [decoded(row.cells[column], sheet.path, row.line).strip() for row in rows]
 
 

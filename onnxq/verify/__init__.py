@@ -17,6 +17,11 @@ class VerifyTuning:
     fewest_differences: int = 64  # between samples, to tell that share
     batch_values: int = 2**20  # of the inputs
     largest_batch: int = 16
+    # Many small samples, such as a table's rows, get larger batches: up to this many values in
+    # inputs and outputs, while this many batches are left. An integer may stand for an embedding.
+    small_batch_values: int = 2**17
+    fewest_batches: int = 256
+    values_per_integer: int = 512
     # The float model's outputs wait in memory, then on disk. Past the second size it runs again.
     kept_in_memory: int = 2**26
     kept_in_all: int = 2**31

@@ -19,13 +19,14 @@ from onnxq.backends.onnx import IntegerIO, load_onnx
 from onnxq.calibrate.samples import Column, MemoryLimit, example_feed, takes_batches, values_in
 from onnxq.calibrate.specs import Kinds, check_kinds, output_specs
 from onnxq.data import Batch, Dataset
+from onnxq.data.parts import arrays_in
 from onnxq.errors import InputError, LabelError
 from onnxq.graph.builder import Builder
 from onnxq.graph.edit import bodies
 from onnxq.graph.interface import Array, Feed, fed_inputs, input_specs
 from onnxq.graph.load import load_graph
 from onnxq.graph.outputs import MOST_PARTS, OutputSpec
-from onnxq.graph.program import Program
+from onnxq.graph.program import Program, model_nodes
 from onnxq.graph.read import ModelSource, has_quantizers, read_model
 from onnxq.progress import announce
 from onnxq.runtime.session import count_kernels, has_random_ops, latencies
@@ -35,6 +36,7 @@ from onnxq.verify.metrics import Compared, Outputs, Specs
 from onnxq.verify.scorer import Scorer
 
 _ONNX = BACKENDS["onnx"]
+_DYNAMIC = "DynamicQuantizeLinear"
 
 
 @dataclass(frozen=True)
@@ -122,7 +124,7 @@ class Evaluation:
     metric: Scorer | None = None  # the user's own, which decides what the labels mean
     keeps_outputs: bool = True  # of the float model, so that it runs only once
     made_up: bool = False  # the data then serves for timing, and says nothing of the accuracy
-    _kept: dict[str, Column] = field(default_factory=dict, init=False)
+    _kept: dict[int, dict[str, Column]] = field(default_factory=dict, init=False)  # by batch size
 
     def fidelity(self, candidate: Subject) -> Fidelity:
         check_same_interface(self.reference.interface, candidate.interface)
@@ -173,10 +175,25 @@ class Evaluation:
         size = min(fitting, TUNING.largest_batch)
         return size if size > 1 and takes_batches(self.reference.runnable, self.data) else 1
 
+    @cached_property
+    def _large_batch_size(self) -> int:
+        """Where Python would take longer over each batch than the models do."""
+        most = len(self.data) // TUNING.fewest_batches
+        if most <= self._batch_size or self._batch_size < TUNING.largest_batch:
+            return self._batch_size
+        feed = example_feed(self.data)
+        values = values_in(feed) + values_in(self.reference.reference_runner()(feed))
+        integers = sum(array.size for _, array in arrays_in(feed) if array.dtype.kind != "f")
+        fitting = TUNING.small_batch_values // (values + integers * TUNING.values_per_integer + 1)
+        return max(min(most, fitting), self._batch_size)
+
     def _side_by_side(self, candidate: Subject) -> Iterator[Compared]:
         run, done = candidate.runner(), 0
         from_table = all(part.label_column for part in self.data.parts)
-        for batch, expected in self._float_outputs():
+        # A dynamic scale is shared by its batch, so a large one would cost accuracy.
+        dynamic = any(node.op_type == _DYNAMIC for node in model_nodes(candidate.interface))
+        size = self._batch_size if dynamic else self._large_batch_size
+        for batch, expected in self._float_outputs(size):
             announce("Comparing with float", done, len(self.data))
             outputs = run(batch.feed)
             got = {name: real_rows(values, batch) for name, values in outputs.items()}
@@ -198,12 +215,12 @@ class Evaluation:
             )
             done += batch.count
 
-    def _float_outputs(self) -> Iterator[tuple[Batch, Outputs]]:
+    def _float_outputs(self, size: int) -> Iterator[tuple[Batch, Outputs]]:
         """All batches are kept or none, since a model's random draws follow from earlier runs."""
-        batches = enumerate(self.data.batches(self._batch_size))
-        if self._kept:
+        batches = enumerate(self.data.batches(size))
+        if size in self._kept:
             for index, batch in batches:
-                yield batch, {name: column[index] for name, column in self._kept.items()}
+                yield batch, {name: column[index] for name, column in self._kept[size].items()}
             return
         run, room = (
             self.reference.reference_runner(),
@@ -220,7 +237,7 @@ class Evaluation:
                 for name, values in outputs.items():
                     kept[name][index] = values.copy()  # the original holds the session's arena
             yield batch, outputs
-        self._kept = kept if room > 0 else {}
+        self._kept = {size: kept} if room > 0 else {}
 
 
 def _fewest_classes(output: Array, spec: OutputSpec | None, batch: Batch) -> int:

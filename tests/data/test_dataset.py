@@ -87,3 +87,21 @@ def test_only_wholly_constant_data_is_refused(feeds, varies):
     else:
         with pytest.raises(InputError, match="constant"):
             data.check_varies()
+
+
+@given(
+    sizes=st.lists(st.integers(1, 12), min_size=1, max_size=3),
+    size=st.integers(1, 9),
+    fixed=st.sampled_from(["N", 4]),
+)
+def test_rows_that_are_read_together_fill_each_batch_in_order(sizes, size, fixed, tmp_path_factory):
+    folder, x = tmp_path_factory.mktemp("rows"), np.arange(sum(sizes), dtype=np.float32)[:, None]
+    for index, rows in enumerate(np.split(x, np.cumsum(sizes)[:-1])):
+        np.savez(folder / f"{index}.npz", x=rows, labels=rows[:, 0] + 0.5)
+    data = open_data(folder, [spec("N", 1)], None, or_targets=True)
+    data, size = (data, size) if fixed == "N" else (data.in_batches_of(fixed), fixed)
+    wanted = [x[start : start + size, 0] for start in range(0, len(x), size)]
+    for batch, rows in zip(data.batches(size), wanted, strict=True):
+        padded = np.resize(rows, len(rows) if fixed == "N" else fixed)
+        assert batch.feed["x"][:, 0].tolist() == padded.tolist()
+        assert batch.targets.tolist() == (rows + 0.5).tolist()

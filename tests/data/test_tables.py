@@ -7,7 +7,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from onnxq.data import FileOptions, open_data, tables
+from onnxq.data import FileOptions, open_data, sheets
 from onnxq.errors import InputError
 from tests.data.forms import at, contents, spec
 
@@ -169,7 +169,7 @@ def test_a_table_of_text_must_say_which_column_is_which(tmp_path):
 
 
 def test_a_long_table_is_read_in_pieces(tmp_path, monkeypatch):
-    monkeypatch.setattr(tables, "_CELLS_AT_ONCE", 5000)
+    monkeypatch.setattr(sheets, "_CELLS_AT_ONCE", 5000)
     table = np.random.default_rng(0).integers(10, 99, (1500, 101))
     np.savetxt(tmp_path / "a.csv", table, "%d", ",")
     tracemalloc.start()
@@ -180,3 +180,19 @@ def test_a_long_table_is_read_in_pieces(tmp_path, monkeypatch):
         tracemalloc.stop()
     assert peak < 3e6  # all of its cells at once would take 9 MB
     np.testing.assert_array_equal(np.column_stack(contents(data, 4096)[::-1]), table)
+
+
+@pytest.mark.parametrize("odd_line", ["", "7,8,1", '"7",8,1', "7, 8,1,,"])
+@pytest.mark.parametrize("ending", ["\n", "\r\n", "\r"])
+def test_a_long_table_reads_alike_before_and_after_an_odd_line(
+    tmp_path, monkeypatch, odd_line, ending
+):
+    monkeypatch.setattr(sheets, "_CELLS_AT_ONCE", 30)
+    rows = [[at + 0.5, -at, at % 3] for at in range(200)]
+    lines = ["a,b,label", *(",".join(map(str, row)) for row in rows)]
+    lines.insert(151, odd_line)
+    rows[150:150] = [[7, 8, 1]] * bool(odd_line)
+    assert read(tmp_path, ending.join(lines)) == ([r[:2] for r in rows], [r[2] for r in rows])
+    for faulty in (130, 180):
+        with pytest.raises(InputError, match=f"line {faulty} .* 'b' holds 'nan'"):
+            read(tmp_path, ending.join([*lines[: faulty - 1], "1,nan,0", *lines[faulty:]]))

@@ -4,6 +4,7 @@ import pytest
 from onnxq.data import open_data
 from onnxq.errors import InputError
 from onnxq.graph.interface import input_specs
+from onnxq.runtime.session import Session
 from onnxq.verify import VerifyTuning
 from onnxq.verify.compare import Evaluation, Subject, reference_specs
 from onnxq.verify.scorer import Scorer
@@ -70,3 +71,14 @@ def test_labels_outside_the_classes_are_refused():
 def test_models_with_other_outputs_are_refused():
     with pytest.raises(InputError, match=r"outputs \['y'\], and the quantized one \['z'\]"):
         measure(linear(normal(4, 3)), linear(normal(4, 3), output="z"), {"x": normal(4, 4)})
+
+
+def test_many_rows_run_in_few_batches_with_the_same_figures(monkeypatch):
+    x, weight, runs = normal(20_000, 4), normal(4, 3), []
+    plain = Session.run
+    monkeypatch.setattr(Session, "run", lambda *given: runs.append(1) or plain(*given))
+    candidate = linear(weight + normal(4, 3, seed=1, std=0.01))
+    found = evaluation(linear(weight), x).fidelity(Subject.of(candidate))
+    assert len(runs) < 600
+    expected = sqnr(x @ weight, run(candidate, {"x": x})[0])
+    assert found.outputs[0].sqnr_db == pytest.approx(expected, abs=0.01)
