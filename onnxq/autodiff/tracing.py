@@ -1,9 +1,9 @@
 """Every tensor's type and shape, from one real run."""
 
 import copy
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence, Set
 from dataclasses import dataclass
-from itertools import chain
+from itertools import takewhile
 from math import prod
 from typing import Any
 
@@ -36,31 +36,43 @@ Examples = Mapping[str, Example]
 Inputs = Sequence[onnx.ValueInfoProto]
 
 
-def tracer(builder: Builder, inputs: Inputs) -> Callable[[Feed], Examples]:
-    """Runs the nodes that `inputs` suffice for, and returns a few numbers about each tensor."""
+def tracer(
+    builder: Builder, inputs: Inputs, floats: Set[str] = frozenset()
+) -> Callable[[Feed], Examples]:
+    """Runs the nodes that `inputs` suffice for, and returns a few numbers about each tensor.
+
+    The `floats` are known to be float32, and only their shapes are wanted.
+    """
     builder, fed = duplicate(builder), [value.name for value in inputs]
     constants = {name: _example(values) for name, values in builder.constants.items()}
-    known, whole = {"", *fed, *builder.constants}, list[str]()
-    summaries = {}  # of each tensor: its shape, and its first few values
-    for node in list(builder.nodes):
-        if not known.issuperset(node.input):
-            continue
-        known.update(node.output)
-        for name in (name for name in node.output if name and name not in fed):
-            if _makes_only_tensors(node):
-                flat = builder.op("Reshape", name, np.array([-1]))
-                head = builder.op("Slice", flat, np.array([0]), np.array([_KEPT_VALUES]))
-                summaries[name] = builder.op("Shape", name), head
-            else:
-                whole.append(name)
-    session = Session(builder.finish(inputs, [*whole, *chain(*summaries.values())]), plain=True)
+    known, whole, shaped = {"", *fed, *builder.constants}, list[str](), list[str]()
+    for node in builder.nodes:
+        if known.issuperset(node.input):
+            known.update(node.output)
+            made = [name for name in node.output if name and name not in fed]
+            (shaped if _makes_only_tensors(node) else whole).extend(made)
+    end, start, stop = (builder.constant(np.array([size])) for size in (-1, 0, _KEPT_VALUES))
+    heads = {
+        name: builder.op("Slice", builder.op("Reshape", name, end), start, stop)
+        for name in shaped
+        if name not in floats
+    }
+    # All shapes are one output, since onnxruntime's time grows with the square of the outputs.
+    parts = (part for name in shaped for part in (builder.op("Shape", name), end))
+    shapes = builder.op("Concat", *parts, end, axis=0)
+    session = Session(builder.finish(inputs, [*whole, *heads.values(), shapes]), plain=True)
 
     def run(feed: Feed) -> Examples:
         results = session.run(feed)
         examples = constants | {name: _example(feed.get(name)) for name in fed}
         examples |= {name: _example(results[name]) for name in whole}
-        for name, (shape_name, head_name) in summaries.items():
-            shape, head = tuple(results[shape_name].tolist()), results[head_name]
+        sizes = iter(results[shapes].tolist())
+        for name in shaped:
+            shape = tuple(takewhile(lambda size: size >= 0, sizes))
+            if name in floats:
+                examples[name] = Example(np.dtype(np.float32), shape)
+                continue
+            head = results[heads[name]]
             values = head.reshape(shape) if head.size == prod(shape) else None
             examples[name] = Example(head.dtype, shape, values)
         return examples

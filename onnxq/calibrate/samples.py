@@ -12,7 +12,7 @@ import numpy as np
 import onnx
 import onnx_graphsurgeon as gs
 
-from onnxq.autodiff import trace
+from onnxq.autodiff.tracing import tracer
 from onnxq.calibrate.specs import Kinds, output_specs
 from onnxq.calibrate.tuning import TUNING
 from onnxq.data import Dataset
@@ -152,7 +152,8 @@ def example_feed(data: Dataset) -> Feed:
 
 
 def float_shapes(graph: gs.Graph, feed: Feed) -> Shapes:
-    examples = trace(Builder.holding(graph), [value_info(t) for t in graph.inputs], feed)
+    floats = {t.name for node in graph.nodes for t in node.outputs if t.dtype == np.float32}
+    examples = tracer(Builder.holding(graph), list(map(value_info, graph.inputs)), floats)(feed)
     return {name: seen.shape for name, seen in examples.items() if seen.dtype == np.float32}
 
 

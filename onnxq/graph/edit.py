@@ -57,7 +57,7 @@ def bodies(node: gs.Node) -> list[gs.Graph]:
 def all_graphs(graph: gs.Graph) -> Iterator[gs.Graph]:
     """The graph, and every If, Loop and Scan body inside it."""
     yield graph
-    for node in graph.nodes:
+    for node in (node for node in graph.nodes if node.attrs):
         for body in bodies(node):
             yield from all_graphs(body)
 
