@@ -40,10 +40,12 @@ def backward(
     wrt: Sequence[str],
     examples: Examples,
     overrides: Overrides | None = None,
+    blocked: Mapping[str, str] | None = None,
 ) -> tuple[dict[str, str], dict[str, str]]:
     """Append the gradient of Σ (tensor × its seed) with respect to each tensor in `wrt`.
 
     Returns the name of each tensor's gradient, and the op in the way of each that is blocked.
+    `blocked` has those that are blocked already, by nodes after these.
     A seed is float32 and has its tensor's shape. The new nodes hold for the examples' shapes only.
     """
     for name in seeds:
@@ -52,7 +54,7 @@ def backward(
     wanted = [name for name in wrt if name in examples and examples[name].real]
     path, varying = _downstream(builder.nodes, wanted, examples, overrides or {})
     totals = {name: Tensor(builder, seed) for name, seed in seeds.items() if name in varying}
-    blocked: dict[str, str] = {}
+    blocked = dict(blocked or {})
 
     def tensor(name: str) -> Tensor:
         """Rules see quantized values, and real numbers of any width, as float32."""
@@ -117,8 +119,10 @@ class Backprop:
         also: Sequence[str] = (),
         overrides: Overrides | None = None,
         arena: bool = False,
+        blocked: Mapping[str, str] | None = None,
     ) -> None:
         self.blocked: dict[str, str] = {}
+        self._blocked_later = dict(blocked or {})
         self._builder, self._inputs = duplicate(builder), list(inputs)
         self._seeds = {name: self._builder.names.fresh("seed") for name in seeds}
         self._wrt, self._also = list(wrt), list(also)
@@ -151,7 +155,9 @@ class Backprop:
 
     def _build(self, examples: Examples) -> _Run:
         builder, seeds, also = duplicate(self._builder), self._seeds, self._also
-        gradients, blocked = backward(builder, seeds, self._wrt, examples, self._overrides)
+        gradients, blocked = backward(
+            builder, seeds, self._wrt, examples, self._overrides, self._blocked_later
+        )
         self.blocked |= blocked
         shapes = {name: examples[name].shape for name in seeds}
         inputs = [tensor_info(seeds[name], np.float32, shape) for name, shape in shapes.items()]

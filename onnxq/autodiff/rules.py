@@ -8,10 +8,10 @@ from math import pi, prod, sqrt
 
 import numpy as np
 
-from onnxq.autodiff import convolution, movement, reduction
+from onnxq.autodiff import attention, convolution, movement, reduction
 from onnxq.autodiff.reduction import reducing
 from onnxq.autodiff.tensor import Call, NoRule, Rule, Tensor, Term
-from onnxq.graph.ops import op_named, ops_where
+from onnxq.graph.ops import CONTRIB_DOMAIN, op_named, ops_where
 
 # A factor this large turns zeros and ones into a mask for a Softmax.
 _MASKING_FACTOR = 1e30
@@ -80,8 +80,8 @@ def _mish(c: Call) -> Tensor:
     return c.g * (t + c.x * (1 - t * t) * c.x.op("Sigmoid"))
 
 
-def _swish(c: Call) -> Tensor:
-    alpha = c.attrs.get("alpha", 1.0)
+def _swish(c: Call, usual: float = 1.0) -> Tensor:
+    alpha = c.attrs.get("alpha", usual)
     gate = (c.x * alpha).op("Sigmoid")
     return c.g * (gate + c.y * (1 - gate) * alpha)
 
@@ -199,7 +199,17 @@ RULES: dict[str, Rule] = {
     "LogSoftmax": lambda c: c.g - c.y.op("Exp") * c.g.sum([c.axis(-1)]),
     "LpNormalization": reduction.unit_length,
     "RMSNormalization": lambda c: reduction.layer_norm(c, centred=False),
+    "SimplifiedLayerNormalization": lambda c: reduction.layer_norm(c, centred=False),
     "Softmax": reduction.softmax,
+    # The fused ops of transformers
+    "Attention": attention.attention,
+    "RotaryEmbedding": attention.rotary(sines=2),
+    "com.microsoft.GroupQueryAttention": attention.group_query_attention,
+    "com.microsoft.MultiHeadAttention": attention.multi_head_attention,
+    "com.microsoft.QuickGelu": lambda c: _swish(c, 1.702),
+    "com.microsoft.RotaryEmbedding": attention.rotary(sines=3, domain=CONTRIB_DOMAIN),
+    "com.microsoft.SkipLayerNormalization": attention.skip_norm(centred=True),
+    "com.microsoft.SkipSimplifiedLayerNormalization": attention.skip_norm(centred=False),
     # Ops that move, pick or resample values
     **dict.fromkeys(ops_where(lambda op: op.reshapes), each(lambda c: c.g.reshape(*c.x.shape))),
     "Concat": movement.concatenate,

@@ -1,7 +1,7 @@
 """A tensor whose operators write ONNX nodes, so that gradient rules read like their formulas."""
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -78,6 +78,10 @@ class Tensor:
         if self.example is None or self.example.values is None:
             raise NoRule
         return self.example.values
+
+    def of_shape(self, *sizes: int) -> "Tensor":
+        """The same tensor, known to have this shape."""
+        return replace(self, example=Example(np.dtype(self.dtype), sizes))
 
     def op(
         self, op_type: str, *others: "Tensor | Operand", dtype: Any = None, **attrs: Any

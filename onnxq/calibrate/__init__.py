@@ -203,7 +203,7 @@ def open_samples(
             if str(other) == str(error):
                 raise
             raise InputError(f"{error} Without that column: {other}") from other
-    return in_runnable_batches(data, runnable) if runnable else data
+    return in_runnable_batches(data, runnable) if runnable and not data.token_rows else data
 
 
 def _labels_are_elsewhere(options: DataOptions) -> bool:

@@ -1,5 +1,6 @@
 """The float model's watched tensors on some samples, and how much an error in each value counts."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -8,6 +9,7 @@ import onnx_graphsurgeon as gs
 from scipy.special import softmax
 
 from onnxq.calibrate.samples import Column, MemoryLimit, Samples
+from onnxq.calibrate.stream import Segment, segment_stops, watch_floats
 from onnxq.graph.builder import Builder
 from onnxq.graph.interface import Array
 from onnxq.graph.outputs import LEAST_PROBABILITY, OutputKind, OutputSpec, mark_parts
@@ -36,9 +38,10 @@ class Watched:
         if not (self.spec.is_classes and values.size):
             return fisher_probe(values, OutputKind.OTHER, rng) * self._weights(batch)
         rows, kind = self.spec.rows(values), self.spec.kind
-        if kind is OutputKind.LOGITS and rows.shape[-1] > 1:
+        if kind is OutputKind.LOGITS and rows.shape[-1] > 1 and not self.spec.tokens:
             # The top logit is put no further than 1 ahead, as if every sample were a close call.
             # Otherwise the few samples that the model is unsure of would decide every sensitivity.
+            # A text has close calls enough.
             rows = np.minimum(rows, np.partition(rows, -2, axis=-1)[..., -2:-1] + 1)
         direction = fisher_probe(rows, kind, rng)
         return self.spec.from_rows(direction / np.float32(len(rows) ** 0.5), values)
@@ -93,26 +96,39 @@ def fisher_probe(values: Array, kind: OutputKind, rng: np.random.Generator) -> A
 
 
 def float_outputs(
-    graph: gs.Graph, samples: Samples, finite: bool = False
+    graph: gs.Graph, samples: Samples, finite: bool = False, kept: list[Segment] | None = None
 ) -> dict[str, tuple[Column, list[Array]]]:
-    """Each watched tensor's values by batch, and the part of it that each value belongs to."""
+    """Each watched tensor's values by batch, and the part of it that each value belongs to.
+
+    A large model runs in segments, which are added to `kept`.
+    """
     if not samples.watched:
         return {}
+    memory, whole = MemoryLimit(_OUTPUT_BYTES), [np.zeros((), np.intp)] * samples.batches
+    found = {name: (Column(memory), list(whole)) for name in samples.watched}
     builder = Builder.holding(graph)
-    parts = mark_parts(builder, graph)
-    outputs = [*samples.watched, *(parts[name] for name in samples.watched if name in parts)]
-    session = Session(builder.finish(samples.declared, outputs))
-    memory, whole = MemoryLimit(_OUTPUT_BYTES), np.zeros((), np.intp)
-    found = {name: (Column(memory), list[Array]()) for name in samples.watched}
-    for batch in range(samples.batches):
-        run = session.run(samples.feed(batch))
-        for name, (values, numbers) in found.items():
-            kept = not finite or np.isfinite(run[name]).all()
-            values[batch] = run[name] if kept else np.nan_to_num(run[name], posinf=0, neginf=0)
-            numbers.append(run[parts[name]] if name in parts else whole)
+    marked = {mark: name for name, mark in mark_parts(builder, graph).items() if name in found}
+
+    def keep(batch: int, run: Mapping[str, Array]) -> None:
+        for name, values in run.items():
+            if name in marked:
+                found[marked[name]][1][batch] = values
+            elif finite and not np.isfinite(values).all():
+                found[name][0][batch] = np.nan_to_num(values, posinf=0, neginf=0)
+            else:
+                found[name][0][batch] = values
+
+    if large := len(segment_stops(graph)) > 1:
+        watch_floats(graph, samples, found, keep, kept)
+    if at_once := [*marked] if large else [*found, *marked]:
+        session = Session(builder.finish(samples.declared, at_once))
+        for batch in range(samples.batches):
+            keep(batch, session.run(samples.feed(batch)))
     return found
 
 
-def watch_outputs(graph: gs.Graph, samples: Samples) -> dict[str, Watched]:
-    found = float_outputs(graph, samples, finite=True)
+def watch_outputs(
+    graph: gs.Graph, samples: Samples, kept: list[Segment] | None = None
+) -> dict[str, Watched]:
+    found = float_outputs(graph, samples, True, kept)
     return {name: Watched(*own, samples.specs[name]) for name, own in found.items()}

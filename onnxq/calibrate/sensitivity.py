@@ -9,56 +9,27 @@ A tensor is blocked where an op with no gradient rule lies between it and the ou
 is to change each blocked tensor in turn, run the model, and measure what the outputs do.
 """
 
+from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
 import onnx_graphsurgeon as gs
 
-from onnxq.autodiff import Backprop
 from onnxq.calibrate.outputs import watch_outputs
+from onnxq.calibrate.probed import Probed, Tensors
 from onnxq.calibrate.samples import Samples
 from onnxq.calibrate.tuning import TUNING
 from onnxq.graph.builder import Builder, tensor_info
 from onnxq.graph.edit import Editor, producer, readers
 from onnxq.graph.interface import Array
-from onnxq.graph.layers import Layer, find_layers, layers_of
+from onnxq.graph.layers import Layer, layers_of
 from onnxq.numerics.ranges import Histogram
 from onnxq.progress import track
 from onnxq.runtime.session import Session
 
-Tensors = dict[str, Array]
-
 MEASURING = "Measuring each layer's error"
 _TINY = 1e-30
-
-
-class Probed:
-    """The float model with a backward pass from its watched outputs to some tensors."""
-
-    def __init__(
-        self, graph: gs.Graph, samples: Samples, names: Sequence[str], values: bool = False
-    ) -> None:
-        """With `values`, each run also gives the tensors themselves."""
-        self.outputs, self._samples = watch_outputs(graph, samples), samples
-        builder, also = Builder.holding(graph), names if values else ()
-        self.backprop = Backprop(builder, samples.declared, list(self.outputs), names, also)
-
-    def runs(
-        self, stage: str, fewest: int = 1
-    ) -> Iterator[tuple[Tensors, Tensors, np.random.Generator]]:
-        """The gradients of one probe, the values, and its generator. Each batch gets as many."""
-        samples = self._samples
-        count = samples.batches * -(-fewest // samples.batches)
-        for run in track(range(count), stage):
-            batch, rng = run * samples.batches // count, samples.rng(run)
-            probes = {name: watched.probe(batch, rng) for name, watched in self.outputs.items()}
-            yield *self.backprop.run(samples.feed(batch), probes), rng
-
-    def blocked_layers(self, layers: Iterable[Layer]) -> dict[str, str]:
-        """The op in the way of each layer whose weights are blocked. Known after the runs."""
-        causes = {n.name: self.backprop.blocked.get(n.weight_tensor.name) for n in layers}
-        return {name: cause for name, cause in causes.items() if cause}
 
 
 class Nudged:
@@ -100,12 +71,11 @@ class Fisher:
 
 def gradient_fisher(graph: gs.Graph, tensors: Sequence[gs.Tensor], samples: Samples) -> Fisher:
     by_name = {tensor.name: tensor for tensor in tensors}
-    weights = sum(layer.weight.nbytes for layer in find_layers(graph).values())
-    if weights > TUNING.gradient_model_bytes or not tensors:
-        return Fisher({}, dict.fromkeys(by_name, "the model's size"))
+    if not tensors:
+        return Fisher({}, {})
     model, seen = Probed(graph, _affordable(samples), list(by_name)), dict[str, list[Array]]()
-    for gradients, _, _ in model.runs("Taking gradients"):
-        for name, gradient in gradients.items():
+    for run in model.runs("Taking gradients"):
+        for name, gradient in run.gradients.items():
             if gradient.size:
                 seen.setdefault(name, []).append(_mean_square(gradient, by_name[name]))
     for name, values in seen.items():  # an axis whose size changes by batch holds no channels
@@ -113,7 +83,7 @@ def gradient_fisher(graph: gs.Graph, tensors: Sequence[gs.Tensor], samples: Samp
             seen[name] = [value.mean(keepdims=True) for value in values]
     means = {name: np.mean(values, axis=0) for name, values in seen.items()}
     usable = {name: mean for name, mean in means.items() if np.isfinite(mean).all() and mean.any()}
-    return Fisher(usable, model.backprop.blocked)
+    return Fisher(usable, model.blocked)
 
 
 def measured_fisher(
@@ -166,11 +136,12 @@ def sensitive_histograms(
     """Histograms per batch in which each value counts by its own gradient, and what is blocked."""
     parts: dict[str, list[Histogram]] = {tensor.name: [] for tensor in tensors}
     model = Probed(graph, samples, list(parts), values=True)
-    for gradients, values, rng in model.runs("Weighing inputs"):
-        blocked = model.backprop.blocked
-        for name, value in values.items():
-            squares = None if name in blocked else np.square(gradients.get(name, 0), dtype=float)
-            parts[name].append(Histogram.sampled(value, samples.histogram_quota, rng, squares))
+    blocked, quota = model.blocked, samples.histogram_quota
+    for run in model.runs("Weighing inputs"):
+        for name, value in run.values.items():
+            gradient = run.gradients.get(name, 0)
+            squares = None if name in blocked else np.square(gradient, dtype=float)
+            parts[name].append(Histogram.sampled(value, quota, run.rng, squares))
     measured = measured_fisher(graph, [t for t in tensors if t.name in blocked], samples)
     factors = {name: measured.get(name, 1) / samples.batches for name in parts}
     return {name: Histogram.joined(own, factors[name]) for name, own in parts.items()}, blocked
@@ -243,15 +214,14 @@ def trial_losses(
     model = Probed(graph, samples, sorted({t.name for one in layers for t in one.constants}))
     if not (model.outputs and layers):
         return {}, {}
-    totals, runs = Tensors(), 0
-    for gradients, _, _ in model.runs("Weighing widths", TUNING.weight_probes):
-        runs += 1
-        for one in layers:
-            if one.layer.weight_tensor.name in gradients:
-                totals[one.layer.name] = totals.get(one.layer.name, 0) + one.losses(gradients)
+    totals, runs = Tensors(), Counter[str]()
+    for run in model.runs("Weighing widths", TUNING.weight_probes):
+        for one in (one for one in layers if one.layer.weight_tensor.name in run.gradients):
+            totals[one.layer.name] = totals.get(one.layer.name, 0) + one.losses(run.gradients)
+            runs[one.layer.name] += 1
     blocked = model.blocked_layers(one.layer for one in layers)
     measured = _measured_losses(graph, [n for n in layers if n.layer.name in blocked], samples)
-    return {name: total / runs for name, total in totals.items()} | measured, blocked
+    return {name: total / runs[name] for name, total in totals.items()} | measured, blocked
 
 
 def _measured_losses(graph: gs.Graph, layers: Sequence[LayerTrials], samples: Samples) -> Tensors:

@@ -2,6 +2,8 @@
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from itertools import pairwise
 from typing import TypeVar
 
 import onnx_graphsurgeon as gs
@@ -34,6 +36,12 @@ def over_batches(
         pool.shutdown(cancel_futures=True)
 
 
+@dataclass(frozen=True)
+class Segment:
+    nodes: Sequence[gs.Node]
+    given: Mapping[str, Column]  # the tensors from before it, by batch
+
+
 class Stream:
     """Segments are written and run on the real kernels, so nothing is simulated.
 
@@ -55,6 +63,12 @@ class Stream:
     def of_floats(cls, graph: gs.Graph, samples: Samples) -> "Stream":
         model = QuantizedModel(Lowered(graph), Placement({}, {}), Encodings({}, {}))
         return cls(model, Scheme(), samples)
+
+    def segment(self, stop: int) -> Segment:
+        """The nodes from here up to position `stop`."""
+        nodes = self._graph.nodes[self._position : stop]
+        touched = {tensor.name for node in nodes for tensor in [*reads(node), *node.outputs]}
+        return Segment(nodes, {n: column for n, column in self._live.items() if n in touched})
 
     def input_of(self, layer: Layer) -> Column:
         """Run up to the layer. Layers must be asked for in the graph's order."""
@@ -111,15 +125,34 @@ class Stream:
         self._live = still_read | kept
 
 
-def watch_floats(graph: gs.Graph, samples: Samples, names: Iterable[str], watcher: Watcher) -> None:
-    """Show `watcher` each of the float graph's named tensors once per batch, some at a time."""
-    stream, wanted = Stream.of_floats(graph, samples), set(names)
-    ready, held = [tensor for tensor in graph.inputs if tensor.name in wanted], 0
+def segment_stops(graph: gs.Graph) -> list[int]:
+    """Where to cut the graph, so that no session holds many weights."""
+    stops, held = [], 0
     for position, node in enumerate(graph.nodes):
         size = sum(values.nbytes for t in reads(node) if (values := constant(t)) is not None)
         if held and held + size > _SEGMENT_WEIGHT_BYTES:
-            stream.advance(position, ready, watcher)
-            ready, held = [], 0
-        ready += [tensor for tensor in node.outputs if tensor.name in wanted]
+            stops.append(position)
+            held = 0
         held += size
-    stream.advance(len(graph.nodes), ready, watcher)
+    return [*stops, len(graph.nodes)]
+
+
+def watch_floats(
+    graph: gs.Graph,
+    samples: Samples,
+    names: Iterable[str],
+    watcher: Watcher,
+    kept: list[Segment] | None = None,
+) -> None:
+    """Show `watcher` each of the float graph's named tensors once per batch, some at a time.
+
+    Each segment is added to `kept`, so that it can be run again.
+    """
+    stream, wanted = Stream.of_floats(graph, samples), set(names)
+    ready = [tensor for tensor in graph.inputs if tensor.name in wanted]
+    for start, stop in pairwise([0, *segment_stops(graph)]):
+        if kept is not None:
+            kept.append(stream.segment(stop))
+        made = (tensor for node in graph.nodes[start:stop] for tensor in node.outputs)
+        stream.advance(stop, ready + [t for t in made if t.name in wanted], watcher)
+        ready = []

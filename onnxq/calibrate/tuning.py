@@ -23,7 +23,6 @@ class CalibrationTuning:
     gradient_samples: tuple[int, int] = (3, 32)  # the fewest and the most, for the Fisher diagonal
     gradient_values: int = 2**29  # that the model may compute on those samples
     gradient_shapes: int = 3  # each shape of input needs a backward pass of its own
-    gradient_model_bytes: int = 512 * 2**20  # the backward pass holds several copies of the weights
     # As a share of the mean: a channel that the gradients found idle may matter on other samples.
     least_sensitivity: float = 0.02
     weight_probes: int = 16  # with fewer batches, each gets several probes

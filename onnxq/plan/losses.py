@@ -13,12 +13,12 @@ import onnx_graphsurgeon as gs
 
 from onnxq.calibrate.outputs import watch_outputs
 from onnxq.calibrate.patches import gather_samples
+from onnxq.calibrate.probed import Tensors
 from onnxq.calibrate.samples import Samples
 from onnxq.calibrate.sensitivity import (
     MEASURING,
     LayerTrials,
     Nudged,
-    Tensors,
     Trial,
     gradient_fisher,
     sensitive_histograms,

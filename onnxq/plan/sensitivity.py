@@ -4,6 +4,7 @@ A threshold makes a plan of that: one precision at or above it, and another unde
 """
 
 import zipfile
+from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from itertools import islice
@@ -15,8 +16,9 @@ import onnx_graphsurgeon as gs
 from scipy.special import softmax
 
 from onnxq.calibrate.outputs import Watched, fisher_probe
+from onnxq.calibrate.probed import Probed, Tensors
 from onnxq.calibrate.samples import Samples, example_feed, float_shapes
-from onnxq.calibrate.sensitivity import MEASURING, Nudged, Probed, Tensors
+from onnxq.calibrate.sensitivity import MEASURING, Nudged
 from onnxq.data import Batch, Dataset
 from onnxq.data.labels import IGNORED, LabelTally
 from onnxq.errors import InputError
@@ -102,8 +104,7 @@ def rank_layers(graph: gs.Graph, data: Dataset, options: SensitivityOptions) -> 
             for seed in _output_gradients(loss, outputs, index, batch, samples.rng(index)):
                 yield index, seed
 
-    runs = track(seeds(), "Taking gradients", len(data))
-    found = _joined((model.backprop.run(samples.feed(i), seed)[0] for i, seed in runs), reduction)
+    found = _joined(model.gradients(seeds(), "Taking gradients", len(data)), reduction)
     blocked = model.blocked_layers(layers.values())
     if stuck := [layers[name] for name in blocked]:
         few = track(islice(seeds(), _MEASURED_SAMPLES), MEASURING)
@@ -201,16 +202,16 @@ def _label_notes(first: Watched, data: Dataset) -> tuple[str, ...]:
 
 
 def _joined(gradients: Iterable[Mapping[str, Array]], reduction: Reduction) -> dict[str, Array]:
-    totals, count = Tensors(), 0
+    totals, counts = Tensors(), Counter[str]()
     join = {"mean": np.add, "max": np.maximum, "min": np.minimum}[reduction]
     for found in gradients:
-        count += 1
+        counts.update(found.keys())
         for name, gradient in found.items():
             size = np.abs(gradient, out=np.empty(np.shape(gradient), np.float32))
             if not np.isfinite(size.max()):  # as of a square root at zero
                 np.nan_to_num(size, copy=False, posinf=0)
             totals[name] = join(totals[name], size, out=size) if name in totals else size
-    return {name: total / count if reduction == "mean" else total for name, total in totals.items()}
+    return {n: total / counts[n] if reduction == "mean" else total for n, total in totals.items()}
 
 
 def _measured(

@@ -62,7 +62,8 @@ def build(case):
             values = np.asarray(given)
             operands.append(values.astype(np.float32) if values.dtype == np.float64 else values)
     outputs = [f"y{at}" for at in range(case.outputs)]
-    builder.node(case.op, operands, outputs, **case.attrs)
+    domain, _, op = case.op.rpartition(".")
+    builder.node(op, operands, outputs, domain=domain or None, **case.attrs)
     return builder, feed, outputs
 
 

@@ -5,6 +5,7 @@ from hypothesis import strategies as st
 
 from onnxq.autodiff import Backprop
 from onnxq.autodiff.rules import RULES
+from tests.autodiff.attention_cases import FUSED
 from tests.autodiff.checks import build, case, check_case, infos, positive, spaced
 from tests.support import normal
 
@@ -163,7 +164,7 @@ RESIZE = [
     ),
 ]
 CASES = [*ELEMENTWISE, *MOVEMENT, *INDEXING, *REDUCTION, *NORMALIZATION, *PRODUCTS, *WINDOWS]
-CASES += RESIZE
+CASES += RESIZE + FUSED
 
 # Staircases have no useful finite differences: each gives the derivative of the line it follows.
 STAIRCASES = ["Round", "Floor", "Ceil"]

@@ -1,0 +1,131 @@
+"""Gradients of the float model, one segment at a time, so that memory follows the segment."""
+
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from functools import partial
+
+import numpy as np
+import onnx_graphsurgeon as gs
+
+from onnxq.autodiff import Backprop
+from onnxq.calibrate.outputs import watch_outputs
+from onnxq.calibrate.samples import Column, MemoryLimit, Samples, declare
+from onnxq.calibrate.stream import Segment, Stream
+from onnxq.graph.builder import Builder
+from onnxq.graph.edit import all_tensors, downstream, reads
+from onnxq.graph.interface import Array
+from onnxq.graph.layers import Layer
+from onnxq.progress import announce
+
+Tensors = dict[str, Array]
+
+_CARRIED_BYTES = 128 * 2**20  # in memory; the rest goes to disk
+
+
+@dataclass(frozen=True)
+class Run:
+    """What one backward pass found in one segment. Each tensor is in the runs of one segment."""
+
+    batch: int
+    gradients: Tensors
+    values: Tensors  # of those tensors, if they were asked for
+    rng: np.random.Generator  # the pass's own
+
+
+class Probed:
+    """The float model with a backward pass from its watched outputs to some tensors.
+
+    The forward pass keeps the tensors between the segments. All backward passes then go through the
+    last segment, and what reaches its inputs is kept for the one before.
+    """
+
+    def __init__(
+        self, graph: gs.Graph, samples: Samples, names: Sequence[str], values: bool = False
+    ) -> None:
+        """With `values`, each run also gives the tensors themselves."""
+        self._segments: list[Segment] = []
+        self.outputs = watch_outputs(graph, samples, self._segments)
+        self.blocked: dict[str, str] = {}  # the op in the way of each tensor, so far
+        if not self._segments:
+            self._segments.append(Stream.of_floats(graph, samples).segment(len(graph.nodes)))
+        self._graph, self._samples, self._names, self._values = graph, samples, names, values
+
+    def runs(self, stage: str, fewest: int = 1) -> Iterator[Run]:
+        """Of random probes. Each batch gets as many."""
+        samples = self._samples
+        count = samples.batches * -(-fewest // samples.batches)
+        rngs = [samples.rng(run) for run in range(count)]
+        batches = [run * samples.batches // count for run in range(count)]
+        probes = (
+            (batch, {name: watched.probe(batch, rng) for name, watched in self.outputs.items()})
+            for batch, rng in zip(batches, rngs, strict=True)
+        )
+        for number, gradients, values in self._passes(probes, stage, count):
+            yield Run(batches[number], gradients, values, rngs[number])
+
+    def gradients(
+        self, seeds: Iterable[tuple[int, Tensors]], stage: str, count: int
+    ) -> Iterator[Tensors]:
+        """From about `count` given gradients at the outputs, each with its batch."""
+        return (gradients for _, gradients, _ in self._passes(seeds, stage, count))
+
+    def blocked_layers(self, layers: Iterable[Layer]) -> dict[str, str]:
+        causes = {layer.name: self.blocked.get(layer.weight_tensor.name) for layer in layers}
+        return {name: cause for name, cause in causes.items() if cause}
+
+    def _passes(
+        self, seeds: Iterable[tuple[int, Tensors]], stage: str, count: int
+    ) -> Iterator[tuple[int, Tensors, Tensors]]:
+        wanted, homes = set(self._names), self._homes()
+        varying = downstream(self._graph, (t for t in all_tensors(self._graph) if t.name in wanted))
+        carried = defaultdict[str, Column](partial(Column, MemoryLimit(_CARRIED_BYTES)))
+        stopped, batches = dict[str, str](), list[int]()
+        for done, (index, segment) in enumerate(reversed(list(enumerate(self._segments)))):
+            own = {name for name, home in homes.items() if home == index}
+            read = {tensor.name for node in segment.nodes for tensor in reads(node)}
+            handed = sorted((read & varying) - own)
+            asked = [name for name in self._names if name in own]
+            if done and not (asked or handed):
+                continue
+            arriving = {name: carried.pop(name) for name in sorted(own & set(carried))}
+            seeded = list(arriving) if done else [name for name in self.outputs if name in own]
+            backprop = self._backprop(segment, seeded, asked, handed, stopped)
+            passes = ((batch, {}) for batch in list(batches)) if done else seeds
+            for number, (batch, seed) in enumerate(passes):
+                announce(stage, done * count + number, len(self._segments) * count)
+                batches += [] if done else [batch]
+                seed = seed or {name: column[number] for name, column in arriving.items()}
+                feed = {n: v for n, c in segment.given.items() if (v := c[batch]) is not None}
+                gradients, values = backprop.run(feed, seed)
+                for name, part in [*gradients.items(), *seed.items()]:
+                    if name not in own:
+                        so_far = carried[name][number]
+                        carried[name][number] = part if so_far is None else so_far + part
+                stopped |= backprop.blocked
+                self.blocked |= {name: stopped[name] for name in asked if name in stopped}
+                yield number, {n: gradients[n] for n in asked if n in gradients}, values
+
+    def _homes(self) -> dict[str, int]:
+        """For each tensor, the first segment that has it. Only there is its gradient whole."""
+        homes: dict[str, int] = {}
+        for index, segment in enumerate(self._segments):
+            for tensor in (t for node in segment.nodes for t in [*reads(node), *node.outputs]):
+                homes.setdefault(tensor.name, index)
+        return homes
+
+    def _backprop(
+        self,
+        segment: Segment,
+        seeds: list[str],
+        asked: list[str],
+        handed: list[str],
+        blocked: dict[str, str],
+    ) -> Backprop:
+        builder = Builder.beside(self._graph)
+        for node in segment.nodes:
+            builder.copy(node)
+        declared = {value.name: value for value in self._samples.declared}
+        inputs = [declared.get(name) or declare(name, c[0]) for name, c in segment.given.items()]
+        also = asked if self._values else ()
+        return Backprop(builder, inputs, seeds, [*asked, *handed], also, blocked=blocked)
