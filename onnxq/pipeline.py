@@ -43,7 +43,7 @@ def build(job: Job, plan: Plan) -> FittedModel:
     """The same job and plan always give the same model."""
     lowered, shapes = lower(job, plan)
     placement = place(lowered.graph, lowered.input_specs, shapes, job.scheme)
-    return fit(lowered, placement, job.samples, job.scheme, job.thorough)
+    return fit(lowered, placement, job.samples, job.scheme, job.thorough, shapes)
 
 
 def resume(job: Job, strategy: Strategy) -> Quantized:

@@ -5,7 +5,7 @@ import math
 import numpy as np
 
 from onnxq.calibrate.samples import Column, MemoryLimit, Samples
-from onnxq.calibrate.stream import over_batches
+from onnxq.calibrate.stream import in_parallel
 from onnxq.calibrate.tuning import TUNING
 from onnxq.graph.interface import Array
 from onnxq.graph.layers import Layer
@@ -55,21 +55,41 @@ def gather_samples(
         sample = positions * samples.counts[batch] // count if len(shape) > 2 else positions
         return patches, np.diff(sample, prepend=-1) > 0, aligned
 
-    patches, firsts, aligned = zip(*over_batches(gather, samples.batches), strict=True)
+    patches, firsts, aligned = zip(*in_parallel(gather, range(samples.batches)), strict=True)
     if not any(part.size for part in patches):
         return None
-    values = np.ascontiguousarray(by_group(layer, np.concatenate(patches)))  # before they grow
-    del patches
-    values = held.dequantize(values) if held else values
-    values = read.dequantize(read.quantize(values)) if read and read != held else values
+    ends = np.cumsum([len(part) for part in patches])
+    values = _room_for(layer, ends[-1], layer.columns)
     wanted = None
     if outputs and all(aligned):
-        stacked = np.concatenate([outputs.values[layer.name, b] for b in range(samples.batches)])
-        wanted = by_group(layer, stacked[:, None])
-    for array in (values, wanted):  # NaN fails too
-        if array is not None and not -_LARGEST_VALUE < array.min() <= array.max() < _LARGEST_VALUE:
-            return None
+        wanted = _room_for(layer, ends[-1], layer.channels // layer.groups)
+
+    def fill(batch: int) -> bool:
+        """Whether the batch's values are usable. NaN is not."""
+        if not len(patches[batch]):
+            return True
+        own, place = (
+            by_group(layer, patches[batch]),
+            np.s_[:, ends[batch] - len(patches[batch]) : ends[batch]],
+        )
+        own = held.dequantize(own) if held else own
+        own = read.dequantize(read.quantize(own)) if read and read != held else own
+        values[place], parts = own, [own]
+        if outputs and wanted is not None:
+            parts.append(by_group(layer, outputs.values[layer.name, batch][:, None]))
+            wanted[place] = parts[-1]
+        return all(-_LARGEST_VALUE < part.min() <= part.max() < _LARGEST_VALUE for part in parts)
+
+    if not all(in_parallel(fill, range(samples.batches))):
+        return None
     return LayerSamples(values, wanted, np.flatnonzero(np.concatenate(firsts)))
+
+
+def _room_for(layer: Layer, patches: int, width: int) -> Array:
+    """[groups, patches, width]. Narrow rows lie column by column, where numpy's loops are long."""
+    if layer.groups > 1:
+        return np.empty((layer.groups, width, patches), np.float32).mT
+    return np.empty((1, patches, width), np.float32)
 
 
 def patch_quota(layer: Layer, samples: Samples, correcting: bool) -> int:
@@ -129,7 +149,10 @@ def patches_at(layer: Layer, tensor: Array, positions: Array, zero: int = 0) -> 
         inside = inside & (source >= 0) & (source < size)
         index = index * size + np.clip(source, 0, size - 1)
     flat = tensor.reshape(*tensor.shape[:2], math.prod(tensor.shape[2:]))
-    patches = flat[sample[:, None], :, index]
+    flat = (
+        flat.mT.copy() if index.size > len(flat) * flat.shape[2] else flat.mT
+    )  # read again and again
+    patches = flat[sample[:, None], index]
     patches[~inside] = zero
     return patches
 
@@ -138,4 +161,4 @@ def by_group(layer: Layer, patches: Array) -> Array:
     """[positions, taps, channels] as [groups, positions, columns], in the order of `Layer.rows`."""
     count, taps, channels = patches.shape
     split = patches.reshape(count, taps, layer.groups, channels // layer.groups)
-    return split.transpose(2, 0, 1, 3).reshape(layer.groups, count, -1)
+    return split.transpose(2, 0, 1, 3).reshape(layer.groups, count, taps * split.shape[3])

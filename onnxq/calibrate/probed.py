@@ -128,4 +128,6 @@ class Probed:
         declared = {value.name: value for value in self._samples.declared}
         inputs = [declared.get(name) or declare(name, c[0]) for name, c in segment.given.items()]
         also = asked if self._values else ()
-        return Backprop(builder, inputs, seeds, [*asked, *handed], also, blocked=blocked)
+        arena = len(self._segments) == 1  # what is carried between segments would hold each one's
+        wrt = [*asked, *handed]
+        return Backprop(builder, inputs, seeds, wrt, also, arena=arena, blocked=blocked)

@@ -3,15 +3,15 @@
 import hashlib
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
-from typing import Any
 
 import numpy as np
 import onnx_graphsurgeon as gs
 
+from onnxq.calibrate.head import Head
 from onnxq.calibrate.patches import LayerOutputs, draw_positions, patch_quota
 from onnxq.calibrate.samples import Samples
 from onnxq.calibrate.sensitivity import Fisher, gradient_fisher
-from onnxq.calibrate.stream import watch_floats
+from onnxq.calibrate.stream import in_parallel, watch_floats
 from onnxq.calibrate.tuning import TUNING
 from onnxq.graph.builder import as_program
 from onnxq.graph.interface import Array
@@ -55,6 +55,7 @@ def observe(
     judged: Mapping[str, gs.Tensor],
     layers: Sequence[Layer],
     thorough: bool,
+    head: Head,
 ) -> tuple[Fisher, dict[str, Histogram], LayerOutputs]:
     """All that the fit needs from the float model. Histograms are per batch, weighted by Fisher.
 
@@ -65,13 +66,13 @@ def observe(
     """
     kept = samples.observations
     places = tuple((name, at.name) for name, at in judged.items())
-    key = _digest(graph), places, tuple(layer.name for layer in layers), thorough
+    key = _digest(graph), places, tuple(layer.name for layer in layers), thorough, head
     if (observed := kept.pop(key, None)) is None:
         if len(kept) >= TUNING.kept_observations:
             del kept[next(iter(kept))]
         fisher = gradient_fisher(graph, list(judged.values()) if thorough else [], samples)
         weights = {name: fisher.of[at] for name, at in places if at in fisher.of}
-        observed = fisher, *sample_tensors(graph, samples, judged, weights, layers, thorough)
+        observed = fisher, *sample_tensors(graph, samples, judged, weights, layers, thorough, head)
     kept[key] = observed  # as the most recent
     return observed
 
@@ -83,24 +84,37 @@ def sample_tensors(
     fisher: Mapping[str, Array],
     layers: Sequence[Layer] = (),
     correcting: bool = False,
+    head: Head | None = None,
 ) -> tuple[dict[str, Histogram], LayerOutputs]:
     """One float pass, for the named tensors' histograms and the layers' outputs."""
     making, outputs = {layer.output.name: layer for layer in layers}, LayerOutputs()
-    parts: dict[str, list[Any]] = {name: [None] * samples.batches for name in names}
+    parts: dict[str, dict[int, Histogram]] = {name: {} for name in names}
+    head = head or Head()
+    drawn = {name: head.samples_for(name, samples) for name in [*parts, *making]}
+    quotas = {name: patch_quota(layer, drawn[name], correcting) for name, layer in making.items()}
 
     def watch(batch: int, values: Mapping[str, Array]) -> None:
         rng = samples.rng(batch)
         for name, value in values.items():
             if name in parts:
                 weights = _importance(fisher[name], value) if name in fisher else None
-                parts[name][batch] = Histogram.sampled(value, samples.histogram_quota, rng, weights)
+                quota = drawn[name].histogram_quota
+                parts[name][batch] = Histogram.sampled(value, quota, rng, weights)
             if layer := making.get(name):
-                quota = patch_quota(layer, samples, correcting)
-                outputs.add(layer, batch, value, draw_positions(layer, value.shape, quota, rng))
+                positions = draw_positions(layer, value.shape, quotas[name], rng)
+                outputs.add(layer, batch, value, positions)
 
     announce("Observing the float model")
-    watch_floats(graph, samples, {*parts, *making}, watch)
-    return {name: Histogram.joined(own, 1 / len(own)) for name, own in parts.items()}, outputs
+    done = 0
+    for batches in sorted({own.batches for own in drawn.values()}):
+        due = [name for name, own in drawn.items() if own.batches >= batches]
+        watch_floats(graph, samples.first(sum(samples.counts[:batches])), due, watch, skipped=done)
+        done = batches
+
+    def joined(own: Mapping[int, Histogram]) -> Histogram:
+        return Histogram.joined([own[batch] for batch in sorted(own)], 1 / len(own))
+
+    return dict(zip(parts, in_parallel(joined, list(parts.values())), strict=True)), outputs
 
 
 def _importance(fisher: Array, value: Array) -> Array | None:

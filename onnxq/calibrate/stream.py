@@ -1,7 +1,8 @@
 """Running a graph one segment at a time over all batches, keeping only the live tensors."""
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence, Sized
 from concurrent.futures import ThreadPoolExecutor
+from copy import deepcopy
 from dataclasses import dataclass
 from itertools import pairwise
 from typing import TypeVar
@@ -18,22 +19,29 @@ from onnxq.runtime.session import Session, usable_cores
 from onnxq.spec.model import Encodings, Lowered, Placement, QuantizedModel
 from onnxq.spec.targets import Scheme
 
+Item = TypeVar("Item")
 Result = TypeVar("Result")
 Watcher = Callable[[int, Mapping[str, Array]], None]  # gets a batch's number and its tensors
 
 _LIVE_BYTES = 288 * 2**20  # in memory; the rest goes to disk
 _SEGMENT_WEIGHT_BYTES = 128 * 2**20  # a session holds its own copy of the weights
-_WORKERS = min(usable_cores(), 4)  # each holds one batch's tensors
+_WORKERS = 4  # at most, since each holds one batch's tensors
 
 
-def over_batches(
-    work: Callable[[int], Result], batches: int, in_order: bool = False
+def in_parallel(
+    work: Callable[[Item], Result], items: Sequence[Item], in_order: bool = False
 ) -> list[Result]:
-    pool = ThreadPoolExecutor(1 if in_order else _WORKERS)
+    if in_order or (workers := _workers(items)) < 2:
+        return list(map(work, items))
+    pool = ThreadPoolExecutor(workers)
     try:
-        return list(pool.map(work, range(batches)))
+        return list(pool.map(work, items))
     finally:
         pool.shutdown(cancel_futures=True)
+
+
+def _workers(items: Sized) -> int:
+    return max(min(usable_cores(), _WORKERS, len(items)), 1)
 
 
 @dataclass(frozen=True)
@@ -48,9 +56,12 @@ class Stream:
     The model's encodings may still grow: a layer needs its own only when the stream passes it.
     """
 
-    def __init__(self, model: QuantizedModel, scheme: Scheme, samples: Samples) -> None:
+    def __init__(
+        self, model: QuantizedModel, scheme: Scheme, samples: Samples, skipped: int = 0
+    ) -> None:
+        """It runs the batches of `samples`, but for the first `skipped`."""
         self._graph = graph = model.lowered.graph
-        self._model, self._scheme, self._batches = model, scheme, samples.batches
+        self._model, self._scheme, self._batches = model, scheme, range(skipped, samples.batches)
         self._positions = {node.name: position for position, node in enumerate(graph.nodes)}
         self._names = Builder.beside(graph).names  # shared, so that no segment reuses one
         self._memory, self._position = MemoryLimit(_LIVE_BYTES), 0
@@ -60,9 +71,9 @@ class Stream:
         self._live = {n: samples.inputs.get(n, Column(self._memory)) for n in self._declared}
 
     @classmethod
-    def of_floats(cls, graph: gs.Graph, samples: Samples) -> "Stream":
+    def of_floats(cls, graph: gs.Graph, samples: Samples, skipped: int = 0) -> "Stream":
         model = QuantizedModel(Lowered(graph), Placement({}, {}), Encodings({}, {}))
-        return cls(model, Scheme(), samples)
+        return cls(model, Scheme(), samples, skipped)
 
     def segment(self, stop: int) -> Segment:
         """The nodes from here up to position `stop`."""
@@ -70,9 +81,15 @@ class Stream:
         touched = {tensor.name for node in nodes for tensor in [*reads(node), *node.outputs]}
         return Segment(nodes, {n: column for n, column in self._live.items() if n in touched})
 
-    def input_of(self, layer: Layer) -> Column:
-        """Run up to the layer. Layers must be asked for in the graph's order."""
+    def input_of(self, layer: Layer, batches: int = 0) -> Column:
+        """Run up to the layer. Layers must be asked for in the graph's order.
+
+        With more `batches` than the stream has run so far, the others catch up and stay in it.
+        """
         self.advance(self._positions[layer.name])
+        if late := range(self._batches.stop, batches):
+            self._run(0, self._position, late)
+            self._batches = range(self._batches.start, batches)
         return self._live[layer.input.name]
 
     def outputs_of(self, node: gs.Node) -> dict[str, Column]:
@@ -86,13 +103,28 @@ class Stream:
         self, stop: int, watched: Sequence[gs.Tensor] = (), watcher: Watcher | None = None
     ) -> None:
         """Run the nodes before position `stop`."""
-        due, self._position = self._graph.nodes[self._position : stop], stop
+        start, self._position = self._position, stop
+        self._run(start, stop, self._batches, watched, watcher)
+
+    def _run(
+        self,
+        start: int,
+        stop: int,
+        batches: range,
+        watched: Sequence[gs.Tensor] = (),
+        watcher: Watcher | None = None,
+    ) -> None:
+        due = self._graph.nodes[start:stop]
         nodes = [node for node in due if not any(t.name in self._declared for t in node.outputs)]
-        made = variables(tensor for node in nodes for tensor in node.outputs)
+        made = {t.name: t for t in variables(tensor for node in nodes for tensor in node.outputs)}
         needed = variables([*(tensor for node in nodes for tensor in reads(node)), *watched])
-        given = list({t.name: t for t in needed if t.name in self._live}.values())
-        lasting = [tensor for tensor in made if self._last_read.get(tensor.name, 0) >= stop]
-        kept = {tensor.name: Column(self._memory) for tensor in lasting}
+        given = [
+            *{t.name: t for t in needed if t.name in self._live and t.name not in made}.values()
+        ]
+        lasting = [tensor for name, tensor in made.items() if self._last_read.get(name, 0) >= stop]
+        kept = {
+            tensor.name: self._live.get(tensor.name, Column(self._memory)) for tensor in lasting
+        }
 
         builder = Builder(self._graph.import_domains)
         builder.names = self._names
@@ -102,27 +134,29 @@ class Stream:
         writer.write(nodes)
         names = {tensor.name: writer.stored(tensor) for tensor in [*given, *watched, *lasting]}
         inputs = [
-            self._declared.get(t.name) or declare(names[t.name], self._live[t.name][0])
+            self._declared.get(t.name) or declare(names[t.name], self._live[t.name][batches[0]])
             for t in given
         ]
         outputs = sorted(set(names.values()) - {value.name for value in inputs})
-        threads = max(usable_cores() // min(_WORKERS, self._batches), 1)
+        threads = usable_cores() // _workers(batches)
         program, as_written = builder.finish(inputs, outputs), self._scheme.target.as_written
-        session = Session(program, threads, as_written=as_written) if outputs else None
+        session = Session(program, threads, arena=True, as_written=as_written) if outputs else None
 
         def run(batch: int) -> None:
             values = {names[tensor.name]: self._live[tensor.name][batch] for tensor in given}
             if session:
                 values |= session.run({n: v for n, v in values.items() if v is not None})
             for name, column in kept.items():
-                column[batch] = values[names[name]]
+                column[batch] = deepcopy(values[names[name]])  # or it would hold the whole arena
             if watcher:
                 watcher(batch, {tensor.name: values[names[tensor.name]] for tensor in watched})
 
         if session or watched:
-            over_batches(run, self._batches, in_order=session is not None and session.random)
-        still_read = {n: c for n, c in self._live.items() if self._last_read.get(n, 0) >= stop}
-        self._live = still_read | kept
+            in_parallel(run, batches, in_order=session is not None and session.random)
+        for name in [n for n in self._live if self._last_read.get(n, 0) < stop]:
+            if name not in self._declared:  # late batches start from the inputs
+                del self._live[name]
+        self._live |= kept
 
 
 def segment_stops(graph: gs.Graph) -> list[int]:
@@ -143,12 +177,13 @@ def watch_floats(
     names: Iterable[str],
     watcher: Watcher,
     kept: list[Segment] | None = None,
+    skipped: int = 0,
 ) -> None:
     """Show `watcher` each of the float graph's named tensors once per batch, some at a time.
 
     Each segment is added to `kept`, so that it can be run again.
     """
-    stream, wanted = Stream.of_floats(graph, samples), set(names)
+    stream, wanted = Stream.of_floats(graph, samples, skipped), set(names)
     ready = [tensor for tensor in graph.inputs if tensor.name in wanted]
     for start, stop in pairwise([0, *segment_stops(graph)]):
         if kept is not None:

@@ -14,6 +14,12 @@ class CalibrationTuning:
     largest_batch: int = 32
     channel_samples: int = 32  # for the channel statistics
     histogram_values: int = 2**16  # that are sampled from each tensor
+    # The first layers take this many samples, as many as compute these values, or this share.
+    head_samples: int = 64
+    head_values: int = 2**28
+    head_share: int = 4
+    head_positions: int = 512  # per sample, in each of those layers
+    head_size: int = 2**13  # a tensor with fewer values per sample is still watched in every one
     # Input patches of a layer: for GPTQ, by its columns but within bounds; for its means alone.
     patches_per_column: int = 16
     patches: tuple[int, int] = (4096, 12288)

@@ -5,13 +5,15 @@ from dataclasses import dataclass
 import numpy as np
 import onnx_graphsurgeon as gs
 
+from onnxq.calibrate.head import Head
 from onnxq.calibrate.patches import gather_samples
 from onnxq.calibrate.samples import Samples
 from onnxq.calibrate.sensitivity import Fisher, gradient_fisher, measured_fisher
 from onnxq.calibrate.statistics import observe
-from onnxq.calibrate.stream import Stream
+from onnxq.calibrate.stream import Stream, in_parallel
 from onnxq.fit.layers import LayerForm, fit_layer, fit_without_data, fits_to_data
 from onnxq.graph.edit import clamp_bounds, constant, producer, value_readers, variables
+from onnxq.graph.interface import Shapes
 from onnxq.graph.layers import find_layers
 from onnxq.graph.ops import Kernel, op_of
 from onnxq.graph.trained import has_trained_weights
@@ -19,7 +21,7 @@ from onnxq.numerics import TUNING
 from onnxq.numerics.qparams import QParams, ScaleForm
 from onnxq.numerics.ranges import Histogram, Response, rounding_errors, search_qparams
 from onnxq.prepare.regions import Region, elementwise_region, tabulate
-from onnxq.progress import track
+from onnxq.progress import announce, track
 from onnxq.spec.model import Encodings, Lowered, Placement, QuantizedModel, Quantizer
 from onnxq.spec.targets import Scheme
 
@@ -31,9 +33,17 @@ class FittedModel(QuantizedModel):
 
 
 def fit(
-    lowered: Lowered, placement: Placement, samples: Samples, scheme: Scheme, thorough: bool = True
+    lowered: Lowered,
+    placement: Placement,
+    samples: Samples,
+    scheme: Scheme,
+    thorough: bool = True,
+    shapes: Shapes | None = None,
 ) -> FittedModel:
-    """Unless `thorough`, it takes no gradients and rounds weights to the nearest value."""
+    """Unless `thorough`, it takes no gradients and rounds weights to the nearest value.
+
+    The graph's `shapes` let its first layers do with fewer samples.
+    """
     graph = lowered.graph
     layers = [layer for name, layer in find_layers(graph).items() if name in lowered.weight_bits]
     encodings = Encodings({q: q.trained for q in placement.quantizers if q.trained}, {})
@@ -47,23 +57,29 @@ def fit(
         return model
     fitted = [layer for layer in layers if fits_to_data(layer, lowered)]
     judged = _judged_tensors(graph, placement)
-    fisher, histograms, outputs = observe(graph, samples, judged, fitted, thorough)
+    head = Head.of(graph, shapes or {}, samples)
+    fisher, histograms, outputs = observe(graph, samples, judged, fitted, thorough, head)
     model = FittedModel(lowered, placement, encodings, {}, fisher)
 
-    for quantizer in track([q for q in placement.quantizers if not q.trained], "Choosing ranges"):
+    def choose(quantizer: Quantizer) -> tuple[QParams, float]:
         parts = [_histogram_of(tensor, histograms, samples.count) for tensor in quantizer.tensors]
-        chosen = _choose_qparams(graph, quantizer, Histogram.joined(parts), scheme)
+        return _choose_qparams(graph, quantizer, Histogram.joined(parts), scheme)
+
+    announce("Choosing ranges")
+    free = [quantizer for quantizer in placement.quantizers if not quantizer.trained]
+    for quantizer, chosen in zip(free, in_parallel(choose, free), strict=True):
         encodings.activations[quantizer], model.errors[quantizer] = chosen
     for layer in layers:
         if not fits_to_data(layer, lowered):
             encodings.layers[layer.name] = fit_layer(LayerForm.within(model, layer, scheme))
 
-    stream = Stream(model, scheme, samples)
+    stream = Stream(model, scheme, samples.first(head.count or samples.count))
     for layer in track(fitted, "Fitting layers"):
         holder = placement.quantized.get(layer.input.name)
         held = encodings.activations[holder] if holder else None
         read = encodings.input_qparams(placement, layer.name)
-        seen = gather_samples(layer, stream.input_of(layer), samples, outputs, held, read)
+        own = head.samples_for(layer.output.name, samples)
+        seen = gather_samples(layer, stream.input_of(layer, own.batches), own, outputs, held, read)
         form = LayerForm.within(model, layer, scheme)
         encodings.layers[layer.name] = fit_layer(form, seen, thorough)
     return model

@@ -19,6 +19,7 @@ from onnxq.numerics.weights import (
     tie,
     widest_pairs,
 )
+from onnxq.runtime.session import usable_cores
 from onnxq.spec.model import Lowered, QuantizedModel, QuantizedWeights
 from onnxq.spec.targets import Scheme, Target
 
@@ -26,8 +27,9 @@ from onnxq.spec.targets import Scheme, Target
 _LARGEST_BIAS = 2**23
 _SPARE_BIAS_ROOM = 2**6  # what int32 has beyond that, and trained scales may use
 # BLAS threads spin between calls. On small matrices, or on a busy machine, that is a loss.
-_WORK_FOR_THREADS = 1e10
+_WORK_FOR_THREADS = 2e9
 _BLAS = ThreadpoolController()
+_BLAS_THREADS = max((library["num_threads"] for library in _BLAS.info()), default=1)
 
 
 def fits_to_data(layer: Layer, lowered: Lowered) -> bool:
@@ -143,8 +145,9 @@ def fit_layer(
         qparams = choose_weight_qparams(rows, form.row_bits, form.rules, least_scales=least)
         return quantized_weights(form, qparams.nearest(rows), qparams, bias)
     bias = bias.reshape(layer.groups, -1, 1)
-    large = correcting and samples.inputs.size * layer.columns > _WORK_FOR_THREADS
-    with _BLAS.limit(limits=None if large else 1):
+    work = samples.inputs[0].size * (layer.columns + 2 * rows.shape[1])
+    large = correcting and work > _WORK_FOR_THREADS
+    with _BLAS.limit(limits=min(usable_cores(), _BLAS_THREADS) if large else 1):
         fitted = fit_rows(rows, bias, form.row_bits, form.rules, samples, least, correcting)
     return quantized_weights(form, *fitted)
 

@@ -82,9 +82,13 @@ def rounding_errors(
     """The weighted squared error after `response`, for each of some qparams of one spec."""
     scales = np.array([[qparams.scale] for qparams in candidates])
     zeros, spec = np.array([[q.zero_point] for q in candidates]), candidates[0].spec
-    rounded = np.clip(np.rint(histogram.values / scales), spec.lowest - zeros, spec.highest - zeros)
+    rounded = histogram.values / scales  # in place from here on: new arrays would cost more
+    np.clip(np.rint(rounded, out=rounded), spec.lowest - zeros, spec.highest - zeros, out=rounded)
+    rounded *= scales
     respond = response or (lambda values: values)
-    return np.square(respond(scales * rounded) - respond(histogram.values)) @ histogram.weights
+    errors = respond(rounded)
+    errors -= respond(histogram.values)
+    return np.einsum("qv,qv,v->q", errors, errors, histogram.weights)
 
 
 def qparams_between(low: float, high: float, spec: QuantSpec, form: ScaleForm) -> QParams:

@@ -9,6 +9,7 @@ import time
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
+from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -33,6 +34,7 @@ _FLOAT_KERNELS = {
     "MatMul", "MatMulNBits",
 }  # fmt: skip
 _INT8_LEVEL = 4
+_CGROUP = Path("/sys/fs/cgroup")
 _FEWEST_ROUNDS, _MOST_ROUNDS, _SECONDS = 3, 100, 0.4
 _COLD_SECONDS = 0.07  # a longer run hardly gains from warm caches
 
@@ -42,8 +44,18 @@ class RuntimeFailure(InputError):
 
 
 def usable_cores() -> int:
-    """Those that this process may run on."""
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    """Those that this process may run on, and no more than a container's quota keeps busy."""
+    own = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    return min(own, _cpu_quota(_CGROUP) or own)
+
+
+@cache
+def _cpu_quota(cgroup: Path) -> int | None:
+    for names in (["cpu.max"], ["cpu/cpu.cfs_quota_us", "cpu/cpu.cfs_period_us"]):
+        with suppress(OSError, ValueError):  # no limit is "max" or -1
+            quota, period = (int(n) for name in names for n in (cgroup / name).read_text().split())
+            return -(-quota // period) if quota > 0 else None
+    return None
 
 
 class Session:

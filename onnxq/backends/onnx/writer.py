@@ -27,7 +27,7 @@ _DYNAMIC_SPECS = (QuantSpec(dynamic=True), QuantSpec(dynamic=True, granularity="
 
 def emit(model: QuantizedModel, scheme: Scheme) -> Builder:
     """The whole quantized model."""
-    lowered = model.lowered
+    _check_writable(lowered := model.lowered)
     builder = Builder.beside(lowered.graph)
     writer = Writer(builder, model, scheme)
     for tensor in lowered.graph.inputs:
@@ -54,7 +54,6 @@ class Writer:
     """A tensor's own name holds its float value: for a quantized tensor, the output of its DQ."""
 
     def __init__(self, builder: Builder, model: QuantizedModel, scheme: Scheme) -> None:
-        _check_writable(model.lowered)
         self.builder, self.scheme, self.target = builder, scheme, scheme.target
         self.lowered, self.placement = model.lowered, model.placement
         self._qparams, self._layers = model.encodings.activations, model.encodings.layers
