@@ -27,7 +27,7 @@ from onnxq.calibrate.statistics import collect_statistics
 from onnxq.calibrate.tuning import TUNING
 from onnxq.data import Dataset, DataSource, FileOptions, Preprocess, heeded_options, open_data
 from onnxq.data.made_up import made_up_feeds, with_known_channels
-from onnxq.errors import InputError, LabelError
+from onnxq.errors import InputError
 from onnxq.external import load_function
 from onnxq.graph.interface import Feed, Shapes, input_specs, narrowed
 from onnxq.graph.layers import find_layers
@@ -79,11 +79,6 @@ def read_data(original: Program, options: ConversionOptions) -> Dataset:
     )
     if not isinstance(options, TrainingOptions):
         return for_calibration(data, original)
-    if data.label_fault and options.loss not in ("kl", "mse"):
-        raise LabelError(
-            f"{data.label_fault} Training cannot learn float targets: --loss mse learns the float "
-            "model's outputs."
-        )
     return data.shuffled(options.seed)
 
 

@@ -15,7 +15,15 @@ import numpy as np
 import onnx
 from onnx import numpy_helper
 
-from onnxq.data.feeds import LABEL_KEYS, Files, feed_part, match_keys, only_input, required
+from onnxq.data.feeds import (
+    LABEL_KEYS,
+    Files,
+    feed_part,
+    match_keys,
+    only_input,
+    required,
+    spare_keys,
+)
 from onnxq.data.labels import bad_labels, label_rows, target_reader
 from onnxq.data.parts import MAX_SAMPLE_BYTES, Part, Reader, Values, arrange
 from onnxq.data.stored import BLOCK_BYTES, GIB, Spool, Stored, in_file, parsing
@@ -80,7 +88,8 @@ def _keyed(
     """Arrays that no input needs are never unpacked."""
     keys, label_key = match_keys(arrays, inputs, origin)
     values: Values = {name: arrays[key]() for name, key in keys.items()}
-    return arrange(values, arrays[label_key]() if label_key else None, inputs, origin, stacked)
+    part = arrange(values, arrays[label_key]() if label_key else None, inputs, origin, stacked)
+    return replace(part, spare=spare_keys(arrays, keys, label_key))
 
 
 def _named_by_input(files: list[Path], inputs: list[InputSpec]) -> list[dict[str, Path]]:

@@ -9,15 +9,16 @@ from typing import Any, NamedTuple, Self
 
 import numpy as np
 
-from onnxq.data.labels import IGNORED
+from onnxq.data.labels import IGNORED, is_binary
 from onnxq.data.parts import FeedReader, Part, Reader, arrays_in, check_count
 from onnxq.data.preprocess import Preprocess
 from onnxq.data.stored import BLOCK_BYTES, Pieces, Spool
-from onnxq.errors import InputError, LabelError
+from onnxq.errors import InputError, LabelError, first_few
 from onnxq.graph.decoder import Decoder
 from onnxq.graph.interface import Array, Feed
 
 _HELD_OUT_SHARE = 8
+_MOST_NAMED = 5
 _FEWEST_TO_HOLD_OUT = 16
 
 
@@ -81,11 +82,20 @@ class Dataset:
         """They matter only through the logits of later tokens."""
         return self.decoder.cache_outputs if self.decoder else ()
 
-    @property
-    def unused_targets(self) -> list[str]:
-        """The note of a loss on float targets, which no loss reads."""
-        note = f"The float targets in {self.origin} were not used in the loss."
-        return [note] if self.has_targets and not self.labelled else []
+    def unused(self, labels_used: bool) -> list[str]:
+        """Notes on all that may be targets, and that a loss did not read."""
+        given = any(part.labels is not None or part.targets for part in self.parts)
+        kind, notes = "labels" if self.labelled else "targets", []
+        if given and not labels_used:
+            partly = "" if self.labelled or self.has_targets else " Some samples have none."
+            notes.append(f"The {kind} in {self.origin} were not used in the loss.{partly}")
+        if spare := [*dict.fromkeys(repr(name) for part in self.parts for name in part.spare)]:
+            remedy = (
+                " Targets must be named labels, or by --label-column, and fit the first output."
+            )
+            listed = first_few(spare, _MOST_NAMED)
+            notes.append(f"Nothing read {listed} in {self.origin}.{'' if labels_used else remedy}")
+        return notes
 
     def batches(self, size: int) -> Iterator[Batch]:
         """The samples in order, up to `size` at a time where the model and their shapes allow."""
@@ -297,7 +307,29 @@ def gather(
     if limit is not None:
         order = order[np.argsort(np.concatenate(keys), kind="stable")[:limit]]
     label_bounds = () if unlabelled else tuple(bounds)
-    return Dataset(origin, kept, order, label_bounds, label_fault=fault, has_targets=has_targets)
+    return Dataset(
+        origin,
+        _with_like_labels(kept),
+        order,
+        label_bounds,
+        label_fault=fault,
+        has_targets=has_targets,
+    )
+
+
+def _with_like_labels(parts: list[Part]) -> list[Part]:
+    """Where some samples have several classes, a part with one-hot rows only goes back to rows."""
+    labels = [part.labels for part in parts if part.labels is not None and part.joined]
+    shapes = {each.shape[2:] for each in labels}
+    if sorted(map(len, shapes)) != [0, 1] or not all(is_binary(x) for x in labels if x.ndim > 2):
+        return parts
+    classes = np.arange(max(shapes)[0])
+    return [
+        part
+        if part.labels is None or part.labels.ndim > 2
+        else replace(part, labels=part.labels[..., None] == classes)
+        for part in parts
+    ]
 
 
 def draw_order(count: int, seed: int) -> Array:

@@ -106,12 +106,18 @@ def match_keys(
     return found, next(iter(label_keys), None)
 
 
+def spare_keys(
+    every: Iterable[str], used: Mapping[str, str], labels: str | None
+) -> tuple[str, ...]:
+    return tuple(key for key in every if key != labels and key not in used.values())
+
+
 def python_parts(source: Any, inputs: list[InputSpec], origin: str) -> Iterable[Part]:
     """From arrays of samples, or from an iterable of feeds."""
     if isinstance(source, Mapping) or hasattr(source, "__array__") or _is_pair(source, inputs):
-        values, labels = _from_python(source, inputs, origin)
+        values, labels, spare = _from_python(source, inputs, origin)
         stored = None if labels is None else _stored(labels, f"'labels' in {origin}")
-        return [arrange(values, stored, inputs, origin, stacked=True)]
+        return [replace(arrange(values, stored, inputs, origin, stacked=True), spare=spare)]
     if isinstance(source, bytes) or not any(
         hasattr(source, method) for method in ("__iter__", "__getitem__")
     ):
@@ -124,18 +130,20 @@ def python_parts(source: Any, inputs: list[InputSpec], origin: str) -> Iterable[
 
 def feed_part(item: Any, inputs: list[InputSpec], origin: str) -> Part:
     """One feed in memory."""
-    values, labels = _from_python(item, inputs, origin)
+    values, labels, spare = _from_python(item, inputs, origin)
     stored, fault = None, ""
     try:
         stored = None if labels is None else _stored(labels, f"The label in {origin}")
     except InputError as error:
         fault = str(error)
     part = arrange(values, stored, inputs, origin, stacked=False)
-    return replace(part, transient=True, label_fault=part.label_fault or fault)
+    return replace(part, transient=True, label_fault=part.label_fault or fault, spare=spare)
 
 
-def _from_python(item: Any, inputs: list[InputSpec], origin: str) -> tuple[Values, Any]:
-    """The values and the labels in a mapping, an array, or a tuple of the inputs and the labels."""
+def _from_python(
+    item: Any, inputs: list[InputSpec], origin: str
+) -> tuple[Values, Any, tuple[str, ...]]:
+    """The values, labels and spare keys of a mapping, an array, or a tuple of inputs and labels."""
     feed, labels = _named(item, inputs, origin)
     keys, label_key = match_keys([str(key) for key in feed], inputs, origin)
     values: Values = {}
@@ -146,7 +154,8 @@ def _from_python(item: Any, inputs: list[InputSpec], origin: str) -> tuple[Value
             values[spec.name] = [_stored(element, where) for element in value]
         elif value is not None or spec.needed:
             values[spec.name] = _stored(value, where)
-    return values, labels if label_key is None else feed[label_key]
+    spare = spare_keys(map(str, feed), keys, label_key)
+    return values, labels if label_key is None else feed[label_key], spare
 
 
 def _iterable_parts(source: Iterable[Any], inputs: list[InputSpec]) -> Iterator[Part]:
@@ -161,7 +170,9 @@ def _iterable_parts(source: Iterable[Any], inputs: list[InputSpec]) -> Iterator[
                 f"The data has not ended within the limit of {MAX_UNSIZED_FEEDS:,} feeds or "
                 f"{MAX_UNPACKED_BYTES // GIB} GiB. Cut it with itertools.islice."
             )
-        yield replace(part, label_fault="")  # a loader's labels may be anything, such as boxes
+        unread = LABEL_KEYS[:1] if part.label_fault and not part.targets else ()
+        # A loader's labels may be anything, such as boxes.
+        yield replace(part, label_fault="", spare=part.spare + unread)
 
 
 def _is_pair(source: Any, inputs: list[InputSpec]) -> bool:

@@ -3,7 +3,7 @@
 import math
 from collections import Counter
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from itertools import accumulate
 from operator import mul
 
@@ -27,6 +27,10 @@ _REMEDY = (
 )
 
 
+def is_binary(labels: Array) -> bool:
+    return bool(np.isin(labels, (0, 1, IGNORED)).all())
+
+
 def class_labels(stored: Stored, count: int) -> Array | None:
     """One class number for each of `count` samples, from a row, a column or one-hot rows.
 
@@ -48,18 +52,23 @@ def class_labels(stored: Stored, count: int) -> Array | None:
 
 
 def _dense_labels(stored: Stored, count: int) -> Array | None:
-    """A class for each token or pixel, as [count, 1, ...]. The stored type keeps masks small."""
+    """A class for each token, pixel or score, as [count, 1, ...]. Masks stay in a small type."""
     stacked = len(stored.shape) > 2 and stored.shape[0] * stored.shape[1] == count
-    if stored.dtype.kind not in "biu" or len(stored.shape) < 2 or not stored.size:
+    if stored.dtype.kind not in "biuf" or len(stored.shape) < 2 or not stored.size:
+        return None
+    floats = stored.dtype.kind == "f"
+    if floats and not all(map(is_binary, stored.blocks())):
         return None
     if stored.shape[0] != count and not stacked:
         return None
     sample = stored.shape[1 if stored.shape[0] == count else 2 :]
-    return np.array(stored.whole()).reshape(count, 1, *sample)
+    return np.array(stored.whole(), np.int8 if floats else None).reshape(count, 1, *sample)
 
 
 def label_rows(stored: Stored, count: int) -> Array | None:
     """The labels of samples that are single rows, as [count, 1, ...]."""
+    if count == 1 and stored.shape[:1] != (1,):  # a lone sample's may lack the axis of samples
+        stored = replace(stored, shape=(1, *stored.shape))
     labels = class_labels(stored, count)
     return _dense_labels(stored, count) if labels is None else labels[:, None]
 

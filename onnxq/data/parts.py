@@ -52,6 +52,7 @@ class Part:
     targets: Reader | None = None  # each sample's labels as they came, if they are finite floats
     label_column: bool = False  # the labels are a table's cells, which have no shape of their own
     label_names: int = 0  # how many different names that column holds, where it is not numbers
+    spare: tuple[str, ...] = ()  # the names of the arrays or columns that nothing read
 
     def read_run(self, start: int, most: int) -> tuple[Feed, int]:
         """Samples from `start` as one feed, and their count: one, unless they lie in arrays."""

@@ -115,11 +115,16 @@ def table_parts(files: Files) -> Iterable[Part]:
                 )
             label = _label_column(sheet, files)
             if to_feed:
-                part_of = partial(_text_part, to_feed, _text_columns(sheet, label, files))
+                read = _text_columns(sheet, label, files)
+                part_of = partial(_text_part, to_feed, read)
             else:
-                part_of = partial(_number_part, files, _input_columns(sheet, label, files))
+                by_input = _input_columns(sheet, label, files)
+                part_of = partial(_number_part, files, by_input)
+                read = [column for own in by_input.values() for column in own]
+            others = sorted(c for c in {*sheet.columns} - {*read} if c != label)
+            spare = tuple(sheet.header[c] if sheet.header else f"column {c + 1}" for c in others)
             for rows in sheet.blocks:
-                parts.append(part_of(sheet, rows))
+                parts.append(replace(part_of(sheet, rows), spare=spare))
                 if label is not None:
                     labels.add(sheet, rows, label)
     return labels.attached(parts, str(files.root)) if labels.names else parts

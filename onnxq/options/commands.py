@@ -19,6 +19,7 @@ from onnxq.options.groups import (
     ModelOutput,
     OtherOutput,
     PlanFile,
+    Repeated,
     SampleOptions,
     SchemeOptions,
     ShapeOptions,
@@ -49,10 +50,16 @@ class TrainingOptions(ConversionOptions):
     weight_decay: float = option(
         "Shrink the weights by this, times the learning rate, in each step.", "X", 0.0, ge=0, le=1
     )
-    loss: Literal["auto", "cross-entropy", "kl", "mse"] = option(
-        "cross-entropy learns the labels; kl and mse learn the float model's outputs.",
-        "auto|cross-entropy|kl|mse",
+    loss: Literal["auto", "cross-entropy", "mse", "kl", "distill"] = option(
+        "auto learns any labels or targets; distill and kl learn the float model's outputs.",
+        "auto|cross-entropy|mse|kl|distill",
         "auto",
+    )
+    train: Repeated = option(
+        "Train only these layers: names or op types; * and ? match.", "PATTERN", ()
+    )
+    train_biases: bool = option(
+        "Train only the biases, besides any layers that --train names.", default=False
     )
     new_task: bool = option(
         "Train on labels that the float model gets no better than by chance.", default=False

@@ -57,7 +57,7 @@ def scheme_for(options: SchemeOptions, original: Program, graph: gs.Graph) -> Sc
         or isinstance(options, TrainingOptions)
         or (isinstance(options, BudgetOptions) and options.bitops is not None)
     )
-    kept = _matching(options.keep_float, original, graph)
+    kept = matching_nodes(options.keep_float, original, graph, "--keep-float")
     outputs = options.quantize_outputs or options.integer_io
     contrib = _allows_contrib_ops(options, target, original)
     return Scheme(
@@ -75,7 +75,9 @@ def _allows_contrib_ops(options: SchemeOptions, target: Target, original: Progra
     return target.contrib_ops and (options.contrib_ops or has_some)
 
 
-def _matching(patterns: Sequence[str], original: Program, graph: gs.Graph) -> frozenset[str]:
+def matching_nodes(
+    patterns: Sequence[str], original: Program, graph: gs.Graph, flag: str
+) -> frozenset[str]:
     """The nodes that a pattern names, by their name or by the op type that they have or had."""
     shipped = {node.name: node.op_type for node in model_nodes(original.proto)}
     words = {
@@ -87,7 +89,7 @@ def _matching(patterns: Sequence[str], original: Program, graph: gs.Graph) -> fr
         matches = {word for word in known if word == pattern or fnmatchcase(word, pattern)}
         if not matches:
             raise InputError(
-                f"--keep-float {pattern!r} matches no node name or op type. Write * for any text."
+                f"{flag} {pattern!r} matches no node name or op type. Write * for any text."
                 + nearest(pattern, known)
             )
         found |= matches

@@ -113,7 +113,7 @@ def rank_layers(graph: gs.Graph, data: Dataset, options: SensitivityOptions) -> 
     rows = [_row(layer, values[name], blocked.get(name)) for name, layer in layers.items()]
     ranked = tuple(sorted(rows, key=lambda row: -row.value))
     notes = () if loss == "fisher" else _label_notes(first, data)
-    notes += tuple(data.unused_targets)
+    notes += tuple(data.unused(labels_used=data.labelled or not data.has_targets))
     return Ranking(loss, reduction, options.per, len(data), ranked, values, notes)
 
 

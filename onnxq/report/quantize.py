@@ -29,7 +29,6 @@ _LEAST_ERROR = 1e-6  # a plan in float has none, and a logarithm needs some
 _SAME_DB = 0.1
 _MOST_EPOCHS_DRAWN = 100
 _AIMS = {
-    "cross-entropy": "the labels",
     "kl": "the float model's class probabilities",
     "kl+mse": "the float model's outputs, read both as logits and as values",
     "mse": "the float model's outputs",
@@ -111,7 +110,9 @@ class Trained(Quantized, TrainingHistory):
         return f"Trained on {self.training_samples} samples" if moved else ""
 
     def entries(self) -> dict[str, object]:
-        run = attributes(self, "loss", "training_samples", "steps", "lr")
+        run = attributes(
+            self, "loss", "on_labels", "training_samples", "steps", "lr", "step_memory"
+        )
         losses = attributes(self, "epoch_losses", "scores", "first_score", "score")
         searched = {} if self.fractional_widths is None else attributes(self, "fractional_widths")
         return super().entries() | run | losses | searched
@@ -119,6 +120,11 @@ class Trained(Quantized, TrainingHistory):
     def document(self, attribution: Attribution | None = None) -> Document:
         rest = super().document(attribution)
         first = [_training_section(self)] if self.steps else []
+        if memory := self.step_memory:
+            size = size_text(memory.peak_bytes)
+            first.append(
+                Section([f"A step's peak memory is {size}, with {memory.samples} samples."])
+            )
         if self.fractional_widths:
             first.append(_widths_section(self.fractional_widths, self.plan))
         path = self.fractional_output
@@ -242,7 +248,8 @@ def _curve_section(curve: Sequence[CurvePoint]) -> Section:
 
 
 def _training_section(result: Trained) -> Section:
-    caption = f"The loss is {result.loss}, against {_AIMS[result.loss]}."
+    aim = "the labels" if result.on_labels else _AIMS[result.loss]
+    caption = f"The loss is {result.loss}, against {aim}."
     if lost := sum(not math.isfinite(score.loss) for score in result.scores):
         caption += f" {lost} of {len(result.scores)} checks had no finite loss, and are not drawn."
     rate = f", at --lr {result.lr:.2g}" if result.lr else ""

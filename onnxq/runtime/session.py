@@ -7,8 +7,10 @@ import statistics
 import tempfile
 import time
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
+from contextvars import ContextVar
+from dataclasses import dataclass, field
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -58,6 +60,28 @@ def _cpu_quota(cgroup: Path) -> int | None:
     return None
 
 
+@dataclass
+class _Meter:
+    folder: str
+    sessions: list[ort.InferenceSession] = field(default_factory=list)
+
+
+_METER: ContextVar[_Meter] = ContextVar("meter")
+
+
+def peak_bytes(work: Callable[[], object]) -> int:
+    """The most that tensors took at once, in any session with an arena that `work` opens."""
+    with tempfile.TemporaryDirectory() as folder:
+        token = _METER.set(meter := _Meter(folder))
+        try:
+            work()
+        finally:
+            _METER.reset(token)
+            profiles = [Path(session.end_profiling()) for session in meter.sessions]
+        found = (re.findall(rb'"mem_in_use_peak"\W+(\d+)', path.read_bytes()) for path in profiles)
+        return max((int(peak) for peaks in found for peak in peaks), default=0)
+
+
 class Session:
     """A model on the CPU provider, with the default graph optimizations unless `plain`.
 
@@ -81,6 +105,9 @@ class Session:
         options.add_session_config_entry("session.intra_op.allow_spinning", "0")
         options.enable_cpu_mem_arena = arena
         options.add_session_config_entry("session.disable_quant_qdq", str(int(as_written)))
+        if profiled := _METER.get(None) if arena else None:
+            options.enable_profiling = True
+            options.profile_file_prefix = f"{profiled.folder}/{len(profiled.sessions)}"
         if plain:
             options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_DISABLE_ALL
         if save_optimized:
@@ -108,6 +135,8 @@ class Session:
                 source, options, providers=["CPUExecutionProvider"], enable_fallback=False
             )
         release_pages()
+        if profiled:
+            profiled.sessions.append(self._session)
         self.inputs: list[str] = [value.name for value in self._session.get_inputs()]
         self.outputs: list[str] = [value.name for value in self._session.get_outputs()]
         self.metadata: dict[str, str] = self._session.get_modelmeta().custom_metadata_map

@@ -34,6 +34,7 @@ class TrainTuning:
     # it to imitate the float model, so a few noisy steps must not undo that.
     distilling_leeway: float = 0.5
     finest_logit_scale: float = 1 / 16  # with labels, so that small logits have room to grow
+    head_samples: int = 1024  # that a regressor's last layer is fitted to the targets on
     uneven_channels: float = 100.0  # the ratio of powers past which small channels are weighted up
     mean_samples: int = 64  # that a layer's mean input is measured on
     mean_patches: int = 2048  # drawn from those

@@ -159,6 +159,8 @@ def identity_of(
         given = options.plan and load_plan(options.plan, find_layers(job.graph))
         identity["plan"] = plan_digest(job.graph, given) if given else "none"
         identity["data"] = job.seen.fingerprint() + job.judging.fingerprint()
+        if job.seen.has_targets and not job.seen.labelled:
+            identity["targets"] = job.seen.targets_fingerprint() + job.judging.targets_fingerprint()
     return identity
 
 

@@ -15,7 +15,7 @@ from onnxq.graph.interface import Array
 from onnxq.graph.layers import all_layers_of
 from onnxq.graph.ops import Kernel, op_of
 from onnxq.numerics.qparams import QParams
-from onnxq.spec.model import Placement, Quantizer
+from onnxq.spec.model import Lowered, Placement, Quantizer
 from onnxq.train.loop import TrainingRun
 from onnxq.train.objective import TrainingBatch
 
@@ -152,7 +152,7 @@ def _dot(first: Tensor, second: Tensor) -> Tensor:
 
 @dataclass(frozen=True)
 class LossGradients:
-    """Summed over the samples. A layer that no gradient reaches is left out."""
+    """Summed over the samples. What does not learn, or no gradient reaches, is left out."""
 
     at: FakeQuantValues
     loss: float  # the mean
@@ -161,21 +161,28 @@ class LossGradients:
     log_scales: Array  # in the order of the placement's quantizers
     shares: dict[Quantizer, float]
 
+    @property
+    def layers(self) -> list[str]:
+        return list(self.weights | self.biases)
+
 
 class BackwardPass:
     def __init__(
-        self, run: TrainingRun, graph: gs.Graph, placement: Placement, like: FakeQuantValues
+        self, run: TrainingRun, lowered: Lowered, placement: Placement, like: FakeQuantValues
     ) -> None:
+        graph, trains = lowered.graph, run.trains
         self._model = model = FakeQuantGraph(graph, placement, like, run.job.samples.declared)
         self._objective, self._quantizers = run.objective, placement.quantizers
         self._targets, self._loss = run.objective.add_nodes(model.builder)
-        learned = (each for quantizer, each in model.activations.items() if not quantizer.gate)
-        scales = [scale for each in learned for scale, _, _ in each]
+        ranges = trains.ranges(lowered, placement)
+        learned = [name for layer, name in model.weights.items() if trains.weights(layer)]
+        learned += [name for layer, name in model.biases.items() if trains.bias(layer)]
+        learned += [n for q, each in model.activations.items() if q in ranges for n, _, _ in each]
         self._backprop = Backprop(
             model.builder,
             [*model.inputs, *(tensor_info(name, np.float32) for name in self._targets)],
             [self._loss],
-            [*model.weights.values(), *model.biases.values(), *scales, *model.shares.values()],
+            [*learned, *model.shares.values()],
             run.objective.outputs,
             overrides=model.overrides,
             arena=True,
@@ -184,8 +191,11 @@ class BackwardPass:
     @property
     def blocked(self) -> dict[str, str]:
         """The layers that no gradient reached, each with the op in the way."""
-        ops = self._backprop.blocked
-        return {layer: ops[name] for layer, name in self._model.weights.items() if name in ops}
+        ops, fed = (
+            self._backprop.blocked,
+            [*self._model.weights.items(), *self._model.biases.items()],
+        )
+        return {layer: ops[name] for layer, name in fed if name in ops}
 
     def run(self, values: FakeQuantValues, batches: Iterable[TrainingBatch]) -> LossGradients:
         model, numbers = self._model, self._model.feed(values)

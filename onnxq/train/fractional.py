@@ -306,13 +306,14 @@ class FractionalTrainer(QatTrainer):
 def first_searcher(
     base: QatTrainer, first: Allocation, lasting_share: float, fisher: Fisher, steps: int
 ) -> FractionalTrainer:
-    """For what the user left open. Shared weights do not train, and keep their first bit widths."""
+    """For what the user left open. Weights that do not train keep their first bit widths."""
     run, budget, layers, given = base.run, first.budget, base.run.job.layers, base.run.job.choices
     sides = {
         WEIGHTS: {n for n in given.open_weights if len(budget.widths) > 1 and not layers[n].shared},
         INPUT: given.open_inputs if len(budget.input_widths) > 1 else (),
     }
     searched = tuple((n, side) for n in layers for side in sides if n in sides[side])
+    searched = tuple((n, side) for n, side in searched if run.trains.weights(n))
     space = SearchSpace(searched, first.choices.plan, budget, lasting_share)
     measure = partial(qparams_by_width, base, space, fisher)
     by_width = run.checkpoint.kept("by_width", QParamsByWidth, measure)

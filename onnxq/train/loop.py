@@ -12,14 +12,16 @@ import numpy as np
 from onnxq.backends.onnx.writer import emit
 from onnxq.data import Dataset
 from onnxq.data.dataset import generator
+from onnxq.data.parts import arrays_in
 from onnxq.job import Job
 from onnxq.options.commands import TrainingOptions
 from onnxq.progress import announce
-from onnxq.runtime.session import RuntimeFailure, Session
+from onnxq.runtime.session import RuntimeFailure, Session, peak_bytes
 from onnxq.spec.model import QuantizedModel
 from onnxq.train import TUNING
 from onnxq.train.checkpoint import Checkpoint, PhaseProgress, Score, State, Validator
 from onnxq.train.objective import LossSpec, Objective, Teacher, TrainingBatch
+from onnxq.train.trainable import Trainable
 
 Phases = Mapping[str, int]  # the steps of each, in order, by the name that the user sees
 
@@ -49,6 +51,7 @@ class TrainingRun:
     objective: Objective
     batch_size: int
     checkpoint: Checkpoint
+    trains: Trainable
 
     @property
     def data(self) -> Dataset:
@@ -81,12 +84,31 @@ class TrainingRun:
 def start_run(job: Job, options: TrainingOptions, checkpoint: Checkpoint) -> TrainingRun:
     usual = int(np.clip(len(job.seen) // TUNING.steps_per_epoch, *TUNING.batch_sizes))
     batch_size = checkpoint.kept("batch_size", int, lambda: options.batch_size or usual)
-    teacher = Teacher(job)
+    trains, teacher = Trainable.of(job, options), Teacher(job)
     loss = checkpoint.kept("loss", LossSpec, lambda: LossSpec.of(options.loss, job, teacher))
     objective = Objective(**vars(loss), teacher=teacher)
     if objective.labelled and not checkpoint.resumed:
         objective.check_labels(job.seen, options.new_task)
-    return TrainingRun(job, options, objective, batch_size, checkpoint)
+    return TrainingRun(job, options, objective, batch_size, checkpoint, trains)
+
+
+@dataclass(frozen=True)
+class StepMemory:
+    """Of the state, the batch, and the tensors that the runtime holds at once."""
+
+    peak_bytes: int
+    samples: int
+
+
+def step_memory(run: TrainingRun, trainer: Trainer) -> StepMemory | None:
+    """From one step, which must be the trainer's first. A finished run has it in its ending."""
+    if "ending" in run.checkpoint.entries:
+        return None
+    state, samples = trainer.start(), next(run.samples_by_step(0))
+    batches = list(run.objective.batches(samples))
+    held = [*state.values(), *(array for batch in batches for _, array in arrays_in(batch.feed))]
+    computed = peak_bytes(lambda: trainer.step(state, batches, 0.0))
+    return StepMemory(computed + sum(array.nbytes for array in held), len(samples))
 
 
 def lr_factor_at(step: int, earlier: int, total: int) -> float:

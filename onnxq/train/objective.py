@@ -1,15 +1,15 @@
-"""What training minimizes: the loss on labels, or the distance to the float model's outputs."""
+"""What training minimizes: the loss on the labels, or the distance to the float model's outputs."""
 
 import math
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 from scipy.special import logsumexp, softmax
 
-from onnxq.autodiff import Tensor
+from onnxq.autodiff.tensor import Tensor, concat
 from onnxq.data import Batch, Dataset
-from onnxq.data.labels import IGNORED, LabelTally
+from onnxq.data.labels import IGNORED
 from onnxq.errors import InputError, LabelError
 from onnxq.graph.builder import Builder, as_program
 from onnxq.graph.interface import Array
@@ -25,7 +25,16 @@ from onnxq.numerics.channels import ChannelMoments
 from onnxq.runtime.session import Session
 from onnxq.train import TUNING
 from onnxq.train.checkpoint import Score
-from onnxq.verify.fidelity import Classes, is_column, real_rows
+from onnxq.train.labels import (
+    are_binary,
+    are_targets,
+    binary_classes,
+    check_any_counts,
+    check_known,
+    target_power,
+    truth_of,
+)
+from onnxq.verify.fidelity import Classes, real_rows
 
 _FIRST_LOOK = 32  # the samples that the loss is chosen on
 _TALLIED = 4096  # those whose labels are checked: a few for each of a thousand classes
@@ -37,7 +46,7 @@ _LOGIT_POWER = 2.0
 class TrainingBatch(Batch):
     """Its feed also holds the float model's random draws and discrete choices."""
 
-    expected: Mapping[str, Array]  # the float model's outputs; empty where the labels are learned
+    expected: Mapping[str, Array]  # the float model's outputs, or the targets; empty for classes
 
 
 class Teacher:
@@ -59,20 +68,21 @@ class Teacher:
             got = self._session.run(batch.feed, wanted) if wanted else {}
             feed = batch.feed | {name: got[name] for name in self._pinned}
             expected = {name: got[name] for name in outputs}
-            yield TrainingBatch(feed, batch.labels, batch.count, batch.padding, expected=expected)
+            yield TrainingBatch(**vars(replace(batch, feed=feed)), expected=expected)
 
 
 @dataclass(frozen=True)
 class LossSpec:
     """Where an output is a discrete choice, the loss reads the last float tensor before it."""
 
-    loss: str  # "cross-entropy" on labels, or "kl", "kl+mse" or "mse" against the float model
+    loss: str  # "cross-entropy" on labels, "mse", or "kl" or "kl+mse" against the float model
     outputs: tuple[str, ...]  # the tensors that the loss reads
     classes: Classes | None  # of the first of them, unless the loss is "mse"
     class_count: int
     powers: Mapping[str, float]  # what each squared error counts as a share of
     logit_scale: float  # the least for a quantizer on that first one, which labels will make grow
     emphasis: Mapping[str, Array]  # on each channel of an output whose channels differ widely
+    on_targets: bool = False  # "mse" is against the data's targets, and not the float model
 
     @classmethod
     def of(cls, loss: str, job: Job, teacher: Teacher) -> "LossSpec":
@@ -81,15 +91,23 @@ class LossSpec:
         seen = list(teacher.batches(data.take(_FIRST_LOOK), outputs))
         firsts = [real_rows(batch.expected[outputs[0]], batch) for batch in seen]
         (lone,), labels = teacher.batches(data.take(1), outputs), seen[0].labels
-        classes = _steady_classes([*firsts, real_rows(lone.expected[outputs[0]], lone)], labels)
-        if loss != "mse" and is_column(firsts[0], labels):
-            raise InputError(
-                "The model gives one score per sample, as a binary classifier does, and training "
-                "on labels needs one for each class. Use --loss mse to learn the float outputs."
+        if loss in ("auto", "mse") and are_targets(data, firsts[0], seen[0]):
+            powers = {outputs[0]: target_power(seen)}
+            return cls("mse", outputs[:1], None, 0, powers, 0.0, {}, on_targets=True)
+        if loss == "auto" and data.label_fault:
+            raise LabelError(
+                f"{data.label_fault} Float targets need the shape of the model's first output, "
+                f"{list(firsts[0].shape[1:])} for each sample. --loss distill does without them."
             )
+        if loss != "distill" and are_binary(data, firsts[0], seen[0]):
+            classes: Classes | None = binary_classes(job.graph.tensors()[outputs[0]], firsts)
+        else:
+            classes = _steady_classes([*firsts, real_rows(lone.expected[outputs[0]], lone)], labels)
+        if loss == "auto":
+            loss = "cross-entropy" if data.labelled else "distill"
         batches = {name: [batch.expected[name] for batch in seen] for name in outputs}
         found = {name: _emphasis(job.samples.specs[name], batches[name]) for name in outputs}
-        if loss == "auto" and not data.labelled and found[outputs[0]] is not None:
+        if loss == "distill" and found[outputs[0]] is not None:
             loss = "mse"
         loss = _resolved(loss, classes, firsts, data)
         classes = None if loss == "mse" else classes
@@ -106,33 +124,28 @@ class LossSpec:
 
     @property
     def labelled(self) -> bool:
-        return self.loss == "cross-entropy"
+        return self.loss == "cross-entropy" or self.on_targets
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Objective(LossSpec):
     teacher: Teacher
 
     def batches(self, data: Dataset) -> Iterator[TrainingBatch]:
-        return self.teacher.batches(data, () if self.labelled else self.outputs)
+        batches = self.teacher.batches(data, () if self.labelled else self.outputs)
+        return map(self._expecting_targets, batches) if self.on_targets else batches
+
+    def answers(self, data: Dataset) -> Iterator[tuple[Array, Array]]:
+        """The float model's first output, and the labels for it."""
+        for batch in self.teacher.batches(data, self.outputs[:1]):
+            labels = truth_of(batch) if self.on_targets else batch.labels
+            yield real_rows(batch.expected[self.outputs[0]], batch), np.asarray(labels)
 
     def check_labels(self, data: Dataset, new_task: bool) -> None:
         """Refuse labels that would teach nothing, or undo what the model knows."""
-        if all(ignored.all() for ignored in ignored_labels(data)):
-            raise LabelError(
-                f"Every label in {data.origin} is {IGNORED}, which marks one to ignore. Give real "
-                "labels, or use --loss kl or mse."
-            )
-        if new_task:
-            return
-        tally, name = LabelTally(), self.outputs[0]
-        for batch in self.teacher.batches(data.take(_TALLIED), [name]):
-            assert self.classes and batch.labels is not None
-            scores = real_rows(batch.expected[name], batch)
-            if (top := self.classes.top(scores)).size == batch.labels.size:  # or the loss refuses
-                tally.add(top, batch.labels, self.classes.log_probabilities(scores))
-        if fault := tally.fault() or tally.merged_classes():
-            raise LabelError(f"{fault} If the model is to learn other classes, give --new-task.")
+        check_any_counts(data)
+        if self.classes and not new_task:
+            check_known(self.classes, self.answers(data.take(_TALLIED)))
 
     def score(self, model: Session, data: Dataset) -> Score:
         total, weight, hits, decisions = 0.0, 0.0, 0, 0
@@ -150,7 +163,7 @@ class Objective(LossSpec):
 
     def weight(self, batch: TrainingBatch) -> float:
         """The samples that `measure` sums over, less the share of their labels that is ignored."""
-        labels = batch.labels if self.labelled else None
+        labels = truth_of(batch) if self.labelled else None
         return batch.count * (1.0 if labels is None else float(np.mean(labels != IGNORED)))
 
     def measure(self, got: Mapping[str, Array], batch: TrainingBatch) -> float:
@@ -165,7 +178,10 @@ class Objective(LossSpec):
         inputs, terms, fresh = [], [], builder.names.fresh
         if self.classes:
             scores, rank = Tensor(builder, self.outputs[0]), self.classes.rank
-            if (axis := self.classes.axis) and axis < rank - 1:
+            if self.classes.binary:
+                ones = scores.reshape(-1, 1)
+                scores = concat([1 - ones if self.classes.probabilities else ones - ones, ones], 1)
+            elif (axis := self.classes.axis) and axis < rank - 1:
                 scores = scores.transpose(*(a for a in range(rank) if a != axis), axis)
             rows = scores.reshape(-1, self.class_count)
             if self.classes.probabilities:
@@ -176,7 +192,7 @@ class Objective(LossSpec):
             terms.append(-logs * chances)
         for name in self.powers:
             target, share = Tensor(builder, fresh("target")), Tensor(builder, fresh("share"))
-            errors = Tensor(builder, name).where(share > 0, 0) - target
+            errors = Tensor(builder, name).reshape(-1).where(share > 0, 0) - target
             inputs += [target, share]
             terms.append(errors * errors * share)
         return [each.name for each in inputs], builder.op("Sum", *(t.sum().name for t in terms))
@@ -190,9 +206,19 @@ class Objective(LossSpec):
             rows = self._target_probabilities(self.classes, batch)
             yield rows * (batch.count / max(len(rows), 1))
         for name, power in self.powers.items():
-            finite = np.isfinite(expected := batch.expected[name])
+            counted = self._counted(expected := batch.expected[name])
             share = self.emphasis.get(name, 1) * batch.count / max(expected.size, 1) / power
-            yield from (np.where(finite, expected, 0), finite * share)
+            yield from (np.where(counted, expected, 0).ravel(), (counted * share).ravel())
+
+    def _expecting_targets(self, batch: TrainingBatch) -> TrainingBatch:
+        """As rows, with those that fill a fixed batch size."""
+        rows = np.asarray(truth_of(batch), np.float32).reshape(batch.count, -1)
+        padded = np.resize(rows, (batch.count + batch.padding, rows.shape[1]))
+        return replace(batch, expected={self.outputs[0]: padded})
+
+    def _counted(self, expected: Array) -> Array:
+        """A mask's -inf is no error."""
+        return expected != IGNORED if self.on_targets else np.isfinite(expected)
 
     def _target_probabilities(self, classes: Classes, batch: TrainingBatch) -> Array:
         if self.labelled and batch.labels is not None:
@@ -214,13 +240,15 @@ class Objective(LossSpec):
 
     def _errors(self, name: str, output: Array, batch: TrainingBatch) -> Array:
         values, expected = (real_rows(a, batch) for a in (output, batch.expected[name]))
+        if values.size != expected.size and self.on_targets:
+            raise LabelError(
+                f"{expected.size} targets do not fit an output of shape {values.shape}. "
+                "Give one for each of its values."
+            )
+        expected = expected.reshape(values.shape) if self.on_targets else expected
         with np.errstate(invalid="ignore", over="ignore"):
-            errors = np.where(np.isfinite(expected), values - expected, 0)  # a mask's -inf is none
+            errors = np.where(self._counted(expected), values - expected, 0)
             return np.square(errors) * self.emphasis.get(name, 1) / self.powers[name]
-
-
-def ignored_labels(data: Dataset) -> Iterator[Array]:
-    return (part.labels == IGNORED for part in data.parts if part.labels is not None)
 
 
 def _steady_classes(firsts: list[Array], labels: Array | None) -> Classes | None:
@@ -237,16 +265,14 @@ def _steady_classes(firsts: list[Array], labels: Array | None) -> Classes | None
 
 
 def _resolved(loss: str, classes: Classes | None, firsts: list[Array], data: Dataset) -> str:
-    if loss == "auto" and data.labelled:
-        loss = "cross-entropy"
-    if loss == "auto":
+    if loss == "distill":
         return _distillation_loss(classes, firsts)
     if loss == "cross-entropy" and not data.labelled:
-        raise InputError(f"{data.origin} has no labels. Add them, or use --loss kl or mse.")
+        raise InputError(f"{data.origin} has no labels. Add them, or leave out --loss.")
     if loss != "mse" and classes is None:
         raise InputError(
             f"The loss {loss} needs an axis of classes, and the model's first output, of shape "
-            f"{list(firsts[0].shape)}, has none. Use --loss mse, which learns the float outputs."
+            f"{list(firsts[0].shape)}, has none. Use --loss distill, to learn the float outputs."
         )
     return loss
 

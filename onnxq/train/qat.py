@@ -7,7 +7,7 @@ weight that rounds to another value leaves its channel's mean output where it wa
 
 import itertools
 import math
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from typing import Self
@@ -32,12 +32,14 @@ from onnxq.train.fake_quantization import (
     FakeQuantValues,
     LossGradients,
 )
+from onnxq.train.head import fit_head, with_room_for_labels
 from onnxq.train.loop import TrainingRun
 from onnxq.train.objective import TrainingBatch
 from onnxq.train.stored import StoredModel
 
 RANGES = "ranges"  # in a state: the logarithm of the factor by which each quantizer's range grew
-_WIDEST_LOG = 5.0  # of a gain or such a factor
+_WIDEST_LOG = 5.0  # of such a factor
+_WIDEST_GAIN = 20.0  # a regressor's targets may be in any unit
 _HALF_INTERVAL = 0.49  # how far a latent weight may lie from an integer and surely round to it
 _NEGLIGIBLE = 1e-3  # gradients this far below the others in their array are noise
 _TINY = 1e-30
@@ -155,27 +157,30 @@ class TrainableLayer:
 
     def gradients(self, found: LossGradients) -> State:
         """Of its parameters. Rounding passes them straight through."""
+        if (name := self.layer.name) not in found.weights:
+            return {self.keys[2]: found.biases[name].reshape(self.layer.groups, -1, 1)}
         rows, offset = self.centred(found)
-        gain = np.einsum("gcw,gcw->gc", rows, self.layer.rows(found.at.weights[self.layer.name]))
+        gain = np.einsum("gcw,gcw->gc", rows, self.layer.rows(found.at.weights[name]))
         gain = tie(gain, self.form.rules.tied, np.add).reshape(offset.shape)
         return dict(zip(self.keys, (rows, gain, offset), strict=True))
 
-    def changes(self, state: State, updates: Sequence[Array]) -> tuple[Array, Array, Array]:
+    def changes(self, state: State, updates: State) -> tuple[Array, Array, Array]:
         """A weight's update counts in its channel's RMS, and an offset's in its output's."""
         size = np.sqrt(np.square(state[self.keys[0]]).mean(-1, keepdims=True))
-        latent, gain, offset = updates
+        latent, gain, offset = (updates.get(key, np.zeros_like(size)) for key in self.keys)
         offset = TUNING.offset_lr_factor * self.stats.output_std * offset
         return size * latent, TUNING.gain_lr_factor * gain, offset
 
-    def updated(self, state: State, updates: Sequence[Array], decay: float) -> State:
+    def updated(self, state: State, updates: State, decay: float) -> State:
         changes = zip(self.keys, self.changes(state, updates), strict=True)
         latent, gain, offset = (state[key] + change for key, change in changes)
         # A weight far past the last quantized value would take many steps to come back.
         (low, high), scales = self.qparams.bounds(), self.qparams.scales
         margin = _HALF_INTERVAL * self.qparams.strides
         latent = np.clip(latent, (low - margin) * scales, (high + margin) * scales)
-        gain = np.clip(gain - decay, -_WIDEST_LOG, _WIDEST_LOG)
-        return dict(zip(self.keys, (latent, gain, offset), strict=True))
+        gain = np.clip(gain - decay, -_WIDEST_GAIN, _WIDEST_GAIN)
+        moved = dict(zip(self.keys, (latent, gain, offset), strict=True))
+        return {key: moved[key] for key in updates}
 
     def _real_bias(self, quantized: QuantizedWeights) -> Array:
         if quantized.bias is None:
@@ -224,8 +229,8 @@ class QatTrainer:
 
     @cached_property
     def backward(self) -> BackwardPass:
-        graph = self.origin.model.lowered.graph
-        return BackwardPass(self.run, graph, self.placement, self.values(self.start()))
+        lowered = self.origin.model.lowered
+        return BackwardPass(self.run, lowered, self.placement, self.values(self.start()))
 
     def start(self, **others: Array) -> State:
         ranges = np.zeros(len(self.placement.quantizers), np.float32)
@@ -278,11 +283,11 @@ class QatTrainer:
         self, state: State, layers: Iterable[TrainableLayer], found: LossGradients, lr: float
     ) -> State:
         # A weight that several layers share is stored once, and must stay the same in all.
-        moving = [own for own in layers if own.layer.name in found.weights and not own.layer.shared]
+        moving = [own for own in layers if own.layer.name in found.layers and not own.layer.shared]
         state = state | {"count": np.array(state["count"] + 1)}
         for layer in moving:
             gradients = layer.gradients(found).items()
-            updates = [-lr * self._uphill(state, key, gradient) for key, gradient in gradients]
+            updates = {key: -lr * self._uphill(state, key, gradient) for key, gradient in gradients}
             state |= layer.updated(state, updates, lr * self.run.options.weight_decay)
         if state[RANGES].size:
             change = TUNING.range_lr_factor * lr * self._uphill(state, RANGES, found.log_scales)
@@ -307,29 +312,23 @@ class QatTrainer:
 
 
 def starting_point(run: TrainingRun, fitted: QuantizedModel) -> StartingPoint:
-    """Its state gives the fitted model."""
-    model = _with_room_for_logits(run, fitted)
-    start = StartingPoint(model, measure_stats(model, run.job.samples), {})
+    """Its state gives the fitted model, with a regressor's last layer fitted to the targets."""
+    model = with_room_for_labels(run, fitted)
+    stats, state = measure_stats(model, run.job.samples), State()
+    start = StartingPoint(model, stats, state)
     leeway = 1.0 if run.objective.labelled else TUNING.distilling_leeway
-    for name, layer in QatTrainer(run, start, 0).layers.items():
-        start.state.update(layer.start(model.encodings.layers[name], leeway))
+    layers = QatTrainer(run, start, 0).layers
+    for name, layer in layers.items():
+        state |= layer.start(model.encodings.layers[name], leeway)
+    if head := fit_head(run, model):
+        own = layers[head.layer]
+        _, gain, offset = own.keys
+        gains, shifts = (
+            v.astype(np.float32).reshape(state[gain].shape) for v in (head.gains, head.shifts)
+        )
+        state |= {gain: np.log(gains), offset: gains * state[offset] + shifts}
+        stats[head.layer] = replace(own.stats, output_std=gains * own.stats.output_std)
     return start
-
-
-def _with_room_for_logits(run: TrainingRun, model: QuantizedModel) -> QuantizedModel:
-    """Widen the range of the logits, so that it holds a confident answer.
-
-    A head that knows little of the labels has small logits. They outgrow their range faster than
-    it can learn, and then tie at its ends.
-    """
-    activations, placement = dict(model.encodings.activations), model.placement
-    logits, finest = placement.quantized.get(run.objective.outputs[0]), run.objective.logit_scale
-    # A layer's bias counts in the scale of its input, so that scale must stay.
-    read = {placement.reads[name][0] for name in model.lowered.input_specs}
-    if logits and logits not in read and activations[logits].scale < finest:
-        scale = float(run.job.scheme.scale_form.snap(finest))
-        activations[logits] = replace(activations[logits], scale=scale)
-    return QuantizedModel(model.lowered, placement, Encodings(activations, model.encodings.layers))
 
 
 def first_trainer(run: TrainingRun, fitted: QuantizedModel) -> QatTrainer:
@@ -346,7 +345,7 @@ def measure_lr(run: TrainingRun, origin: StartingPoint) -> float:
     before, after = replace(found.at, quantizers={}), _after_trial_step(trainer, found)
     graph = FakeQuantGraph(origin.model.lowered.graph, Placement({}, {}), before, declared)
     session = Session(graph.builder.finish(graph.inputs, objective.outputs))
-    distance = replace(objective, loss="kl") if objective.labelled else objective
+    distance = replace(objective, loss="kl" if objective.classes else "mse", on_targets=False)
     moved = 0.0
     for batch in objective.batches(data):
         first, second = (session.run(batch.feed | graph.feed(v)) for v in (before, after))
@@ -360,11 +359,13 @@ def measure_lr(run: TrainingRun, origin: StartingPoint) -> float:
 def _after_trial_step(trainer: QatTrainer, found: LossGradients) -> FakeQuantValues:
     """Adam's first step follows the gradients' signs. Nothing is rounded."""
     weights, biases = dict(found.at.weights), dict(found.at.biases)
-    for name in found.weights:
+    for name in found.layers:
         own = trainer.layers[name]
-        updates = [-trainer.lr * np.sign(gradient) for gradient in own.gradients(found).values()]
+        updates = {key: -trainer.lr * np.sign(slope) for key, slope in own.gradients(found).items()}
         latent, gain, offset = own.changes(trainer.origin.state, updates)
-        change = latent + gain * own.layer.rows(weights[name])
+        change = latent * np.exp(trainer.origin.state[own.keys[1]]) + gain * own.layer.rows(
+            weights[name]
+        )
         weights[name] = weights[name] + own.layer.from_rows(change)
         if name in biases:
             biases[name] = biases[name] + (offset - change @ own.stats.input_mean).reshape(-1)

@@ -7,7 +7,6 @@ from dataclasses import replace
 from functools import cache, partial
 
 from onnxq.calibrate.sensitivity import Fisher
-from onnxq.data.labels import IGNORED
 from onnxq.errors import InputError
 from onnxq.fit import FittedModel
 from onnxq.graph.program import Program
@@ -42,9 +41,8 @@ from onnxq.train.integer.step import (
     integer_start,
     run_state,
 )
-from onnxq.train.loop import TrainingRun, run_phase, start_run
+from onnxq.train.loop import TrainingRun, run_phase, start_run, step_memory
 from onnxq.train.migration import migrate
-from onnxq.train.objective import ignored_labels
 from onnxq.train.qat import QatTrainer, StartingPoint, first_trainer, starting_point
 from onnxq.train.restore import Setup, resumed_job
 from onnxq.train.stored import StoredModel
@@ -82,11 +80,6 @@ def _train(job: Job, build: Build, options: TrainingOptions, checkpoint: Checkpo
     if integer:
         check_layers(job)
     run = start_run(job, options, checkpoint)
-    if integer and run.objective.labelled and any(x.any() for x in ignored_labels(run.data)):
-        raise InputError(
-            f"{run.data.origin} marks labels to ignore with {IGNORED}, and the integer step counts "
-            "every one. Give each position its class, or use finetune without --integer."
-        )
     if isinstance(options, SearchOptions):
         return _search(run, options, build)
     return _finetune(run, build, integer)
@@ -119,12 +112,13 @@ def _finetune(run: TrainingRun, build: Build, integer: bool) -> Selection:
         trainer = first_trainer(run, fitted)
     validator = Validator(lambda state: run.score(trainer.model_of(state)), first)
     phases = {LAST_PHASE: run.options.epochs * run.steps_per_epoch}
+    memory = step_memory(run, trainer) if run.options.epochs or integer else None
     end = run_phase(run, trainer, phases, LAST_PHASE, validator)
 
     def ending() -> Ending:
         best = trainer.model_of(end.best) if end.best else fitted
         blocked = trainer.backward.blocked if isinstance(trainer, QatTrainer) else {}
-        return Ending(best, job.choices, trainer.lr, blocked)
+        return Ending(best, job.choices, trainer.lr, blocked, step_memory=memory)
 
     def export() -> list[str]:
         folder = getattr(run.options, "export_step", None)
@@ -184,6 +178,7 @@ def _search(run: TrainingRun, options: SearchOptions, build: Build) -> Selection
     base, phases = first_trainer(run, fitted), kept("phases", dict[str, int], lambda: _phases(run))
 
     searcher = first_searcher(base, first, share, fitted.fisher, phases[_SEARCHING])
+    memory = step_memory(run, searcher)
     found = run_phase(run, searcher, phases, _SEARCHING, None)
     if options.save_fractional:
         searcher.save(found.state, options.save_fractional)
@@ -219,7 +214,7 @@ def _search(run: TrainingRun, options: SearchOptions, build: Build) -> Selection
         own = choices if end.best else first.choices
         outcome = outcome_of(job, replace(first, choices=own), model)
         lost, widths = own.plan != rounded.plan, searcher.space.by_layer(found.state[WIDTHS])
-        return Ending(model, own, base.lr, trainer.backward.blocked, outcome, lost, widths)
+        return Ending(model, own, base.lr, trainer.backward.blocked, outcome, lost, widths, memory)
 
     ended = kept("ending", Ending, ending)
     return conclude(run, fitted, first_score, [found, annealed, end], ended)

@@ -10,7 +10,7 @@ from onnxq.plan.budget import Outcome
 from onnxq.plan.judge import Attempt, Selection, select
 from onnxq.spec.plan import Choices, Plan, is_narrow
 from onnxq.train.checkpoint import PhaseProgress, Score
-from onnxq.train.loop import TrainingRun
+from onnxq.train.loop import StepMemory, TrainingRun
 from onnxq.train.migration import migration_notes
 from onnxq.train.stored import StoredModel
 from onnxq.verify.fidelity import Fidelity
@@ -39,14 +39,17 @@ class Ending:
     budget: Outcome | None = None
     search_lost: bool = False  # the allocator's bit widths scored better than the searched ones
     fractional_widths: WidthsByLayer | None = None
+    step_memory: StepMemory | None = None
 
 
 @dataclass(frozen=True, kw_only=True)
 class TrainingHistory:
     loss: str
+    on_labels: bool  # and not on the float model's outputs
     training_samples: int
     steps: int
     lr: float  # given or measured
+    step_memory: StepMemory | None  # None where no step was built
     epoch_losses: tuple[float, ...]  # on the training samples
     scores: tuple[Score, ...]  # of each check on the held-out samples
     first_score: Score  # of the model that training began with
@@ -72,15 +75,19 @@ def conclude(
     parts = run.job.output_check.parts(ending.model)
     selection = select(run.job, Attempt(ending.choices, fitted, parts), ending.budget)
 
+    far_from_float = list(selection.failures)
+
     def judge(found: Fidelity) -> tuple[list[str], list[str]]:
+        if run.objective.on_targets:
+            return [], far_from_float if _nears_targets(found) is False else []
         collapse = _collapse(ending.choices.plan, found)
         return [], [collapse, "Give more bits, more --epochs or more samples."] if collapse else []
 
     if run.objective.labelled:  # then the model is meant to move away from the float one
         selection = replace(selection, failures=[], judge_file=judge)
     notes = [f"Resumed from {run.checkpoint.path}."] if run.checkpoint.resumed else []
-    notes += run.job.seen.unused_targets
-    notes += migration_notes(run.checkpoint, history.score) + _notes(ending, first, phases[-1])
+    notes += run.job.seen.unused(run.objective.labelled)
+    notes += migration_notes(run.checkpoint, history.score) + _notes(run, ending, first, phases[-1])
     selection = replace(selection, model=ending.model, notes=notes)
     return TrainedSelection(**vars(selection), history=history)
 
@@ -95,9 +102,11 @@ def _history(
         steps += phase.step
     return TrainingHistory(
         loss=run.objective.loss,
+        on_labels=run.objective.labelled,
         training_samples=len(run.data),
         steps=steps,
         lr=ending.lr,
+        step_memory=ending.step_memory,
         epoch_losses=tuple(loss for phase in phases for loss in phase.losses),
         scores=last.scores,
         first_score=first,
@@ -109,8 +118,9 @@ def _history(
     )
 
 
-def _notes(ending: Ending, first: Score, end: PhaseProgress) -> list[str]:
-    notes, blocked, layers = [], ending.blocked, len(ending.model.encodings.layers)
+def _notes(run: TrainingRun, ending: Ending, first: Score, end: PhaseProgress) -> list[str]:
+    notes, blocked = [], ending.blocked
+    layers = sum(map(run.trains.bias, ending.model.encodings.layers))
     if blocked:
         notes.append(
             f"{len(blocked)} of {layers} layers keep their fitted weights, since no gradient "
@@ -170,7 +180,7 @@ def judge_state(
 ) -> tuple[list[str], list[str]]:
     """For a model that a device trained. Only labels can tell a collapse from learning."""
     if found.top1 is None or found.float_top1 is None:
-        return _distance_notes(weakest), []
+        return [] if _nears_targets(found) else _distance_notes(weakest), []
     if collapse := _collapse(plan, found):
         return [], [collapse, _REMEDY]
     if found.label_doubt and found.learned_labels:
@@ -188,6 +198,13 @@ def judge_state(
         advice = advice if is_narrow(plan) else _REMEDY
         return [f"The model is worse than float: {figures} {advice}"], []
     return [], []
+
+
+def _nears_targets(found: Fidelity) -> bool | None:
+    """Whether a regressor errs no more than the float model. None where that was not measured."""
+    return (
+        None if found.rmse is None or found.float_rmse is None else found.rmse <= found.float_rmse
+    )
 
 
 def _collapse(plan: Plan, found: Fidelity) -> str:

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from onnxq.data import Batch, Dataset
-from onnxq.data.labels import IGNORED, LabelTally
+from onnxq.data.labels import LabelTally, is_binary
 from onnxq.errors import LabelError
 from onnxq.graph.interface import Array
 from onnxq.graph.outputs import OutputKind, OutputSpec, are_probabilities
@@ -231,12 +231,15 @@ class Classes:
     axis: int | None  # None where the output holds the class numbers themselves
     probabilities: bool = False
     rank: int = 0  # of the output, before a Squeeze takes the first axis from a batch of one
+    binary: bool = False  # each value is a row of its own: the score of class 1 against class 0
 
     @classmethod
     def of(cls, output: Array, labels: Array | None) -> "Classes | None":
         """How to read the float model's output, if it holds classes at all."""
         if output.dtype.kind in "iubUO":
             return cls(None) if labels is None or labels.size == output.size else None
+        if matches_each(output, labels):
+            return None
         wide = [axis for axis in range(1, output.ndim) if output.shape[axis] > 1]
         if len(wide) == 1:
             axes = wide
@@ -251,6 +254,9 @@ class Classes:
 
     def last(self, output: Array) -> Array:
         """The output with its classes along the last axis."""
+        if self.binary:
+            ones = output.reshape(-1)
+            return np.stack([1 - ones if self.probabilities else np.zeros_like(ones), ones], -1)
         unsqueezed = output.reshape((1,) * (self.rank - output.ndim) + output.shape)
         return np.moveaxis(unsqueezed, self.axis or 0, -1)
 
@@ -305,29 +311,30 @@ def with_classes(
         if comparable and classes:
             rows = classes.predictions(batch.samples, expected, got, labels)
             batch = replace(batch, classes=rows)
-        elif comparable and labels is not None and is_column(expected, labels):
+        elif comparable and labels is not None and _scores_labels(expected, labels):
             columns.append(np.stack([expected.ravel(), got.ravel(), labels.ravel()]))
         yield batch
     if columns and (binary := _as_two_classes(*np.concatenate(columns, axis=1))):
         yield Compared(0, {}, {}, classes=binary)
 
 
-def is_column(output: Array, labels: Array | None) -> bool:
-    """Whether there is one score for each label, as a binary classifier gives."""
-    single = output.dtype.kind == "f" and all(size == 1 for size in output.shape[1:])
-    return single and labels is not None and output.size == labels.size
+def matches_each(output: Array, labels: Array | None) -> bool:
+    """Whether there is one label for each value, as for a binary classifier or a regressor."""
+    floats = output.dtype.kind == "f"
+    return floats and labels is not None and output.squeeze().shape == labels.squeeze().shape
+
+
+def _scores_labels(output: Array, labels: Array) -> bool:
+    """One score for each sample, or a row of them. Whole maps would be too much to keep."""
+    return matches_each(output, labels) and sum(size > 1 for size in output.shape[1:]) <= 1
 
 
 def _as_two_classes(expected: Array, got: Array, labels: Array) -> Predictions | None:
     """The scores are class 1's probabilities, or its logits if the float model's leave 0..1."""
-    if not np.isin(labels, (0, 1, IGNORED)).all():
+    if not is_binary(labels):
         return None
     probabilities = bool(expected.min() >= 0 and expected.max() <= 1)
-    before, after = (
-        np.stack([1 - scores if probabilities else np.zeros_like(scores), scores], axis=1)
-        for scores in (expected, got)
-    )
-    return Classes(1, probabilities).predictions(len(labels), before, after, labels)
+    return Classes(1, probabilities, binary=True).predictions(len(labels), expected, got, labels)
 
 
 def _classes(output: Array, spec: OutputSpec | None, labels: Array | None) -> Classes | None:

@@ -171,14 +171,16 @@ class TargetError(Metric):
     )
 
     def update(self, batch: Compared) -> None:
-        if batch.targets is None:
+        if (given := batch.labels if batch.targets is None else batch.targets) is None:
             return
-        targets, name = batch.targets.astype(np.float64).squeeze(), next(iter(batch.expected))
-        outputs = batch.expected[name].squeeze(), batch.got[name].squeeze()
+        targets, name = given.astype(np.float64).squeeze(), next(iter(batch.expected))
+        outputs = [batch.expected[name].squeeze(), batch.got[name].squeeze()]
         as_classes = batch.classes and batch.classes.labels is not None
         if as_classes or any(v.shape != targets.shape or v.dtype.kind != "f" for v in outputs):
             self.sums["unfit"] += 1
             return
+        counted = targets != IGNORED
+        targets, outputs = targets * counted, [np.where(counted, v, 0) for v in outputs]
         rows = batch.samples if targets.size % batch.samples == 0 else 1
         before, after = (np.square(v - targets).reshape(rows, -1).sum(1) for v in outputs)
         after = np.nan_to_num(after, nan=_WORST_SQUARES, posinf=_WORST_SQUARES)
@@ -186,7 +188,7 @@ class TargetError(Metric):
         totals |= {"targets": targets, "squares": targets**2, "outputs": outputs[0]}
         totals |= {"products": targets * outputs[0]}
         self.sums.update({key: values.sum().item() for key, values in totals.items()})
-        self.sums.update(rows=rows, values=targets.size)
+        self.sums.update(rows=rows, values=int(counted.sum()))
         self.sums["graded"] += not np.isin(targets, (0, 1)).all()
 
     def result(self) -> Measurement | None:
@@ -202,16 +204,15 @@ class TargetError(Metric):
         return Measurement(self.figure, after, before, interval)
 
     def _unrelated(self) -> bool:
-        """Whether the float model does not follow the targets, so that any model would pass."""
+        """Whether neither model follows the targets, so that any model would pass."""
         count = self.sums["values"]
         keys = ("targets", "outputs", "squares", "products", "before")
         target, output, square, product, error = (self.sums[key] / count for key in keys)
         variance, covariance = square - target**2, product - target * output
         own_variance = error - (output - target) ** 2 - variance + 2 * covariance
         chance = _CHANCE * math.sqrt(max(variance * own_variance, 0) / count)
-        return (
-            count >= _FEWEST_TARGETS and error > _WORSE_THAN_MEAN * variance and covariance < chance
-        )
+        worse = min(error, self.sums["after"] / count) > _WORSE_THAN_MEAN * variance
+        return count >= _FEWEST_TARGETS and worse and covariance < chance
 
 
 class Top1(Metric):

@@ -181,12 +181,11 @@ def test_sensitivity_leaves_float_targets_out(loss):
     assert "targets in priced.csv were not used" in found.notes[0]
 
 
-def test_training_leaves_float_targets_out_only_when_told_the_loss():
+def test_training_leaves_float_targets_out_only_when_told_to():
     model, options = regressor(), {"label_column": "price", "epochs": 1}
-    with pytest.raises(onnxq.InputError, match="--loss mse learns the float model's outputs"):
-        onnxq.finetune(model, "priced.csv", **options)
-    found = onnxq.finetune(model, "priced.csv", loss="mse", **options)
-    assert found.model == onnxq.finetune(model, "bare.csv", loss="mse", epochs=1).model
+    assert onnxq.finetune(model, "priced.csv", **options).on_labels
+    found = onnxq.finetune(model, "priced.csv", loss="distill", **options)
+    assert found.model == onnxq.finetune(model, "bare.csv", epochs=1).model
     assert "targets in priced.csv were not used" in " ".join(found.notes)
 
 

@@ -67,8 +67,6 @@ def test_one_column_with_binary_labels_is_two_classes(head, edge):
         [100 * np.mean(a == b) for a, b in ((before, labels), (after, labels), (before, after))]
     )
     assert onnxq.check(model, small, {"x": x, "labels": np.arange(49) // 20}).top1 is None
-    with pytest.raises(onnxq.InputError, match="binary classifier"):
-        onnxq.finetune(model, data, **FAST)
 
 
 @pytest.mark.parametrize("labelled", [False, True])

@@ -146,7 +146,7 @@ def poisoned(value):
         ({"x": SAMPLES[:0]}, "no samples"),
         ({"x": SAMPLES, "labels": LABELS[:5]}, "each of its 22 samples"),
         ({"x": SAMPLES, "labels": LABELS + 0.5}, "whole numbers"),
-        ({"x": SAMPLES, "labels": np.ones((22, 4))}, "one-hot"),
+        ({"x": SAMPLES, "labels": np.full((22, 4), np.nan)}, "one-hot"),
     ],
 )
 def test_bad_arrays_are_refused_even_where_they_are_not_drawn(arrays, message, tmp_path):

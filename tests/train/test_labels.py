@@ -87,24 +87,20 @@ def test_ignored_positions_count_in_neither_the_loss_nor_its_gradient():
     assert np.abs(found.weights["tag"] - gradient).max() < 0.05 * np.abs(gradient).max()
 
 
-def test_ignored_positions_do_not_count_in_the_score():
+@pytest.mark.parametrize("integer", [False, True])
+def test_ignored_positions_do_not_count_in_the_score(integer):
     data = tagged(15)
-    result, counted = onnxq.finetune(TAGGER, data, **QUICK), data["labels"] != -100
+    result = onnxq.finetune(TAGGER, data, integer=integer, batch_size=15, **QUICK)
+    counted = data["labels"] != -100
+    assert result.epoch_losses[0] == pytest.approx(result.first_score.loss, rel=0.02)
     logs, labels = log_softmax(run(result.model, data)[0][counted], 1), data["labels"][counted]
     assert result.score.loss == pytest.approx(-logs[np.arange(len(logs)), labels].mean(), rel=1e-4)
     assert result.score.top1 == pytest.approx(100 * np.mean(logs.argmax(1) == labels))
 
 
-@pytest.mark.parametrize(
-    ("data", "options", "message"),
-    [
-        (tagged(), {"integer": True}, "the integer step counts every one"),
-        (tagged() | {"labels": np.full((64, 6), -100)}, {"new_task": True}, "Every label"),
-    ],
-)
-def test_ignored_positions_that_cannot_be_left_out_are_refused(data, options, message):
-    with pytest.raises(onnxq.InputError, match=message):
-        onnxq.finetune(TAGGER, data, **QUICK, **options)
+def test_labels_that_are_all_ignored_are_refused():
+    with pytest.raises(onnxq.InputError, match="Every label"):
+        onnxq.finetune(TAGGER, tagged() | {"labels": np.full((64, 6), -100)}, **QUICK)
 
 
 def test_a_class_under_the_label_of_another_is_refused():

@@ -20,9 +20,10 @@ from onnxq.train.checkpoint import State
 from onnxq.train.integer.fixed_point import Activation, FixedScale, rescaled, wide_exponent, widened
 from onnxq.train.integer.gradients import MIDPOINT, Gradient, RoundingNoise, merged, run_sums
 from onnxq.train.integer.state import MULTIPLIERS, Structure
+from onnxq.train.trainable import Trainable
 
 Backward = Callable[[Gradient], None]  # given the gradient of an op's result
-Sources = Sequence[Activation] | None  # what an op reads. None for a layer, which always learns.
+Sources = Sequence[Activation] | None  # what an op reads. None for a layer that learns.
 
 _OPSET = 18  # the first with BitwiseXor
 
@@ -51,12 +52,14 @@ class LearnedQParams:
 class StepBuilder(Builder):
     """Gradients are taken with respect to real values, so that rescaling passes them on."""
 
-    def __init__(self, structure: Structure, state: State, example: Feed, shapes: Shapes) -> None:
+    def __init__(
+        self, structure: Structure, state: State, example: Feed, shapes: Shapes, trains: Trainable
+    ) -> None:
         opset = helper.make_opsetid("", max(structure.lowered.graph.opset, _OPSET))
         super().__init__([opset], example)
         self._written: dict[str, str] = {}
         self.structure, self.placement = structure, structure.placement
-        self.state, self.shapes = state, shapes
+        self.state, self.shapes, self.trains = state, shapes, trains
         self.inputs: list[ValueInfoProto] = []
         # The model's inputs, and what prepares them for a layer.
         self.floats = {name: self.input(name, x.dtype, x.shape[1:]) for name, x in example.items()}

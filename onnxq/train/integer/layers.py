@@ -127,9 +127,10 @@ def convolution(step: StepBuilder, key: str, layer: Layer) -> None:
     def backward(g: Gradient) -> None:
         g = step.passed(g, result, quantizer)
         totals = run_sums(g.values, MIDPOINT, math.prod(made[1:]))
-        change = weight_gradient(x, g.values, windows, shape, step.batch)
-        step.keep(f"{key}.bias", totals.reshape(-1, layer.channels).sum([0]).reshape(-1))
-        step.keep(f"{key}.weight", change)
+        if step.trains.bias(layer.name):
+            step.keep(f"{key}.bias", totals.reshape(-1, layer.channels).sum([0]).reshape(-1))
+        if step.trains.weights(layer.name):
+            step.keep(f"{key}.weight", weight_gradient(x, g.values, windows, shape, step.batch))
         if step.wants(x):
             kernel, exponent = own.per_tensor()
             sums, by_phase, in_order = input_gradient(g.values, kernel, windows, shape, groups)
@@ -138,7 +139,7 @@ def convolution(step: StepBuilder, key: str, layer: Layer) -> None:
                 back = step.rounded(back, by_phase)
             step.send(x, back.moved(in_order))
 
-    step.define(layer.output, result, None, backward)
+    step.define(layer.output, result, None if step.trains.bias(layer.name) else [x], backward)
 
 
 def dense(step: StepBuilder, key: str, layer: Layer) -> None:
@@ -163,15 +164,22 @@ def dense(step: StepBuilder, key: str, layer: Layer) -> None:
         totals = g.centred().reshape(-1, outputs).sum([0])
         flipped, zeros = g.values.reshape(-1, outputs).transpose(1, 0), (MIDPOINT, x.zero_point)
         change = long_product(flipped, x.integers, zeros, (1, outputs, inputs), rows)
-        step.keep(f"{key}.bias", totals.reshape(-1))
-        step.keep(f"{key}.weight", change.reshape(outputs, inputs).transpose(*as_rows))
+        if step.trains.bias(layer.name):
+            step.keep(f"{key}.bias", totals.reshape(-1))
+        if step.trains.weights(layer.name):
+            step.keep(f"{key}.weight", change.reshape(outputs, inputs).transpose(*as_rows))
         if step.wants(x):
             kernel, shift = own.per_tensor()
             back = times(g.values, MIDPOINT, kernel.transpose(*as_rows), outputs, inputs)
             most = outputs * (MIDPOINT - 1) ** 2
             step.send(x, Gradient.of(back.reshape(-1, *x.shape), g.exponent + shift, most))
 
-    step.define_sum(layer.output, [Activation(scaled, 0, scale, bound, made)], None, backward)
+    step.define_sum(
+        layer.output,
+        [Activation(scaled, 0, scale, bound, made)],
+        None if step.trains.bias(layer.name) else [x],
+        backward,
+    )
 
 
 def long_product(

@@ -5,7 +5,8 @@ import math
 import numpy as np
 import onnx_graphsurgeon as gs
 
-from onnxq.autodiff.tensor import Shape, Tensor
+from onnxq.autodiff.tensor import Shape, Tensor, concat
+from onnxq.data.labels import IGNORED
 from onnxq.errors import InputError
 from onnxq.graph.edit import producer
 from onnxq.graph.ops import op_of
@@ -43,31 +44,42 @@ def write_loss(step: StepBuilder, objective: Objective) -> Tensor:
             )
         shape, name = step.shape(output), f"labels.{number}" if number else "labels"
         if objective.labelled and objective.classes and objective.classes.axis:
-            rest = tuple(np.delete(shape, objective.classes.axis - 1).tolist())
+            rest = tuple(np.delete(shape, objective.classes.axis - 1).tolist()) if shape else ()
+            rest = shape if objective.classes.binary else rest
             target = step.input(name, np.int64, rest if math.prod(rest) > 1 else ())
         else:
             target = step.input(name, np.float32, shape)
         value = step.activations[end.name]
+        counted = ~target.equals(IGNORED) if objective.labelled else None
         if objective.classes and not number:
             terms.append(_divergence(step, value, shape, target, objective))
         if output.name in objective.powers:
-            terms.append(_squared_error(step, value, target, objective.powers[output.name]))
-    return sum(terms[1:], terms[0]) / step.batch.reshape()
+            power = objective.powers[output.name]
+            terms.append(_squared_error(step, value, target, power, counted))
+    total = sum(terms[1:], terms[0])
+    if counted is None:
+        return total / step.batch.reshape()
+    places = counted.op("Size", dtype=np.int64) // step.batch.reshape()
+    return total * places / counted.sum().clip(1)
 
 
 def _logits(step: StepBuilder, output: gs.Tensor, objective: Objective) -> gs.Tensor:
-    """The scores before any Softmax at the model's end."""
+    """The scores before any Softmax or Sigmoid at the model's end."""
     assert objective.classes and objective.classes.axis
-    one_row = max(step.shape(output)) == math.prod(step.shape(output))
-    node = producer(output)
+    binary, node = objective.classes.binary, producer(output)
+    one_row = binary or max(step.shape(output)) == math.prod(step.shape(output))
     while one_row and node is not None and op_of(node).reshapes:
         node = producer(node.inputs[0])
-    if node is not None and op_of(node).softmax:
+    if binary and node is not None and node.op == "Sigmoid":
+        return node.inputs[0]
+    if not binary and node is not None and op_of(node).softmax:
         shape, axis = step.shapes[node.inputs[0].name], node.attrs.get("axis", -1)
         if axis % len(shape) == objective.classes.axis or (one_row and shape[axis] > 1):
             return node.inputs[0]
     if node is not None and objective.classes.probabilities:
-        raise refusal(node, "it gives probabilities, and is no Softmax over the classes")
+        raise refusal(
+            node, "it gives probabilities, and is no Sigmoid, or Softmax over the classes"
+        )
     return output
 
 
@@ -77,29 +89,41 @@ def _divergence(
     """Σ t·(log t − log p) over the samples. For a label's t, that is the cross-entropy."""
     assert objective.classes and objective.classes.axis
     axis, one = objective.classes.axis, 2**_ONE_BITS
-    rows = (math.prod(shape[: axis - 1]), shape[axis - 1], math.prod(shape[axis:]))
-    logits = widened([scores], scores.shape, -_LOGIT_BITS).centred()
-    got, surprise = softmax(logits.reshape(-1, *rows))
+    binary = objective.classes.binary
+    if binary:
+        rows = (math.prod(shape), 2, 1)
+    else:
+        rows = (math.prod(shape[: axis - 1]), shape[axis - 1], math.prod(shape[axis:]))
+
+    def by_class(values: Tensor, total: int | None = None) -> Tensor:
+        """A lone score stands against a logit of 0, or against the rest of the `total`."""
+        if binary:
+            ones = values.reshape(-1, 1)
+            values = concat([total - ones if total else ones * 0, ones], 1)
+        return values.reshape(-1, *rows)
+
+    got, surprise = softmax(by_class(widened([scores], scores.shape, -_LOGIT_BITS).centred()))
     if objective.labelled:
-        wanted = _one_hot(target.reshape(-1, rows[0], 1, rows[2]), rows[1]) * one
+        hot = _one_hot(target.reshape(-1, rows[0], 1, rows[2]), rows[1])
+        got, wanted = got * hot.sum([2]), hot * one
     elif objective.classes.probabilities:
-        wanted = in_units(target, -_ONE_BITS).to(np.int64).clip(0, one).reshape(-1, *rows)
+        wanted = by_class(in_units(target, -_ONE_BITS).to(np.int64).clip(0, one), one)
         surprise += logarithm(wanted.clip(1, one))
     else:
-        wanted, own = softmax(in_units(target, -_LOGIT_BITS).to(np.int64).reshape(-1, *rows))
+        wanted, own = softmax(by_class(in_units(target, -_LOGIT_BITS).to(np.int64)))
         surprise -= own
-    places = rows[0] * rows[2]
-    errors = (got - wanted).to(np.int32).reshape(-1, *scores.shape)
+    places, errors = rows[0] * rows[2], (got - wanted).to(np.int32)
+    errors = (errors.take(1, axis=2) if binary else errors).reshape(-1, *scores.shape)
     step.send(scores, Gradient(errors, errors.constant(-_ONE_BITS), one).times(1 / places))
     row_losses = (wanted * surprise.clip(-(2**30), 2**30)).sum([2]) // one
     return row_losses.sum().to(np.float32) * (1 / one / places)
 
 
 def _one_hot(labels: Tensor, classes: int) -> Tensor:
-    """A label outside the classes makes the run fail, where it would else be learned as none."""
-    every = labels.constant(np.arange(classes))
-    checked = every.take(abs(labels) + (labels < 0).to(np.int64) * classes)
-    return checked.equals(every.reshape(-1, 1)).to(np.int64)
+    """None for an ignored label. Any other that is no class makes the run fail."""
+    every, counted = labels.constant(np.arange(classes)), (~labels.equals(IGNORED)).to(np.int64)
+    checked = every.take((abs(labels) + (labels < 0).to(np.int64) * classes) * counted)
+    return checked.equals(every.reshape(-1, 1)).to(np.int64) * counted
 
 
 def softmax(logits: Tensor) -> tuple[Tensor, Tensor]:
@@ -120,11 +144,14 @@ def logarithm(values: Tensor) -> Tensor:
     return values.constant(_LOG).take(leading) + (exponent - _ONE_BITS) * int(_LOG[-1])
 
 
-def _squared_error(step: StepBuilder, output: Activation, target: Tensor, power: float) -> Tensor:
+def _squared_error(
+    step: StepBuilder, output: Activation, target: Tensor, power: float, counted: Tensor | None
+) -> Tensor:
     """As a share of the output's power, summed over the samples."""
     exponent, size = round(math.log2(power) / 2) - _ERROR_BITS, math.prod(output.shape)
     got = widened([output], output.shape, exponent).integers
     errors = (got - in_units(target, exponent)).clip(-_LARGEST_ERROR, _LARGEST_ERROR)
+    errors *= 1 if counted is None else counted
     gradient = Gradient(errors, errors.constant(exponent), _LARGEST_ERROR)
     step.send(output, gradient.times(2 / power / size))
     means = (errors * errors).reshape(-1, size).sum([1]) // size

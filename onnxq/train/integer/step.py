@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterable, Mapping
 from dataclasses import replace
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -38,7 +39,8 @@ from onnxq.train.integer.state import (
 from onnxq.train.integer.state_file import STEP_NAME, Recipe
 from onnxq.train.loop import TrainingRun
 from onnxq.train.objective import TrainingBatch
-from onnxq.train.qat import StartingPoint, measure_lr, starting_point
+from onnxq.train.qat import QatTrainer, StartingPoint, measure_lr, starting_point
+from onnxq.verify.fidelity import real_rows
 
 LARGEST_BATCH = 4096  # up to which no sum can overflow
 
@@ -73,8 +75,10 @@ def integer_start(
     """With the first state, of which the step holds some numbers as constants."""
     start = starting_point(run, fitted)
     lr = run.options.lr or TUNING.rate_factor * measure_lr(run, start)
+    in_float = QatTrainer(run, start, lr)
+    begun = in_float.model_of(in_float.start())
     structure = Structure(fitted.lowered, fitted.placement, run.job.scheme)
-    state = run_state(run.options, lr) | model_state(structure, start.model.encodings)
+    state = run_state(run.options, lr) | model_state(structure, begun.encodings)
     return replace(start, state=recipe.with_header(state, structure) if recipe else state)
 
 
@@ -99,8 +103,11 @@ class IntegerTrainer:
         self.lr = int(origin.state["state.learning_rate"]) / 2**RATE_FRACTION
         means = {name: stats.input_mean for name, stats in origin.stats.items()}
         self.program = build_step(run, self._structure, self._start, means)
-        self._session = Session(self.program, arena=True)
         self._inputs = input_specs(self.program.proto)  # the model's, the targets, and the state
+
+    @cached_property
+    def _session(self) -> Session:
+        return Session(self.program, arena=True)
 
     def start(self) -> State:
         return self._start
@@ -129,9 +136,9 @@ class IntegerTrainer:
                 )
             feed[name] = np.concatenate(parts)
         for output, spec in zip(self._outputs, self._inputs[len(feed) :], strict=False):
-            parts = [np.asarray(x.expected.get(output, x.labels), spec.dtype) for x in batches]
+            parts = [real_rows(x.expected.get(output, x.labels), x) for x in batches]
             sizes = [size if isinstance(size, int) else -1 for size in spec.shape or ()]
-            feed[spec.name] = np.concatenate(parts).reshape(sizes)
+            feed[spec.name] = np.concatenate(parts, axis=None).astype(spec.dtype).reshape(sizes)
         return feed
 
 
@@ -145,7 +152,7 @@ def build_step(
     """For samples of the shape of the job's example, in batches of any size."""
     graph, example = structure.lowered.graph, run.job.example
     inputs = {t.name: _checked_input(t.name, example.get(t.name)) for t in graph.inputs}
-    step = StepBuilder(structure, state, inputs, float_shapes(graph, example))
+    step = StepBuilder(structure, state, inputs, float_shapes(graph, example), run.trains)
     loss = write_loss(step, run.objective)
     step.write_backward()
     following = _updated(step, means)
@@ -186,12 +193,14 @@ def _updated(step: StepBuilder, means: Mapping[str, Array]) -> dict[str, Tensor]
     learn(MULTIPLIERS, _clip_directions(step), _MULTIPLIER_SIZE)
     for key, layer in step.structure.layers.items():
         weight, bias = f"{key}.weight", f"{key}.bias"
+        shift: Tensor | int = 0
         if weight in step.gradients:
             own = LayerState(step, key, layer)
             mean = means.get(layer.name, np.zeros((layer.groups, layer.columns, 1)))
             size = max(round(np.abs(step.state[weight]).mean()), 2**WEIGHT_FRACTION)
             direction = normalized(own.centred_gradient(mean), layer.weight.size)
             shift = own.output_shift(mean, learn(weight, direction, size))
+        if bias in step.gradients:
             learn(bias, normalized(step.gradients[bias], layer.channels), _BIAS_SIZE, shift)
     return following
 

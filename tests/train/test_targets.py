@@ -1,0 +1,137 @@
+"""Float targets, a label for each score, and what training says of arrays that it leaves out."""
+
+import numpy as np
+import pytest
+from scipy.special import expit
+
+import onnxq
+from tests.support import normal, run, text_model
+from tests.train.tasks import in_pieces, qat_trainer
+
+KINDS = {
+    "finetune": (onnxq.finetune, {}),
+    "integer": (onnxq.finetune, {"integer": True}),
+    "search": (onnxq.search, {"average_bits": 7}),
+}
+of_each_kind = pytest.mark.parametrize(("train", "options"), KINDS.values(), ids=KINDS)
+X, FRESH = normal(640, 8), normal(512, 8, seed=1)
+QUICK = {"epochs": 1, "effort": "fast"}
+
+
+def network(width, end="Identity", batch="N"):
+    return text_model(
+        f"""g (float[{batch},8] x) => (float[{batch},{width}] y) {{
+            [first] a = Gemm(x, w1, b1) r = Relu(a) [last] z = Gemm(r, w2, b2) y = {end}(z)
+        }}""",
+        w1=normal(8, 32, std=0.35),
+        b1=normal(32, std=0.2),
+        w2=normal(32, width, std=0.3),
+        b2=normal(width, std=0.1),
+    )
+
+
+def outputs(model, x):
+    return run(model, {"x": x})[0]
+
+
+def rms(errors):
+    return np.sqrt(np.mean(np.square(errors)))
+
+
+SHIFTS = {
+    "other units": lambda y, x: 180 * y + 3200,
+    "another function": lambda y, x: 0.8 * y + 0.5 + 0.4 * x[:, :1],
+}
+
+
+@of_each_kind
+@pytest.mark.parametrize("shift", SHIFTS.values(), ids=SHIFTS)
+def test_a_regressor_wins_back_what_its_targets_moved_by(train, options, shift):
+    model = network(2)
+    result = train(model, {"x": X, "labels": shift(outputs(model, X), X)}, epochs=5, **options)
+    true = shift(outputs(model, FRESH), FRESH)
+    assert rms(outputs(result.model, FRESH) - true) < 0.1 * rms(outputs(model, FRESH) - true)
+    assert (result.loss, result.on_labels) == ("mse", True)
+    assert result.rmse < 0.2 * result.float_rmse and not any("not " in n for n in result.notes)
+
+
+@pytest.mark.parametrize("integer", [False, True])
+def test_a_map_of_targets_gets_the_range_that_it_needs_and_leaves_marked_places_out(integer):
+    text = "g (float[N,2,4,4] x) => (float[N,3,4,4] y) { y = Conv(x, w, b) }"
+    model, x = text_model(text, w=normal(3, 2, 1, 1), b=normal(3)), normal(128, 2, 4, 4)
+    true = 3 * outputs(model, x) - 20
+    marked = np.where(normal(*true.shape, seed=2) > 0, -100, true)
+    result = onnxq.finetune(model, {"x": x, "labels": marked}, integer=integer, **QUICK)
+    assert rms(outputs(result.model, x) - true) < 0.5 and result.rmse < 0.5
+
+
+def test_whole_numbers_are_a_regressors_targets_too():
+    model = network(1)
+    ages = np.rint(10 * outputs(model, X)[:, 0] + 40).astype(int)
+    result = onnxq.finetune(model, (X, ages), **QUICK)
+    assert rms(outputs(result.model, X)[:, 0] - ages) < 0.6 and result.rmse < 0.6
+
+
+@of_each_kind
+@pytest.mark.parametrize(
+    ("width", "end", "dtype"), [(1, "Identity", int), (1, "Sigmoid", float), (5, "Sigmoid", float)]
+)
+def test_each_score_learns_its_own_label(train, options, width, end, dtype):
+    model, threshold = network(width, end), 0.5 * (end == "Sigmoid")
+    logits = outputs(network(width), X)
+    labels = logits > np.quantile(logits, 0.5, axis=0) + 0.5 * X[:, :1]
+    given = np.where(normal(*labels.shape, seed=3) > 1, -100, labels).astype(dtype)
+    result = train(model, {"x": X, "labels": given}, new_task=True, effort="fast", **options)
+    right = np.mean((outputs(result.model, X) > threshold) == labels)
+    assert right > max(0.85, np.mean((logits > 0) == labels) + 0.05)
+    assert result.top1 == pytest.approx(result.score.top1) and result.loss == "cross-entropy"
+
+
+@pytest.mark.parametrize("batch", ["N", 4])
+def test_the_loss_and_gradient_of_binary_labels_by_hand(batch):
+    text = f"g (float[{batch},8] x) => (float[{batch},3] y) {{ [only] y = MatMul(x, w) }}"
+    x, labels = X[:15], np.random.default_rng(0).choice([0, 1, -100], (15, 3))
+    trainer, training, _ = qat_trainer(text_model(text, w=normal(8, 3)), (x, labels))
+    values, counted = trainer.values(trainer.start()), labels != -100
+    found = trainer.backward.run(values, in_pieces(training, training.data, 4 * 3))
+    chances = expit(x @ values.weights["only"] + values.biases.get("only", 0))
+    losses = -np.log(np.where(labels == 1, chances, 1 - chances))
+    assert found.loss == pytest.approx(losses[counted].mean(), rel=0.02)
+    if batch == "N":
+        gradient = x.T @ ((chances - labels) * counted) / 3
+        assert np.abs(found.weights["only"] - gradient).max() < 0.05 * np.abs(gradient).max()
+
+
+def test_a_loader_may_give_rows_of_which_some_are_one_hot():
+    model = network(3)
+    labels = (outputs(model, X[:64]) > 0).astype(np.int64)
+    assert 0 < np.mean(labels.sum(1) == 1) < 1
+    by_item = onnxq.finetune(model, list(zip(X[:64], labels, strict=True)), **QUICK)
+    assert by_item.score == onnxq.finetune(model, (X[:64], labels), **QUICK).score
+
+
+@pytest.mark.parametrize(
+    ("data", "options", "note"),
+    [
+        ({"x": X[:32], "y": X[:32, :2]}, {}, "Nothing read 'y' in the data. Targets must"),
+        ([(row, [{"box": 1}]) for row in X[:32]], {}, "Nothing read 'labels'"),
+        ((X[:32], X[:32, :2]), {"loss": "distill"}, "targets in the data were not used"),
+        ((X[:32], np.arange(32) % 2), {"loss": "mse"}, "labels in the data were not used"),
+    ],
+)
+def test_what_may_be_targets_is_not_passed_over_without_a_word(data, options, note):
+    result = onnxq.finetune(network(2), data, **QUICK, **options)
+    assert not result.on_labels and note in " ".join(result.notes)
+
+
+def test_targets_of_another_shape_are_refused():
+    with pytest.raises(onnxq.InputError, match=r"first output, \[2\] for each sample"):
+        onnxq.finetune(network(2), (X, X[:, :3]), **QUICK)
+
+
+def test_a_checkpoint_is_refused_for_other_targets(tmp_path):
+    given = QUICK | {"checkpoint": tmp_path / "run"}
+    first = onnxq.finetune(network(2), (X[:64], X[:64, :2]), **given)
+    assert onnxq.finetune(network(2), (X[:64], X[:64, :2]), **given).model == first.model
+    with pytest.raises(onnxq.InputError, match="different targets"):
+        onnxq.finetune(network(2), (X[:64], X[:64, 2:4]), **given)

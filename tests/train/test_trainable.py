@@ -1,0 +1,74 @@
+"""--train and --train-biases, and the step's memory."""
+
+import numpy as np
+import onnx
+import pytest
+
+import onnxq
+from onnxq.cli import main
+from onnxq.publish import publish
+from tests.train.tasks import classifier, labelled
+from tests.train.test_targets import of_each_kind
+
+QUICK = {"epochs": 1, "effort": "fast", "new_task": True, "lr": 0.02}
+
+
+def changed_layers(monkeypatch, train, options):
+    """The layers whose quantized weights differ from the fit's, and those whose biases do."""
+    models = []
+
+    def spy(job, selection, *others):
+        models.append(selection.model.encodings.layers)
+        return publish(job, selection, *others)
+
+    monkeypatch.setattr("onnxq.pipeline.publish", spy)
+    data = labelled() | {"labels": (np.arange(128) % 4 == 3) * 3}  # which biases can help with
+    result = train(classifier(), data, **QUICK, **options)
+    assert result.score.loss < result.first_score.loss
+    train(classifier(), data, **QUICK | {"lr": 1e-12}, **options)
+    after, before = models
+    return [
+        {n for n in after if not np.array_equal(getattr(after[n], part), getattr(before[n], part))}
+        for part in ("quantized", "bias")
+    ]
+
+
+@of_each_kind
+@pytest.mark.parametrize(
+    ("chosen", "weights", "biases"),
+    [
+        ({"train": ["sec*", "Gemm"]}, {"second", "last"}, {"second", "last"}),
+        ({"train_biases": True}, set(), {"first", "second", "last"}),
+    ],
+)
+def test_only_the_chosen_parts_learn(monkeypatch, train, options, chosen, weights, biases):
+    assert changed_layers(monkeypatch, train, options | chosen) == [weights, biases]
+
+
+@pytest.mark.parametrize(
+    ("pattern", "message"), [("lost", "Did you mean 'last'"), ("Relu", "no layer that has weights")]
+)
+def test_a_pattern_must_match_a_layer(pattern, message):
+    with pytest.raises(onnxq.InputError, match=message):
+        onnxq.finetune(classifier(), labelled(), train=pattern, **QUICK)
+
+
+@pytest.mark.parametrize("integer", [False, True])
+def test_a_step_that_trains_less_needs_less_memory(integer):
+    whole, part = (
+        onnxq.finetune(classifier(), labelled(), integer=integer, batch_size=64, **QUICK, **given)
+        for given in ({}, {"train": "Gemm"})
+    )
+    assert labelled(64)["x"].nbytes < part.step_memory.peak_bytes < whole.step_memory.peak_bytes
+    assert part.step_memory.samples == 64
+
+
+def test_the_exported_step_shrinks_and_the_command_prints_its_memory(tmp_path, capsys):
+    onnx.save(classifier(), tmp_path / "model.onnx")
+    np.savez(tmp_path / "data.npz", **labelled())
+    line = f"finetune {tmp_path}/model.onnx --data {tmp_path}/data.npz --integer --new-task"
+    for name, flags in {"whole": "", "part": "--train last"}.items():
+        assert main(f"{line} --epochs 0 --export-step {tmp_path}/{name} {flags}".split()) == 0
+        assert "A step's peak memory is" in capsys.readouterr().out
+    whole, part = (onnx.load(tmp_path / name / "step.onnx") for name in ("whole", "part"))
+    assert len(part.graph.node) < 0.6 * len(whole.graph.node)
