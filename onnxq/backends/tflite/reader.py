@@ -1,0 +1,108 @@
+"""A written TFLite file, seen as the float model is: by names, in floats, with channels first."""
+
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from onnx import helper
+
+from onnxq.backends.onnx import MetadataEntry
+from onnxq.backends.tflite.flatbuffer import schema
+from onnxq.backends.tflite.subgraph import Order, channels_last
+from onnxq.graph.builder import tensor_info
+from onnxq.graph.interface import Feed
+from onnxq.graph.program import Program
+from onnxq.runtime.litert import LiteRT
+from onnxq.runtime.session import RuntimeFailure
+
+# The operators that count as kernels, and where each has its input.
+_PRODUCTS = {"BATCH_MATMUL": 0, "CONV_2D": 0, "DEPTHWISE_CONV_2D": 0, "FULLY_CONNECTED": 0, "TRANSPOSE_CONV": 2}
+
+
+class Layout(MetadataEntry):
+    """The inputs and outputs whose second axis in the ONNX model is their last one in the file."""
+
+    KEY = "onnxq.layout"
+    channels_last: list[str]
+
+
+class TFLiteFile:
+    def __init__(self, path: Path) -> None:
+        self._runtime = runtime = LiteRT(path)  # first, since it refuses a damaged file
+        self._model = model = schema().ModelT.InitFromPackedBuf(path.read_bytes())
+        stored = ((e.name, model.buffers[e.buffer].data) for e in model.metadata or ())
+        self._metadata = {
+            name.decode(errors="replace"): bytes(content).decode(errors="replace")
+            for name, content in stored
+            if name and content is not None
+        }
+        self._ports = runtime.inputs | runtime.outputs
+        # Other tools do not say, and have their images so.
+        images = [name for name, port in self._ports.items() if len(port.shape) == 4]
+        self._turned = (Layout.read(self._metadata) or Layout(channels_last=images)).channels_last
+
+    def interface(self) -> Program:
+        """A model without nodes, which takes and gives what `run` does."""
+        inputs, outputs = (
+            [
+                tensor_info(name, np.float32 if port.qparams else port.dtype, self._shape(name))
+                for name, port in side.items()
+            ]
+            for side in (self._runtime.inputs, self._runtime.outputs)
+        )
+        model = helper.make_model(helper.make_graph([], "graph", inputs, outputs))
+        helper.set_model_props(model, self._metadata)
+        return Program(model, {})
+
+    def run(self, feed: Feed) -> dict[str, Any]:
+        runs = [self._runtime.run(piece) for piece in self._pieces(feed)]
+        results = {}
+        for name, port in self._runtime.outputs.items():
+            inverse = np.argsort(self._order(name)).astype(int)
+            parts = [run[name].transpose(inverse) for run in runs]
+            values = np.concatenate([np.atleast_1d(p) for p in parts]) if len(runs) > 1 else parts[0]
+            results[name] = port.qparams.dequantize(values) if port.qparams else values
+        return results
+
+    def timed(self, feed: Feed) -> Callable[[], object]:
+        pieces = self._pieces(feed)
+        return lambda: [self._runtime.run(piece) for piece in pieces]
+
+    def kernels(self) -> tuple[int, int]:
+        """How many convolutions and matrix products are in integers, and in float."""
+        fb, graph = schema(), self._model.subgraphs[0]
+        slots = {getattr(fb.BuiltinOperator, code): slot for code, slot in _PRODUCTS.items()}
+        codes = [max(c.builtinCode, c.deprecatedBuiltinCode) for c in self._model.operatorCodes]
+        floats = [
+            graph.tensors[operator.inputs[slots[code]]].type == fb.TensorType.FLOAT32
+            for operator in graph.operators
+            if (code := codes[operator.opcodeIndex]) in slots
+        ]
+        return floats.count(False), floats.count(True)
+
+    def notes(self) -> list[str]:
+        turned = [f"{n!r} is {'x'.join(map(str, self._ports[n].shape))}" for n in self._turned]
+        return [f"In the file, channels come last: {', '.join(turned)}."] if turned else []
+
+    def _order(self, name: str) -> Order:
+        rank = len(self._ports[name].shape)
+        return channels_last(rank) if name in self._turned else tuple(range(rank))
+
+    def _shape(self, name: str) -> list[int]:
+        return [self._ports[name].shape[axis] for axis in np.argsort(self._order(name))]
+
+    def _pieces(self, feed: Feed) -> list[Feed]:
+        """As the file takes them. It has one batch size, so a larger batch takes several runs."""
+        split = {}
+        for name, port in self._runtime.inputs.items():
+            values, shape = np.asarray(feed[name]), self._shape(name)
+            if list(values.shape[1:]) != shape[1:] or values.size % np.prod(shape):
+                raise RuntimeFailure(
+                    f"The TFLite file takes {name!r} in the shape {shape}, and a sample has "
+                    f"{list(values.shape)}. Give samples of the size that it was written for."
+                )
+            values = port.qparams.quantize(values) if port.qparams else values.astype(port.dtype)
+            split[name] = [piece.transpose(self._order(name)) for piece in values.reshape(-1, *shape)]
+        runs = max(map(len, split.values()))
+        return [{n: pieces[i % len(pieces)] for n, pieces in split.items()} for i in range(runs)]
