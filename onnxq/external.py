@@ -14,17 +14,23 @@ from onnxq.errors import InputError, brief, nearest
 
 Function = Callable[..., Any]
 
-_EXTRAS = {"text": ("tokenizers",), "audio": ("soundfile", "soxr")}  # as in pyproject.toml
+# What each extra in pyproject.toml is for, and its packages.
+_EXTRAS = {
+    "Reading text": ("tokenizers",),
+    "Reading audio": ("soundfile", "soxr"),
+    "A TFLite file": ("ai_edge_litert", "flatbuffers"),
+}
 
 
-def import_extra(package: str) -> Any:
-    """A package that only an extra installs."""
-    extra, packages = next(item for item in _EXTRAS.items() if package in item[1])
+def import_extra(module: str) -> Any:
+    """A module of a package that only an extra installs."""
+    package = module.partition(".")[0]
+    purpose, packages = next(item for item in _EXTRAS.items() if package in item[1])
     try:
-        return import_module(package)
+        return import_module(module)
     except (ImportError, OSError) as error:  # an OSError is for a missing shared library
         raise InputError(
-            f"Reading {extra} needs the package {package} ({brief(error, 120)}). Run "
+            f"{purpose} needs the package {package} ({brief(error, 120)}). Run "
             f'`pip install {" ".join(packages)}`, or `pip install ".[all]"` in onnxq\'s folder.'
         ) from error
 

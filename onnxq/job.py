@@ -91,7 +91,7 @@ class Job(Calibration):
     def written(self, model: QuantizedModel, path: Path) -> Subject:
         backend = backend_for(self.scheme.target)
         backend.write(model, self.scheme, self.original, self.metadata, path)
-        return Subject.of(path, backend=backend)
+        return Subject.of(path)
 
 
 def drafted(output: Path | None) -> AbstractContextManager[Path]:

@@ -1,5 +1,6 @@
 """Every stage of a conversion, from the user's files to the published model."""
 
+from onnxq.backends import backend_for
 from onnxq.calibrate import calibrate, estimate, read_data
 from onnxq.calibrate.plausibility import plausible
 from onnxq.fit import FittedModel, fit
@@ -9,6 +10,7 @@ from onnxq.lower import lower
 from onnxq.options.groups import ConversionOptions
 from onnxq.place import place
 from onnxq.plan.defaults import default_choices, scheme_for
+from onnxq.plan.joins import with_float_joins
 from onnxq.plan.judge import Strategy
 from onnxq.prepare import prepare_model
 from onnxq.publish import publish
@@ -26,7 +28,8 @@ def convert(model: ModelSource, options: ConversionOptions, strategy: Strategy) 
     graph = reference.faithful_graph(graph)  # without any pass that changed the results
     data = plausible(data, original, graph, options)  # not noise, nor pixels in the wrong scale
 
-    scheme = scheme_for(options, original, graph)
+    scheme = with_float_joins(scheme_for(options, original, graph), graph, data)
+    backend_for(scheme.target).check(graph, scheme, original)  # an op with no form in the file
     given = options.data is not None
     calibration = calibrate(graph, data, options) if given else estimate(graph, original, data)
     choices = default_choices(calibration, scheme, options)

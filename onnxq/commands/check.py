@@ -3,11 +3,12 @@
 from dataclasses import replace
 from typing import Any
 
+from onnxq.backends import ONNX, files_of
 from onnxq.calibrate import open_samples
 from onnxq.calibrate.plausibility import plausible
 from onnxq.data import Dataset, DataSource
 from onnxq.errors import InputError
-from onnxq.graph.read import ModelSource, is_quantized, model_files, read_model
+from onnxq.graph.read import ModelSource, is_quantized, read_model
 from onnxq.options.commands import CheckOptions
 from onnxq.options.config import resolve
 from onnxq.publish.outputs import BASELINE, REPORT, check_outputs
@@ -38,11 +39,13 @@ def run_check(
     source = chosen.require("data")
     rewritten = chosen.require("baseline") if chosen.update_baseline else None
     held = None if rewritten else chosen.baseline
-    inputs = [*model_files(float_model), *model_files(quantized), *chosen.inputs, held]
+    inputs = [*files_of(float_model), *files_of(quantized), *chosen.inputs, held]
     check_outputs([(rewritten, BASELINE), (chosen.report, REPORT)], inputs, chosen.overwrite)
     earlier = Baseline.read(rewritten) if rewritten and BASELINE.is_in(rewritten) else None
     reference, candidate = Subject.of(float_model), Subject.of(quantized)
-    if is_quantized(reference.interface) and not is_quantized(candidate.interface):
+    if reference.backend is not ONNX:
+        raise InputError("The first model is not an ONNX model. Give the float model first.")
+    if is_quantized(reference.interface) and candidate.backend is ONNX and not is_quantized(candidate.interface):
         raise InputError(
             "The first model is quantized, and the second is not. Give the float model first."
         )

@@ -14,7 +14,7 @@ from onnxq.options.commands import FinetuneOptions, SearchOptions, TrainingOptio
 from onnxq.options.config import resolve
 from onnxq.pipeline import convert, resume
 from onnxq.publish import publish_unmeasured
-from onnxq.publish.outputs import FRACTIONAL, Kind, Output, check_paths
+from onnxq.publish.outputs import FRACTIONAL, Kind, Output, check_format, check_paths
 from onnxq.report.quantize import Quantized, Restored, Trained
 from onnxq.train.integer.state_file import STATE_FILE, STEP_FILE, is_step, is_untrained
 from onnxq.train.integer.step import LARGEST_BATCH
@@ -37,6 +37,7 @@ def finetune(
     if chosen.from_state:
         check_paths(model, chosen, other_inputs=(chosen.from_state,))
         restored = restore(model, chosen)
+        check_format(restored.options)  # the state names the target
         if chosen.data is None:
             return publish_unmeasured(restored)
         job, selection = select_restored(restored)

@@ -12,7 +12,7 @@ from onnx import helper
 
 from onnxq.graph.edit import Names, all_tensors, constant
 from onnxq.graph.interface import Array
-from onnxq.graph.ops import NOTE, STEP, op_of
+from onnxq.graph.ops import IDLE_FLOOR, NOTE, STEP, op_of
 from onnxq.graph.program import Program, initializer, is_large
 
 Operand = str | Array | np.generic  # a tensor's name ("" if omitted), or a constant's values
@@ -121,7 +121,7 @@ class Builder:
                 rename(body.node, {now.name: given.name for now, given in pairs})
                 for now, given in pairs:
                     now.CopyFrom(given)
-        op_type = node.op.removeprefix(f"{node.domain}.")
+        op_type = "Max" if node.op == IDLE_FLOOR else node.op.removeprefix(f"{node.domain}.")
         written = self.node(op_type, inputs, outputs, name=node.name, domain=node.domain)
         written.attribute.extend(attributes)
 

@@ -14,6 +14,8 @@ import onnx_graphsurgeon as gs
 NOTE = "onnxq."
 FAKE_QUANTIZE, STEP = f"{NOTE}FakeQuantize", f"{NOTE}step"  # a Clip that rounds, and its scale
 CONTRIB_DOMAIN = "com.microsoft"  # of onnxruntime's own ops
+# A Max whose readers give the same without it. It narrows a range, and no file has it.
+IDLE_FLOOR = f"{NOTE}IdleFloor"
 
 
 class Kernel(Enum):
@@ -114,6 +116,7 @@ ROWS = {
     "Slice Split": Op(kernel=Kernel.MOVES, sizing=_AFTER_FIRST),
     "Resize": Op(kernel=Kernel.MOVES, homogeneous=True, sizing=_AFTER_FIRST),
     "Pad": Op(kernel=Kernel.MOVES, homogeneous=True, sizing=_SECOND),
+    IDLE_FLOOR: Op(kernel=Kernel.MOVES),
     "Concat": Op(kernel=Kernel.COMPUTES),
     "SpaceToDepth": Op(picks=True),
     "Expand Tile": Op(sizing=_AFTER_FIRST),

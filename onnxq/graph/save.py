@@ -15,7 +15,6 @@ from onnxq.graph.builder import Builder
 from onnxq.graph.interface import fed_inputs
 from onnxq.graph.ops import op_named
 from onnxq.graph.program import Program, bodies_of, model_graphs, model_nodes, op_name
-from onnxq.graph.read import model_files
 
 _PAGE = 4096  # external tensors start on a page, so that a runtime can map them
 
@@ -32,11 +31,6 @@ def save_model(
     else:
         model = _with_external_data(program, path.with_name(f"{path.name}.data"))
     path.write_bytes(model.SerializeToString(deterministic=True))
-
-
-def model_bytes(path: Path) -> int:
-    """The size of a model file together with its external data."""
-    return sum(file.stat().st_size for file in model_files(path))
 
 
 def _compact(program: Program, layer_nodes: Set[str]) -> Program:

@@ -19,6 +19,7 @@ from onnxq.graph.interface import Array, Shapes
 from onnxq.graph.layers import Layer, layers_of
 from onnxq.graph.ops import op_of
 from onnxq.graph.trained import has_trained_weights
+from onnxq.lower.gates import gate_input, gate_ties, pass_through, with_exact_inverse
 from onnxq.lower.lowering import TUNING, Lowering, may_move_channels
 from onnxq.numerics.channels import Channels
 from onnxq.numerics.equalization import Reader, best_equalization
@@ -27,8 +28,9 @@ from onnxq.prepare.regions import TiedGroup, tied_group
 
 def equalize(work: Lowering) -> bool:
     """Scale a tensor's channels to a like range, and its readers' weights by the inverse."""
-    # The layers that read a tensor, and the nodes that can take its factors. Else a Mul does.
-    places: list[tuple[list[Layer], list[gs.Node]]] = []
+    # The layers that read a tensor, the nodes that can take its factors, or else a Mul does, and
+    # the gates that lie between them.
+    places: list[tuple[list[Layer], list[gs.Node], list[gs.Node]]] = []
     foldable: dict[str, bool] = {}
     # No float Mul may follow a tensor that exists only quantized, and none gets two.
     closed = {*work.placement.quantized, *work.placement.entries}
@@ -38,28 +40,33 @@ def equalize(work: Lowering) -> bool:
             continue
         if tensor.name not in foldable:
             axis = -1 if layer.op == "MatMul" else 1
-            group = tied_group(tensor, partial(_ties, shapes=work.shapes, axis=axis))
+            group = tied_group(tensor, partial(_ties, work, axis))
             users = _users(work, group, axis)
             foldable |= dict.fromkeys(group.tensors, users is not None)
             if users is not None:
-                places.append((users, list(group.makers.values())))
+                gates = [node for node in group.inner.values() if gate_ties(work, node)]
+                places.append((users, list(group.makers.values()), gates))
         if not (foldable[tensor.name] or tensor.name in closed or work.scheme.target.fully_integer):
             closed.add(tensor.name)
             found = map(work.editable, readers(tensor))
             alike = [u for u in found if u and u.channel_axis == layer.channel_axis]
             integer = [user for user in alike if user.name in work.lowered.input_specs]
             small = [user for user in alike if user.name in work.lowered.weight_bits]
-            places.append((integer or small, []))
+            places.append((integer or small, [], []))
     # All factors are chosen on the weights that calibration saw.
     chosen = [(factors, *ends) for ends in places if (factors := _factors(work, *ends)) is not None]
-    for factors, users, makers in chosen:
+    for factors, users, makers, gates in chosen:
         _apply(work, factors, users, makers)
+        for gate in gates:
+            pass_through(work, gate, factors)
     return bool(chosen)
 
 
-def _ties(node: gs.Node, shapes: Shapes, axis: int) -> list[gs.Tensor]:
+def _ties(work: Lowering, axis: int, node: gs.Node) -> list[gs.Tensor]:
     """The tensors that a positive factor per channel passes between, unchanged."""
-    inputs, output = variables(node.inputs), node.outputs[0]
+    if gated := gate_ties(work, node):
+        return gated
+    inputs, output, shapes = variables(node.inputs), node.outputs[0], work.shapes
     if len(node.outputs) > 1 or not inputs or not {inputs[0].name, output.name} <= shapes.keys():
         return []
     before, after = shapes[inputs[0].name], shapes[output.name]
@@ -109,7 +116,7 @@ def _normalized_axis(node: gs.Node, shapes: Shapes) -> int | None:
     return axis if all(t.shape == (channels,) for t in node.inputs[1:3] if t.name) else None
 
 
-def _factors(work: Lowering, users: list[Layer], makers: list[gs.Node]) -> Array | None:
+def _factors(work: Lowering, users: list[Layer], makers: list[gs.Node], gates: list[gs.Node]) -> Array | None:
     """The best factors, if they are worth applying."""
     if any(map(has_trained_weights, [*users, *(n for node in makers for n in layers_of(node))])):
         return None
@@ -126,16 +133,24 @@ def _factors(work: Lowering, users: list[Layer], makers: list[gs.Node]) -> Array
     # Unseen samples may go this many times further in a channel than the seen ones did.
     values = min(inputs[user.name].count for user in users)
     leeway = 1 + 2 / work.statistics.samples + 20 / math.sqrt(values)
-    best = best_equalization([_reader(work, user) for user in users], np.max(peaks, axis=0), leeway)
+    own = [_reader(work, user) for user in users]
+    largest = own[int(np.argmax([inputs[user.name].count for user in users]))]
+    before = [gate_input(work, gate, largest) for gate in gates]
+    peaks += [-TUNING.shut_share * reader.low for reader in before]
+    best = best_equalization([*own, *before], np.max(peaks, axis=0), leeway)
     reduction = best.noise_reduction
-    if makers:
+    if gates:
+        worth = reduction >= TUNING.worth_a_gate
+    elif makers:
         worth = reduction >= TUNING.worth_folding
     elif users[0].name in work.lowered.input_specs and users[0].input.inputs:
         worth = reduction >= TUNING.worth_a_mul
     else:
         worth = reduction >= TUNING.worth_a_float_mul and best.noise >= TUNING.least_averted_noise
     # Among few values, chance alone makes some channels look narrow.
-    return best.factors if worth and reduction**2 >= leeway else None
+    if not worth or reduction**2 < leeway:
+        return None
+    return with_exact_inverse(best.factors) if gates else best.factors
 
 
 def _reader(work: Lowering, layer: Layer) -> Reader:

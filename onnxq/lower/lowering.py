@@ -22,10 +22,12 @@ class LowerTuning:
     # By how many times equalization must cut the noise.
     worth_folding: float = 1.1  # where the factors fold into a layer, and so cost no time
     worth_a_mul: float = 1.5  # where they need a Mul of their own
+    worth_a_gate: float = 2.0  # where they pass a HardSwish or a SiLU, which then takes longer
     worth_a_float_mul: float = 4.0  # where that Mul is before a float layer or on an input
     least_averted_noise: float = 1e-3  # by such a Mul
     # A channel that a Relu kept shut may open on other samples, by this share of its swing.
     dormant_share: float = 0.25
+    shut_share: float = 0.5  # the same for the range below zero that a gate tells apart
     tolerable_output_noise: float = 5e-4  # 33 dB in the weakest channel of a last layer
     worth_normalizing: float = 8.0  # by how many times that noise must fall
     output_deviations: float = 3.0  # to either side: the least room that such a channel gets

@@ -21,6 +21,7 @@ from onnxq.external import function_file
 from onnxq.options.base import Options, flag_name, option
 from onnxq.spec import FLOAT_WIDTH, WIDTHS
 from onnxq.spec.plan import BlockSize
+from onnxq.spec.targets import TARGETS
 
 Bits = Annotated[int, Field(ge=WIDTHS[0], le=WIDTHS[-1])]
 WIDTH_RANGE = f"{WIDTHS[0]} to {WIDTHS[-1]}"
@@ -280,6 +281,14 @@ class ConversionOptions(MeasuringOptions, ShapeOptions, SchemeOptions, SampleOpt
     force: bool = option(
         "Write the file even if a limit is missed, or the data looks wrong.", default=False
     )
+
+    @model_validator(mode="before")
+    @classmethod
+    def _target_of_output(cls, given: Any) -> Any:
+        """A format that has one target stands for it, as -o model.tflite does."""
+        suffix = Path(str(given.get("output", ""))).suffix.lower()
+        named = [name for name, target in TARGETS.items() if f".{target.backend}" == suffix]
+        return {"target": named[0], **given} if len(named) == 1 else given
 
 
 class BudgetOptions(SchemeOptions):

@@ -2,10 +2,11 @@
 
 import math
 from dataclasses import replace
+from pathlib import Path
 
 import onnx
 
-from onnxq.backends import backend_for
+from onnxq.backends import ONNX, backend_for
 from onnxq.errors import AccuracyError, first_few
 from onnxq.graph.interface import input_specs
 from onnxq.graph.layers import find_layers
@@ -28,7 +29,7 @@ from onnxq.spec.targets import Scheme, Target
 from onnxq.train.restore import RestoredModel
 from onnxq.train.verdict import TrainedSelection
 from onnxq.verify.compare import Comparison, Subject
-from onnxq.verify.layers import attribute_errors
+from onnxq.verify.layers import Attribution, attribute_errors
 
 _LIMITS = ("max_drop", "min_sqnr", "min_agreement")
 _MOST_NAMED = 5
@@ -42,7 +43,7 @@ def publish(job: Job, selection: Selection, written: Subject, measured: Comparis
     assert draft is not None
     if options.output:
         check_outputs(weights_outputs(options.output, draft), (), options.overwrite)
-    judged = _judged(job, selection, measured)
+    judged = _judged(job, selection, measured, written.backend.notes(draft))
     refused = not (judged.passed or options.force)
     from_state = isinstance(options, FinetuneOptions) and bool(options.from_state)
     trained = selection if isinstance(selection, TrainedSelection) else None
@@ -50,7 +51,7 @@ def publish(job: Job, selection: Selection, written: Subject, measured: Comparis
         **vars(judged),
         **vars(trained.history) if trained else {},
         output=None if refused else options.output,
-        model=None if options.output or refused else onnx.load(draft),
+        model=None if options.output or refused else written.backend.held(draft),
         calibration_samples=0 if from_state else job.samples.count,
         held_back=len(job.held_out or ()),
         plan=choices.plan,
@@ -62,7 +63,7 @@ def publish(job: Job, selection: Selection, written: Subject, measured: Comparis
         from_state=from_state,
     )
     if options.report:
-        attribution = attribute_errors(job.graph, draft, job.judging) if result.samples else None
+        attribution = _attribution(job, model, draft) if result.samples else None
         write_page(options.report, result.document(attribution), options, [job.source.path])
     if refused:
         message = " ".join([*result.failures, "No file was written; --force writes it."])
@@ -75,15 +76,24 @@ def publish(job: Job, selection: Selection, written: Subject, measured: Comparis
 def publish_unmeasured(restored: RestoredModel) -> Restored:
     options, scheme, original = restored.options, restored.scheme, restored.original
     with drafted(options.output) as draft:
-        write = backend_for(scheme.target).write
-        write(restored.model, scheme, original, restored.recipe.metadata, draft)
+        backend = backend_for(scheme.target)
+        backend.write(restored.model, scheme, original, restored.recipe.metadata, draft)
         if options.save_plan:
             save_plan(restored.recipe.plan, options.save_plan)
-        notes = (*_shape_notes(scheme.target, original), *restored.notes)
-        return Restored(options.output, None if options.output else onnx.load(draft), notes)
+        notes = (*backend.notes(draft), *_shape_notes(scheme.target, original), *restored.notes)
+        return Restored(options.output, None if options.output else backend.held(draft), notes)
 
 
-def _judged(job: Job, selection: Selection, measured: Comparison) -> Comparison:
+def _attribution(job: Job, model: QuantizedModel, draft: Path) -> Attribution:
+    """Layers are compared in an ONNX file. For another format, one with the same numbers serves."""
+    if backend_for(job.scheme.target) is ONNX:
+        return attribute_errors(job.graph, draft, job.judging)
+    with drafted(None) as twin:
+        ONNX.write(model, job.scheme, job.original, {}, twin)
+        return attribute_errors(job.graph, twin, job.judging)
+
+
+def _judged(job: Job, selection: Selection, measured: Comparison, of_file: list[str]) -> Comparison:
     """The written file's figures, with what the strategy and they themselves have to say."""
     evaluated = selection.budget and selection.budget.evaluated
     if own := evaluated and evaluated.measured("metric"):
@@ -94,7 +104,7 @@ def _judged(job: Job, selection: Selection, measured: Comparison) -> Comparison:
     standing = _standing_notes(job, selection.model, measured)
     return replace(
         measured,
-        notes=(*standing, *selection.notes, *filter(None, labels), *remarks),
+        notes=(*of_file, *standing, *selection.notes, *filter(None, labels), *remarks),
         failures=tuple(dict.fromkeys([*selection.failures, *faults, *measured.faults])),
         has_limits=any(getattr(job.options, limit, None) is not None for limit in _LIMITS),
     )
@@ -109,7 +119,9 @@ def _standing_notes(job: Job, model: QuantizedModel, measured: Comparison) -> li
             "With under 16 samples, none was held out. These figures come from the samples that "
             "the model was made with, and flatter it: run `onnxq check` on other data."
         )
-    if (target := job.scheme.target) != Scheme().target:
+    if backend_for(target := job.scheme.target) is not ONNX:
+        notes.append("The float model's time is onnxruntime's.")
+    elif target != Scheme().target:
         notes.append(f"The time and kernels are onnxruntime's. On {target.name} they differ.")
     notes += _shape_notes(target, job.original) + _default_notes(job.original.proto)
     if not (model.lowered.input_specs or model.lowered.blocked):

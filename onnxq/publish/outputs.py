@@ -9,6 +9,7 @@ from pathlib import Path
 import onnx
 
 from onnxq.archive import member_names
+from onnxq.backends import BACKENDS, ONNX, backend_for, backend_of, files_of
 from onnxq.errors import InputError
 from onnxq.files import check_writable, is_read_only, read_text
 from onnxq.graph.ops import op_named
@@ -17,6 +18,7 @@ from onnxq.graph.read import ModelSource, model_files
 from onnxq.options.commands import TrainingOptions
 from onnxq.options.groups import ConversionOptions
 from onnxq.spec.plan import masks_path
+from onnxq.spec.targets import find_target
 from onnxq.train.checkpoint import is_checkpoint
 from onnxq.train.fractional import FRACTIONAL_KEY
 
@@ -44,7 +46,7 @@ BASELINE = Kind("a baseline", lambda file: _keys(file) >= {"version", "data", "f
 REPORT = Kind("a report of onnxq's", lambda file: _GENERATOR in _text(file))
 VALUES = Kind("a file of sensitivity values", lambda f: "onnxq.version.npy" in member_names(f))
 FRACTIONAL = Kind("a model at fractional widths", lambda file: _is_fractional(_model(file)))
-_MODEL = Kind("a quantized model", lambda file: _is_quantized(_model(file)))
+_MODEL = Kind("a quantized model", lambda file: _is_quantized_file(file))
 _PLAN = Kind("a plan", lambda file: _keys(file) - {"masks"} == {"version", "layers"})
 
 
@@ -69,6 +71,7 @@ def check_paths(
     other_inputs: tuple[object, ...] = (),
 ) -> None:
     """Of a command that writes a model, before any work is done."""
+    check_format(options)
     inputs = [*model_files(model), *options.inputs, options.plan, *other_inputs]
     inputs += [masks_path(options.plan)] if options.plan else []
     outputs = [(options.output, _MODEL), *plan_outputs(options.save_plan), (options.report, REPORT)]
@@ -77,10 +80,21 @@ def check_paths(
     check_outputs([*outputs, *other_outputs], inputs, options.overwrite)
 
 
+def check_format(options: ConversionOptions) -> None:
+    """The target's files must be possible to write here, and the output must not pose as another."""
+    target, output = find_target(options.target), options.output
+    if output and (named := output.suffix.lower()[1:]) in BACKENDS.keys() - {target.backend}:
+        raise InputError(
+            f"The target {target.name} writes a .{target.backend} file, and the output is {output}. "
+            f"Name it {output.with_suffix(f'.{target.backend}')}, or for a .{named} file leave out --target."
+        )
+    backend_for(target).require()
+
+
 def weights_outputs(model: Path, draft: Path) -> list[Output]:
     """The external data that was written with the draft, if there is any."""
     kind = Kind(f"the weights of {model}", lambda file: any(map(file.samefile, model_files(model))))
-    return [(Path(os.path.realpath(model)).with_name(f.name), kind) for f in model_files(draft)[1:]]
+    return [(Path(os.path.realpath(model)).with_name(f.name), kind) for f in files_of(draft)[1:]]
 
 
 def plan_outputs(path: Path | None) -> list[Output]:
@@ -93,6 +107,12 @@ def _model(file: Path) -> onnx.ModelProto:
 
 def _is_fractional(model: onnx.ModelProto) -> bool:
     return any(entry.key == FRACTIONAL_KEY for entry in model.metadata_props)
+
+
+def _is_quantized_file(file: Path) -> bool:
+    if (backend := backend_of(file)) is ONNX:
+        return _is_quantized(_model(file))
+    return backend.kernels(file)[0] > 0
 
 
 def _is_quantized(model: onnx.ModelProto) -> bool:

@@ -53,7 +53,7 @@ class Checked(Comparison, Result):
             if layer.found and not layer.integer
         }
         labelled = "labelled " if self.top1 is not None else ""
-        samples = f"Measured on onnxruntime, on {self.samples} {labelled}samples"
+        samples = f"Measured on {self.runtime}, on {self.samples} {labelled}samples"
         first = [_baseline_section(self.changes)] if self.changes else []
         own = Document(first, self.notes, [self.baseline_written])
         stayed = float_section(self, reasons, {})
@@ -116,7 +116,7 @@ def figure_rows(found: Comparison) -> list[Row]:
 def float_section(found: Comparison, reasons: Mapping[str, str], ops: Mapping[str, int]) -> Section:
     kernels = found.integer_kernels + found.float_kernels
     caption = (
-        f"onnxruntime runs {found.float_kernels or 'none'} of the {kernels} convolutions and "
+        f"{found.runtime} runs {found.float_kernels or 'none'} of the {kernels} convolutions and "
         "matrix products in float."
     )
     layers = [Table(("Float arithmetic in", "Why"), list(reasons.items()))] if reasons else []

@@ -40,7 +40,7 @@ class Quantized(Comparison, Result):
     """A written model, measured against the float one."""
 
     output: Path | None  # None if no file was written
-    model: onnx.ModelProto | None  # in place of a file, where no output was named
+    model: onnx.ModelProto | bytes | None  # in place of a file, where no output was named
     calibration_samples: int
     held_back: int  # with none held out, the figures come from the calibration samples
     plan: Plan
@@ -74,7 +74,7 @@ class Quantized(Comparison, Result):
     def document(self, attribution: Attribution | None = None) -> Document:
         origin = self.learned_how or f"Calibrated on {self.calibration_samples} samples"
         measured = f"{self.held_back} held-out samples" if self.held_back else "the same samples"
-        heading = f"{origin}. Measured on onnxruntime, on {measured}"
+        heading = f"{origin}. Measured on {self.runtime}, on {measured}"
         if not self.samples:
             heading = "Not calibrated. Timed on onnxruntime, on a made-up input"
         rows = figure_rows(self)
@@ -137,7 +137,7 @@ class Restored(Result):
     """A model that was written with no data to measure it on."""
 
     output: Path | None
-    model: onnx.ModelProto | None  # in place of a file, where no output was named
+    model: onnx.ModelProto | bytes | None  # in place of a file, where no output was named
     notes: tuple[str, ...] = ()
 
     def entries(self) -> dict[str, object]:

@@ -1,4 +1,4 @@
-"""Running models. The only code that imports onnxruntime."""
+"""Running models. The only code that imports onnxruntime or starts LiteRT."""
 
 import os
 

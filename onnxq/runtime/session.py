@@ -42,7 +42,7 @@ _COLD_SECONDS = 0.07  # a longer run hardly gains from warm caches
 
 
 class RuntimeFailure(InputError):
-    """onnxruntime refused a model or a feed."""
+    """A runtime refused a model or a feed."""
 
 
 def usable_cores() -> int:
@@ -200,18 +200,17 @@ def _is_integer(kernel: onnx.NodeProto) -> bool:
     return rounds or kernel.op_type in _INTEGER_KERNELS
 
 
-def latencies(*runs: tuple[Program | Path, Feed]) -> list[float]:
-    """Median seconds per run of each, on one thread. They take turns, so that noise hits both."""
-    sessions = [Session(model, threads=1, arena=True) for model, _ in runs]
+def latencies(*runs: Callable[[], object]) -> list[float]:
+    """Median seconds that each takes. They take turns, so that noise hits both."""
     seconds: list[list[float]] = [[] for _ in runs]
     deadline = time.perf_counter() + _SECONDS
     for done in range(_MOST_ROUNDS):
         if done >= _FEWEST_ROUNDS and time.perf_counter() > deadline:
             break
-        for session, (_, feed), times in zip(sessions, runs, seconds, strict=True):
+        for run, times in zip(runs, seconds, strict=True):
             if not times or times[-1] < _COLD_SECONDS:
-                session.run(feed)  # the other model emptied the caches
+                run()  # the other model emptied the caches
             start = time.perf_counter()
-            session.run(feed)
+            run()
             times.append(time.perf_counter() - start)
     return [statistics.median(times) for times in seconds]

@@ -18,6 +18,7 @@ class Target:
     weights: QuantSpec = INT8_PER_CHANNEL
     weight_widths: tuple[int, ...] = WIDTHS
     input_widths: tuple[int, ...] = WIDTHS
+    stored_widths: tuple[int, ...] = ()  # if it has only these, a layer takes the next that fits
     packing: bool = True  # weights below 8 bits are packed, and unpacked at load
     scales: Scales = "fixed"
     integer_ops: bool = True  # Clip and Pad may work on integers, between a Q and its DQ
@@ -27,6 +28,8 @@ class Target:
     # The ops whose kernels dictate the scale and the unsigned 8-bit zero point of their result.
     fixed_outputs: Mapping[str, tuple[float, int]] = field(default_factory=dict, hash=False)
     fully_integer: bool = False  # every op with a kernel runs in integers, not only between layers
+    gate_factors: bool = False  # equalization may pass through HardSwish and SiLU, for one more op
+    float_joins: bool = False  # an output's parts may be dequantized before they are joined
     float_layers: bool = True  # a layer may keep float arithmetic where that is faster or safer
     dynamic_scales: bool = True  # it has fast kernels for scales that are found at run time
     blocks: bool = False  # it has kernels for block-wise weights, which stay packed in memory
@@ -68,6 +71,11 @@ _SYMMETRIC = Target(
     casts=False,
     as_written=True,
 )
+_TFLITE_KERNELS = (
+    "Abs BatchNormalization Clip Div Elu Exp Gather Gelu GlobalMaxPool HardSigmoid HardSwish "
+    "Identity LogSoftmax Max Min Mul Neg Pad PRelu ReduceMax ReduceMean ReduceSum Resize Softmax "
+    "SpaceToDepth Sub Sum Tanh"
+)
 
 TARGETS = {
     target.name: target
@@ -97,6 +105,25 @@ TARGETS = {
             weights=INT8,  # they have one shift for a layer
             integer_bias=True,
             dynamic_shapes=False,
+        ),
+        replace(
+            _SYMMETRIC,
+            name="tflite",
+            summary="LiteRT, TFLite Micro and Ethos-U",
+            backend="tflite",
+            activations=UINT8,  # in the fit. The file has the same values less 128, as int8.
+            fully_integer=True, integer_bias=True, dynamic_shapes=False, was_run=True,
+            weight_widths=WIDTHS,
+            stored_widths=(4, 8),
+            integer_kernels=tuple(_TFLITE_KERNELS.split()),
+            fixed_outputs={
+                "LogSoftmax": (1 / 16, 255),
+                "Sigmoid": (1 / 256, 0),
+                "Softmax": (1 / 256, 0),
+                "Tanh": (1 / 128, 128),
+            },
+            gate_factors=True,
+            float_joins=True,
         ),
     )
 }

@@ -14,8 +14,8 @@ import onnx_graphsurgeon as gs
 from onnx.helper import tensor_dtype_to_np_dtype
 
 from onnxq.autodiff.tracing import sizing_tensors
-from onnxq.backends import BACKENDS, Backend
-from onnxq.backends.onnx import IntegerIO, load_onnx
+from onnxq.backends import ONNX, Backend, backend_of
+from onnxq.backends.onnx import load_onnx, timed_onnx
 from onnxq.calibrate.samples import Column, MemoryLimit, example_feed, takes_batches, values_in
 from onnxq.calibrate.specs import Kinds, check_kinds, output_specs
 from onnxq.data import Batch, Dataset
@@ -27,7 +27,7 @@ from onnxq.graph.interface import Array, Feed, fed_inputs, input_specs
 from onnxq.graph.load import load_graph
 from onnxq.graph.outputs import MOST_PARTS, OutputSpec
 from onnxq.graph.program import Program, model_nodes
-from onnxq.graph.read import ModelSource, has_quantizers, read_model
+from onnxq.graph.read import ModelSource, has_quantizers
 from onnxq.progress import announce
 from onnxq.runtime.session import count_kernels, has_random_ops, latencies
 from onnxq.verify import TUNING
@@ -35,7 +35,6 @@ from onnxq.verify.fidelity import Fidelity, as_array, fidelity_of, real_rows, wi
 from onnxq.verify.metrics import Compared, Outputs, Specs
 from onnxq.verify.scorer import Scorer
 
-_ONNX = BACKENDS["onnx"]
 _DYNAMIC = "DynamicQuantizeLinear"
 
 
@@ -47,13 +46,13 @@ class Subject:
     interface: onnx.ModelProto  # without the weights
     bytes: int
     path: Path | None = None
-    backend: Backend = _ONNX
+    backend: Backend = ONNX
 
     @classmethod
-    def of(
-        cls, source: ModelSource, program: Program | None = None, backend: Backend = _ONNX
-    ) -> "Subject":
-        program = program or read_model(source)
+    def of(cls, source: ModelSource, program: Program | None = None) -> "Subject":
+        backend = backend_of(source)
+        read: Callable[[Any], Program] = backend.read
+        program = program or read(source)
         if isinstance(source, onnx.ModelProto):
             return cls(program, program.proto, source.ByteSize())
         # Random ops get seeds, so that both models draw the same numbers.
@@ -64,6 +63,14 @@ class Subject:
         """Loads the model. Feeds and outputs are in float, also where its own are integers."""
         model = self.runnable
         return self.backend.load(model) if isinstance(model, Path) else load_onnx(model)
+
+    def timed(self, feed: Feed) -> Callable[[], object]:
+        model = self.runnable
+        return self.backend.timed(model, feed) if isinstance(model, Path) else timed_onnx(model, feed)
+
+    def kernels(self) -> tuple[int, int]:
+        model = self.runnable
+        return self.backend.kernels(model) if isinstance(model, Path) else count_kernels(model)
 
     def reference_runner(self) -> Callable[[Feed], dict[str, Any]]:
         """Another tool's Q and DQ nodes run as they are written. Fused, they may saturate."""
@@ -97,6 +104,7 @@ class Comparison(Fidelity):
     float_seconds: float
     integer_kernels: int
     float_kernels: int
+    runtime: str = ONNX.runtime  # of the quantized model
     notes: tuple[str, ...] = ()
     failures: tuple[str, ...] = ()  # a sentence for each limit that was missed
     has_limits: bool = False  # the user set one, or gave a baseline
@@ -153,10 +161,8 @@ class Evaluation:
         fidelity = Fidelity(0, ()) if self.made_up else self.fidelity(candidate)
         feed = example_feed(self.data)
         announce("Timing both models")
-        subjects = self.reference, candidate
-        runs = [(one.runnable, IntegerIO.of(one.interface).encode(feed)) for one in subjects]
-        float_seconds, seconds = latencies(*runs)
-        integer_kernels, float_kernels = count_kernels(candidate.runnable)
+        float_seconds, seconds = latencies(self.reference.timed(feed), candidate.timed(feed))
+        integer_kernels, float_kernels = candidate.kernels()
         return Comparison(
             **vars(fidelity),
             bytes=candidate.bytes,
@@ -165,6 +171,7 @@ class Evaluation:
             float_seconds=float_seconds,
             integer_kernels=integer_kernels,
             float_kernels=float_kernels,
+            runtime=candidate.backend.runtime,
         )
 
     @cached_property

@@ -11,6 +11,7 @@ import numpy as np
 import onnx_graphsurgeon as gs
 import scipy  # it loads scipy.optimize, which is slow to import, on first use
 
+from onnxq.backends import ONNX, backend_of
 from onnxq.backends.onnx import IntegerIO
 from onnxq.backends.onnx.pairs import load_written
 from onnxq.backends.onnx.reader import StoredLayer, read_layers
@@ -71,6 +72,9 @@ def attribute_errors(
     reference: ModelSource | gs.Graph, quantized: ModelSource, data: Dataset
 ) -> Attribution:
     """Every layer of the float model, or of its prepared graph, in the order that they run."""
+    if backend_of(quantized) is not ONNX:
+        only = "Layers are compared only in ONNX files, and in the report of `onnxq quantize`."
+        return Attribution((), only)
     try:
         graph = reference if isinstance(reference, gs.Graph) else prepare(read_model(reference))
         found = Attribution(tuple(_layer_errors(graph, read_model(quantized), data.shuffled(0))))

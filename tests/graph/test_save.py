@@ -6,7 +6,8 @@ from onnxq.graph import limits
 from onnxq.graph.builder import Builder
 from onnxq.graph.load import load_graph
 from onnxq.graph.read import read_model
-from onnxq.graph.save import model_bytes, save_model
+from onnxq.graph.save import save_model
+from onnxq.backends import ONNX
 from tests.support import normal, run, text_model
 
 FEED = {"a": normal(3, 30), "go": np.array(True)}
@@ -65,4 +66,4 @@ def test_weights_past_the_protobuf_limit_go_to_one_file(tmp_path, monkeypatch):
     sizes = {file.name: file.stat().st_size for file in tmp_path.iterdir()}
     assert sizes["m.onnx"] < 1000
     assert sizes["m.onnx.data"] == 4096 + 3600
-    assert model_bytes(tmp_path / "m.onnx") == sum(sizes.values())
+    assert ONNX.size(tmp_path / "m.onnx") == sum(sizes.values())

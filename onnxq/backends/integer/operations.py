@@ -155,7 +155,7 @@ def _has_matrix(model: TracedModel, node: gs.Node | None) -> bool:
 
 def _resize(model: TracedModel, node: gs.Node) -> Sum:
     operation, scale = _reading(model, node, "Resize", node.inputs[:1])
-    taps, arrays = list(_resize_taps(model, node)), dict(operation.arrays)
+    taps, arrays = list(resize_taps(model, node)), dict(operation.arrays)
     unit = 2 ** (_RESIZE_BITS // max(len(taps), 1))
     for axis, indices, real in taps:
         weights = np.rint(real * unit).astype(np.int32)
@@ -166,7 +166,7 @@ def _resize(model: TracedModel, node: gs.Node) -> Sum:
     return operation, scale / unit ** len(taps)
 
 
-def _resize_taps(model: TracedModel, node: gs.Node) -> Iterator[tuple[int, Array, Array]]:
+def resize_taps(model: TracedModel, node: gs.Node) -> Iterator[tuple[int, Array, Array]]:
     """For each axis that a Resize changes: the indices that each output reads, and their weights.
 
     They are read off onnxruntime's answers to combs, whatever the node's modes. A comb's teeth
@@ -227,7 +227,7 @@ def moved(model: TracedModel, made: gs.Tensor, x: Operation) -> Operation:
             axis = node.attrs.get("axis", 0) % len(x.shape)
             return _then(_take(x, {axis: indices.ravel() % x.shape[axis]}), "Reshape", shape)
         case "Resize":
-            taps = _resize_taps(model, node)
+            taps = resize_taps(model, node)
             return _take(x, {axis: indices[weights > 0] for axis, indices, weights in taps})
         case "Pad":
             return _pad(model, node, made, x)

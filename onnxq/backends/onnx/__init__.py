@@ -5,6 +5,7 @@ What the graph does not say stands in the model's metadata.
 
 import copy
 from collections.abc import Callable, Mapping
+from functools import partial
 from pathlib import Path
 from typing import Annotated, Any, ClassVar, Literal, Self
 
@@ -27,7 +28,7 @@ from onnxq.spec.targets import Scheme
 _Scale = Annotated[float, Field(gt=0, allow_inf_nan=False)]
 
 
-class _MetadataEntry(BaseModel):
+class MetadataEntry(BaseModel):
     KEY: ClassVar[str]
     version: Literal[1] = 1
 
@@ -62,7 +63,7 @@ class Port(BaseModel):
         return QParams(self.scale, self.zero_point, spec)
 
 
-class IntegerIO(_MetadataEntry):
+class IntegerIO(MetadataEntry):
     """The qparams of the inputs and outputs that stand for floats. Most models have none."""
 
     KEY = "onnxq.io"
@@ -83,7 +84,7 @@ class IntegerIO(_MetadataEntry):
         return {**outputs, **{name: q.dequantize(outputs[name]) for name, q in given.items()}}
 
 
-class ShortBiases(_MetadataEntry):
+class ShortBiases(MetadataEntry):
     """The one scale that each layer's biases were rounded to, for `--bias-bits`."""
 
     KEY = "onnxq.bias"
@@ -91,7 +92,7 @@ class ShortBiases(_MetadataEntry):
     steps: dict[str, _Scale]  # by layer
 
 
-class ForDevice(_MetadataEntry):
+class ForDevice(MetadataEntry):
     """Marks a file whose target has `as_written`, so that `check` measures it in the same way."""
 
     KEY = "onnxq.target"
@@ -125,6 +126,11 @@ def load_onnx(model: Program | Path, plain: bool = False) -> Callable[[Feed], di
         session = Session(model, plain=plain, arena=True, as_written=True)
     ports = IntegerIO.read(session.metadata) or IntegerIO()
     return lambda feed: ports.decode(session.run(ports.encode(feed)))
+
+
+def timed_onnx(model: Program | Path, feed: Feed) -> Callable[[], object]:
+    session = Session(model, threads=1, arena=True)
+    return partial(session.run, (IntegerIO.read(session.metadata) or IntegerIO()).encode(feed))
 
 
 def _expose_quantized(builder: Builder, original: Program) -> tuple[Program, IntegerIO]:

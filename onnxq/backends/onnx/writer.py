@@ -15,7 +15,7 @@ from onnxq.graph.builder import Builder, Operand
 from onnxq.graph.edit import clamp_bounds, constant, producer, value_readers, variables
 from onnxq.graph.interface import fixed_sizes
 from onnxq.graph.layers import Layer, StoredOperand, all_layers_of, layers_of
-from onnxq.graph.ops import Kernel, op_of
+from onnxq.graph.ops import IDLE_FLOOR, Kernel, op_of
 from onnxq.graph.trained import Grid
 from onnxq.numerics.qparams import QParams, QuantSpec
 from onnxq.place import keeps_own_layout
@@ -77,6 +77,10 @@ class Writer:
                 self._float_node(node)
             elif node.name in self.lowered.input_specs:
                 self._integer_layer(layers_of(node)[0])
+            elif node.op == IDLE_FLOOR:
+                quantizer = self.placement.reads[node.name][0]
+                integers = self._quantized(node.inputs[0], quantizer)
+                self._integers[node.outputs[0].name, quantizer] = integers
             elif op_of(node).rounds:
                 self._trained_quantizer(node)
             elif op_of(node).kernel is Kernel.GATES:

@@ -184,15 +184,14 @@ def _operator_code(fb: Any, code: str, version: int) -> Any:
 
 def _builder() -> Any:
     """One that aligns weights, and stores equal vectors once: zero points take 8 bytes each."""
-    builder, offsets = import_extra("flatbuffers").Builder(), dict[tuple[str, bytes], int]()
-    create = builder.CreateNumpyVector
+    offsets: dict[tuple[str, bytes], int] = {}
 
-    def shared(values: Array) -> int:
-        if (key := (values.dtype.name, values.tobytes())) not in offsets:
-            if values.dtype == np.uint8:
-                builder.Prep(_ALIGNMENT, len(values))
-            offsets[key] = create(values)
-        return offsets[key]
+    class Builder(import_extra("flatbuffers").Builder):  # type: ignore[misc]
+        def CreateNumpyVector(self, values: Array) -> int:
+            if (key := (values.dtype.name, values.tobytes())) not in offsets:
+                if values.dtype == np.uint8:
+                    self.Prep(_ALIGNMENT, len(values))
+                offsets[key] = super().CreateNumpyVector(values)
+            return offsets[key]
 
-    builder.CreateNumpyVector = shared
-    return builder
+    return Builder()

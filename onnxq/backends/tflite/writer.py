@@ -17,7 +17,7 @@ from onnxq.backends.tflite.source import NoForm, Source
 from onnxq.backends.tflite.subgraph import Order, Value, channels_last
 from onnxq.errors import InputError, first_few
 from onnxq.graph.edit import downstream, value_readers, variables
-from onnxq.graph.ops import FAKE_QUANTIZE, Kernel, op_of, ops_where
+from onnxq.graph.ops import FAKE_QUANTIZE, IDLE_FLOOR, Kernel, op_of, ops_where
 from onnxq.numerics.qparams import QParams, QuantSpec
 from onnxq.prepare.regions import tied_group
 
@@ -32,7 +32,7 @@ RULES: dict[str, Rule] = {
     **dict.fromkeys(["Clip", "Relu", FAKE_QUANTIZE], functions.clamp),
     **dict.fromkeys(["BatchNormalization", "Neg"], functions.affine),
     **dict.fromkeys(["LogSoftmax", "Softmax"], functions.softmax),
-    **dict.fromkeys(["Cast", "Identity"], functions.copy),
+    **dict.fromkeys(["Cast", "Identity", IDLE_FLOOR], functions.copy),
     "ArgMax": functions.arg_max,
     "Concat": moves.concat,
     "Conv": layers.convolution,
