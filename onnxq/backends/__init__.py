@@ -33,9 +33,9 @@ class Backend:
     runtime: str  # that its files are measured on
     # Writes the model to the path, with the original's interface and the given metadata.
     write: Callable[[QuantizedModel, Scheme, Program, Mapping[str, str], Path], None]
-    # The other functions take a written model.
-    files: Callable[[Path], list[Path]]  # all that it consists of, with itself first
-    read: Callable[[Path], Program]  # at least its interface and metadata, as ONNX states them
+    # These take a model's path, as the user gave it. ONNX's also take a protobuf.
+    files: Callable[[Any], list[Path]]  # all that it consists of, with itself first
+    read: Callable[[Any], Program]  # at least its interface and metadata, as ONNX states them
     held: Callable[[Path], ModelProto | bytes]  # what a Python caller gets in place of a file
     # A function from the float model's feed to float outputs, by name.
     load: Callable[[Path], Callable[[Feed], dict[str, Any]]]
@@ -56,8 +56,8 @@ ONNX = Backend(
 _TFLITE = Backend(
     "LiteRT",
     write_tflite,
-    files=lambda path: [path],
-    read=lambda path: TFLiteFile(path).interface(),
+    files=lambda path: [Path(path)],
+    read=lambda path: TFLiteFile(Path(path)).interface(),
     held=Path.read_bytes,
     load=lambda path: TFLiteFile(path).run,
     timed=lambda path, feed: TFLiteFile(path).timed(feed),
@@ -84,5 +84,4 @@ def backend_of(source: ModelSource) -> Backend:
 
 def files_of(source: ModelSource) -> list[Path]:
     """Those of a model in any format."""
-    backend = backend_of(source)
-    return model_files(source) if backend is ONNX else backend.files(Path(source))  # type: ignore[arg-type]
+    return backend_of(source).files(source)

@@ -151,11 +151,11 @@ def _choose_qparams(
 def _gate_qparams(quantizer: Quantizer, gate: gs.Node, form: ScaleForm) -> list[QParams]:
     """The qparams with which the quantizer's gate is exact."""
     spec = quantizer.spec
-    levels = spec.highest & ~1  # even, so that a gate of one half is exact
+    levels = (spec.highest - spec.lowest) & ~1  # even, so that a gate of one half is exact
     if gate.op == "HardSwish":
         exact = [(3 / k, k) for k in range(1, levels // 2 + 1)]
     elif quantizer.opened:
-        exact = [(1 / levels, 0)]
+        exact = [(1 / levels, spec.lowest)]
     else:
         exact = [(1 / gate.attrs.get("alpha", 0.2) / levels, gate.attrs.get("beta", 0.5) * levels)]
     return [QParams(float(form.snap(scale, np.rint)), round(zero), spec) for scale, zero in exact]

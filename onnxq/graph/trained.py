@@ -45,11 +45,12 @@ class Grid:
         return replace(self, low=int(low), high=int(high))
 
     def qparams(self, usual: QuantSpec) -> QParams:
-        """In the type of `usual`. Unsigned values start at 0, so that they take the fewest bits."""
+        """In the type of `usual`. Values start at its lowest, so that they take the fewest bits."""
         if usual.symmetric:
             return QParams(self.scale, 0, usual)
         low, high = min(self.low, 0), max(self.high, 0)
-        return QParams(self.scale, -low, usual.with_bits(max((high - low).bit_length(), 2)))
+        spec = usual.with_bits(max((high - low).bit_length(), 2))
+        return QParams(self.scale, spec.lowest - low, spec)
 
 
 @dataclass(frozen=True, eq=False)

@@ -13,7 +13,7 @@ from onnxq.plan.budget import Allocation, Budget, Losses, Outcome, allocate, ext
 from onnxq.plan.fallback import with_fallback
 from onnxq.plan.judge import Attempt, Build, Selection, attempt, collapse_of, select
 from onnxq.plan.losses import estimate_losses
-from onnxq.plan.within_budget import budget_for, rounded_up
+from onnxq.plan.within_budget import budget_for, may_mix_widths, rounded_up
 from onnxq.spec.plan import FLOAT, Choices, Plan
 from onnxq.verify.compare import Evaluation, Subject
 from onnxq.verify.fidelity import Fidelity
@@ -82,7 +82,7 @@ def smallest_within(job: Job, build: Build, options: QuantizeOptions) -> Selecti
     if options.bit_choices:  # float is not among them
         widest = replace(widest, open_weights=frozenset())
     best = with_fallback(job, widest, trials.attempt)
-    losses = estimate_losses(job, budget, mixed=options.bit_choices is None)
+    losses = estimate_losses(job, budget, mixed=may_mix_widths(job, options))
     in_float = any(best.choices.plan[name].weight_bits == FLOAT for name in start.open_weights)
     if not best.misses and not in_float:
         # The arithmetic that the widest model needed stays.

@@ -47,12 +47,17 @@ def allocate_bits(job: Job, options: BudgetOptions, weight_share: float = 1.0) -
     Where inputs compete with the weights for it, `weight_share` of the weights' losses counts.
     """
     budget = budget_for(job, options)
-    losses = estimate_losses(job, budget, mixed=options.bit_choices is None)
+    losses = estimate_losses(job, budget, mixed=may_mix_widths(job, options))
     if losses.inputs:
         own = {n: {b: weight_share * x for b, x in by.items()} for n, by in losses.weights.items()}
         losses = replace(losses, weights=own)
     first = Allocation(allocate(job, budget, losses, aim := _aim(job, budget)), budget, losses)
     return shrink_to_fit(job, first, lambda choices: _sketch(job, choices.plan), limit=aim)[0]
+
+
+def may_mix_widths(job: Job, options: BudgetOptions) -> bool:
+    """Within a layer. Where it is stored at its widest channel's width, that would save nothing."""
+    return options.bit_choices is None and not job.scheme.target.stored_widths
 
 
 def budget_for(job: Job, options: BudgetOptions) -> Budget:
@@ -146,7 +151,7 @@ def _out_of_reach(job: Job, budget: Budget, least: int) -> InputError:
             "to --keep-float or the plan."
         )
     text = f"The budget cannot be met, even with {budget.widths[0]} bits wherever onnxq may choose."
-    if (narrowest := min(target.weight_widths)) > min(WIDTHS):
+    if (narrowest := min(target.stored_widths or target.weight_widths)) > min(WIDTHS):
         text += f" The target {target.name} has no weights under {narrowest} bits; others do."
     elif budget.widths[0] > narrowest:
         text += " --bit-choices allows no fewer."
@@ -190,7 +195,7 @@ def _widths(job: Job, options: BudgetOptions, side: str) -> tuple[int, ...]:
     allowed = target.weight_widths if side == "weight_bits" else target.input_widths
     free = choices.open_weights if side == "weight_bits" else choices.open_inputs
     if (wanted := options.bit_choices) is None:
-        return allowed
+        return target.stored_widths if side == "weight_bits" and target.stored_widths else allowed
     check_widths("--bit-choices asks for", wanted, allowed, target)
     for name, entry in choices.plan.items():
         given = widths_used(getattr(entry, side)) - {max(allowed)}  # as the model's inputs have

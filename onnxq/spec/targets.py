@@ -25,7 +25,7 @@ class Target:
     float_ops: tuple[str, ...] = ()  # never given integer inputs, besides those with no kernel
     # Ops that it runs on quantized values in any form, besides those that onnxruntime does.
     integer_kernels: tuple[str, ...] = ()
-    # The ops whose kernels dictate the scale and the unsigned 8-bit zero point of their result.
+    # The ops whose kernels dictate the scale and the zero point of their result.
     fixed_outputs: Mapping[str, tuple[float, int]] = field(default_factory=dict, hash=False)
     fully_integer: bool = False  # every op with a kernel runs in integers, not only between layers
     gate_factors: bool = False  # equalization may pass through HardSwish and SiLU, for one more op
@@ -111,16 +111,16 @@ TARGETS = {
             name="tflite",
             summary="LiteRT, TFLite Micro and Ethos-U",
             backend="tflite",
-            activations=UINT8,  # in the fit. The file has the same values less 128, as int8.
+            activations=QuantSpec(signed=True),
             fully_integer=True, integer_bias=True, dynamic_shapes=False, was_run=True,
             weight_widths=WIDTHS,
             stored_widths=(4, 8),
             integer_kernels=tuple(_TFLITE_KERNELS.split()),
             fixed_outputs={
-                "LogSoftmax": (1 / 16, 255),
-                "Sigmoid": (1 / 256, 0),
-                "Softmax": (1 / 256, 0),
-                "Tanh": (1 / 128, 128),
+                "LogSoftmax": (1 / 16, 127),
+                "Sigmoid": (1 / 256, -128),
+                "Softmax": (1 / 256, -128),
+                "Tanh": (1 / 128, 0),
             },
             gate_factors=True,
             float_joins=True,

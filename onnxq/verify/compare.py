@@ -51,8 +51,7 @@ class Subject:
     @classmethod
     def of(cls, source: ModelSource, program: Program | None = None) -> "Subject":
         backend = backend_of(source)
-        read: Callable[[Any], Program] = backend.read
-        program = program or read(source)
+        program = program or backend.read(source)
         if isinstance(source, onnx.ModelProto):
             return cls(program, program.proto, source.ByteSize())
         # Random ops get seeds, so that both models draw the same numbers.

@@ -1,7 +1,4 @@
-"""The TFLite backend: int8 tensors of fixed shape, with their channels last.
-
-The fit has its activations unsigned, and here they are the same values less 128.
-"""
+"""The TFLite backend: int8 tensors of fixed shape, with their channels last."""
 
 from collections.abc import Mapping
 from pathlib import Path

@@ -19,7 +19,6 @@ from onnxq.numerics.qparams import SMALLEST_SCALE, QParams
 
 _NHWC = channels_last(4)
 _ONE_ROW = Window(1, 1, 1, 1, 1)  # a signal is an image with one row
-_INT4_BITS = 4
 _LARGEST_WEIGHT, _LARGEST_BIAS = 127, 2**23
 
 
@@ -183,7 +182,7 @@ def _operands(
     bias = np.zeros(layer.channels, np.int32) if fitted.bias is None else fitted.bias
     if x.qparams is None:
         return source.add("DEQUANTIZE", [weights], weights.shape, None), source.constant(bias, None)
-    if fitted.bits.max() <= _INT4_BITS and layer.op != "ConvTranspose":
+    if fitted.bits.max() <= min(source.target.stored_widths) and layer.op != "ConvTranspose":
         weights.dtype = "int4"
     return weights, Tensor.holding(bias, scales=fitted.scales * np.float32(x.qparams.scale))
 

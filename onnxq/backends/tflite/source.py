@@ -12,22 +12,15 @@ from onnxq.graph.builder import as_program
 from onnxq.graph.edit import constant
 from onnxq.graph.interface import Feed
 from onnxq.graph.layers import all_layers_of
-from onnxq.numerics.qparams import QParams, QuantSpec
+from onnxq.numerics.qparams import QParams
 from onnxq.runtime.session import Session
 from onnxq.spec.model import QuantizedModel, Quantizer
 from onnxq.spec.targets import Target
 
-_INT8 = QuantSpec(signed=True)
 
 
 class NoForm(Exception):
     """TFLite cannot run a node. The argument says why, in a few words."""
-
-
-def as_int8(qparams: QParams) -> QParams:
-    """The same values in TFLite's type. The fit has them unsigned."""
-    shift = 0 if qparams.spec.signed else _INT8.lowest
-    return QParams(qparams.scale, qparams.zero_point + shift, _INT8)
 
 
 class Source(Subgraph):
@@ -43,7 +36,10 @@ class Source(Subgraph):
         self.private: set[str] = set()  # the tensors whose memory only their one reader sees
 
     def qparams(self, quantizer: Quantizer | None) -> QParams | None:
-        return as_int8(self.encodings.activations[quantizer]) if quantizer else None
+        """A trained quantizer may have fewer bits than its type, and its node clamps to those."""
+        if quantizer is None:
+            return None
+        return replace(self.encodings.activations[quantizer], spec=self.target.activations)
 
     def value(self, tensor: gs.Tensor) -> Value:
         """As it was written. What follows from shapes alone is a constant."""
@@ -68,5 +64,5 @@ class Source(Subgraph):
         if node.name not in self.placement.reads:
             return None
         if fixed := self.target.fixed_outputs.get(node.op):  # whatever training made of them
-            return as_int8(QParams(*fixed))
+            return QParams(*fixed, self.target.activations)
         return self.qparams(self.placement.quantized[node.outputs[0].name])
