@@ -10,7 +10,6 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-
 import onnx_graphsurgeon as gs
 from onnx import ModelProto
 from onnx import load as load_proto
@@ -51,7 +50,14 @@ class Backend:
 
 
 ONNX = Backend(
-    "onnxruntime", write_onnx, model_files, read_model, load_proto, load_onnx, timed_onnx, count_kernels
+    "onnxruntime",
+    write_onnx,
+    model_files,
+    read_model,
+    load_proto,
+    load_onnx,
+    timed_onnx,
+    count_kernels,
 )
 _TFLITE = Backend(
     "LiteRT",

@@ -45,7 +45,11 @@ def run_check(
     reference, candidate = Subject.of(float_model), Subject.of(quantized)
     if reference.backend is not ONNX:
         raise InputError("The first model is not an ONNX model. Give the float model first.")
-    if is_quantized(reference.interface) and candidate.backend is ONNX and not is_quantized(candidate.interface):
+    if (
+        is_quantized(reference.interface)
+        and candidate.backend is ONNX
+        and not is_quantized(candidate.interface)
+    ):
         raise InputError(
             "The first model is quantized, and the second is not. Give the float model first."
         )

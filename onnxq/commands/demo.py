@@ -3,6 +3,8 @@
 from pathlib import Path
 from typing import Any
 
+import onnx
+
 from onnxq.commands.check import check
 from onnxq.commands.quantize import quantize
 from onnxq.options.commands import DemoOptions
@@ -20,6 +22,6 @@ def demo(**options: Any) -> Demo:
     models = package / "models" if (package / "models").is_dir() else package.parent / "models"
     model = models / "digits.onnx"
     quantized = quantize(model, models / "calib.npz")
-    assert quantized.model is not None
+    assert isinstance(quantized.model, onnx.ModelProto)
     checked = check(model, quantized.model, models / "eval.npz", max_drop=_MAX_DROP)
     return Demo(**vars(checked), quantized=quantized)

@@ -116,7 +116,9 @@ def _normalized_axis(node: gs.Node, shapes: Shapes) -> int | None:
     return axis if all(t.shape == (channels,) for t in node.inputs[1:3] if t.name) else None
 
 
-def _factors(work: Lowering, users: list[Layer], makers: list[gs.Node], gates: list[gs.Node]) -> Array | None:
+def _factors(
+    work: Lowering, users: list[Layer], makers: list[gs.Node], gates: list[gs.Node]
+) -> Array | None:
     """The best factors, if they are worth applying."""
     if any(map(has_trained_weights, [*users, *(n for node in makers for n in layers_of(node))])):
         return None

@@ -40,7 +40,8 @@ def place(
     barred = frozenset[str]()
     while True:
         placement = _place(graph, input_specs, shapes, scheme, barred)
-        if not (needless := _needless(graph, input_specs.keys(), placement) - barred):
+        needless = _needless(graph, input_specs.keys(), placement) - barred
+        if not needless or scheme.target.fully_integer:
             return placement
         barred |= needless
 
@@ -94,7 +95,7 @@ def _place(
         asked = any(reader.name in integer for reader in value_readers(node.outputs[0]))
         asked &= name not in barred
         writes = op_of(node).writes
-        if scheme.target.fully_integer and name not in barred:
+        if scheme.target.fully_integer:
             writes = Writes.QUANTIZED
         if writes is Writes.QUANTIZED or (writes is Writes.EITHER and asked):
             quantized |= {tensor.name: tensor for tensor in variables(node.outputs)}

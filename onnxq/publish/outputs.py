@@ -81,12 +81,13 @@ def check_paths(
 
 
 def check_format(options: ConversionOptions) -> None:
-    """The target's files must be possible to write here, and the output must not pose as another."""
+    """The target's packages must be there, and the output's name must not say another format."""
     target, output = find_target(options.target), options.output
     if output and (named := output.suffix.lower()[1:]) in BACKENDS.keys() - {target.backend}:
+        own = f".{target.backend}"
         raise InputError(
-            f"The target {target.name} writes a .{target.backend} file, and the output is {output}. "
-            f"Name it {output.with_suffix(f'.{target.backend}')}, or for a .{named} file leave out --target."
+            f"The target {target.name} writes a {own} file, and the output is {output}. Name it "
+            f"{output.with_suffix(own)}, or for a .{named} file leave out --target."
         )
     backend_for(target).require()
 

@@ -45,7 +45,9 @@ class LiteRT:
     def __init__(self, path: Path) -> None:
         module = import_litert()
         with _explained(f"load {path.name}"), _without_log():
-            self._interpreter = own = module.Interpreter(model_content=path.read_bytes(), num_threads=1)
+            self._interpreter = own = module.Interpreter(
+                model_content=path.read_bytes(), num_threads=1
+            )
             own.allocate_tensors()
             self.inputs, self.outputs = (_ports(own, side) for side in ("input", "output"))
 

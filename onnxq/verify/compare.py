@@ -65,7 +65,9 @@ class Subject:
 
     def timed(self, feed: Feed) -> Callable[[], object]:
         model = self.runnable
-        return self.backend.timed(model, feed) if isinstance(model, Path) else timed_onnx(model, feed)
+        return (
+            self.backend.timed(model, feed) if isinstance(model, Path) else timed_onnx(model, feed)
+        )
 
     def kernels(self) -> tuple[int, int]:
         model = self.runnable

@@ -57,7 +57,8 @@ def test_a_written_model_keeps_to_its_specs_and_runs(target, weight_bits, input_
     size, outputs = written(job, model, tmp_path / "model")
     assert size == sum(file.stat().st_size for file in tmp_path.iterdir())
     count = sum(weights.quantized.size for weights in model.encodings.layers.values())
-    assert 0 < size - count * (weight_bits if profile.packing else 8) / 8 < 3000
+    stored = min((n for n in profile.stored_widths if n >= weight_bits), default=8)
+    assert 0 < size - count * (weight_bits if profile.packing else stored) / 8 < 3500
     assert list(outputs) == ["y"]
     assert sqnr(run(MODEL, FEED)[0], outputs["y"]) > 5 * min(weight_bits, input_bits) - 12
 

@@ -2,12 +2,12 @@ import numpy as np
 import onnx
 from onnx import helper
 
+from onnxq.backends import ONNX
 from onnxq.graph import limits
 from onnxq.graph.builder import Builder
 from onnxq.graph.load import load_graph
 from onnxq.graph.read import read_model
 from onnxq.graph.save import save_model
-from onnxq.backends import ONNX
 from tests.support import normal, run, text_model
 
 FEED = {"a": normal(3, 30), "go": np.array(True)}

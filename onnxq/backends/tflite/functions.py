@@ -53,7 +53,9 @@ def binary(source: Source, node: gs.Node) -> Value:
     first, second = operands
     if first.tensor.shape == second.tensor.shape and np.array_equal(first.places, second.places):
         tensors = [first.tensor, second.tensor]
-        return replace(first, tensor=source.add(BINARY[node.op], tensors, first.tensor.shape, qparams))
+        return replace(
+            first, tensor=source.add(BINARY[node.op], tensors, first.tensor.shape, qparams)
+        )
     operands = [x.reshaped((1,) * (len(shape) - len(x.shape)) + x.shape) for x in operands]
     order = leading(operands).order
     tensors = [source.arranged(x, order) for x in operands]
@@ -103,7 +105,9 @@ def _clamped(source: Source, x: Value, low: float, high: float, private: bool) -
         return x
     if known in ("RELU", "RELU6"):
         return replace(x, tensor=source.move(known, tensor, tensor.shape))
-    for code, bound, end, limit in zip(("MAXIMUM", "MINIMUM"), (low, high), wanted, widest, strict=True):
+    for code, bound, end, limit in zip(
+        ("MAXIMUM", "MINIMUM"), (low, high), wanted, widest, strict=True
+    ):
         if end != limit:
             tensor = source.move(code, tensor, tensor.shape, source.constant([bound], x.qparams))
     return replace(x, tensor=tensor)

@@ -28,7 +28,10 @@ def convolution(source: Source, node: gs.Node) -> Value:
     kernel = [window.taps for window in windows]
     dilations = {"dilationHFactor": windows[0].dilation, "dilationWFactor": windows[1].dilation}
     order, options = _NHWC, _strides(windows) | dilations
-    if all(w.taps == w.stride == 1 and w.size == w.count for w in windows) and x.order[::3] == (0, 1):
+    if all(w.taps == w.stride == 1 and w.size == w.count for w in windows) and x.order[::3] == (
+        0,
+        1,
+    ):
         order = x.order  # each position is on its own, so rows and columns may have changed places
     tensor, options["padding"] = _with_padding(source, x, order, windows)
     if 1 < layer.groups == layer.input_channels:
@@ -48,7 +51,9 @@ def transposed_convolution(source: Source, node: gs.Node) -> Value:
 
     def dense(rows: Array) -> Array:
         """TFLite has no groups and no dilations here, so zeros stand for them."""
-        kernels = rows.reshape(layer.groups, -1, *(w.taps for w in windows), rows.shape[1] // layer.taps)
+        kernels = rows.reshape(
+            layer.groups, -1, *(w.taps for w in windows), rows.shape[1] // layer.taps
+        )
         shape = (*kernels.shape[:2], *(w.extent for w in windows), layer.groups, kernels.shape[-1])
         spread = np.zeros(shape, rows.dtype)
         for group, own in enumerate(kernels):
@@ -58,7 +63,10 @@ def transposed_convolution(source: Source, node: gs.Node) -> Value:
     # Unless the padding is TFLite's own, all of the result is made, and then cut.
     same = _is_same(windows)
     sizes = [w.size if same else w.before + w.size + max(w.after, 0) for w in windows]
-    shape, (weights, bias) = [x.shape[0], *sizes, layer.channels], _operands(source, layer, x, dense)
+    shape, (weights, bias) = (
+        [x.shape[0], *sizes, layer.channels],
+        _operands(source, layer, x, dense),
+    )
     inputs: list[Any] = [shape, weights, source.arranged(x, _NHWC), bias]
     options = _strides(windows) | {"padding": "SAME" if same else "VALID"}
     made = source.add("TRANSPOSE_CONV", inputs, shape, source.written(node), **options)
@@ -92,11 +100,15 @@ def pool(source: Source, node: gs.Node) -> Value:
     options = _strides(windows) | {"filterHeight": windows[0].taps, "filterWidth": windows[1].taps}
     if not op_of(node).averages:
         tensor, padding = _with_padding(source, x, _NHWC, windows, -np.inf)
-        return Value.of(source.move("MAX_POOL_2D", tensor, shape, padding=padding, **options), _NHWC)
+        return Value.of(
+            source.move("MAX_POOL_2D", tensor, shape, padding=padding, **options), _NHWC
+        )
     divisors = pool_divisors(node.attrs, windows[4 - len(source.traced.shape(node.inputs[0])) :])
     if all(w.size == w.taps and w.count == 1 and not w.before for w in windows):
         inputs: list[Any] = [source.arranged(x, _NHWC), [1, 2]]
-        return Value.of(source.add("MEAN", inputs, shape, source.written(node), keepDims=True), _NHWC)
+        return Value.of(
+            source.add("MEAN", inputs, shape, source.written(node), keepDims=True), _NHWC
+        )
     # AVERAGE_POOL_2D cannot change the scale, which would leave its result fewer values.
     if divisors.min() == divisors.max():
         weights = np.full((*(window.taps for window in windows), x.shape[1]), 1 / divisors.max())
@@ -171,7 +183,7 @@ def _layer(node: gs.Node) -> Layer:
 def _operands(
     source: Source, layer: Layer, x: Value, arrange: Callable[[Array], Array], axis: int = 0
 ) -> tuple[Tensor, Tensor]:
-    """The weights and the bias. `arrange` gets one row for each channel, and puts them on `axis`."""
+    """The weights and the bias. `arrange` gets a row for each channel, and puts them on `axis`."""
 
     def stored(values: Array, **fields: Any) -> Tensor:
         return Tensor.holding(arrange(layer.rows(values).reshape(layer.channels, -1)), **fields)
@@ -187,7 +199,9 @@ def _operands(
     return weights, Tensor.holding(bias, scales=fitted.scales * np.float32(x.qparams.scale))
 
 
-def _planar(source: Source, node: gs.Node, kernel: Sequence[int] = ()) -> tuple[Value, list[Window]]:
+def _planar(
+    source: Source, node: gs.Node, kernel: Sequence[int] = ()
+) -> tuple[Value, list[Window]]:
     """The node's input with two spatial axes, and the window along each."""
     x, made = source.read(node), source.traced.shape(node.outputs[0])
     if len(x.shape) > 4:

@@ -8,6 +8,7 @@ import onnx_graphsurgeon as gs
 
 from onnxq.backends.integer.network import Operation
 from onnxq.backends.integer.operations import blends, moved, resize_taps
+from onnxq.backends.tflite.flatbuffer import Tensor
 from onnxq.backends.tflite.source import NoForm, Source
 from onnxq.backends.tflite.subgraph import Order, Value, channels_last
 from onnxq.graph.edit import value_readers
@@ -59,7 +60,10 @@ def taken(source: Source, x: Value, positions: Mapping[int, Array]) -> Value:
             bounds[axis] = kept[0], kept[-1] + 1, steps.max(initial=1)
         else:
             shape = (*tensor.shape[:axis], len(kept), *tensor.shape[axis + 1 :])
-            tensor, bounds[axis, 1] = source.move("GATHER", tensor, shape, kept, axis=axis), len(kept)
+            tensor, bounds[axis, 1] = (
+                source.move("GATHER", tensor, shape, kept, axis=axis),
+                len(kept),
+            )
     if (shape := tuple(len(range(*row)) for row in bounds)) != tensor.shape:
         tensor = source.move("STRIDED_SLICE", tensor, shape, *bounds.T)
     return Value.of(tensor, order)
@@ -78,20 +82,25 @@ def padded(source: Source, x: Value, amounts: Array, fill: float, order: Order) 
 
 
 def concat(source: Source, node: gs.Node) -> Value:
-    qparams, shape = source.written(node), source.traced.shape(node.outputs[0])
-    axis = node.attrs["axis"] % len(shape)
-    parts = [source.converted(source.read(node, i), qparams) for i in range(len(node.inputs))]
-    parts = [part for part in parts if part.places.size]
-    if shape[:-1] == (1,) == (axis,) and all(map(layers_of, value_readers(node.outputs[0]))):
+    qparams, result = source.written(node), node.outputs[0]
+    shape, slots = source.traced.shape(result), range(len(node.inputs))
+    parts = [source.read(node, i) if qparams else source.value(node.inputs[i]) for i in slots]
+    parts, axis = [part for part in parts if part.places.size], node.attrs["axis"] % len(shape)
+
+    def joined(parts: list[Value], order: Order) -> Tensor:
+        tensors = [source.converted(Value.of(source.arranged(p, order)), qparams) for p in parts]
+        inputs, sizes = [value.tensor for value in tensors], [shape[a] for a in order]
+        return source.add("CONCATENATION", inputs, sizes, qparams, axis=order.index(axis))
+
+    if shape[:-1] == (1,) and axis == 1 and all(map(layers_of, value_readers(result))):
         # Flattened maps join as they lie, and the layers after them take on their order.
-        tensors = [source.arranged(Value.of(p.tensor).reshaped(p.shape), (0, 1)) for p in parts]
         starts = np.cumsum([0, *(part.places.size for part in parts)])
         places = np.hstack([part.places + at for part, at in zip(parts, starts, strict=False)])
-        return Value(source.add("CONCATENATION", tensors, shape, qparams, axis=1), places, (0, 1))
-    order = leading(parts).order
-    tensors, sizes = [source.arranged(part, order) for part in parts], np.take(shape, order).tolist()
-    made = source.add("CONCATENATION", tensors, sizes, qparams, axis=order.index(axis))
-    return Value.of(made, order)
+        flat = [Value.of(part.tensor).reshaped(part.shape) for part in parts]
+        return Value(joined(flat, (0, 1)), places, (0, 1))
+    # The parts of a float output take its order while they are still small integers.
+    order = (not qparams and source.ports.get(result.name)) or leading(parts).order
+    return Value.of(joined(parts, order), order)
 
 
 def leading(operands: list[Value]) -> Value:
@@ -112,7 +121,9 @@ def resize(source: Source, node: gs.Node) -> Value:
     x, shape = source.read(node), source.traced.shape(node.outputs[0])
     taps = {axis: (at, weights) for axis, at, weights in resize_taps(source.traced, node)}
     positions = {axis: (at * weights).sum(1) for axis, (at, weights) in taps.items()}
-    linear = all(np.count_nonzero(weights > _TOLERANCE, 1).max() <= 2 for _, weights in taps.values())
+    linear = all(
+        np.count_nonzero(weights > _TOLERANCE, 1).max() <= 2 for _, weights in taps.values()
+    )
     linear &= node.attrs.get("mode") != "cubic"
     rank = len(shape)
     orders = [channels_last(rank), tuple(range(rank))] if rank in (3, 4) and linear else []
@@ -128,7 +139,9 @@ def resize(source: Source, node: gs.Node) -> Value:
     return taken(source, x, {axis: np.rint(at).astype(int) for axis, at in positions.items()})
 
 
-def _resized(source: Source, x: Value, shape: Array, node: gs.Node, options: dict[str, Any]) -> Value:
+def _resized(
+    source: Source, x: Value, shape: Array, node: gs.Node, options: dict[str, Any]
+) -> Value:
     """Of a value whose channels are its last axis."""
     given, made = ([sizes[0], *(1, *sizes[1:])[-3:]] for sizes in (x.shape, shape.tolist()))
     code = "RESIZE_BILINEAR" if blends(node) else "RESIZE_NEAREST_NEIGHBOR"

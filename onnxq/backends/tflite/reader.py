@@ -9,7 +9,7 @@ from onnx import helper
 
 from onnxq.backends.onnx import MetadataEntry
 from onnxq.backends.tflite.flatbuffer import schema
-from onnxq.backends.tflite.subgraph import Order, channels_last
+from onnxq.backends.tflite.subgraph import Order, port_order
 from onnxq.graph.builder import tensor_info
 from onnxq.graph.interface import Feed
 from onnxq.graph.program import Program
@@ -17,7 +17,13 @@ from onnxq.runtime.litert import LiteRT
 from onnxq.runtime.session import RuntimeFailure
 
 # The operators that count as kernels, and where each has its input.
-_PRODUCTS = {"BATCH_MATMUL": 0, "CONV_2D": 0, "DEPTHWISE_CONV_2D": 0, "FULLY_CONNECTED": 0, "TRANSPOSE_CONV": 2}
+_PRODUCTS = {
+    "BATCH_MATMUL": 0,
+    "CONV_2D": 0,
+    "DEPTHWISE_CONV_2D": 0,
+    "FULLY_CONNECTED": 0,
+    "TRANSPOSE_CONV": 2,
+}
 
 
 class Layout(MetadataEntry):
@@ -61,7 +67,9 @@ class TFLiteFile:
         for name, port in self._runtime.outputs.items():
             inverse = np.argsort(self._order(name)).astype(int)
             parts = [run[name].transpose(inverse) for run in runs]
-            values = np.concatenate([np.atleast_1d(p) for p in parts]) if len(runs) > 1 else parts[0]
+            values = (
+                np.concatenate([np.atleast_1d(p) for p in parts]) if len(runs) > 1 else parts[0]
+            )
             results[name] = port.qparams.dequantize(values) if port.qparams else values
         return results
 
@@ -86,8 +94,7 @@ class TFLiteFile:
         return [f"In the file, channels come last: {', '.join(turned)}."] if turned else []
 
     def _order(self, name: str) -> Order:
-        rank = len(self._ports[name].shape)
-        return channels_last(rank) if name in self._turned else tuple(range(rank))
+        return port_order(len(self._ports[name].shape), name in self._turned)
 
     def _shape(self, name: str) -> list[int]:
         return [self._ports[name].shape[axis] for axis in np.argsort(self._order(name))]
@@ -103,6 +110,8 @@ class TFLiteFile:
                     f"{list(values.shape)}. Give samples of the size that it was written for."
                 )
             values = port.qparams.quantize(values) if port.qparams else values.astype(port.dtype)
-            split[name] = [piece.transpose(self._order(name)) for piece in values.reshape(-1, *shape)]
+            split[name] = [
+                piece.transpose(self._order(name)) for piece in values.reshape(-1, *shape)
+            ]
         runs = max(map(len, split.values()))
         return [{n: pieces[i % len(pieces)] for n, pieces in split.items()} for i in range(runs)]

@@ -7,7 +7,7 @@ import onnx_graphsurgeon as gs
 
 from onnxq.backends.integer.network import TracedModel
 from onnxq.backends.tflite.flatbuffer import Tensor
-from onnxq.backends.tflite.subgraph import Subgraph, Value
+from onnxq.backends.tflite.subgraph import Order, Subgraph, Value
 from onnxq.graph.builder import as_program
 from onnxq.graph.edit import constant
 from onnxq.graph.interface import Feed
@@ -16,7 +16,6 @@ from onnxq.numerics.qparams import QParams
 from onnxq.runtime.session import Session
 from onnxq.spec.model import QuantizedModel, Quantizer
 from onnxq.spec.targets import Target
-
 
 
 class NoForm(Exception):
@@ -33,6 +32,7 @@ class Source(Subgraph):
         self.placement, self.encodings = model.placement, model.encodings
         self.target, self.traced, self._feed = target, traced, feed
         self.values: dict[str, Value] = {}
+        self.ports: dict[str, Order] = {}  # of the inputs and outputs
         self.private: set[str] = set()  # the tensors whose memory only their one reader sees
 
     def qparams(self, quantizer: Quantizer | None) -> QParams | None:

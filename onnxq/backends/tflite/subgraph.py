@@ -26,6 +26,10 @@ def channels_last(rank: int) -> Order:
     return (0, *range(2, rank), 1) if rank > 2 else tuple(range(rank))
 
 
+def port_order(rank: int, turned: bool) -> Order:
+    return channels_last(rank) if turned else tuple(range(rank))
+
+
 @lru_cache(maxsize=8)
 def _counted(size: int) -> Array:
     return np.arange(size, dtype=np.int32)

@@ -14,7 +14,7 @@ from onnxq.backends.integer.network import NotInteger, TracedModel
 from onnxq.backends.tflite import functions, layers, moves
 from onnxq.backends.tflite.flatbuffer import Tensor
 from onnxq.backends.tflite.source import NoForm, Source
-from onnxq.backends.tflite.subgraph import Order, Value, channels_last
+from onnxq.backends.tflite.subgraph import Value, port_order
 from onnxq.errors import InputError, first_few
 from onnxq.graph.edit import downstream, value_readers, variables
 from onnxq.graph.ops import FAKE_QUANTIZE, IDLE_FLOOR, Kernel, op_of, ops_where
@@ -73,12 +73,9 @@ def write_graph(source: Source, integer_io: bool) -> tuple[list[Tensor], list[Te
     """The inputs, the outputs, and the names of those whose channels went last."""
     graph, traced = source.traced.graph, source.traced
     turned = [t.name for t in [*graph.inputs, *graph.outputs] if _is_feature_map(traced, t)]
-
-    def order_of(tensor: gs.Tensor) -> Order:
-        rank = len(traced.shape(tensor))
-        return channels_last(rank) if tensor.name in turned else tuple(range(rank))
-
-    inputs = [_input(source, tensor, order_of(tensor)) for tensor in graph.inputs]
+    for tensor in [*graph.inputs, *graph.outputs]:
+        source.ports[tensor.name] = port_order(len(traced.shape(tensor)), tensor.name in turned)
+    inputs = [_input(source, tensor) for tensor in graph.inputs]
     faults = {node: why for node in valued_nodes(graph) if (why := _write_node(source, node))}
     if faults:
         raise refusal(faults)
@@ -87,7 +84,7 @@ def write_graph(source: Source, integer_io: bool) -> tuple[list[Tensor], list[Te
         x = source.value(tensor)
         if quantizer := source.placement.held(tensor.name):
             x = source.converted(x, source.qparams(quantizer))
-        made = source.arranged(x, order_of(tensor))
+        made = source.arranged(x, source.ports[tensor.name])
         if traced.seen[tensor.name].real and not integer_io:
             made = source.converted(Value.of(made), None).tensor
         if made.maker is None or made in outputs:  # each has a name of its own
@@ -97,8 +94,8 @@ def write_graph(source: Source, integer_io: bool) -> tuple[list[Tensor], list[Te
     return inputs, outputs, turned
 
 
-def _input(source: Source, tensor: gs.Tensor, order: Order) -> Tensor:
-    shape, dtype = source.traced.shape(tensor), np.dtype(tensor.dtype)
+def _input(source: Source, tensor: gs.Tensor) -> Tensor:
+    shape, dtype, order = source.traced.shape(tensor), np.dtype(tensor.dtype), source.ports[tensor.name]
     qparams = source.qparams(source.placement.entries.get(tensor.name))
     if dtype.itemsize == 1:
         qparams = QParams(1.0, 0, QuantSpec(signed=dtype.kind == "i"))
@@ -110,7 +107,11 @@ def _input(source: Source, tensor: gs.Tensor, order: Order) -> Tensor:
 
 def _write_node(source: Source, node: gs.Node) -> str:
     """Returns why it cannot be written, if so. The walk then goes on, to name all such nodes."""
-    shapes, earlier, why = list(map(source.traced.shape, variables(node.outputs))), len(source.made), ""
+    shapes, earlier, why = (
+        list(map(source.traced.shape, variables(node.outputs))),
+        len(source.made),
+        "",
+    )
     try:
         made = RULES[node.op](source, node)
     except (NoForm, NotInteger) as error:
@@ -119,7 +120,9 @@ def _write_node(source: Source, node: gs.Node) -> str:
     results = made if isinstance(made, list) else [made]
     for tensor, value, shape in zip(variables(node.outputs), results, shapes, strict=True):
         source.values[tensor.name] = value.reshaped(shape)
-        alone = len(value_readers(tensor)) == 1 and all(tensor is not t for t in source.traced.graph.outputs)
+        alone = len(value_readers(tensor)) == 1 and all(
+            tensor is not t for t in source.traced.graph.outputs
+        )
         if alone and value.tensor in source.made[earlier:]:
             source.private.add(tensor.name)
     return why
@@ -129,10 +132,15 @@ def _is_feature_map(traced: TracedModel, tensor: gs.Tensor) -> bool:
     """Whether an input or an output has the axes of a convolution's, or is an image for an MLP."""
     shape, nodes = traced.shape(tensor), traced.graph.nodes
     if not any(op_of(node).convolves for node in nodes):
-        looks_so = len(shape) == 4 and shape[1] in _IMAGE_CHANNELS and shape[3] not in _IMAGE_CHANNELS
+        looks_so = (
+            len(shape) == 4 and shape[1] in _IMAGE_CHANNELS and shape[3] not in _IMAGE_CHANNELS
+        )
         return looks_so and not tensor.inputs
     group = tied_group(tensor, partial(_ties, traced))
-    return any(op_of(node).convolves or op_of(node).averages or "kernel_shape" in node.attrs for node in group.inner.values())
+    return any(
+        op_of(node).convolves or op_of(node).averages or "kernel_shape" in node.attrs
+        for node in group.inner.values()
+    )
 
 
 def _ties(traced: TracedModel, node: gs.Node) -> list[gs.Tensor]:

@@ -49,15 +49,22 @@ def channels_last(content):
 def on_litert(content, builtin=False):
     """A function from one feed to the outputs. Unless `builtin`, XNNPACK runs what it can."""
     kind = OpResolverType.BUILTIN_WITHOUT_DEFAULT_DELEGATES if builtin else OpResolverType.AUTO
-    interpreter = Interpreter(model_content=content, num_threads=1, experimental_op_resolver_type=kind)
+    interpreter = Interpreter(
+        model_content=content, num_threads=1, experimental_op_resolver_type=kind
+    )
     return lambda feed: interpreter.get_signature_runner()(**feed)
 
 
 def on_micro(content):
     from tflite_micro.python.tflite_micro.runtime import Interpreter
 
-    interpreter, (graph,) = Interpreter.from_bytes(content, arena_size=2**22), parsed(content).subgraphs
-    inputs, outputs = ([graph.tensors[i].name.decode() for i in s] for s in (graph.inputs, graph.outputs))
+    interpreter, (graph,) = (
+        Interpreter.from_bytes(content, arena_size=2**22),
+        parsed(content).subgraphs,
+    )
+    inputs, outputs = (
+        [graph.tensors[i].name.decode() for i in s] for s in (graph.inputs, graph.outputs)
+    )
 
     def invoke(feed):
         for index, name in enumerate(inputs):
@@ -75,7 +82,10 @@ def samples(model, count, seed=0):
         for value in model.graph.input
     }
     return [
-        {name: normal(*shape, seed=seed + i + 500 * k) for k, (name, shape) in enumerate(shapes.items())}
+        {
+            name: normal(*shape, seed=seed + i + 500 * k)
+            for k, (name, shape) in enumerate(shapes.items())
+        }
         for i in range(count)
     ]
 

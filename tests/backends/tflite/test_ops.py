@@ -6,7 +6,14 @@ import numpy as np
 import pytest
 
 from onnxq import InputError
-from tests.backends.tflite.litert import codes, converted, float_codes, likeness, on_litert, on_micro
+from tests.backends.tflite.litert import (
+    codes,
+    converted,
+    float_codes,
+    likeness,
+    on_litert,
+    on_micro,
+)
 from tests.support import normal, text_model
 from tests.written import weight
 
@@ -15,7 +22,8 @@ CONSTANTS = {
     "dw": weight(16, 1, 3, 2), "gw": weight(8, 4, 3, 3), "tw": weight(8, 4, 4, 4),
     "w1": weight(8, 8, 5), "dw1": weight(8, 1, 4), "pw": weight(1, 4, 1, 1), "fc": weight(5, 384),
     "wide": weight(5, 480), "m": weight(8, 5), "slope": normal(8, 1, 1, std=0.3),
-    "gain": np.linspace(0.1, 3, 8), "twice": np.array([1.0, 1, 2, 2]), "odd": np.array([1, 1, 1.5, 0.7]),
+    "gain": np.linspace(0.1, 3, 8), "twice": np.array([1.0, 1, 2, 2]),
+    "odd": np.array([1, 1, 1.5, 0.7]),
     "grid": normal(1, 8, 6), "low": -0.5, "high": 0.8, "zero": 0.0, "six": 6.0,
 }  # fmt: skip
 
@@ -41,8 +49,8 @@ CASES = {
     "transposed, grouped": ("y = ConvTranspose<group=2, dilations=[2,1], strides=[1,3], "
                             "output_padding=[0,2]>(c, gw)", "TRANSPOSE_CONV"),
     "flatten": ("f = Flatten(c) r = Relu(f) y = Gemm<transB=1>(r, fc)", "FULLY_CONNECTED"),
-    "flatten two": ("p = MaxPool<kernel_shape=[2,2], strides=[2,2]>(c) f = Flatten(c) g = Flatten(p) "
-                    "j = Concat<axis=1>(f, g) y = Gemm<transB=1>(j, wide)", "CONCATENATION"),
+    "flatten two": ("p = MaxPool<kernel_shape=[2,2], strides=[2,2]>(c) f = Flatten(c) "
+                    "g = Flatten(p) j = Concat<axis=1>(f, g) y = Gemm<transB=1>(j, wide)", "CONCATENATION"),
     "per position": ("t = Transpose<perm=[0,2,3,1]>(c) y = MatMul(t, m)", "FULLY_CONNECTED"),
     "max pool": ("y = MaxPool<kernel_shape=[3,3], strides=[2,2], pads=[1,1,1,1]>(c)", "PADV2"),
     "ceil": ("y = MaxPool<kernel_shape=[3,3], strides=[2,2], ceil_mode=1>(c)", "MAX_POOL_2D"),
@@ -74,14 +82,15 @@ CASES = {
     "corners": ('y = Resize<mode="linear", coordinate_transformation_mode="align_corners">'
                 "(c, , twice)", "RESIZE_BILINEAR"),
     "split": ("p, q = Split<axis=1>(c) s = Sigmoid(q) y = Concat<axis=1>(s, p)", "STRIDED_SLICE"),
-    "slice": (f"{ints(at=[1, -1], to=[99, -99], on=[2, 3], by=[2, -1])} y = Slice(c, at, to, on, by)",
-              "STRIDED_SLICE"),
+    "slice": (f"{ints(at=[1, -1], to=[99, -99], on=[2, 3], by=[2, -1])} "
+              "y = Slice(c, at, to, on, by)", "STRIDED_SLICE"),
     "pad": (f"{ints(by=[0, 1, 1, -1, 0, 0, 2, 1])} y = Pad(c, by, high)", "PADV2"),
     "reflect": (f'{ints(by=[0, 0, 2, 1, 0, 0, 1, 2])} y = Pad<mode="reflect">(c, by)', "GATHER"),
     "to depth": ("y = SpaceToDepth<blocksize=2>(c)", "SPACE_TO_DEPTH"),
     "to space": ('y = DepthToSpace<blocksize=2, mode="CRD">(c)', "TRANSPOSE"),
     "anchors": (f"{ints(apart=[1, 2, 4, 8, 6], rows=[1, -1, 4])} r = Reshape(c, apart) "
-                "t = Transpose<perm=[0,1,3,4,2]>(r) s = Sigmoid(t) y = Reshape(s, rows)", "TRANSPOSE"),
+                "t = Transpose<perm=[0,1,3,4,2]>(r) s = Sigmoid(t) "
+                "y = Reshape(s, rows)", "TRANSPOSE"),
     "distribution": (f"{ints(bins=[1, 2, 4, 48], rows=[1, 2, 48])} r = Reshape(c, bins) "
                      "t = Transpose<perm=[0,2,1,3]>(r) s = Softmax<axis=1>(t) o = Conv(s, pw) "
                      "y = Reshape(o, rows)", "SOFTMAX"),
@@ -119,7 +128,10 @@ def test_an_op_runs_on_tflite_micro(case):
     ("body", "message"),
     [
         ("[soft] s = Softsign(c) y = Sin(s)", r"no TFLite form for Softsign \('soft'\), Sin"),
-        ('[up] y = Resize<mode="cubic">(c, , twice)', r"Resize \('up': TFLite blends only linearly"),
+        (
+            '[up] y = Resize<mode="cubic">(c, , twice)',
+            r"Resize \('up': TFLite blends only linearly",
+        ),
         ("y = MaxPool<kernel_shape=[2,2], dilations=[2,2]>(c)", "MaxPool .* it has dilations"),
         ("y = Conv(c, c)", "Conv .* its weights are not constant"),
         ("a = Abs(c) [root] y = Sqrt(a)", r"no integer kernel for Sqrt \('root'\).* --keep-float"),
