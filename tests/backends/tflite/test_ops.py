@@ -50,7 +50,8 @@ CASES = {
                             "output_padding=[0,2]>(c, gw)", "TRANSPOSE_CONV"),
     "flatten": ("f = Flatten(c) r = Relu(f) y = Gemm<transB=1>(r, fc)", "FULLY_CONNECTED"),
     "flatten two": ("p = MaxPool<kernel_shape=[2,2], strides=[2,2]>(c) f = Flatten(c) "
-                    "g = Flatten(p) j = Concat<axis=1>(f, g) y = Gemm<transB=1>(j, wide)", "CONCATENATION"),
+                    "g = Flatten(p) j = Concat<axis=1>(f, g) y = Gemm<transB=1>(j, wide)",
+                    "CONCATENATION"),
     "per position": ("t = Transpose<perm=[0,2,3,1]>(c) y = MatMul(t, m)", "FULLY_CONNECTED"),
     "max pool": ("y = MaxPool<kernel_shape=[3,3], strides=[2,2], pads=[1,1,1,1]>(c)", "PADV2"),
     "ceil": ("y = MaxPool<kernel_shape=[3,3], strides=[2,2], ceil_mode=1>(c)", "MAX_POOL_2D"),
