@@ -4,8 +4,9 @@ from typing import Any
 
 import numpy as np
 import onnx
+import onnx_graphsurgeon as gs
 
-from onnxq.backends.c import exported_files, make_vectors, write_folder
+from onnxq.backends.c.folder import exported_files, make_vectors, write_folder
 from onnxq.backends.integer.extract import check_layers, extract
 from onnxq.backends.integer.network import TracedModel
 from onnxq.backends.onnx import IntegerIO, ShortBiases
@@ -14,6 +15,7 @@ from onnxq.calibrate import open_samples
 from onnxq.data import DataSource
 from onnxq.errors import InputError
 from onnxq.files import PathLike, check_output_folder, staged_folder
+from onnxq.graph.edit import Names, downstream
 from onnxq.graph.interface import Feed, InputSpec, input_specs, pin_inputs
 from onnxq.graph.limits import check_tensor_size
 from onnxq.graph.program import Program
@@ -30,9 +32,10 @@ def export(
     data: DataSource | None = None,
     **options: Any,
 ) -> Exported:
-    """Write a model's integer parameters to the folder `output`, as .npy files and a C header.
+    """Write a model to the folder `output`: as C99, and its parameters as .npy files and a header.
 
-    With `data`, each layer's expected outputs are added. The options are those of the command.
+    With `data`, each layer's expected outputs and a test program are added. The options are those
+    of the command.
     """
     chosen = resolve(ExportOptions, {"output": output, "data": data, **options})
     folder = chosen.require("output")
@@ -42,6 +45,7 @@ def export(
     announce("Reading the model")
     program = pin_inputs(read_model(quantized), dict(chosen.input_shape))
     graph, short = load_written(program), ShortBiases.of(program.proto)
+    _renumber(graph, {node.name for node in program.proto.graph.node})
     check_layers(graph)
     feeds = [] if chosen.data is None else _feeds(program, chosen)
     example = feeds[0] if feeds else {spec.name: _ones(spec) for spec in input_specs(program.proto)}
@@ -49,7 +53,15 @@ def export(
     vectors = make_vectors(network, graph, feeds) if feeds else ({}, {})
     announce("Writing the files")
     with staged_folder(folder) as draft:
-        return Exported(folder, write_folder(draft, network, vectors, short, chosen.prefix))
+        return Exported(folder, *write_folder(draft, network, vectors, short, chosen.prefix))
+
+
+def _renumber(graph: gs.Graph, named: set[str]) -> None:
+    """Number unnamed nodes before those that unpack weights, which change with the widths."""
+    fed, names = downstream(graph, graph.inputs), Names(named)
+    for node in sorted(graph.nodes, key=lambda node: node.outputs[0].name not in fed):
+        if node.name not in named:
+            node.name = names.fresh(f"{node.op}_")
 
 
 def _feeds(program: Program, options: ExportOptions) -> list[Feed]:

@@ -206,7 +206,7 @@ class ExportOptions(ShapeOptions, DataOptions):
         "Write expected outputs for the first N samples.", "N", 2, ge=1, le=1024
     )
     prefix: str = option(
-        "The C header's name, and the start of each name in it.",
+        "The start of each C file's name, and of each name in the headers.",
         "NAME",
         "model",
         pattern=r"^[A-Za-z][A-Za-z0-9_]{0,31}$",
@@ -263,7 +263,9 @@ COMMANDS = {
     ),
     "inspect": Command("List a model's layers, with their costs or their bits.", ShapeOptions),
     "export": Command(
-        "Write integer parameters and test vectors for firmware.", ExportOptions, ("QUANTIZED",)
+        "Write the network as C99, and its integer parameters.",
+        ExportOptions,
+        ("QUANTIZED",),
     ),
     "targets": Command("List the runtimes and devices that --target can name.", Options, ()),
     "demo": Command("Quantize and check a small built-in model.", DemoOptions, ()),

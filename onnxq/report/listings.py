@@ -6,6 +6,8 @@ from typing import Any
 
 import numpy as np
 
+from onnxq.backends.c.source import source_files
+from onnxq.backends.c.steps import Footprint
 from onnxq.data import parts as axes
 from onnxq.graph.program import Shape
 from onnxq.numerics.qparams import as_fixed_point
@@ -142,6 +144,7 @@ def _widths(widths: tuple[int, ...]) -> str:
 class Exported(Result):
     output: Path
     manifest: dict[str, Any]  # as in manifest.json
+    footprint: Footprint  # of the network in C
 
     @property
     def difference(self) -> int | None:
@@ -150,7 +153,7 @@ class Exported(Result):
         return max((layer["difference"] for layer in layers if "difference" in layer), default=None)
 
     def entries(self) -> dict[str, object]:
-        return attributes(self, "output", "difference") | self.manifest
+        return attributes(self, "output", "difference") | asdict(self.footprint) | self.manifest
 
     def document(self) -> Document:
         manifest, notes = self.manifest, []
@@ -159,7 +162,7 @@ class Exported(Result):
             output = f"{layer['dtype']} {layer['shape']}"
             rows.append((layer["name"], layer["op"], output, str(layer.get("difference", ""))))
         if not manifest["samples"]:
-            notes.append("Give --data to add each layer's expected outputs.")
+            notes.append("Give --data to add each layer's expected outputs, and a test program.")
         elif self.difference is not None:
             match = f"within {self.difference} LSB of" if self.difference else "bit for bit with"
             vectors = f"{manifest['samples']} test vector{'s' * (manifest['samples'] > 1)}"
@@ -168,8 +171,20 @@ class Exported(Result):
             if ops := ", ".join(manifest[f"float_{side}"]):
                 notes.append(f"Left to your code, in float, {side} the integer layers: {ops}.")
         table = Table(("Layer", "Op", "Output", "LSBs off onnxruntime"), rows, numeric=(3,))
-        written = f"manifest.json, {manifest['header']} and the .npy files to {self.output}."
-        return Document([Section([table])], notes, [written])
+        sources = source_files(manifest["header"].removesuffix(".h"), bool(manifest["samples"]))
+        files = ", ".join([*sources, manifest["header"], "manifest.json"])
+        written = f"{files} and the .npy files to {self.output}."
+        return Document([Section([table]), Section(self._needs())], notes, [written])
+
+    def _needs(self) -> list[str]:
+        needs = self.footprint
+        ports = needs.input_bytes + needs.output_bytes
+        return [
+            f"Flash: {size_text(needs.flash_bytes)} of weights and constants, without the code.",
+            f"RAM: {size_text(needs.arena_bytes)} of arena, and {size_text(ports)} "
+            "for the input and the output.",
+            f"MACs: {needs.macs:,} for each run.",
+        ]
 
 
 @dataclass(frozen=True, kw_only=True)

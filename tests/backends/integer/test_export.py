@@ -41,7 +41,7 @@ def test_the_command_writes_what_its_manifest_lists(demo, tmp_path, capsys):
     assert (manifest["version"], manifest["samples"]) == (1, 0)
     entries = [entry for layer in manifest["layers"] for entry in layer["arrays"].values()]
     listed = {"manifest.json", "model.h", *(entry["file"] for entry in entries)}
-    assert contents(tmp_path / "out").keys() == listed
+    assert contents(tmp_path / "out").keys() == listed | {"model.c", "model_run.h"}
     for entry in entries:
         values = np.load(tmp_path / "out" / entry["file"])
         assert (values.dtype.name, list(values.shape)) == (entry["dtype"], entry["shape"])
@@ -151,6 +151,20 @@ def test_another_tools_weights_may_have_a_zero_point(tmp_path):
     assert np.load(tmp_path / "l1_matmul_0.weights.npy").tolist() == [[-100, 0, 1], [155, -93, -1]]
     sums = np.load(tmp_path / "l1_matmul_0.expected.npy")[0]
     np.testing.assert_array_equal(sums / 64, run(model, samples)[0])
+
+
+def test_activations_of_16_bits_are_refused(tmp_path):
+    model = text_model(
+        """wide (float[N, 3] x) => (float[N, 1] y) {
+        q = QuantizeLinear(x, scale, zero)  d = DequantizeLinear(q, scale, zero)
+        w = DequantizeLinear(stored, scale)  y = MatMul(d, w) }""",
+        opset=21,
+        scale=0.125,
+        zero=np.uint16(100),
+        stored=np.int8([[1], [2], [3]]),
+    )
+    with pytest.raises(InputError, match="activations of 8 bits or fewer"):
+        onnxq.export(model, tmp_path)
 
 
 def test_nothing_of_the_users_is_replaced(demo, tmp_path, monkeypatch):

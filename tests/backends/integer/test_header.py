@@ -1,4 +1,3 @@
-import shutil
 import subprocess
 from pathlib import Path
 
@@ -7,6 +6,7 @@ import onnx
 import pytest
 
 import onnxq
+from tests.backends.c.toolchains import STRICT, needs_cc
 from tests.backends.integer.forms import (
     FORMS,
     FUNCTIONS_OF_SUMS,
@@ -16,8 +16,7 @@ from tests.backends.integer.forms import (
     samples_for,
 )
 
-pytestmark = pytest.mark.skipif(not shutil.which("cc"), reason="needs a C compiler, as cc")
-STRICT = ["cc", "-std=c99", "-pedantic", "-Wall", "-Wextra", "-Werror"]
+pytestmark = needs_cc
 
 
 @pytest.mark.parametrize("options", [{"scales": "pow2"}, {"all_integer": True, "bias_bits": 8}])
@@ -25,7 +24,7 @@ def test_c_code_reproduces_a_layer_from_the_header(options, tmp_path):
     folder, program = tmp_path / "export", tmp_path / "first_layer"
     onnxq.export(quantized_demo(**options), folder, digits(2), prefix="net")
     source = Path(__file__).with_name("first_layer.c")
-    subprocess.run([*STRICT, "-I", folder, source, "-o", program], check=True)
+    subprocess.run(["cc", *STRICT, "-I", folder, source, "-o", program], check=True)
     printed = subprocess.run([program], check=True, capture_output=True).stdout
     expected = np.load(folder / "l01_stem_stem_0_conv.expected.npy")
     assert list(map(int, printed.split())) == expected.reshape(-1).tolist()
@@ -36,7 +35,7 @@ def test_c_code_looks_values_up_in_thresholds(tmp_path):
     folder, program, model = tmp_path / "export", tmp_path / "run", FUNCTIONS_OF_SUMS["HardSwish"]
     onnxq.export(quantized(model, scales="pow2"), folder, samples_for(model), prefix="net")
     source = Path(__file__).with_name("thresholds.c")
-    subprocess.run([*STRICT, "-I", folder, source, "-o", program], check=True)
+    subprocess.run(["cc", *STRICT, "-I", folder, source, "-o", program], check=True)
     printed = subprocess.run([program], check=True, capture_output=True).stdout
     (expected,) = (np.load(file) for file in folder.glob("l2_*.expected.npy"))
     assert list(map(int, printed.split())) == expected.reshape(-1).tolist()
@@ -57,4 +56,4 @@ def test_any_names_are_safe_in_files_and_in_c(tmp_path):
     assert all(name.replace(".", "_").isidentifier() and name.isascii() for name in files)
     assert len({name.lower() for name in files}) == len(files) and max(map(len, files)) < 80
     source.write_text('#define MODEL_TEST_VECTORS\n#include "model.h"\n#include "model.h"\n')
-    subprocess.run([*STRICT, "-fsyntax-only", "-I", folder, source], check=True)
+    subprocess.run(["cc", *STRICT, "-fsyntax-only", "-I", folder, source], check=True)

@@ -1,4 +1,4 @@
-"""The exported folder: arrays, test vectors, a C header and the manifest."""
+"""The exported folder: arrays, test vectors, their C header, the manifest and the network in C."""
 
 import json
 import math
@@ -12,6 +12,8 @@ from typing import Any
 import numpy as np
 import onnx_graphsurgeon as gs
 
+from onnxq.backends.c.source import c_array, is_generated, source_files, write_source
+from onnxq.backends.c.steps import Footprint
 from onnxq.backends.integer.extract import Network
 from onnxq.backends.integer.network import Operation
 from onnxq.backends.integer.reference import evaluate
@@ -30,7 +32,6 @@ Vectors = tuple[dict[Operation, list[Array]], dict[Operation, int]]
 FORMAT, VERSION = "onnxq-export", 1
 MANIFEST = "manifest.json"
 _LONGEST_NAME = 32
-_PER_LINE = 16
 _OPENING = """\
 /* Written by onnxq export, format version {version}. manifest.json describes the same layers.
  * Arrays are flat and row-major. Define {macro}_TEST_VECTORS to get each layer's expected output.
@@ -93,8 +94,8 @@ def _run_beside(
 
 def write_folder(
     folder: Path, network: Network, vectors: Vectors, short: ShortBiases | None, prefix: str
-) -> dict[str, Any]:
-    """Returns the manifest."""
+) -> tuple[dict[str, Any], Footprint]:
+    """Returns the manifest, and what the network in C needs."""
     (expected, differences), width = vectors, len(str(len(network.operations)))
     numbered = enumerate(network.operations)
     names = {o: f"l{index:0{width}}_{_safe(o.node or o.op)}" for index, o in numbered}
@@ -137,7 +138,7 @@ def write_folder(
     with (folder / f"{prefix}.h").open("w", encoding="ascii", newline="\n") as header:
         header.writelines(_header(folder, prefix, manifest))
     (folder / MANIFEST).write_text(json.dumps(manifest, indent=1) + "\n", "ascii", newline="\n")
-    return manifest
+    return manifest, write_source(folder, network, names, expected, prefix)
 
 
 def _saved(path: Path, values: Array) -> dict[str, Any]:
@@ -154,7 +155,7 @@ def _header(folder: Path, prefix: str, manifest: Mapping[str, Any]) -> Iterator[
         name = f"{prefix}_output{index}"
         yield f"\n/* Output {index} is {output['layer']}: (value - zero point) x scale. */\n"
         yield f"#define {name.upper()}_ZERO_POINT ({output['zero_point']})\n"
-        yield from _array(f"{name}_scale", np.array(output["scale"]))
+        yield from c_array(f"{name}_scale", np.array(output["scale"]))
     yield "\n#endif\n"
 
 
@@ -164,25 +165,13 @@ def _layer(folder: Path, prefix: str, layer: Mapping[str, Any]) -> Iterator[str]
     facts = {key: layer[key] for key in ("shape", "scale", "zero_point") if key in layer}
     for key, value in {"size": math.prod(layer["shape"]), **facts, **layer["attributes"]}.items():
         if isinstance(value, list):
-            yield from _array(f"{name}_{key}", np.array(value, np.int32))
+            yield from c_array(f"{name}_{key}", np.array(value, np.int32))
         else:
             yield f"#define {name.upper()}_{key.upper()} ({value!r})\n"
     for key, entry in layer["arrays"].items():
         yield f"#ifdef {prefix.upper()}_TEST_VECTORS\n" * (key == "expected")
-        yield from _array(f"{name}_{key}", np.load(folder / entry["file"]))
+        yield from c_array(f"{name}_{key}", np.load(folder / entry["file"]))
         yield "#endif\n" * (key == "expected")
-
-
-def _array(name: str, values: Array) -> Iterator[str]:
-    if not values.size:  # C has no empty arrays
-        return
-    kind = "double" if values.dtype.kind == "f" else f"{values.dtype.name}_t"
-    shape = f" /* {' x '.join(map(str, values.shape))} */" if values.ndim > 1 else ""
-    yield f"static const {kind} {name}[{values.size}] = {{{shape}\n"
-    flat = values.reshape(-1)
-    for start in range(0, flat.size, _PER_LINE):
-        yield f"    {str(flat[start : start + _PER_LINE].tolist())[1:-1]},\n"
-    yield "};\n"
 
 
 def exported_files(folder: Path) -> set[str]:
@@ -191,7 +180,9 @@ def exported_files(folder: Path) -> set[str]:
         manifest: Any = read_json(folder / MANIFEST, "manifest")
         if manifest["format"] == FORMAT:
             arrays = (entry for layer in manifest["layers"] for entry in layer["arrays"].values())
-            return {MANIFEST, manifest["header"], *(entry["file"] for entry in arrays)}
+            files = source_files(manifest["header"].removesuffix(".h"))
+            sources = (name for name in files if is_generated(folder / name))
+            return {MANIFEST, manifest["header"], *sources, *(entry["file"] for entry in arrays)}
     return set()
 
 
