@@ -72,7 +72,7 @@ def schedule(network: Network) -> Schedule:
         sum(values.nbytes for values in arrays),
         arena_bytes + ALIGNMENT - 1,  # the caller's arena may lie at any address
         max((view.buffer.end for view in inputs), default=0),
-        outputs[-1].buffer.end,
+        max((view.buffer.end for view in outputs), default=0),
         sum(map(_macs, steps)),
     )
     ports = dict(zip(sources, inputs, strict=True))

@@ -76,11 +76,6 @@ def extract(model: TracedModel) -> Network:
             f"The model does float arithmetic in or between its layers: {_listed(floats)}. "
             + " ".join([*dict.fromkeys(map(_remedy, floats)), _CUT])
         )
-    if not results:
-        raise InputError(
-            "No output of the model comes from a layer with activations of 8 bits or fewer. "
-            "Quantize the float model with `onnxq quantize --all-integer`."
-        )
     operations = _in_order(result.operation for result in results.values())
     before = upstream(graph, (o.tensor for o in operations if o.op == "Input"))
     left = (

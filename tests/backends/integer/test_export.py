@@ -153,20 +153,6 @@ def test_another_tools_weights_may_have_a_zero_point(tmp_path):
     np.testing.assert_array_equal(sums / 64, run(model, samples)[0])
 
 
-def test_activations_of_16_bits_are_refused(tmp_path):
-    model = text_model(
-        """wide (float[N, 3] x) => (float[N, 1] y) {
-        q = QuantizeLinear(x, scale, zero)  d = DequantizeLinear(q, scale, zero)
-        w = DequantizeLinear(stored, scale)  y = MatMul(d, w) }""",
-        opset=21,
-        scale=0.125,
-        zero=np.uint16(100),
-        stored=np.int8([[1], [2], [3]]),
-    )
-    with pytest.raises(InputError, match="activations of 8 bits or fewer"):
-        onnxq.export(model, tmp_path)
-
-
 def test_nothing_of_the_users_is_replaced(demo, tmp_path, monkeypatch):
     folder = onnxq.export(demo, tmp_path / "out", digits(1)).output
     with pytest.raises(InputError, match="overlaps the input"):
