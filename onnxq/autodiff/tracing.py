@@ -3,7 +3,6 @@
 import copy
 from collections.abc import Callable, Mapping, Sequence, Set
 from dataclasses import dataclass
-from itertools import takewhile
 from math import prod
 from typing import Any
 
@@ -57,18 +56,17 @@ def tracer(
         for name in shaped
         if name not in floats
     }
-    # All shapes are one output, since onnxruntime's time grows with the square of the outputs.
-    parts = (part for name in shaped for part in (builder.op("Shape", name), end))
-    shapes = builder.op("Concat", *parts, end, axis=0)
-    session = Session(builder.finish(inputs, [*whole, *heads.values(), shapes]), plain=True)
+    shapes = {name: builder.op("Shape", name) for name in shaped}
+    session = Session(
+        builder.finish(inputs, [*whole, *heads.values(), *shapes.values()]), plain=True
+    )
 
     def run(feed: Feed) -> Examples:
         results = session.run(feed)
         examples = constants | {name: _example(feed.get(name)) for name in fed}
         examples |= {name: _example(results[name]) for name in whole}
-        sizes = iter(results[shapes].tolist())
         for name in shaped:
-            shape = tuple(takewhile(lambda size: size >= 0, sizes))
+            shape = tuple(results[shapes[name]].tolist())
             if name in floats:
                 examples[name] = Example(np.dtype(np.float32), shape)
                 continue

@@ -109,6 +109,7 @@ class Session:
             options.enable_profiling = True
             options.profile_file_prefix = f"{profiled.folder}/{len(profiled.sessions)}"
         if plain:
+            options.enable_mem_pattern = False  # planning one takes quadratic time in a large graph
             options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_DISABLE_ALL
         if save_optimized:
             options.optimized_model_filepath = str(save_optimized)
