@@ -44,16 +44,16 @@ INLINE uint32_t less_in_halves(uint32_t halves, uint32_t amount) {
     return (uint32_t)__ssub16((int32_t)halves, (int32_t)(amount * 0x10001));
 }
 
-INLINE uint32_t dot_pair(uint32_t sum, const int16_t *x, uint32_t halves) {
-    const uint32_t values = *(const pair *)(const void *)x;
-    return (uint32_t)__smlad((int32_t)values, (int32_t)halves, (int32_t)sum);
-}
-
 INLINE uint32_t dot_quad(uint32_t sum, quad x, quad w) {
     const int32_t first = __smlad(x.pairs[0], w.pairs[0], (int32_t)sum);
     sum = (uint32_t)__smlad(x.pairs[1], w.pairs[1], first);
     IN_REGISTER(sum);
     return sum;
+}
+
+INLINE uint32_t dot_pairs(uint32_t sum, const int16_t *x, uint32_t first, uint32_t second) {
+    const quad w = {.pairs = {(int32_t)first, (int32_t)second}};
+    return dot_quad(sum, load_quad(x), w);
 }
 
 /* Two pixels times two channels: 16 products, from 4 loads and 8 SMLAD. */
@@ -90,8 +90,9 @@ INLINE uint32_t less_in_halves(uint32_t halves, uint32_t amount) {
     return amount ? (halves + (0x8000 - amount) * 0x10001) ^ 0x80008000 : halves;
 }
 
-INLINE uint32_t dot_pair(uint32_t sum, const int16_t *x, uint32_t halves) {
-    return mac(mac(sum, x[0], (int16_t)halves), x[1], (int16_t)(halves >> 16));
+INLINE uint32_t dot_pairs(uint32_t sum, const int16_t *x, uint32_t first, uint32_t second) {
+    sum = mac(mac(sum, x[0], (int16_t)first), x[1], (int16_t)(first >> 16));
+    return mac(mac(sum, x[2], (int16_t)second), x[3], (int16_t)(second >> 16));
 }
 
 INLINE void multiply_quads(uint32_t *sums, quad left, quad right, quad w) {
@@ -128,22 +129,29 @@ INLINE int32_t words_for(int32_t count, int bits) {
     return (int32_t)(((uint32_t)count * (uint32_t)bits + 31) / 32);
 }
 
+/* The lowest bits of both halves. Held in a register, it shifts and masks in one instruction. */
+INLINE uint32_t mask_of(int bits) {
+    uint32_t mask = ((UINT32_C(1) << bits) - 1) * 0x10001;
+    IN_REGISTER(mask);
+    return mask;
+}
+
 /* Two raised weights. The words' low halves are one stream of bits, and the high ones another. */
-INLINE uint32_t pair_at(const uint32_t *words, int index, int bits) {
+INLINE uint32_t pair_at(const uint32_t *words, int index, int bits, uint32_t mask) {
     const int word = index * bits / 16, start = index * bits % 16, first = least(bits, 16 - start);
-    const uint32_t all = ((UINT32_C(1) << bits) - 1) * 0x10001;
     const uint32_t low = ((UINT32_C(1) << first) - 1) * 0x10001;
-    const uint32_t found = words[word] >> start & low;
-    return first == bits ? found : found | (words[word + 1] << first & (all ^ low));
+    if (first == bits) return words[word] >> start & mask;
+    return (words[word] >> start & low) | (words[word + 1] << first & mask & ~low);
 }
 
 /* To every other quad, so that two channels take turns. It goes on to a multiple of 32 weights. */
 INLINE void unpack_row(const uint32_t *restrict words, int bits, int32_t count,
                        int16_t *restrict to) {
+    const uint32_t mask = mask_of(bits);
     do {
         UNROLLED for (int i = 0; i < 16; i++)
             store_pair(to + i / 2 * 8 + i % 2 * 2,
-                       less_in_halves(pair_at(words, i, bits), raised_by(bits)));
+                       less_in_halves(pair_at(words, i, bits, mask), raised_by(bits)));
         words += bits;
         to += 64;
     } while ((count -= 32) > 0);
@@ -152,10 +160,13 @@ INLINE void unpack_row(const uint32_t *restrict words, int bits, int32_t count,
 /* For weights that are used once. x has zeros up to a multiple of 32, and its sum is `total`. */
 INLINE uint32_t dot_row(const uint32_t *words, int bits, int32_t count, const int16_t *x,
                         uint32_t total) {
+    const uint32_t mask = mask_of(bits);
     uint32_t sum = 0 - total * raised_by(bits);
     do {
-        UNROLLED for (int i = 0; i < 16; i++)
-            sum = dot_pair(sum, x + 2 * i, pair_at(words, i, bits));
+        UNROLLED for (int i = 0; i < 16; i += 2) {
+            const uint32_t first = pair_at(words, i, bits, mask);
+            sum = dot_pairs(sum, x + 2 * i, first, pair_at(words, i + 1, bits, mask));
+        }
         words += bits;
         x += 32;
     } while ((count -= 32) > 0);
