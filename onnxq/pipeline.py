@@ -9,7 +9,7 @@ from onnxq.job import Job
 from onnxq.lower import lower
 from onnxq.options.groups import ConversionOptions
 from onnxq.place import place
-from onnxq.plan.defaults import default_choices, scheme_for
+from onnxq.plan.defaults import default_choices, scheme_for, with_fixed_shapes
 from onnxq.plan.joins import with_float_joins
 from onnxq.plan.judge import Strategy
 from onnxq.prepare import prepare_model
@@ -22,6 +22,7 @@ from onnxq.verify.equivalence import Reference
 
 def convert(model: ModelSource, options: ConversionOptions, strategy: Strategy) -> Quantized:
     shipped = read_model(model)
+    options = with_fixed_shapes(options, shipped)
     original, graph = prepare_model(shipped, dict(options.input_shape))
     data = read_data(original, options)  # made-up inputs, where the user gave none
     reference = Reference(original, data)

@@ -62,13 +62,18 @@ def fit(
     model = FittedModel(lowered, placement, encodings, {}, fisher)
 
     def choose(quantizer: Quantizer) -> tuple[QParams, float]:
-        parts = [_histogram_of(tensor, histograms, samples.count) for tensor in quantizer.tensors]
+        room = _headroom(quantizer, samples.count)
+        parts = [_histogram_of(tensor, histograms, room) for tensor in quantizer.tensors]
         return _choose_qparams(graph, quantizer, Histogram.joined(parts), scheme)
 
     announce("Choosing ranges")
     free = [quantizer for quantizer in placement.quantizers if not quantizer.trained]
     for quantizer, chosen in zip(free, in_parallel(choose, free), strict=True):
-        encodings.activations[quantizer], model.errors[quantizer] = chosen
+        source = placement.held(quantizer.tensors[0].name)
+        if source and quantizer.spec.wide and not source.spec.wide:  # it only converts
+            encodings.activations[quantizer] = encodings.activations[source].widened(quantizer.spec)
+        else:
+            encodings.activations[quantizer], model.errors[quantizer] = chosen
     for layer in layers:
         if not fits_to_data(layer, lowered):
             encodings.layers[layer.name] = fit_layer(LayerForm.within(model, layer, scheme))
@@ -161,16 +166,22 @@ def _gate_qparams(quantizer: Quantizer, gate: gs.Node, form: ScaleForm) -> list[
     return [QParams(float(form.snap(scale, np.rint)), round(zero), spec) for scale, zero in exact]
 
 
-def _histogram_of(tensor: gs.Tensor, histograms: dict[str, Histogram], samples: int) -> Histogram:
+def _headroom(quantizer: Quantizer, samples: int) -> float:
+    """Unseen samples reach further than a few seen ones. At 16 bits, room for them is free."""
+    if quantizer.spec.wide:
+        return TUNING.wide_headroom
+    return 1 + 0.5 / samples if samples < TUNING.enough_samples else 1
+
+
+def _histogram_of(tensor: gs.Tensor, histograms: dict[str, Histogram], room: float) -> Histogram:
     if (values := constant(tensor)) is not None:
         return Histogram(values.reshape(-1), np.ones(values.size))
     histogram = histograms[tensor.name]
-    if samples >= TUNING.enough_samples:
+    if room == 1:
         return histogram
-    # Unseen samples reach further than a few seen ones, but not past a Clip.
-    maker = producer(tensor)
+    maker = producer(tensor)  # no sample reaches past a Clip
     bounds = (maker is not None and clamp_bounds(maker)) or (-np.inf, np.inf)
-    return Histogram(np.clip(histogram.values * (1 + 0.5 / samples), *bounds), histogram.weights)
+    return Histogram(np.clip(histogram.values * room, *bounds), histogram.weights)
 
 
 def _response(graph: gs.Graph, region: Region, histogram: Histogram) -> Response | None:

@@ -25,7 +25,7 @@ from onnxq.spec.targets import Scheme, Target
 
 # Far inside int32, and small enough that the sum with the products is still exact in float32.
 _LARGEST_BIAS = 2**23
-_SPARE_BIAS_ROOM = 2**6  # what int32 has beyond that, and trained scales may use
+_SPARE_BIAS = 2**29  # what int32 has room for, and trained scales or 16-bit inputs may need
 # BLAS threads spin between calls. On small matrices, or on a busy machine, that is a loss.
 _WORK_FOR_THREADS = 2e9
 _BLAS = ThreadpoolController()
@@ -72,6 +72,7 @@ class LayerForm:
     bias_bits: int | None
     least_scale: float = 0.0
     trained_scales: Array | None = None  # where the weights keep their trained values
+    largest_bias: int = _LARGEST_BIAS
 
     @classmethod
     def of(
@@ -81,8 +82,8 @@ class LayerForm:
         users = [n for n in layer.sharers if n.name in lowered.weight_bits] if layer.shared else []
         crossed = len({n.layout for n in users if not isinstance(n, StoredOperand)}) > 1
         integer = [n for n in users or [layer] if n.name in lowered.input_specs]
-        # Narrow inputs cannot saturate a pair, and depthwise kernels do not add in pairs.
-        pairing = [n for n in integer if not (lowered.input_specs[n.name].narrow or n.depthwise)]
+        # Only 8-bit inputs can saturate a pair, and depthwise kernels do not add in pairs.
+        pairing = [n for n in integer if lowered.input_specs[n.name].bits == 8 and not n.depthwise]
         on_kernels = integer if users or input_scale is not None else []
         spec = lowered.weight_specs[layer.name]
         one_scale = crossed or any(_has_one_scale(user, spec, scheme.target) for user in on_kernels)
@@ -93,6 +94,8 @@ class LayerForm:
         for user in pairing if crossed and bits.max() == spec.storage_bits else ():
             least = max(least, float(widest_pairs(user.rows()).max()) / (PAIR_LIMIT - 1))
         form = cls(layer, bits, rules, input_scale, scheme.bias_bits, least)
+        if any(lowered.input_specs[user.name].wide for user in integer):
+            form = replace(form, largest_bias=_SPARE_BIAS)
         if not _keeps(layer, lowered, scheme.target) or (scales := trained_scales(layer)) is None:
             return form
         if (tie(scales, tied, np.maximum) != scales).any():
@@ -120,7 +123,7 @@ class LayerForm:
         if self.input_scale is None or not self.has_bias:
             return self.least_scale
         sizes = np.abs(bias).reshape(self.layer.groups, -1, 1)
-        return np.maximum(sizes / (self.input_scale * _LARGEST_BIAS), self.least_scale)
+        return np.maximum(sizes / (self.input_scale * self.largest_bias), self.least_scale)
 
 
 def _has_one_scale(layer: Layer, spec: QuantSpec, target: Target) -> bool:
@@ -175,7 +178,7 @@ def fit_without_data(form: LayerForm, input_mean: Array | None) -> QuantizedWeig
 def _kept_weights(form: LayerForm, scales: Array, bias: Array) -> QuantizedWeights:
     layer, rules = form.layer, form.rules
     # A channel whose bias would overflow is all but dead, and gets a scale at which it fits.
-    least = form.least_scales(bias) / _SPARE_BIAS_ROOM
+    least = replace(form, largest_bias=_SPARE_BIAS).least_scales(bias)
     scales = tie(np.maximum(scales.reshape(layer.groups, -1, 1), least), rules.tied, np.maximum)
     qparams = rules.qparams(scales.astype(np.float32), form.row_bits)
     values = trained_values(layer, qparams.scales)

@@ -8,6 +8,14 @@ from onnxq.calibrate.samples import float_shapes
 from onnxq.graph.edit import tidy
 from onnxq.graph.interface import Shapes
 from onnxq.job import Job
+from onnxq.lower.compilers import (
+    bound_masks,
+    fuse_gelus,
+    limit_opset,
+    pools_as_convs,
+    state_norm_defaults,
+    untie_weights,
+)
 from onnxq.lower.equalize import equalize, normalize_outputs
 from onnxq.lower.lowering import Lowering
 from onnxq.lower.reshaping import pad_before_pools, pad_depthwise, pad_inputs, transposed_as_conv
@@ -16,8 +24,14 @@ from onnxq.prepare.opset import raise_opset
 from onnxq.spec.model import Lowered, Placement
 from onnxq.spec.plan import Plan
 
+_WIDE_OPSET = 21  # the first whose Q and DQ have 16 bits
+
 # In order: each pass, which returns whether it changed the graph, and the jobs that it is for.
 PASSES: list[tuple[Callable[[Lowering], bool], Callable[[Job], bool]]] = [
+    (bound_masks, lambda job: job.scheme.target.compiled),
+    (untie_weights, lambda job: job.scheme.target.compiled),
+    (state_norm_defaults, lambda job: job.scheme.target.compiled),
+    (fuse_gelus, lambda job: job.scheme.target.compiled),
     (equalize, lambda job: True),
     # The scores of classes share their unit already.
     (normalize_outputs, lambda job: not all(s.is_classes for s in job.samples.specs.values())),
@@ -25,6 +39,8 @@ PASSES: list[tuple[Callable[[Lowering], bool], Callable[[Job], bool]]] = [
     (transposed_as_conv, lambda job: job.scheme.target.reshape_layers),
     (pad_inputs, lambda job: job.scheme.target.reshape_layers),
     (pad_before_pools, lambda job: True),
+    (pools_as_convs, lambda job: not job.scheme.target.global_pools),
+    (limit_opset, lambda job: True),
 ]
 
 
@@ -48,7 +64,8 @@ def _unlowered(job: Job, plan: Plan) -> Lowered:
     """The graph under the plan, at an opset that has the types of its quantized values."""
     lowered = Lowered.of(job.graph, plan, job.scheme.target)
     needs = (needed_opset(job.layers[name], lowered.weight_specs[name]) for name in lowered.blocked)
-    raise_opset(lowered.graph, max(needs, default=0))
+    wide = any(spec.wide for spec in lowered.input_specs.values())
+    raise_opset(lowered.graph, max([_WIDE_OPSET if wide else 0, *needs]))
     return lowered
 
 

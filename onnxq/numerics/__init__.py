@@ -15,6 +15,7 @@ class FitTuning:
     range_trials: int = 64
     least_range: float = 0.02
     enough_samples: int = 64  # with fewer, ranges are widened for the samples that were not seen
+    wide_headroom: float = 1.5  # by how many times a 16-bit range is widened in any case
     response_points: int = 4096  # in the table of the activation function after a quantizer
     damping: float = 0.01  # of the Hessian
     damping_per_column: float = 0.1  # times columns / samples: few say little about correlations

@@ -51,6 +51,11 @@ class QuantSpec:
         """Whether it uses only a part of its storage type's range."""
         return self.bits < self.storage_bits
 
+    @property
+    def wide(self) -> bool:
+        """Whether it needs more than a byte."""
+        return self.storage_bits > 8
+
     def with_bits(self, bits: int) -> "QuantSpec":
         return replace(self, bits=bits)
 
@@ -112,6 +117,11 @@ class QParams:
     scale: float
     zero_point: int = 0
     spec: QuantSpec = UINT8
+
+    def widened(self, spec: QuantSpec) -> "QParams":
+        """The same values in a larger type."""
+        factor = 2 ** (spec.storage_bits - self.spec.storage_bits)
+        return QParams(self.scale / factor, self.zero_point * factor, spec)
 
     def quantize(self, values: Array) -> Array:
         """Round half to even and saturate, as QuantizeLinear does."""

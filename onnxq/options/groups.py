@@ -19,11 +19,12 @@ from pydantic import (
 from onnxq.errors import InputError
 from onnxq.external import function_file
 from onnxq.options.base import Options, flag_name, option
-from onnxq.spec import FLOAT_WIDTH, WIDTHS
+from onnxq.spec import FLOAT_WIDTH, WIDE, WIDTHS
 from onnxq.spec.plan import BlockSize
 from onnxq.spec.targets import TARGETS
 
 Bits = Annotated[int, Field(ge=WIDTHS[0], le=WIDTHS[-1])]
+InputBits = Annotated[int, Field(ge=WIDTHS[0], le=WIDE)]
 WIDTH_RANGE = f"{WIDTHS[0]} to {WIDTHS[-1]}"
 
 _WIDTH = f"({'|'.join(map(str, WIDTHS))})"  # as a pattern
@@ -231,7 +232,9 @@ class SchemeOptions(Options):
         "Weights that share a scale: 16 to 256, or 0 for a whole channel (default: by the model).",
         "N",
     )
-    activation_bits: Bits | None = option(f"Bits that each layer reads, {WIDTH_RANGE}.", "N")
+    activation_bits: InputBits | None = option(
+        f"Bits that each layer reads: {WIDTH_RANGE}, or {WIDE} where the target has that.", "N"
+    )
     all_integer: bool = option("Leave no convolution or matrix product in float.", default=False)
     keep_float: Repeated = option(
         "Node names or op types to leave in float; * and ? match.", "PATTERN", ()

@@ -25,6 +25,7 @@ from onnxq.graph.ops import Kernel, Writes, op_of
 from onnxq.graph.trained import Grid
 from onnxq.numerics.qparams import QuantSpec
 from onnxq.prepare.regions import elementwise_region, lowest_value, rounds_away
+from onnxq.spec import WIDE
 from onnxq.spec.model import DynamicInput, Placement, Quantizer
 from onnxq.spec.targets import Scheme, Target
 
@@ -86,12 +87,12 @@ def _place(
         if (spec := input_specs.get(node.name)) and spec.dynamic
     }
     integer = _integer_nodes(graph, input_specs.keys() - dynamic.keys(), shapes, scheme, barred)
-    quantized, operands = dict[str, gs.Tensor](), dict[str, list[gs.Tensor]]()
+    quantized, operands = dict[str, gs.Tensor](), dict[str, range]()
     for name, node in integer.items():
         of_activations = op_of(node).product and name not in input_specs
-        operands[name] = node.inputs[:2] if of_activations else _data_operands(node)
+        operands[name] = range(2) if of_activations else _data_slots(node)
         if op_of(node).rounds:  # it reads through its own quantizer
-            operands[name] = []
+            operands[name] = range(0)
         asked = any(reader.name in integer for reader in value_readers(node.outputs[0]))
         asked &= name not in barred
         writes = op_of(node).writes
@@ -110,33 +111,45 @@ def _place(
         return [node for node in found if (held if node is None else not _passes_on(node, group))]
 
     quantizers: dict[str, Quantizer] = {}
-    read = {tensor.name: tensor for tensors in operands.values() for tensor in tensors}
+    taken = (integer[name].inputs[slot] for name, slots in operands.items() for slot in slots)
+    read = {tensor.name: tensor for tensor in taken}
     everything, target = quantized | read | entries, scheme.target
-    for group in _sharing_groups(everything, list(integer.values()), returned, target):
+    wide = _wide_nodes(graph, input_specs)
+    specs = dict.fromkeys(wide, usual.with_bits(WIDE)) | dict(input_specs)
+    for group in _sharing_groups(everything, list(integer.values()), returned, target, wide):
         inside = {tensor.name for tensor in group}
         tensors = tuple(tensor for tensor in group if users(tensor, inside)) or tuple(group)
         nodes = [node for tensor in group for node in users(tensor, inside)]
+        makers = (node for node in map(producer, group) if node and node.name in integer)
+        writers = [node for node in makers if not _shares(node)]
         if (opener := _dictating_node(group, target)) is not None and op_of(opener).rounds:
             quantizer = Quantizer(tensors, Grid.of(opener).qparams(usual).spec, gate=opener)
         elif opener is not None and opener.name in integer:
-            quantizer = Quantizer(tensors, usual, gate=opener, opened=True)
+            quantizer = Quantizer(tensors, specs.get(opener.name, usual), opener, opened=True)
         elif len(nodes) == 1 and nodes[0] and _is_exact_gate(nodes[0], scheme, returned):
             quantizer = Quantizer(tensors, usual, gate=nodes[0])
         else:
-            specs = [input_specs.get(node.name, usual) if node else usual for node in nodes]
-            quantizer = Quantizer(tensors, max(specs, key=lambda spec: spec.bits, default=usual))
+            # A kernel writes the type that it reads, so 16 bits are for the writer to decide.
+            deciding = writers if wide and writers else nodes
+            asked_for = (specs.get(node.name, usual) if node else usual for node in deciding)
+            quantizer = Quantizer(tensors, max(asked_for, key=lambda s: s.bits, default=usual))
         quantizers |= dict.fromkeys(inside, quantizer)
 
-    narrow: dict[tuple[str, QuantSpec], Quantizer] = {}
+    branches: dict[tuple[str, QuantSpec], Quantizer] = {}
 
-    def read_as(tensor: gs.Tensor, spec: QuantSpec) -> Quantizer:
-        if spec.bits >= quantizers[tensor.name].spec.bits:
-            return quantizers[tensor.name]
-        return narrow.setdefault((tensor.name, spec), Quantizer((tensor,), spec))
+    def read_by(node: gs.Node, slot: int) -> Quantizer:
+        """The tensor's own quantizer, or a branch for a node that reads other bits."""
+        tensor, op = node.inputs[slot], op_of(node)
+        # The second factor of a product is read as weights are, which never have 16 bits.
+        as_weights = slot > 0 and (op.product or op.norm_axis is not None)
+        own, spec = quantizers[tensor.name], usual if as_weights else specs.get(node.name, usual)
+        if _shares(node) or (spec.bits >= own.spec.bits and spec.wide == own.spec.wide):
+            return own
+        return branches.setdefault((tensor.name, spec), Quantizer((tensor,), spec))
 
     reads = {
-        name: {slot: read_as(t, input_specs.get(name, usual)) for slot, t in enumerate(tensors)}
-        for name, tensors in operands.items()
+        name: {slot: read_by(integer[name], slot) for slot in slots}
+        for name, slots in operands.items()
     }
     trained = (node for node in integer.values() if op_of(node).rounds)
     reads |= {node.name: {0: quantizers[node.outputs[0].name]} for node in trained}
@@ -179,7 +192,7 @@ def _integer_nodes(
                 offered.add(node.outputs[0].name)
         elif node.name in capable:
             data = variables(_data_operands(node))
-            largest = max(size(tensor, shapes) for tensor in data)
+            largest = max((size(tensor, shapes) for tensor in data), default=0)
             is_fed = any(t.name in offered and size(t, shapes) == largest for t in data)
             # Padding is cheaper after the Q than before it.
             if is_fed or (node.op == "Pad" and scheme.target.integer_ops):
@@ -207,15 +220,17 @@ def _is_trained(tensor: gs.Tensor) -> bool:
 
 
 def _sharing_groups(
-    tensors: Mapping[str, gs.Tensor], integer: list[gs.Node], returned: Set[str], target: Target
+    tensors: Mapping[str, gs.Tensor],
+    integer: list[gs.Node],
+    returned: Set[str],
+    target: Target,
+    wide: Set[str],
 ) -> list[list[gs.Tensor]]:
     """The tensors, grouped where a node passes its qparams on unchanged."""
     leader = {name: name for name in tensors}
-    for node in integer:
-        op = op_of(node)
-        if (op.picks or op.kernel in (Kernel.MOVES, Kernel.CLAMPS)) and not op.rounds:
-            for tensor in variables(node.outputs):
-                leader[tensor.name] = leader[node.inputs[0].name]
+    for node in filter(_shares, integer):
+        for tensor in variables(node.outputs):
+            leader[tensor.name] = leader[node.inputs[0].name]
     groups: dict[str, list[gs.Tensor]] = defaultdict(list)
     for name, tensor in tensors.items():
         groups[leader[name]].append(tensor)
@@ -229,10 +244,32 @@ def _sharing_groups(
             seen_by = (reader for member in groups[source] for reader in value_readers(member))
             alone = all(reader is node or _passes_on(reader, inside) for reader in seen_by)
             alone &= not (op_of(node).rounds and inside & returned)
+            alone &= all((n.name in wide) == (node.name in wide) for n in tensors[source].inputs)
             if source != joined and alone and not _dictating_node(groups[source], target):
                 groups[joined] += groups.pop(source)
                 leader |= dict.fromkeys(inside, joined)
     return list(groups.values())
+
+
+def _shares(node: gs.Node) -> bool:
+    """Whether its results keep the qparams of its first input."""
+    op = op_of(node)
+    return (op.picks or op.kernel in (Kernel.MOVES, Kernel.CLAMPS)) and not op.rounds
+
+
+def _wide_nodes(graph: gs.Graph, input_specs: Mapping[str, QuantSpec]) -> set[str]:
+    """The 16-bit layers, the nodes that follow them, and those that lead to them from the inputs.
+
+    What follows an 8-bit layer alone stays at 8 bits: QNN gets a SiLU wrong after a conversion.
+    """
+    layers = [n for n in graph.nodes if n.name in input_specs and input_specs[n.name].wide]
+    if not layers:
+        return set()
+    after = downstream(graph, [node.outputs[0] for node in layers], stops=input_specs)
+    computed = downstream(graph, [n.outputs[0] for n in graph.nodes if n.name in input_specs])
+    nodes = upstream(graph, [n.inputs[0].name for n in layers], stops=lambda t: t.name in computed)
+    nodes += [node for node in graph.nodes if node.outputs[0].name in after]
+    return {node.name for node in nodes if not op_of(node).rounds}
 
 
 def _passes_on(node: gs.Node, group: set[str]) -> bool:
@@ -249,11 +286,17 @@ def size(tensor: gs.Tensor, shapes: Shapes) -> int:
     return math.prod(shapes.get(tensor.name, (0,)))
 
 
-def _data_operands(node: gs.Node) -> list[gs.Tensor]:
-    """The operands that an integer kernel reads quantized."""
+def _data_slots(node: gs.Node) -> range:
+    """Of the operands that an integer kernel reads quantized. A normalization's gain is one."""
     op = op_of(node)
+    if node.op == "Where":
+        return range(1, 3)
     every = op.kernel is Kernel.COMPUTES or (op.kernel is Kernel.FLOAT and op.elementwise)
-    return list(node.inputs) if every else node.inputs[:1]
+    return range(len(node.inputs) if every else 1 + (op.norm_axis is not None))
+
+
+def _data_operands(node: gs.Node) -> list[gs.Tensor]:
+    return [node.inputs[slot] for slot in _data_slots(node)]
 
 
 def integer_capable(graph: gs.Graph, shapes: Shapes, scheme: Scheme) -> set[str]:
@@ -308,7 +351,8 @@ def _has_kernel(node: gs.Node, shapes: Shapes, scheme: Scheme, returned: set[str
     if not all(tensor.name in shapes for tensor in variables([*data, *node.outputs])):
         return False
     fixed = constants(data)
-    if not variables(data) or not all(np.isfinite(values).all() for values in fixed):
+    computed = variables(node.inputs if listed else data)  # a look-up's table is a constant
+    if not computed or not all(np.isfinite(values).all() for values in fixed):
         return False
     if listed:
         return True

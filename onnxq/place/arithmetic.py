@@ -89,6 +89,18 @@ TUNING = {
         conversion=0.6,
         relayout=0.7,
     ),
+    # Here 16 bits stand in for float. They are taken to double all work on activations.
+    "npu": PlaceTuning(
+        per_mac=Cost(0.002, 0.001),
+        per_depthwise_mac=Cost(0.016, 0.008),
+        per_weight=Cost(0.02, 0.02),
+        per_output=Cost(0.2, 0.1),
+        per_value={},
+        per_other_value=Cost(0.0, 0.0),  # they follow their layers, whose outputs pay for them
+        conversion=0.0,
+        relayout=0.0,
+        start=0.0,
+    ),
 }
 _INTEGER, _FLOAT = 0, 1  # the two ends of the cut
 _CAPACITY = 2**29  # scipy's flows are int32

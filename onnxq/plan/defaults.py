@@ -14,7 +14,7 @@ import onnx_graphsurgeon as gs
 from onnxq.calibrate import Calibration
 from onnxq.errors import InputError, nearest
 from onnxq.graph.edit import all_nodes, reads
-from onnxq.graph.interface import Shapes
+from onnxq.graph.interface import Shapes, fixed_sizes, input_specs
 from onnxq.graph.layers import Layer, all_layers_of, find_layers, layers_of
 from onnxq.graph.ops import CONTRIB_DOMAIN, op_of
 from onnxq.graph.program import Program, model_nodes
@@ -28,6 +28,7 @@ from onnxq.options.groups import BudgetOptions, ConversionOptions, SchemeOptions
 from onnxq.place.arithmetic import ArithmeticChoice
 from onnxq.plan.blocks import check_block_size, with_block_sizes
 from onnxq.plan.trained import around_trained, check_keeps_trained
+from onnxq.spec import WIDE
 from onnxq.spec.plan import FLOAT, Choices, LayerPlan, Plan, check_widths, load_plan
 from onnxq.spec.targets import Scheme, Target, find_target
 
@@ -49,20 +50,51 @@ def scheme_for(options: SchemeOptions, original: Program, graph: gs.Graph) -> Sc
                 f"{tensor.dtype}. Export the model in float32."
             )
     form = ScaleForm(options.scales or target.scales, options.scale_bits)
-    all_integer = (
-        options.all_integer
-        or target.fully_integer
-        or options.activation_bits is not None
-        or form.scales == "pow2"
+    widths_chosen = (
+        options.activation_bits is not None
         or isinstance(options, TrainingOptions)
         or (isinstance(options, BudgetOptions) and options.bitops is not None)
+    )
+    all_integer = (
+        options.all_integer or target.fully_integer or widths_chosen or form.scales == "pow2"
     )
     kept = matching_nodes(options.keep_float, original, graph, "--keep-float")
     outputs = options.quantize_outputs or options.integer_io
     contrib = _allows_contrib_ops(options, target, original)
     return Scheme(
-        target, form, options.bias_bits, outputs, all_integer, kept, options.integer_io, contrib
+        target,
+        form,
+        options.bias_bits,
+        outputs,
+        all_integer,
+        kept,
+        options.integer_io,
+        contrib,
+        widens=WIDE in target.input_widths and not widths_chosen,
     )
+
+
+def with_fixed_shapes(options: ConversionOptions, shipped: Program) -> ConversionOptions:
+    """For a compiler that loads no free sizes: a free batch becomes 1, and others are refused."""
+    target, given = find_target(options.target), dict(options.input_shape)
+    if not target.compiled or "" in given:
+        return options
+    specs = input_specs(shipped.proto)
+    # A first axis is a batch if every input has one. In a lone vector it is more likely a length.
+    ranks = [len(spec.shape or ()) for spec in specs]
+    batched = min(ranks, default=0) > 0 and max(ranks) > 1
+    for spec in specs:
+        shape = spec.shape or ()
+        if spec.name in given or spec.shape == () or fixed_sizes(shape) is not None:
+            continue
+        if not batched or (sizes := fixed_sizes((1, *shape[1:]))) is None:
+            form = "x".join(str(size) if isinstance(size, int) else "N" for size in shape or [None])
+            raise InputError(
+                f"The target {target.name} needs fixed shapes, and that of {spec.name!r} is "
+                f"dynamic. Give --input-shape {spec.name}={form}, with a size for each N."
+            )
+        given[spec.name] = tuple(sizes.tolist())
+    return options.model_copy(update={"input_shape": tuple(given.items())})
 
 
 def _allows_contrib_ops(options: SchemeOptions, target: Target, original: Program) -> bool:
@@ -146,16 +178,19 @@ def complete_plan(
         if entry.input_bits is None and weights != FLOAT:
             if reason := _needs_float(layer, scheme, statistics):
                 reasons[name] = reason
-            elif scheme.target.float_layers and not scheme.all_integer:
+            elif scheme.widens or (scheme.target.float_layers and not scheme.all_integer):
                 open_arithmetic.add(name)
         elif not (entry.integer or entry.dynamic):
             reasons.setdefault(name, layer.weight_only or "the plan says so")
-        default = (None if name in first else activation_bits) or scheme.target.activations.bits
+        usual = scheme.target.activations.bits
+        default = max(activation_bits or usual, usual if name in first else 0)
         inputs = FLOAT if name in reasons else entry.input_bits or default
         plan[name] = LayerPlan(weights, inputs, entry.rounding)
         if not (entry.input_bits or activation_bits or name in first or name in reasons):
             open_inputs.add(name)
     choices = Choices(plan, reasons, *map(frozenset, (open_arithmetic, open_weights, open_inputs)))
+    if scheme.widens:  # 16 bits are never faster
+        return choices
     fastest = arithmetic_choice(graph, shapes, scheme, choices).best()
     slower = sorted(open_arithmetic - fastest.integer)
     return choices.with_float(dict.fromkeys(slower, "float is faster here, and more accurate"))
@@ -165,15 +200,12 @@ def arithmetic_choice(
     graph: gs.Graph, shapes: Shapes, scheme: Scheme, choices: Choices
 ) -> ArithmeticChoice:
     """The open layers that are still integer may go either way."""
-    settled = {
-        name: None if entry.integer and name in choices.open_arithmetic else entry.integer
-        for name, entry in choices.plan.items()
-    }
-    return ArithmeticChoice(graph, shapes, scheme, settled)
+    settled = {name: entry.integer and not entry.wide for name, entry in choices.plan.items()}
+    return ArithmeticChoice(graph, shapes, scheme, settled | dict.fromkeys(choices.movable))
 
 
 def _first_layers(graph: gs.Graph) -> set[str]:
-    """The layers that read the model's own inputs, which keep the target's full bit width."""
+    """The layers that read the model's own inputs, which get at least the target's usual bits."""
     computed: set[str] = set()
     first = set()
     for node in graph.nodes:

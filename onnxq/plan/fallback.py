@@ -1,4 +1,7 @@
-"""The float fallback: float arithmetic where it buys most accuracy, and then float weights."""
+"""The float fallback: float arithmetic where it buys most accuracy, and then float weights.
+
+Where the scheme widens, 16-bit activations take the place of float arithmetic, and weights stay.
+"""
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
@@ -67,7 +70,7 @@ class _Split:
 
 def with_fallback(job: Job, choices: Choices, try_plan: Attempter) -> Attempt:
     """Go on for as long as something is missed, and then take what accuracy comes cheap."""
-    first = best = _first_attempt(choices, try_plan)
+    first = best = _first_attempt(job, choices, try_plan)
     for done in count():
         # The margin grows, so that estimates that fall short cost few builds.
         margin = TUNING.margin_db * 2 ** min(max(done - 1, 0), 8)
@@ -88,11 +91,11 @@ def with_fallback(job: Job, choices: Choices, try_plan: Attempter) -> Attempt:
     return _trade_speed_for_accuracy(job, best, try_plan, aim)
 
 
-def _first_attempt(choices: Choices, try_plan: Attempter) -> Attempt:
+def _first_attempt(job: Job, choices: Choices, try_plan: Attempter) -> Attempt:
     try:
         return try_plan(choices)
     except RuntimeFailure as error:  # the float model has run, so its optimizer is at fault
-        if not choices.movable:
+        if job.scheme.widens or not choices.movable:
             raise InputError(
                 "The float model runs, but its integer form does not. Leave the node in float "
                 f"with --keep-float, or leave the arithmetic to onnxq. {error}"
@@ -132,13 +135,14 @@ def _remedied(job: Job, last: Attempt, gap_db: float) -> Choices | None:
         name: loss
         for name, loss in noise.items()
         if name in choices.open_weights
+        and not job.scheme.widens
         and (name in movable or choices.plan[name].input_bits == FLOAT)
     }
     if movable and (of_activations > room or not any(free.values())):
         splits = _splits(job, choices, noises)
         enough = (o for o in splits if o.in_float and o.share * of_activations <= room)
         in_float = next(enough).in_float if of_activations > room else movable
-        return choices.with_float(_reasons(in_float, noises))
+        return _moved(job, choices, in_float, noises)
     if misfitted or not free:
         return choices if misfitted else None
     kept = sum(noise.values()) - sum(free.values())
@@ -179,7 +183,7 @@ def _trade_speed_for_accuracy(job: Job, first: Attempt, try_plan: Attempter, aim
         benefits_db = 10 * np.log10(left[0] / left[1:])
         if (chosen := _pick(later, benefits_db, current, aim - best.weakest.error_db)) is None:
             break
-        tried = try_plan(first.choices.with_float(_reasons(chosen.in_float, noises)))
+        tried = try_plan(_moved(job, first.choices, chosen.in_float, noises))
         if tried.misses or tried.weakest.error >= best.weakest.error:
             break
         removed = 1 - tried.weakest.error / max(first.weakest.error, 1e-30)
@@ -220,11 +224,16 @@ def _splits(job: Job, choices: Choices, noises: Sequence[QuantizerNoise]) -> lis
     return [*splits.values(), _Split(movable, 0.0, speedup)]
 
 
-def _reasons(in_float: frozenset[str], noises: Sequence[QuantizerNoise]) -> dict[str, str]:
+def _moved(
+    job: Job, choices: Choices, in_float: frozenset[str], noises: Sequence[QuantizerNoise]
+) -> Choices:
+    if job.scheme.widens:
+        return choices.with_wide(in_float)
     shares = layer_shares(noises)
-    return {
+    reasons = {
         name: f"rounding its activations made {shares[name]:.0%} of the error"
         if shares.get(name, 0) >= 0.01
         else "integers would buy too little speed for their error"
         for name in sorted(in_float)
     }
+    return choices.with_float(reasons)

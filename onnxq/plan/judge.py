@@ -137,6 +137,12 @@ def _diagnosis(job: Job, final: Attempt) -> str:
         option = "--integer-io" if job.scheme.integer_io else "--quantize-outputs"
         name = noisiest.quantizer.tensors[0].name
         return f"Most error enters where {option} quantizes {name!r}. Leave that option out."
+    last = noisiest and noisiest.quantizer in ends and producer(noisiest.quantizer.tensors[0])
+    if last and job.scheme.target.compiled:
+        return (
+            f"Most error enters where the result of {last.name!r} gets one scale. Return its "
+            f"parts as outputs of their own, or give --keep-float {last.name!r}."
+        )
     shares = layer_shares(noises)
     worst = [f"{name!r} ({share:.0%})" for name, share in list(shares.items())[:3] if share >= 0.01]
     remedy = "Give more bits or more typical samples, or leave layers in float with --keep-float."
@@ -164,6 +170,8 @@ def attribute_noise(job: Job, model: FittedModel) -> list[QuantizerNoise]:
             if op_of(node).writes is Writes.QUANTIZED:
                 owners[placement.quantized[node.outputs[0].name]].add(node.name)
     owners |= {q: _layer_before(q.tensors[0], model) for q in noise if q not in owners}
+    if job.scheme.widens:  # what a layer reads has 16 bits only if the layer before writes them
+        owners = {q: own | _layer_before(q.tensors[0], model) for q, own in owners.items()}
     return [
         QuantizerNoise(q, frozenset(layers), noise[q]) for q, layers in owners.items() if q in noise
     ]

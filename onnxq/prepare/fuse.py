@@ -36,7 +36,7 @@ from onnxq.prepare.regions import (
 )
 from onnxq.runtime.session import RuntimeFailure
 
-_GELU_OPSET = 20
+GELU_OPSET = 20
 # Dense where activations bend, and then far out, to catch a late clamp.
 _FAR = np.geomspace(1e-6, 1e12, 73)
 _POINTS = np.concatenate([np.linspace(-8, 8, 321), -_FAR, _FAR]).astype(np.float32)
@@ -132,7 +132,7 @@ def _as_curve(editor: Editor, region: Region) -> bool:
 
 def _write(editor: Editor, region: Region, known: _Curve, factor: float, offset: float) -> bool:
     scales = abs(factor - 1) > 5e-7
-    spelled = known.op == "Gelu" and editor.root.opset < _GELU_OPSET
+    spelled = known.op == "Gelu" and editor.root.opset < GELU_OPSET
     if spelled and not (scales or offset) and " ".join(region.ops) in _GELUS:
         return False
     output = editor.detach(*region.nodes)

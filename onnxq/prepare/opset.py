@@ -28,6 +28,7 @@ from onnxq.graph.edit import (
     tidy,
     variables,
 )
+from onnxq.graph.ops import NOTE
 from onnxq.graph.program import Program, model_nodes
 from onnxq.graph.validate import ONNX_ERRORS, check_and_sort, malformed
 from onnxq.prepare.shapes import infer_shapes
@@ -50,14 +51,31 @@ def raise_opset(graph: gs.Graph, least: int = 0) -> bool:
         for since, ops, change in _CHANGES:
             if old < since <= version and node.op in ops and node.inputs:
                 change(editor, node)
-    others = [entry for entry in graph.import_domains if entry.domain]
-    for scope in all_graphs(graph):
-        scope.opset, scope.import_domains = version, [helper.make_opsetid("", version), *others]
+    _declare(graph, version)
     tidy(graph)
     if old < 13 and any(node.op in _FLATTENING for node in all_nodes(graph)):
         infer_shapes(graph)  # it works out more ranks in the newer opset
         rewrite(graph, _flatten, _FLATTENING)
     return True
+
+
+def lower_opset(graph: gs.Graph, version: int) -> gs.Node | None:
+    """Declare an older opset, or return a node that would not mean the same in it."""
+    changed = {op for since, ops, _ in _CHANGES if version < since <= graph.opset for op in ops}
+    for node in (n for n in all_nodes(graph) if onnx.defs.has(n.op)):
+        if node.op in changed or not onnx.defs.has(node.op, version):
+            return node
+        known = onnx.defs.get_schema(node.op, version).attributes
+        if any(key not in known and not key.startswith(NOTE) for key in node.attrs):
+            return node
+    _declare(graph, version)
+    return None
+
+
+def _declare(graph: gs.Graph, version: int) -> None:
+    others = [entry for entry in graph.import_domains if entry.domain]
+    for scope in all_graphs(graph):
+        scope.opset, scope.import_domains = version, [helper.make_opsetid("", version), *others]
 
 
 def _to_inputs(editor: Editor, node: gs.Node, **dtypes: Any) -> None:

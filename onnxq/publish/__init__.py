@@ -20,6 +20,7 @@ from onnxq.place import float_ops
 from onnxq.plan.budget import stored_average_bits
 from onnxq.plan.judge import Selection
 from onnxq.plan.trained import trained_notes
+from onnxq.publish.devices import device_notes
 from onnxq.publish.outputs import check_outputs, weights_outputs
 from onnxq.report.html import write_page
 from onnxq.report.quantize import Quantized, Restored, Trained
@@ -47,6 +48,7 @@ def publish(job: Job, selection: Selection, written: Subject, measured: Comparis
     refused = not (judged.passed or options.force)
     from_state = isinstance(options, FinetuneOptions) and bool(options.from_state)
     trained = selection if isinstance(selection, TrainedSelection) else None
+    in_float = choices.reasons.keys() - model.placement.reads  # a look-up may be in integers
     result = (Trained if trained else Quantized)(
         **vars(judged),
         **vars(trained.history) if trained else {},
@@ -57,7 +59,7 @@ def publish(job: Job, selection: Selection, written: Subject, measured: Comparis
         plan=choices.plan,
         average_bits=stored_average_bits(job.graph, choices.plan),
         weakest_part=selection.weakest,
-        float_layers={n: choices.reasons[n] for n in choices.plan if n in choices.reasons},
+        float_layers={n: choices.reasons[n] for n in choices.plan if n in in_float},
         float_ops=float_ops(model.lowered.graph, model.placement, job.shapes),
         budget=selection.budget,
         from_state=from_state,
@@ -123,6 +125,7 @@ def _standing_notes(job: Job, model: QuantizedModel, measured: Comparison) -> li
         notes.append("The float model's time is onnxruntime's.")
     elif target != Scheme().target:
         notes.append(f"The time and kernels are onnxruntime's. On {target.name} they differ.")
+    notes += device_notes(job, model)
     notes += _shape_notes(target, job.original) + _default_notes(job.original.proto)
     if not (model.lowered.input_specs or model.lowered.blocked):
         kept_wide = find_layers(model.lowered.graph).keys() - model.lowered.weight_bits

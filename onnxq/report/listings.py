@@ -137,7 +137,9 @@ def _target_row(target: Target) -> tuple[str, ...]:
 
 
 def _widths(widths: tuple[int, ...]) -> str:
-    return f"{min(widths)} to {max(widths)} bits" if len(widths) > 1 else f"{widths[0]} bits"
+    if len(widths) > 2:
+        return f"{min(widths)} to {max(widths)} bits"
+    return f"{' or '.join(map(str, widths))} bits"
 
 
 @dataclass(frozen=True)

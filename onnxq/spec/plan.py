@@ -19,7 +19,7 @@ from onnxq.files import check_version, read_json, staged
 from onnxq.graph.interface import Array
 from onnxq.graph.layers import Layer
 from onnxq.numerics.qparams import QuantSpec
-from onnxq.spec import BLOCK_SIZES, FLOAT_WIDTH, WIDTHS
+from onnxq.spec import BLOCK_SIZES, FLOAT_WIDTH, WIDE, WIDTHS
 from onnxq.spec.targets import Target
 
 Float = Literal["float"]
@@ -30,7 +30,8 @@ Dynamic = Literal["dynamic", "dynamic-per-row"]
 DYNAMIC: Dynamic = "dynamic"
 DYNAMIC_PER_ROW: Dynamic = "dynamic-per-row"
 
-# 2 added `rounding` and dynamic scales, and 3 `block_size`. A plan gets the lowest that holds it.
+# 2 added `rounding` and dynamic scales, and 3 `block_size` and 16-bit inputs. A plan gets the
+# lowest that holds it.
 VERSION = 3
 _Width = Annotated[int, Field(ge=WIDTHS[0], le=WIDTHS[-1], strict=True)]
 _A_WIDTH = f"a width from {WIDTHS[0]} to {WIDTHS[-1]}"
@@ -39,7 +40,7 @@ _SPARE_BYTES = 2**26  # of a masks file, beyond a byte for each weight
 BLOCK_SIZE_FORM = f"a power of two from {BLOCK_SIZES[0]} to {BLOCK_SIZES[-1]}, or 0 for no blocks"
 _FORMS = {
     "weight_bits": f'{_A_WIDTH}, a list with one per channel, or "float"',
-    "input_bits": f'{_A_WIDTH}, "{DYNAMIC}", "{DYNAMIC_PER_ROW}" or "float"',
+    "input_bits": f'{_A_WIDTH}, {WIDE}, "{DYNAMIC}", "{DYNAMIC_PER_ROW}" or "float"',
     "rounding": '"nearest", or leave it out',
     "block_size": BLOCK_SIZE_FORM,
 }
@@ -71,6 +72,10 @@ class LayerPlan:
     def integer(self) -> bool:
         """Whether its arithmetic is in integers, at a calibrated scale."""
         return isinstance(self.input_bits, int)
+
+    @property
+    def wide(self) -> bool:
+        return self.input_bits == WIDE
 
     @property
     def dynamic(self) -> bool:
@@ -144,8 +149,13 @@ class Choices:
 
     @property
     def movable(self) -> frozenset[str]:
-        """The integer layers that may get float arithmetic."""
-        return frozenset(name for name in self.open_arithmetic if self.plan[name].integer)
+        """The integer layers that may still get float arithmetic, or 16 bits in its place."""
+        entries = ((name, self.plan[name]) for name in self.open_arithmetic)
+        return frozenset(name for name, entry in entries if entry.integer and not entry.wide)
+
+    def with_wide(self, names: Iterable[str]) -> "Choices":
+        changed = {name: replace(self.plan[name], input_bits=WIDE) for name in names}
+        return replace(self, plan={**self.plan, **changed})
 
     def with_nearest(self, names: Iterable[str]) -> "Choices":
         changed = {name: replace(self.plan[name], rounding="nearest") for name in names}
@@ -177,7 +187,7 @@ class _Masked(BaseModel, extra="forbid"):
 
 class _Entry(BaseModel, extra="forbid"):
     weight_bits: _Width | Float | tuple[_Width, ...] | _Masked | None = None
-    input_bits: _Width | Float | Dynamic | None = None
+    input_bits: _Width | Literal[16] | Float | Dynamic | None = None
     rounding: Literal["nearest"] | None = None
     block_size: BlockSize | None = None
 
@@ -215,7 +225,9 @@ def save_plan(plan: Plan, path: Path) -> None:
 
 
 def _version(entry: LayerPlan) -> int:
-    return 3 if entry.block_size is not None else 2 if entry.rounding or entry.dynamic else 1
+    if entry.block_size is not None or entry.wide:
+        return 3
+    return 2 if entry.rounding or entry.dynamic else 1
 
 
 def load_plan(path: Path, layers: Mapping[str, Layer]) -> Plan:

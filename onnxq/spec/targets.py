@@ -6,7 +6,7 @@ from typing import Literal
 
 from onnxq.errors import InputError, nearest
 from onnxq.numerics.qparams import INT8, INT8_PER_CHANNEL, UINT8, QuantSpec, ScaleForm, Scales
-from onnxq.spec import WIDTHS
+from onnxq.spec import WIDE, WIDTHS
 
 
 @dataclass(frozen=True)
@@ -38,14 +38,21 @@ class Target:
     pairs_per_tap: bool = False  # products pair up within a kernel position: channels must be even
     unsigned_weights: bool = True  # it has kernels for uint8 weights, which cannot saturate
     pool_padding: bool = True  # an integer AveragePool may count its own padding
+    global_pools: bool = True  # otherwise its compiler rounds them badly, and Convs stand in
     integer_bias: bool = True  # an int32 behind a DQ, in place of the same values as floats
     casts: bool = True  # a float layer's weights may come through a Cast, in place of a DQ
     dynamic_shapes: bool = True  # otherwise its compilers want every size fixed
-    costs: Literal["native", "wasm"] = "native"  # the times by which float layers are chosen
+    newest_opset: int | None = None  # that its compiler reads
+    costs: Literal["native", "wasm", "npu"] = "native"  # the times by which float layers are chosen
     # onnxruntime's integer kernels stand in badly for its own: they may saturate, or round more.
     # So the fit and every figure come from running the Q and DQ nodes as they are written.
     as_written: bool = False
     was_run: bool = False  # on its own runtime. Otherwise it only follows the vendor's rules.
+
+    @property
+    def compiled(self) -> bool:
+        """Whether a vendor's compiler is to take the ONNX file whole."""
+        return self.fully_integer and self.backend == "onnx"
 
     def __post_init__(self) -> None:
         if not (self.weights.signed and self.weights.symmetric):
@@ -75,6 +82,24 @@ _TFLITE_KERNELS = (
     "Abs BatchNormalization Clip Div Elu Exp Gather Gelu GlobalMaxPool HardSigmoid HardSwish "
     "Identity LogSoftmax Max Min Mul Neg Pad PRelu ReduceMax ReduceMean ReduceSum Resize Softmax "
     "SpaceToDepth Sub Sum Tanh"
+)
+# Their compilers take a graph whole only if each op stands between a DQ and a Q of its own.
+_NPU = replace(
+    _SYMMETRIC,
+    activations=UINT8,
+    fully_integer=True,
+    integer_bias=True,
+    dynamic_shapes=False,
+    was_run=True,
+)
+_QNN_KERNELS = (
+    "Abs Add Div Elu Exp Gather Gelu GlobalMaxPool HardSigmoid HardSwish Identity "
+    "LayerNormalization Log LogSoftmax Max Min Mul Neg Pow PRelu Reciprocal ReduceMax ReduceMean "
+    "ReduceMin ReduceSum Resize Softmax Softplus SpaceToDepth Sqrt Sub Tanh Where"
+)
+_RKNN_KERNELS = (
+    "Add Elu GlobalMaxPool HardSigmoid HardSwish Identity Mul PRelu ReduceMax ReduceMean Resize "
+    "Softplus SpaceToDepth Sub Tanh"
 )
 
 TARGETS = {
@@ -107,15 +132,11 @@ TARGETS = {
             dynamic_shapes=False,
         ),
         replace(
-            _SYMMETRIC,
+            _NPU,
             name="tflite",
             summary="LiteRT, TFLite Micro and Ethos-U",
             backend="tflite",
             activations=QuantSpec(signed=True),
-            fully_integer=True,
-            integer_bias=True,
-            dynamic_shapes=False,
-            was_run=True,
             weight_widths=WIDTHS,
             stored_widths=(4, 8),
             integer_kernels=tuple(_TFLITE_KERNELS.split()),
@@ -126,6 +147,23 @@ TARGETS = {
                 "Tanh": (1 / 128, 0),
             },
             gate_factors=True,
+            float_joins=True,
+        ),
+        replace(
+            _NPU,
+            name="qnn",
+            summary="Qualcomm's NPUs, through QNN's HTP backend",
+            input_widths=(8, WIDE),
+            integer_kernels=tuple(_QNN_KERNELS.split()),
+            costs="npu",
+        ),
+        replace(
+            _NPU,
+            name="rknn",
+            summary="Rockchip's NPUs, through rknn-toolkit2",
+            integer_kernels=tuple(_RKNN_KERNELS.split()),
+            global_pools=False,
+            newest_opset=19,
             float_joins=True,
         ),
     )
@@ -150,6 +188,7 @@ class Scheme:
     float_nodes: frozenset[str] = frozenset()  # by name; a layer among them keeps float weights too
     integer_io: bool = False  # the caller gives and gets quantized values
     contrib_ops: bool = False  # com.microsoft ops may be written
+    widens: bool = False  # the fallback gives a layer 16-bit activations, in place of float
 
     @property
     def integer_gates(self) -> bool:

@@ -38,7 +38,8 @@ def job_for(target, **options):
 def written(job, model, path):
     backend = backend_for(job.scheme.target)
     backend.write(model, job.scheme, job.original, {}, path)
-    return backend.size(path), backend.load(path)(FEED)
+    runs = list(map(backend.load(path), ({"x": sample[None]} for sample in FEED["x"])))
+    return backend.size(path), {name: np.concatenate([r[name] for r in runs]) for name in runs[0]}
 
 
 @pytest.mark.parametrize(("target", "weight_bits", "input_bits"), WIDTHS)
@@ -71,10 +72,15 @@ def test_a_model_with_integer_inputs_and_outputs_is_run_on_floats(target, tmp_pa
     assert sqnr(run(MODEL, FEED)[0], outputs["y"]) > 25
 
 
-@pytest.mark.parametrize("side", ["weight_specs", "input_specs"])
 @pytest.mark.parametrize(
-    "change",
-    [{"granularity": "block", "block_size": 32}, {"dynamic": True, "bits": 4}, {"bits": 16}],
+    ("side", "change"),
+    [
+        ("input_specs", {"granularity": "block", "block_size": 32}),
+        ("input_specs", {"dynamic": True, "bits": 4}),
+        ("input_specs", {"bits": 32}),
+        ("weight_specs", {"dynamic": True, "bits": 4}),
+        ("weight_specs", {"bits": 16}),
+    ],
 )
 def test_a_spec_that_onnx_cannot_hold_yet_is_refused(side, change, tmp_path):
     job = job_for("onnxruntime", effort="fast")

@@ -111,10 +111,21 @@ def test_the_result_says_whose_speed_it_gives():
 
 
 def test_the_command_lists_every_target(capsys):
-    names = ["onnxruntime", "openvino", "web", "int8-symmetric", "npu-pow2", "tflite"]
+    names = [
+        "onnxruntime",
+        "openvino",
+        "web",
+        "int8-symmetric",
+        "npu-pow2",
+        "tflite",
+        "qnn",
+        "rknn",
+    ]
     assert main(["targets"]) == 0
-    assert [line.split()[0] for line in capsys.readouterr().out.splitlines()[2:8]] == names
+    assert [line.split()[0] for line in capsys.readouterr().out.splitlines()[2:10]] == names
     assert main(["targets", "--json"]) == 0
     listed = json.loads(capsys.readouterr().out)["targets"]
     assert [target["name"] for target in listed] == names
-    assert [target["activations"] for target in listed] == ["uint8"] * 3 + ["int8"] * 3
+    assert [target["activations"] for target in listed] == ["uint8"] * 3 + ["int8"] * 3 + [
+        "uint8"
+    ] * 2

@@ -53,9 +53,9 @@ class MetadataEntry(BaseModel):
 class Port(BaseModel):
     """An integer input or output, whose value q stands for (q − zero_point) × scale."""
 
-    dtype: Literal["uint8", "int8"]
+    dtype: Literal["uint8", "int8", "uint16"]
     scale: _Scale
-    zero_point: int = Field(ge=-128, le=255)
+    zero_point: int = Field(ge=-128, le=2**16 - 1)
 
     @property
     def qparams(self) -> QParams:

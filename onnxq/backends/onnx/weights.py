@@ -33,11 +33,11 @@ class WeightWriter:
         per_channel = spec.granularity == "channel" and not layer.batched and layer.channels > 1
         scattered = layer.op == "ConvTranspose" and layer.groups > 1  # channels lie on two axes
         per_channel &= not (scattered and (scales == scales[0]).all())
+        shape, axis = (layer.channels, layer.view_order[1] - 1) if per_channel else ((), None)
         if scattered and per_channel:
             weight = self._folded(layer, weights)
         else:
             own = self._vector(layer, scales) if per_channel else scales[0]
-            shape, axis = (layer.channels, layer.view_order[1] - 1) if per_channel else ((), None)
 
             def dequantized(values: str, zero: np.integer) -> str:
                 return op("DequantizeLinear", values, own, np.full(shape, zero), axis=axis)
@@ -50,7 +50,10 @@ class WeightWriter:
         if not self._target.integer_bias:
             return [weight, self._builder.constant(weights.bias.astype(np.float32) * scales)]
         name = self._vector(layer, scales) if per_channel else self._builder.constant(scales[0])
-        return [weight, op("DequantizeLinear", weights.bias, name, axis=0 if per_channel else None)]
+        # The zero point is optional, but Rockchip's compiler crashes without it.
+        zero = [np.zeros(shape, np.int32)] if self._target.as_written else []
+        axis = 0 if per_channel else None
+        return [weight, op("DequantizeLinear", weights.bias, name, *zero, axis=axis)]
 
     def matrix(self, layer: Layer, weights: QuantizedWeights) -> str:
         """A matrix product's quantized weights, with a column for each output channel."""

@@ -1,5 +1,6 @@
 """The walk that writes a graph's nodes with QuantizeLinear and DequantizeLinear around them."""
 
+import math
 from collections.abc import Iterable, Sequence
 from functools import cache, partial
 
@@ -12,13 +13,14 @@ from onnxq.backends.onnx.weights import WeightWriter
 from onnxq.errors import InputError
 from onnxq.graph import edit
 from onnxq.graph.builder import Builder, Operand
-from onnxq.graph.edit import clamp_bounds, constant, producer, value_readers, variables
+from onnxq.graph.edit import clamp_bounds, constant, operand, producer, value_readers, variables
 from onnxq.graph.interface import fixed_sizes
 from onnxq.graph.layers import Layer, StoredOperand, all_layers_of, layers_of
 from onnxq.graph.ops import IDLE_FLOOR, Kernel, op_of
 from onnxq.graph.trained import Grid
 from onnxq.numerics.qparams import QParams, QuantSpec
 from onnxq.place import keeps_own_layout
+from onnxq.spec import WIDE
 from onnxq.spec.model import Lowered, Placement, QuantizedModel, Quantizer
 from onnxq.spec.targets import Scheme, Target
 
@@ -45,7 +47,8 @@ def _check_writable(lowered: Lowered) -> None:
             if spec.dynamic:
                 fits = specs is lowered.input_specs and spec in _DYNAMIC_SPECS
             else:
-                fits = spec.granularity in ("tensor", *split) and spec.storage_bits <= 8
+                widest = WIDE if specs is lowered.input_specs else 8
+                fits = spec.granularity in ("tensor", *split) and spec.storage_bits <= widest
             if not fits:
                 raise InputError(f"{name!r} needs {spec}, which onnxq cannot write as ONNX.")
 
@@ -132,6 +135,9 @@ class Writer:
     def _dq(self, integers: str, qparams: QParams, out: str = "") -> str:
         return self.builder.op("DequantizeLinear", integers, *_parameters(qparams), out=out)
 
+    def _rounded(self, source: str, quantizer: Quantizer) -> str:
+        return self._dq(self._q(source, quantizer), self._qparams[quantizer])
+
     def _clip(self, integers: str, spec: QuantSpec, low: int, high: int) -> str:
         return self.builder.op("Clip", integers, spec.dtype(low), spec.dtype(high))
 
@@ -148,13 +154,19 @@ class Writer:
             self.builder.layer_nodes.add(node.name)
             weights, quantizer = self._layers.get(layer.name), quantizers[layer.slot]
             # Otherwise the quantizer's own integers are as small, and are rounded only once.
-            if weights and (layer.shared or weights.bits.min() < quantizer.spec.bits):
+            smaller = weights and (layer.shared or weights.bits.min() < quantizer.spec.bits)
+            if weights and smaller and not self.target.fully_integer:
                 integers = self._q(self._weights.floats(layer, weights), quantizer)
                 self._integers[layer.weight_tensor.name, quantizer] = integers
         inputs = [
             self._dequantized(tensor, quantizers[i]) if i in quantizers else self.floats(tensor)
             for i, tensor in enumerate(node.inputs)
         ]
+        if op_of(node).norm_axis is not None and (offset := constant(operand(node, 2))) is not None:
+            # Like a layer's bias, it is added to the products of the input and the gain.
+            scale = np.float32(math.prod(self._qparams[q].scale for q in quantizers.values()))
+            sums = np.clip(np.rint(offset / scale), -(2**30), 2**30).astype(np.int32)
+            inputs[2] = self.builder.op("DequantizeLinear", sums, scale, np.int32(0))
         self.builder.copy(node, inputs, self._results(node))
 
     def _dynamic_layer(self, layer: Layer) -> None:
@@ -187,7 +199,8 @@ class Writer:
         results = self._results(layer.node)
         # Where it knows the shapes, onnxruntime would join a MatMul and its Add into a float Gemm.
         # With int8 activations, the Reshape that it adds for that can keep the model from loading.
-        as_gemm = self.target.reshape_layers or fixed_sizes(layer.input.shape) is not None
+        as_gemm = self.target.reshape_layers or self.target.fully_integer
+        as_gemm |= fixed_sizes(layer.input.shape) is not None
         if layer.op == "MatMul" and weights.bias is not None and as_gemm:
             self._gemm(layer, quantizer, operands, results[0])
         else:
@@ -196,14 +209,17 @@ class Writer:
 
     def _gemm(self, layer: Layer, quantizer: Quantizer, operands: list[str], out: str) -> None:
         """A MatMul as a Gemm: the leading axes of its input become rows, and are then put back."""
-        op = self.builder.op
+        op, enclosed = self.builder.op, self.target.fully_integer  # each op in a DQ and a Q
         if (key := (layer.input.name, quantizer)) not in self._rows:
-            flat = op("Reshape", self.floats(layer.input), np.array([-1, layer.columns]))
-            rows = self._dq(self._q(flat, quantizer), self._qparams[quantizer])
+            source = layer.input
+            value = self._dequantized(source, quantizer) if enclosed else self.floats(source)
+            rows = self._rounded(op("Reshape", value, np.array([-1, layer.columns])), quantizer)
             whole = op("Shape", self.stored(layer.input))
             self._rows[key] = rows, op("Slice", whole, np.array([0]), np.array([-1]))
         rows, leading = self._rows[key]
         product = op("Gemm", rows, *operands, name=layer.name)
+        if enclosed and (written := self.placement.quantized.get(layer.output.name)):
+            product = self._rounded(product, written)
         sizes = [n if isinstance(n, int) and n else -1 for n in layer.output.shape or ()]
         if sizes and sizes[:-1].count(-1) <= 1:
             shape = self.builder.constant(np.array([*sizes[:-1], layer.channels]))
@@ -214,13 +230,15 @@ class Writer:
     def _clamp(self, node: gs.Node) -> None:
         (source, *_), (result,) = node.inputs, node.outputs
         quantizer = self.placement.quantized[result.name]
-        if self.target.integer_ops:
-            low, high = self._qparams[quantizer].quantize(np.array(clamp_bounds(node))).tolist()
-            integers, spec = self._quantized(source, quantizer), quantizer.spec
-            if (low, high) != (spec.lowest, spec.highest):
-                integers = self._clip(integers, spec, low, high)
+        low, high = self._qparams[quantizer].quantize(np.array(clamp_bounds(node))).tolist()
+        spec, whole = quantizer.spec, self.target.fully_integer
+        # The range does the clamp's work, to within half a step of 8 bits.
+        idle = max(low - spec.lowest, spec.highest - high) <= spec.highest // 512
+        if self.target.integer_ops or (idle and whole):
+            integers = self._quantized(source, quantizer)
+            integers = integers if idle else self._clip(integers, spec, low, high)
             self._integers[result.name, quantizer] = integers
-        elif source.name in self._unrounded and len(value_readers(source)) == 1:
+        elif not whole and source.name in self._unrounded and len(value_readers(source)) == 1:
             # Compilers fuse a layer, its activation and the Q after them.
             bounds = [self.floats(tensor) for tensor in node.inputs[1:]]
             self.builder.copy(node, [self._unrounded[source.name], *bounds], self._results(node))
@@ -242,7 +260,9 @@ class Writer:
             self._integers[result.name, quantizer] = integers
             return
         value = (holder is quantizer and self._unrounded.get(source.name)) or self.floats(source)
-        if (low, high) == (0, spec.highest):
+        if narrower and self.target.fully_integer:
+            value = self._rounded(value, quantizer)
+        if narrower and (low, high) == (qparams.zero_point, spec.highest):
             value = self.builder.op("Relu", value)
         elif narrower:
             value = self.builder.op("Clip", value, *map(self.floats, bounds))
