@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cache, cached_property
 
 import numpy as np
 import onnx_graphsurgeon as gs
@@ -121,9 +121,10 @@ def float_outputs(
     if large := len(segment_stops(graph)) > 1:
         watch_floats(graph, samples, found, keep, kept)
     if at_once := [*marked] if large else [*found, *marked]:
-        session = Session(builder.finish(samples.declared, at_once))
+        session = cache(lambda: Session(builder.finish(samples.declared, at_once)))
         for batch in range(samples.batches):
-            keep(batch, session.run(samples.feed(batch)))
+            known = None if marked else samples.outputs.get(batch)
+            keep(batch, known or session().run(samples.feed(batch)))
     return found
 
 

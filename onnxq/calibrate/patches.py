@@ -94,7 +94,7 @@ def _room_for(layer: Layer, patches: int, width: int) -> Array:
 
 def patch_quota(layer: Layer, samples: Samples, correcting: bool) -> int:
     """Patches per batch: enough to estimate the columns' covariance, or only their means."""
-    fewest, most = TUNING.patches
+    fewest, most = TUNING.convolution_patches if layer.channel_axis == 1 else TUNING.patches
     fewest = TUNING.depthwise_patches if layer.depthwise else fewest
     wanted = min(max(TUNING.patches_per_column * layer.columns, fewest), most)
     affordable = TUNING.patch_values // (layer.groups * layer.columns)

@@ -78,6 +78,8 @@ class Samples:
     seed: int
     values: int = 0  # how many the model computes for one sample
     specs: Mapping[str, OutputSpec] = field(default_factory=dict)  # of the watched tensors
+    # The watched tensors on the first few batches, from which the specs were read.
+    outputs: dict[int, dict[str, Array]] = field(default_factory=dict, compare=False)
     # What `observe` keeps between plans. A copy, as `first` makes, starts with none.
     observations: dict[Hashable, Any] = field(default_factory=dict, init=False, compare=False)
 
@@ -107,7 +109,10 @@ class Samples:
         read = cls(inputs, declared, tuple(counts), watched, seed, computed_values(graph, shapes))
         if specs is None and watched:
             session = Session(Builder.holding(graph).finish(declared, watched))
-            runs = ((b, session.run(read.feed(i))) for i, b in enumerate(data.batches(batch_size)))
+            runs = (
+                (batch, read.outputs.setdefault(index, session.run(read.feed(index))))
+                for index, batch in enumerate(data.batches(batch_size))
+            )
             specs = output_specs(tensors, runs, kinds, data.decoder)
         return replace(read, specs=specs or {})
 

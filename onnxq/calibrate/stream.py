@@ -1,6 +1,6 @@
 """Running a graph one segment at a time over all batches, keeping only the live tensors."""
 
-from collections.abc import Callable, Iterable, Mapping, Sequence, Sized
+from collections.abc import Callable, Container, Iterable, Mapping, Sequence, Sized
 from concurrent.futures import ThreadPoolExecutor
 from copy import deepcopy
 from dataclasses import dataclass
@@ -25,6 +25,7 @@ Watcher = Callable[[int, Mapping[str, Array]], None]  # gets a batch's number an
 
 _LIVE_BYTES = 288 * 2**20  # in memory; the rest goes to disk
 _SEGMENT_WEIGHT_BYTES = 128 * 2**20  # a session holds its own copy of the weights
+_SEGMENT_OUTPUTS = 1000  # a run's time grows with the square of their number
 _WORKERS = 4  # at most, since each holds one batch's tensors
 
 
@@ -159,15 +160,16 @@ class Stream:
         self._live |= kept
 
 
-def segment_stops(graph: gs.Graph) -> list[int]:
-    """Where to cut the graph, so that no session holds many weights."""
-    stops, held = [], 0
+def segment_stops(graph: gs.Graph, watched: Container[str] = ()) -> list[int]:
+    """Where to cut the graph, so that no session holds many weights or gives many tensors."""
+    stops, held, outputs = [], 0, 0
     for position, node in enumerate(graph.nodes):
         size = sum(values.nbytes for t in reads(node) if (values := constant(t)) is not None)
-        if held and held + size > _SEGMENT_WEIGHT_BYTES:
+        if (held and held + size > _SEGMENT_WEIGHT_BYTES) or outputs >= _SEGMENT_OUTPUTS:
             stops.append(position)
-            held = 0
+            held = outputs = 0
         held += size
+        outputs += sum(tensor.name in watched for tensor in node.outputs)
     return [*stops, len(graph.nodes)]
 
 
@@ -185,7 +187,7 @@ def watch_floats(
     """
     stream, wanted = Stream.of_floats(graph, samples, skipped), set(names)
     ready = [tensor for tensor in graph.inputs if tensor.name in wanted]
-    for start, stop in pairwise([0, *segment_stops(graph)]):
+    for start, stop in pairwise([0, *segment_stops(graph, wanted)]):
         if kept is not None:
             kept.append(stream.segment(stop))
         made = (tensor for node in graph.nodes[start:stop] for tensor in node.outputs)

@@ -23,8 +23,9 @@ class CalibrationTuning:
     # Input patches of a layer: for GPTQ, by its columns but within bounds; for its means alone.
     patches_per_column: int = 16
     patches: tuple[int, int] = (4096, 12288)
-    depthwise_patches: int = 2048  # the fewest
-    mean_patches: int = 1024
+    convolution_patches: tuple[int, int] = (3072, 4096)  # more would mostly overlap
+    depthwise_patches: int = 1024  # the fewest
+    mean_patches: int = 512
     patch_values: int = 48 * 2**20  # the most, in all of a layer's patches
     gradient_samples: tuple[int, int] = (3, 32)  # the fewest and the most, for the Fisher diagonal
     gradient_values: int = 2**29  # that the model may compute on those samples

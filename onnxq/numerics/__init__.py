@@ -18,7 +18,7 @@ class FitTuning:
     wide_headroom: float = 1.5  # by how many times a 16-bit range is widened in any case
     response_points: int = 4096  # in the table of the activation function after a quantizer
     damping: float = 0.01  # of the Hessian
-    damping_per_column: float = 0.1  # times columns / samples: few say little about correlations
+    damping_per_column: float = 0.3  # times columns / samples: few say little about correlations
     hessian_columns: int = 4608  # a wider Hessian is cut into diagonal blocks
     patches_per_sample: int = 64  # patches of one sample are alike: more of them add little
     mean_groups: int = 32  # samples are pooled into this many, to see how much a mean varies

@@ -56,8 +56,8 @@ def test_a_second_fit_of_one_lowered_graph_makes_no_float_pass(job, counts):
     counts.clear()
     first = fit(model.lowered, model.placement, samples, job.scheme)
     quantized = {"quantized sessions": 1, "quantized runs": batches}
-    # The outputs, the gradients and the histograms, and one batch for the gradients' shapes.
-    assert counts == quantized | {"float sessions": 4, "float runs": batches + 3}
+    # The histograms, and one batch for the gradients and for their shapes.
+    assert counts == quantized | {"float sessions": 3, "float runs": batches + 2}
     counts.clear()
     second = fit(model.lowered, model.placement, samples, job.scheme)
     assert counts == quantized
