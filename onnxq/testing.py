@@ -22,15 +22,15 @@ def assert_accuracy(
 ) -> Checked:
     """Raise AssertionError if the quantized model misses a limit, or is worse than the baseline.
 
-    The options are those of `onnxq.check`. At least one of `baseline`, `max_drop`, `min_sqnr` and
-    `min_agreement` is needed. A check that cannot be made raises InputError.
+    The options are those of `onnxq.check`. At least one of `baseline`, `max_drop`, `max_kl`,
+    `min_sqnr` and `min_agreement` is needed. A check that cannot be made raises InputError.
     `update_baseline` only writes a baseline that is missing, and then fails.
     """
     __tracebackhide__ = True  # pytest then points at the caller's line
     chosen = resolve(CheckOptions, {"data": data, **options})
     if not (chosen.baseline or limits_of(chosen)):
         raise InputError(
-            "assert_accuracy has nothing to assert. Give baseline, max_drop, min_sqnr or "
+            "assert_accuracy has nothing to assert. Give baseline, max_drop, max_kl, min_sqnr or "
             "min_agreement."
         )
     # Left in a test, update_baseline would let any model pass, and then be the model to match.

@@ -1,7 +1,6 @@
 """Deciding once what each output holds, from the model, the labels and the user's word."""
 
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import replace
 
 import numpy as np
 import onnx
@@ -15,7 +14,6 @@ from onnxq.graph.interface import Array
 from onnxq.graph.outputs import (
     TOKEN_LOGITS,
     OutputEnding,
-    OutputKind,
     OutputSpec,
     ending_of,
     output_spec,
@@ -46,8 +44,7 @@ def output_specs(
         named = {*ending.names, *([] if specs else [""])}
         told = next((kind for output, kind in kinds if output in named), "auto")
         if decoder and decoder.logits in ending.names and told != "values":
-            squashed = OutputKind.PROBABILITIES if ending.squashed else OutputKind.LOGITS
-            specs[name] = replace(TOKEN_LOGITS, kind=squashed)
+            specs[name] = TOKEN_LOGITS
             continue
         if told == "auto" and not specs and _labels_fit(ending, values[name], batches):
             told = "classes"

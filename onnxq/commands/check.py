@@ -101,7 +101,8 @@ def _judge(
     scorer = Scorer.of(chosen)
     if baseline:
         baseline.check_data(samples)
-        baseline.check_fits(reference, scorer)
+        baseline = baseline.without(samples.cache_outputs)
+        baseline.check_fits(reference, scorer, samples.cache_outputs)
     specs = reference_specs(reference, samples, chosen.output_kind)
     name, first = next(iter(specs.items()))
     if baseline and baseline.figures["agreement"] is not None and len(first.axes) == 1:
@@ -116,7 +117,9 @@ def _judge(
     changes = baseline.changes(found) if baseline and not found.faults else ()
     failures = [miss.message for miss in limits.missed_by(found)]
     failures += [change.message for change in changes if change.regressed]
-    notes = tuple(filter(None, (samples.doubt, found.label_note, found.label_doubt)))
+    notes = tuple(
+        filter(None, (samples.doubt, found.label_note, found.label_doubt, found.text_doubt))
+    )
     result = Checked(**vars(found), changes=changes)
     return replace(
         result, failures=tuple(failures), notes=notes, has_limits=bool(limits or baseline)
@@ -124,4 +127,4 @@ def _judge(
 
 
 def limits_of(chosen: CheckOptions) -> Limits:
-    return Limits(chosen.max_drop, chosen.min_sqnr, chosen.min_agreement)
+    return Limits(chosen.max_drop, chosen.min_sqnr, chosen.min_agreement, chosen.max_kl)

@@ -155,10 +155,11 @@ def check_values(stored: Stored, spec: InputSpec, origin: str) -> None:
         if block.dtype.kind not in "biu" and not np.isfinite(block).all():
             fault = "NaN" if np.isnan(block).any() else "infinity"
             raise InputError(f"{where} holds {fault}. Repair or remove those samples.")
-        if 0 < spec.table_rows <= block.max():
+        rows = spec.table_rows
+        if rows and (outside := (block >= rows) | (block < -rows)).any():
             raise InputError(
-                f"{where} holds the id {block.max()}, and the model's table has only "
-                f"{spec.table_rows:,} rows. Make the ids with the model's own tokenizer."
+                f"{where} holds the id {block[outside][0]}, and the model's table has only "
+                f"{rows:,} rows. Make the ids with the model's own tokenizer."
             )
         if block.dtype != wanted and (lost := lost_in_cast(block, wanted)).any():
             raise InputError(

@@ -147,7 +147,8 @@ def decoder_of(model: onnx.ModelProto, inputs: list[InputSpec]) -> Decoder | Non
     continued = _continued(pasts, floats)
     presents = [s.name for s in floats if s.name in continued.values() or "present" in s.name]
     results = [spec for spec in floats if spec.name not in presents]
-    logits = next((spec.name for spec in results if _scores_tokens(spec, tokens, presents)), "")
+    scores = [spec.name for spec in results if _scores_tokens(spec, tokens, presents)]
+    logits = next((name for name in scores if not _is_softmax(model, name)), "")
     # A streaming encoder's state is also called a cache, and matters as much as any output.
     has_past = results and any("past" in name for name in continued)
     if not (has_past or (tokens and logits)):
@@ -183,6 +184,10 @@ def _scores_tokens(spec: InputSpec, tokens: InputSpec | None, presents: list[str
     width = spec.shape[-1] if spec.shape and _rank(spec, 3) >= (2 if presents else 3) else None
     named = "logit" in spec.name.lower() and _rank(spec, 3) == 3 and not isinstance(width, int)
     return bool(tokens and tokens.table_rows and (width == tokens.table_rows or named))
+
+
+def _is_softmax(model: onnx.ModelProto, name: str) -> bool:
+    return any(node.op_type == "Softmax" and name in node.output for node in model.graph.node)
 
 
 def _continued(pasts: list[InputSpec], outputs: list[InputSpec]) -> dict[str, str]:

@@ -341,6 +341,9 @@ class LimitOptions(Options):
     min_agreement: float | None = option(
         "The lowest top-1 agreement with float, or share of boxes kept.", "PERCENT", ge=0, le=100
     )
+    max_kl: float | None = option(
+        "The highest KL divergence from float, per sample or per token.", "NATS", gt=0
+    )
 
     @model_validator(mode="after")
     def _direction_of_a_metric(self) -> Self:

@@ -65,7 +65,7 @@ Strategy = Callable[[Job, Build], Selection]
 def attempt(job: Job, build: Build, choices: Choices) -> Attempt:
     model, own, limits = build(job, choices.plan), job.options, Limits()
     if isinstance(own, LimitOptions):
-        limits = Limits(None, own.min_sqnr, own.min_agreement)
+        limits = Limits(None, own.min_sqnr, own.min_agreement, own.max_kl)
     parts = job.output_check.parts(model)
     misses = aim_misses(worst(parts)) if _is_aimed(job) else []
     # The output check also sees joined pieces, and holds random draws and discrete choices equal.

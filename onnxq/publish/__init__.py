@@ -32,7 +32,7 @@ from onnxq.train.verdict import TrainedSelection
 from onnxq.verify.compare import Comparison, Subject
 from onnxq.verify.layers import Attribution, attribute_errors
 
-_LIMITS = ("max_drop", "min_sqnr", "min_agreement")
+_LIMITS = ("max_drop", "min_sqnr", "min_agreement", "max_kl")
 _MOST_NAMED = 5
 _SLOWER = 0.9  # past the noise of a timing
 
@@ -106,7 +106,13 @@ def _judged(job: Job, selection: Selection, measured: Comparison, of_file: list[
     standing = _standing_notes(job, selection.model, measured)
     return replace(
         measured,
-        notes=(*of_file, *standing, *selection.notes, *filter(None, labels), *remarks),
+        notes=(
+            *of_file,
+            *standing,
+            *selection.notes,
+            *filter(None, (*labels, measured.text_doubt)),
+            *remarks,
+        ),
         failures=tuple(dict.fromkeys([*selection.failures, *faults, *measured.faults])),
         has_limits=any(getattr(job.options, limit, None) is not None for limit in _LIMITS),
     )

@@ -1,10 +1,12 @@
 """What the results that set a quantized model beside the float one share, and that of `check`."""
 
+from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from statistics import median
 
+from onnxq.errors import first_few
 from onnxq.report.charts import Point, layer_chart
 from onnxq.report.document import (
     Document,
@@ -20,12 +22,14 @@ from onnxq.report.document import (
 from onnxq.spec import FLOAT_WIDTH
 from onnxq.verify.baseline import BaselineChange
 from onnxq.verify.compare import Comparison
+from onnxq.verify.decoding import SPEEDUPS
 from onnxq.verify.fidelity import RESHAPED
 from onnxq.verify.layers import Attribution, LayerError
 from onnxq.verify.metrics import Measurement, Sqnr
 
 ALL_FIGURES = "All figures"
 _HEADERS = ("#", "Layer", "Op", "Weights", "Weight bits", "Input bits", "Own SQNR", "Total SQNR")
+_MOST_WITH_ONE_REASON = 4  # more layers share a line
 _LOWEST_TOP = 8  # of the chart of bits
 Row = tuple[str, str, str, str]  # a figure, the float model's, the quantized one's, and a remark
 
@@ -63,8 +67,8 @@ class Checked(Comparison, Result):
 def comparison_entries(found: Comparison) -> dict[str, object]:
     """A figure that does not apply is left out."""
     entries: dict[str, object] = {} if found.sqnr_db is None else {"sqnr_db": found.sqnr_db}
-    for measured in found.figures:
-        if measured.figure.of_task:
+    for measured in [*found.figures, *found.running, *found.speedups]:
+        if measured.figure.of_task or measured in found.running:
             entries[f"float_{measured.figure.name}"] = measured.float_value
         if not measured.output:
             entries[measured.figure.name] = measured.value
@@ -105,9 +109,10 @@ def comparison_document(
 def figure_rows(found: Comparison) -> list[Row]:
     sizes = size_text(found.float_bytes), size_text(found.bytes)
     times = _time_text(found.float_seconds), _time_text(found.seconds)
+    time = ("Time, one thread", *times, f"speed-up {found.speedup:.2f}×")
     return [
         ("Size", *sizes, f"{found.bytes / found.float_bytes:.2f} of float"),
-        ("Time, one thread", *times, f"speed-up {found.speedup:.2f}×"),
+        *(list(map(_running_row, found.running)) or [time]),
         ("Kernels", "", f"{found.integer_kernels} integer, {found.float_kernels} float", ""),
         *(_row(m) for m in found.figures if m.value or m.figure != RESHAPED),
     ]
@@ -119,9 +124,31 @@ def float_section(found: Comparison, reasons: Mapping[str, str], ops: Mapping[st
         f"{found.runtime} runs {found.float_kernels or 'none'} of the {kernels} convolutions and "
         "matrix products in float."
     )
-    layers = [Table(("Float arithmetic in", "Why"), list(reasons.items()))] if reasons else []
+    layers = [Table(("Float arithmetic in", "Why"), _by_reason(reasons))] if reasons else []
     others = [f"Other ops in float: {counts_text(ops)}"] if ops else []
     return Section([*layers, *others], "What stayed float", caption)
+
+
+def _by_reason(reasons: Mapping[str, str]) -> list[tuple[str, str]]:
+    layers, rows = defaultdict(list), []
+    for name, reason in reasons.items():
+        layers[reason].append(name)
+    for reason, names in layers.items():
+        many = len(names) > _MOST_WITH_ONE_REASON
+        rows += [(first_few(names, 1), reason)] if many else [(name, reason) for name in names]
+    return rows
+
+
+def _running_row(measured: Measurement) -> Row:
+    figure, value, before = measured.figure, measured.value, measured.float_value
+    if not before:
+        return measured.title, "", figure.text(value), ""
+    ratio = (
+        f"speed-up {value / before:.2f}×"
+        if figure in SPEEDUPS
+        else f"{value / before:.2f} of float"
+    )
+    return measured.title, figure.text(before), figure.text(value), ratio
 
 
 def _baseline_section(changes: Sequence[BaselineChange]) -> Section:
@@ -142,9 +169,12 @@ def _row(measured: Measurement) -> Row:
 def _verdict(found: Comparison) -> Verdict:
     smaller = _times(found.float_bytes / found.bytes, "smaller", "larger", "the same size")
     faster = _times(found.speedup, "faster", "slower", "the same speed")
+    timed = "Time per token" if found.running else "Speed"
     facts = [
         Fact("Size", smaller, _bars(size_text, found.float_bytes, found.bytes)),
-        Fact("Speed, on one thread", faster, _bars(_time_text, found.float_seconds, found.seconds)),
+        Fact(
+            f"{timed}, on one thread", faster, _bars(_time_text, found.float_seconds, found.seconds)
+        ),
     ]
     summary = f"{smaller[0].upper()}{smaller[1:]}, {faster}"
     if found.main:

@@ -12,6 +12,7 @@ from onnxq.report.charts import Chart
 # The decimals that JSON keeps, by key. Other numbers are exact.
 _DECIMALS = {
     **dict.fromkeys(("sqnr_db", "channel_sqnr_db", "accumulated_sqnr_db", "speedup"), 2),
+    **dict.fromkeys(("cache_sqnr_db", "prompt_speedup", "decode_speedup"), 2),
     **dict.fromkeys(("top1", "float_top1", "agreement", "equal", "reshaped"), 2),
     **dict.fromkeys(("average_bits", "weight_bits", "input_bits"), 3),
     **dict.fromkeys(("kl", "loss", "epoch_losses"), 6),

@@ -214,7 +214,7 @@ def _drop_lines(drop: Drop, limit: float) -> list[str]:
             "no confidence interval."
         ]
     low, high = drop.interval
-    form, unit = (".4g", "") if drop.measure == "RMS error" else (".2f", " points")
+    form, unit = (".4g", "") if drop.measure in ("RMS error", "perplexity") else (".2f", " points")
     lines = [f"{head} {drop.points:{form}}{unit} (95% interval: {low:{form}} to {high:{form}})."]
     if drop.too_few_for(limit):
         lines.append(

@@ -34,6 +34,8 @@ class VerifyTuning:
     layer_values: int = 2**26
     fewest_layer_samples: int = 8
     most_layer_samples: int = 64
+    prompt_tokens: int = 128  # that a decoder is timed on
+    single_steps: int = 8  # of each row, for a decoder that takes one token at a time
 
 
 TUNING = VerifyTuning()

@@ -1,7 +1,7 @@
 """Holding a model to the figures of an earlier one, which a JSON file keeps."""
 
 import json
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Annotated, Any
@@ -12,16 +12,26 @@ from onnxq.data import Dataset
 from onnxq.errors import InputError, nearest
 from onnxq.files import check_version, read_json, write_text
 from onnxq.verify.compare import Comparison, Subject
+from onnxq.verify.decoding import MEMORY, SPEEDUPS
 from onnxq.verify.fidelity import CHANNEL_SQNR, EQUAL, RESHAPED
 from onnxq.verify.limits import SLACK, check_labels_judge
-from onnxq.verify.metrics import METRICS, Agreement, Figure, Measurement, UserMetric
+from onnxq.verify.metrics import (
+    METRICS,
+    Agreement,
+    Figure,
+    Measurement,
+    TokenDivergence,
+    UserMetric,
+)
 from onnxq.verify.scorer import Scorer
 
 _SIZE = Figure("bytes", "Size", " bytes", higher_is_better=False, tolerance=("size_percent", 1.0))
-_FIGURES = (_SIZE, *(metric.figure for metric in METRICS), CHANNEL_SQNR, EQUAL, RESHAPED)
+_OF_RUNNING = (*SPEEDUPS.values(), MEMORY)  # which not every check can measure
+_FIGURES = (_SIZE, *(m.figure for m in METRICS), CHANNEL_SQNR, EQUAL, RESHAPED, *_OF_RUNNING)
 _KEPT = {figure: figure.tolerance for figure in _FIGURES if figure.tolerance}
 VERSION = max(figure.since for figure in _KEPT)
 _DIGITS = 4
+_LEAST_KL = 1e-6  # as float rounding makes
 _TARGETS = "targets_sha256"
 _REWRITE = "or rewrite the baseline with --update-baseline."
 
@@ -109,7 +119,15 @@ class Baseline:
             fault = f"The evaluation data is not that of the baseline {self.path}: {how}."
             raise InputError(f"{fault} Give the same data, {_REWRITE}")
 
-    def check_fits(self, model: Subject, scorer: Scorer | None) -> None:
+    def without(self, caches: Collection[str]) -> "Baseline":
+        """Before version 3, each of a decoder's caches had figures of its own."""
+        figures = {
+            name: {o: v for o, v in kept.items() if o not in caches} if type(kept) is dict else kept
+            for name, kept in self.figures.items()
+        }
+        return replace(self, figures=figures)
+
+    def check_fits(self, model: Subject, scorer: Scorer | None, caches: Collection[str]) -> None:
         """What can be told before anything is measured."""
         has_metric = scorer is not None
         if (self.figures["metric"] is not None) != has_metric:
@@ -124,7 +142,7 @@ class Baseline:
                 f"Check it in the same way, {_REWRITE}"
             )
         kept = {m.output for m in self._measurements() if m.output}
-        outputs = {value.name for value in model.interface.graph.output}
+        outputs = {value.name for value in model.interface.graph.output} - set(caches)
         if kept - outputs or (outputs - kept and not model.ragged):
             raise InputError(
                 f"The baseline {self.path} is of the outputs {sorted(kept)}, and these models have "
@@ -137,6 +155,9 @@ class Baseline:
         now = {m.title: m.value for m in _kept(found) if m.figure.since <= self.version}
         if self.version == 1 and Agreement.figure.title not in then:
             now.pop(Agreement.figure.title, None)  # it knew no classes per token or pixel
+        for title in {figure.title for figure in _OF_RUNNING} - (then.keys() & now.keys()):
+            then.pop(title, None)
+            now.pop(title, None)
         where = f"the baseline {self.path}"
         if lost := [name for name in then if name not in now]:
             fault = f"{lost[0]} is in {where}, but cannot be measured on these models."
@@ -171,7 +192,10 @@ class Baseline:
         turned = then.figure == UserMetric.figure and self.lower_is_better
         worse = -1 if then.figure.higher_is_better and not turned else 1
         limit = then.value + worse * (margin // 1 if then.figure == _SIZE else margin)
-        regressed = worse * (now - limit) > min(abs(then.value), 1) * SLACK
+        slack = min(abs(then.value), 1) * SLACK + _LEAST_KL * (
+            then.figure == TokenDivergence.figure
+        )
+        regressed = worse * (now - limit) > slack
         return BaselineChange(then.title, then.figure.unit, then.value, now, limit, regressed)
 
 
@@ -215,7 +239,7 @@ def _kept(found: Comparison) -> list[Measurement]:
     """As the file has them. A figure with no unit may be of any magnitude, and is not rounded."""
     return [
         replace(m, value=round(m.value, _DIGITS)) if m.figure.unit else m
-        for m in [Measurement(_SIZE, found.bytes), *found.figures]
+        for m in [Measurement(_SIZE, found.bytes), *found.figures, *found.running, *found.speedups]
         if m.figure.tolerance
     ]
 

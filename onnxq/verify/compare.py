@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
 from itertools import chain
@@ -25,14 +26,15 @@ from onnxq.graph.builder import Builder
 from onnxq.graph.edit import bodies
 from onnxq.graph.interface import Array, Feed, fed_inputs, input_specs
 from onnxq.graph.load import load_graph
-from onnxq.graph.outputs import MOST_PARTS, OutputSpec
+from onnxq.graph.outputs import MOST_PARTS, TOKEN_LOGITS, OutputSpec
 from onnxq.graph.program import Program, model_nodes
 from onnxq.graph.read import ModelSource, has_quantizers
 from onnxq.progress import announce
-from onnxq.runtime.session import count_kernels, has_random_ops, latencies
+from onnxq.runtime.session import RuntimeFailure, count_kernels, has_random_ops, latencies
 from onnxq.verify import TUNING
+from onnxq.verify.decoding import SPEEDUPS, Run, speeds_and_memory, token_scores, with_own_cache
 from onnxq.verify.fidelity import Fidelity, as_array, fidelity_of, real_rows, with_classes
-from onnxq.verify.metrics import Compared, Outputs, Specs
+from onnxq.verify.metrics import Compared, Measurement, Outputs, Specs
 from onnxq.verify.scorer import Scorer
 
 _DYNAMIC = "DynamicQuantizeLinear"
@@ -101,11 +103,12 @@ class Comparison(Fidelity):
 
     bytes: int
     float_bytes: int
-    seconds: float  # per run of one sample, on one thread
+    seconds: float  # per run of one sample, or per token of a decoder, on one thread
     float_seconds: float
     integer_kernels: int
     float_kernels: int
     runtime: str = ONNX.runtime  # of the quantized model
+    running: tuple[Measurement, ...] = ()  # a decoder's tokens per second, and its memory
     notes: tuple[str, ...] = ()
     failures: tuple[str, ...] = ()  # a sentence for each limit that was missed
     has_limits: bool = False  # the user set one, or gave a baseline
@@ -121,6 +124,16 @@ class Comparison(Fidelity):
     @property
     def speedup(self) -> float:
         return self.float_seconds / self.seconds
+
+    @property
+    def speedups(self) -> list[Measurement]:
+        """A decoder's, for its prompt and for decoding."""
+        speeds = (m for m in self.running if m.figure in SPEEDUPS)
+        return [Measurement(SPEEDUPS[m.figure], m.value / (m.float_value or 1)) for m in speeds]
+
+    def measured(self, name: str) -> Measurement | None:
+        own = (m for m in [*self.running, *self.speedups] if m.figure.name == name)
+        return super().measured(name) or next(own, None)
 
 
 @dataclass
@@ -162,7 +175,11 @@ class Evaluation:
         fidelity = Fidelity(0, ()) if self.made_up else self.fidelity(candidate)
         feed = example_feed(self.data)
         announce("Timing both models")
-        float_seconds, seconds = latencies(self.reference.timed(feed), candidate.timed(feed))
+        running = self._running(candidate, feed)
+        if speeds := [m for m in running if m.figure in SPEEDUPS]:
+            float_seconds, seconds = 1 / (speeds[-1].float_value or 1), 1 / speeds[-1].value
+        else:
+            float_seconds, seconds = latencies(self.reference.timed(feed), candidate.timed(feed))
         integer_kernels, float_kernels = candidate.kernels()
         return Comparison(
             **vars(fidelity),
@@ -173,7 +190,20 @@ class Evaluation:
             integer_kernels=integer_kernels,
             float_kernels=float_kernels,
             runtime=candidate.backend.runtime,
+            running=tuple(running),
         )
+
+    def _running(self, candidate: Subject, feed: Feed) -> list[Measurement]:
+        """A decoder that takes no prompt of its own is timed as any model is."""
+        if (decoder := self.data.decoder) and decoder.takes_text and candidate.backend is ONNX:
+            models = self.reference.runnable, candidate.runnable
+            with suppress(RuntimeFailure):
+                return speeds_and_memory(decoder, feed[decoder.tokens.name], models)
+        return []
+
+    def _as_used(self, run: Run) -> Run:
+        decoder = self.data.decoder
+        return partial(with_own_cache, run, decoder) if decoder and self.data.token_rows else run
 
     @cached_property
     def _batch_size(self) -> int:
@@ -196,7 +226,7 @@ class Evaluation:
         return max(min(most, fitting), self._batch_size)
 
     def _side_by_side(self, candidate: Subject) -> Iterator[Compared]:
-        run, done = candidate.runner(), 0
+        run, done = self._as_used(candidate.runner()), 0
         from_table = all(part.label_column for part in self.data.parts)
         # A dynamic scale is shared by its batch, so a large one would cost accuracy.
         dynamic = any(node.op_type == _DYNAMIC for node in model_nodes(candidate.interface))
@@ -205,7 +235,14 @@ class Evaluation:
             announce("Comparing with float", done, len(self.data))
             outputs = run(batch.feed)
             got = {name: real_rows(values, batch) for name, values in outputs.items()}
-            images = any(map(_is_image, batch.feed.values()))
+            before, after = (
+                {name: side.pop(name) for name in self.data.cache_outputs}
+                for side in (expected, got)
+            )
+            decoder, tokens = self.data.decoder, None
+            if decoder and self.specs.get(decoder.logits, OutputSpec()).tokens:
+                tokens = token_scores(decoder, batch.feed, expected, got, self.data.token_rows)
+            images = not decoder and any(map(_is_image, batch.feed.values()))
             if from_table:
                 name, first = next(iter(expected.items()))
                 if not (self.metric and self.metric.runs_model):
@@ -220,6 +257,8 @@ class Evaluation:
                 elements=_elements(outputs),
                 images=images,
                 ragged=self.reference.ragged,
+                tokens=tokens,
+                caches=(before, after),
             )
             done += batch.count
 
@@ -231,15 +270,12 @@ class Evaluation:
                 yield batch, {name: column[index] for name, column in self._kept[size].items()}
             return
         run, room = (
-            self.reference.reference_runner(),
+            self._as_used(self.reference.reference_runner()),
             TUNING.kept_in_all if self.keeps_outputs else 0,
         )
         kept = defaultdict[str, Column](partial(Column, MemoryLimit(TUNING.kept_in_memory)))
         for index, batch in batches:
-            results = run(batch.feed).items()
-            outputs = {
-                n: real_rows(v, batch) for n, v in results if n not in self.data.cache_outputs
-            }
+            outputs = {name: real_rows(values, batch) for name, values in run(batch.feed).items()}
             room -= sum(values.nbytes for values in outputs.values())
             if room > 0:
                 for name, values in outputs.items():
@@ -284,6 +320,9 @@ def _elements(outputs: dict[str, Any]) -> Outputs:
 def reference_specs(reference: Subject, data: Dataset, kinds: Kinds = ()) -> dict[str, OutputSpec]:
     """What each output holds, from a random few of the samples."""
     check_kinds(kinds, reference.interface)
+    decoder, names = data.decoder, {value.name for value in reference.interface.graph.output}
+    if decoder and not kinds and names == {decoder.logits, *decoder.cache_outputs}:
+        return {decoder.logits: TOKEN_LOGITS}  # which spares loading a large model once more
     run = reference.reference_runner()
     runs = (
         (batch, {name: as_array(values) for name, values in run(batch.feed).items()})
@@ -291,7 +330,7 @@ def reference_specs(reference: Subject, data: Dataset, kinds: Kinds = ()) -> dic
     )
     first = next(runs)  # the runtime refuses a malformed model before its graph is read
     outputs = [t for t in reference.outline.outputs if t.name not in data.cache_outputs]
-    return output_specs(outputs, chain([first], runs), kinds, data.decoder)
+    return output_specs(outputs, chain([first], runs), kinds, decoder)
 
 
 def check_same_interface(reference: onnx.ModelProto, candidate: onnx.ModelProto) -> None:

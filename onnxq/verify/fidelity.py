@@ -19,6 +19,7 @@ from onnxq.verify.metrics import (
     Figure,
     Files,
     Measurement,
+    Perplexity,
     Predictions,
     Specs,
     Sqnr,
@@ -91,6 +92,7 @@ class Fidelity:
     label_note: str = ""  # why the data's labels were left out
     label_doubt: str = ""  # why they cannot be the float model's
     top1_doubt: str = ""  # why any model would score as well on them, even if they are
+    text_doubt: str = ""  # why a decoder's tokens cannot be text that it knows
     learned_labels: bool = False  # they are this model's, as after training for a new task
     sure_of_classes: bool = False  # the model or the user shows that the first output holds them
     ragged: bool = False  # the model's sizes follow from values, as a detector's count of boxes
@@ -133,6 +135,14 @@ class Fidelity:
     @property
     def agreement(self) -> float | None:
         return found.value if (found := self.measured("agreement")) else None
+
+    @property
+    def perplexity(self) -> float | None:
+        return found.value if (found := self.measured("perplexity")) else None
+
+    @property
+    def float_perplexity(self) -> float | None:
+        return found.float_value if (found := self.measured("perplexity")) else None
 
     @property
     def top1(self) -> float | None:
@@ -192,6 +202,7 @@ def fidelity_of(
         tuple(result for metric in metrics if (result := metric.result())),
         label_doubt=float_labels.fault(),
         top1_doubt=float_labels.top1_fault(),
+        text_doubt="".join(metric.doubt for metric in metrics if isinstance(metric, Perplexity)),
         learned_labels=not labels.fault(),
         sure_of_classes=first.is_classes or outputs[0].equal is not None,
         no_boxes=any(isinstance(metric, BoxesKept) and metric.found_none for metric in metrics),
@@ -308,7 +319,10 @@ def with_classes(
             if data and classes and classes.axis is not None:
                 data.check_labels(classes.last(expected).shape[-1])
         comparable = expected.size and expected.shape == got.shape
-        if comparable and classes:
+        if batch.tokens and labels is None:
+            before, after = batch.tokens.tops
+            batch = replace(batch, classes=Predictions(batch.samples, before, after, None, None))
+        elif comparable and classes:
             rows = classes.predictions(batch.samples, expected, got, labels)
             batch = replace(batch, classes=rows)
         elif comparable and labels is not None and _scores_labels(expected, labels):

@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from onnxq.errors import InputError
 from onnxq.verify.fidelity import Fidelity
 from onnxq.verify.metrics import Agreement, BoxesKept
-from onnxq.verify.output_error import AIM_DB, PartError
+from onnxq.verify.output_error import AIM_DB, PartError, decibels
 
 SLACK = 1e-9  # percentages are ratios of whole numbers, and a limit that is just met is met
 UNKNOWN_GAP_DB, _FAR_DB = 3.0, 30.0
@@ -17,7 +17,7 @@ _MEASURES = {"top1": "top-1", "rmse": "RMS error", "boxes_kept": "boxes kept"}
 
 @dataclass(frozen=True)
 class Drop:
-    measure: str  # "top-1", "agreement", "boxes kept", "RMS error" or "metric"
+    measure: str  # "top-1", "agreement", "boxes kept", "RMS error", "perplexity" or "metric"
     points: float  # percentage points, or the units of the targets or of the user's metric
     interval: tuple[float, float] | None  # 95%; the spread of the user's metric is not known
     samples: int
@@ -56,6 +56,7 @@ class Limits:
     max_drop: float | None = None  # of the main metric
     min_sqnr: float | None = None
     min_agreement: float | None = None
+    max_kl: float | None = None
 
     def __bool__(self) -> bool:
         return self != Limits()
@@ -76,6 +77,8 @@ class Limits:
             misses += _sqnr_misses(found, self.min_sqnr)
         if self.min_agreement is not None:
             misses += _agreement_misses(found, self.min_agreement)
+        if self.max_kl is not None:
+            misses += _kl_misses(found, self.max_kl)
         if self.max_drop is not None:
             misses += _drop_misses(found, self.max_drop)
         return misses
@@ -118,6 +121,8 @@ def check_labels_judge(found: Fidelity) -> None:
     """Refuse labels on which any model would pass."""
     if doubt := found.label_doubt or found.top1_doubt:
         raise InputError(f"Top-1 cannot judge a model on these labels. {doubt}")
+    if found.text_doubt and found.main == found.measured("perplexity"):
+        raise InputError(f"Perplexity cannot judge a model on this data. {found.text_doubt}")
 
 
 def _check_has_boxes(found: Fidelity) -> None:
@@ -155,6 +160,16 @@ def _agreement_misses(found: Fidelity, limit: float) -> list[Miss]:
         for name, share in shares.items()
         if share is not None and share < limit - SLACK
     ]
+
+
+def _kl_misses(found: Fidelity, limit: float) -> list[Miss]:
+    if (kl := found.measured("kl")) is None:
+        raise InputError(
+            "--max-kl needs a first output that holds class scores, or a decoder's logits. If it "
+            "does, give --output-kind classes. Otherwise use --min-sqnr."
+        )
+    text = f"The {kl.title} is {kl.figure.text(kl.value)}, over the limit of {limit:g}."
+    return [Miss(text, min(decibels(kl.value, limit), _FAR_DB))] if kl.value > limit else []
 
 
 def _gap_db(agreement: float, limit: float) -> float:

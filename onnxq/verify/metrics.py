@@ -6,7 +6,7 @@ terminal and in the report. Baselines keep it if its figure has a tolerance.
 
 import math
 from abc import ABC, abstractmethod
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -18,8 +18,9 @@ from onnxq.data.labels import IGNORED
 from onnxq.graph.interface import Array
 from onnxq.graph.outputs import OutputSpec
 from onnxq.verify.boxes import box_reader, count_kept
-from onnxq.verify.output_error import OutputError, kl_divergence
+from onnxq.verify.output_error import Noise, OutputError, kl_divergence
 from onnxq.verify.scorer import Scorer
+from onnxq.verify.tokens import TokenScores
 
 Outputs = dict[str, Array]
 Specs = Mapping[str, OutputSpec]
@@ -28,6 +29,9 @@ Files = tuple[Path | None, Path | None]  # of the float model and the quantized 
 _Z = 1.959964  # a two-sided 95% interval
 _WORST_KL = 1e9  # of a row that is not numbers, since JSON has no infinity
 _WORST_SQUARES = 1e80
+_WORST_LOSS = 30.0  # of a token, in nats
+# Of a blind guess's loss. A trained model has a third of it, and most of it on shuffled tokens.
+_NEARLY_BLIND, _FEWEST_TOKENS = 0.8, 32
 # Targets are not the model's if its correlation with them is within so many standard errors of 0,
 # and its squared error is so many times that of their mean. A weak model's is about the same.
 _CHANCE, _WORSE_THAN_MEAN, _FEWEST_TARGETS = 3.0, 1.2, 16
@@ -106,6 +110,8 @@ class Compared:
     targets: Array | None = None  # the labels as floats
     images: bool = False  # the models were fed images, or maps of features
     ragged: bool = False  # their sizes follow from values
+    tokens: TokenScores | None = None  # of a decoder's logits
+    caches: tuple[Outputs, Outputs] = ({}, {})  # its other outputs: the float model's, and these
 
 
 @dataclass
@@ -138,7 +144,8 @@ class UserMetric(Metric):
     def update(self, batch: Compared) -> None:
         if self.scorer and not self.scorer.runs_model:
             truth = batch.targets if batch.labels is None else batch.labels
-            self.batches.append(Compared(batch.samples, batch.expected, batch.got, truth))
+            before, after = batch.expected | batch.caches[0], batch.got | batch.caches[1]
+            self.batches.append(Compared(batch.samples, before, after, truth))
 
     def result(self) -> Measurement | None:
         if not (scorer := self.scorer):
@@ -293,14 +300,91 @@ class KLDivergence(Metric):
     figure = Figure("kl", "KL divergence", form=".3g", higher_is_better=False)
 
     def update(self, batch: Compared) -> None:
-        if batch.classes and batch.classes.log_probabilities:
-            by_row = kl_divergence(*batch.classes.log_probabilities)
-            total = np.nan_to_num(by_row, nan=_WORST_KL, posinf=_WORST_KL).sum().item()
-            self.sums.update(rows=by_row.size, total=total)
+        if batch.classes and batch.classes.log_probabilities and not batch.tokens:
+            self._add(kl_divergence(*batch.classes.log_probabilities))
+
+    def _add(self, by_row: Array) -> None:
+        total = np.nan_to_num(by_row, nan=_WORST_KL, posinf=_WORST_KL).sum().item()
+        self.sums.update(rows=by_row.size, total=total)
 
     def result(self) -> Measurement | None:
         rows = self.sums["rows"]
         return Measurement(self.figure, self.sums["total"] / rows, 0.0) if rows else None
+
+
+class TokenDivergence(KLDivergence):
+    """A text has so many tokens that this is steady enough for a baseline."""
+
+    figure = replace(
+        KLDivergence.figure, title="KL per token", tolerance=("kl_percent", 10.0), since=3
+    )
+
+    def update(self, batch: Compared) -> None:
+        if batch.tokens:
+            self._add(batch.tokens.divergence)
+
+
+class Perplexity(Metric):
+    """Of a decoder, on the next token at each place in the text."""
+
+    figure = Figure(
+        "perplexity",
+        "Perplexity",
+        higher_is_better=False,
+        of_task=True,
+        tolerance=("perplexity_percent", 1.0),
+        since=3,
+    )
+
+    def update(self, batch: Compared) -> None:
+        if batch.tokens:
+            before, after = np.nan_to_num(batch.tokens.losses, nan=_WORST_KL)
+            totals = {"before": before, "after": after, "spread": np.square(after - before)}
+            self.sums.update({key: values.sum().item() for key, values in totals.items()})
+            blind = len(before) * math.log(batch.tokens.vocabulary)
+            self.sums.update({"tokens": len(before), "blind": blind})
+
+    @property
+    def doubt(self) -> str:
+        """Why the text cannot be what the float model reads."""
+        if (
+            self.sums["tokens"] < _FEWEST_TOKENS
+            or self.sums["before"] < _NEARLY_BLIND * self.sums["blind"]
+        ):
+            return ""
+        return (
+            "The float model predicts these tokens hardly better than a guess. Check that they "
+            "come from real text, and from the model's own tokenizer."
+        )
+
+    def result(self) -> Measurement | None:
+        if not (count := self.sums["tokens"]):
+            return None
+        before, after, spread = (self.sums[key] / count for key in ("before", "after", "spread"))
+        margin = _Z * math.sqrt(max(spread - (after - before) ** 2, 0) / count)
+        losses = np.minimum([before, after, after - margin, after + margin], _WORST_LOSS)
+        own, value, low, high = np.exp(losses).tolist()
+        return Measurement(self.figure, value, own, (low - own, high - own))
+
+
+@dataclass
+class CacheSqnr(Metric):
+    """Of the one among a decoder's caches that has the lowest."""
+
+    figure = Figure(
+        "cache_sqnr_db", "SQNR of the caches", " dB", ".1f", tolerance=("sqnr_db", 1.0), since=3
+    )
+    noises: defaultdict[str, Noise] = field(default_factory=lambda: defaultdict(Noise))
+
+    def update(self, batch: Compared) -> None:
+        before, after = batch.caches
+        for name in (name for name in before if before[name].shape == after[name].shape):
+            self.noises[name].add(before[name], after[name])
+
+    def result(self) -> Measurement | None:
+        figure = replace(self.figure, remark=f"the lowest of {len(self.noises)}")
+        lowest = min((noise.sqnr_db for noise in self.noises.values()), default=None)
+        return None if lowest is None else Measurement(figure, lowest)
 
 
 @dataclass
@@ -328,10 +412,13 @@ METRICS: tuple[type[Metric], ...] = (
     UserMetric,
     TargetError,
     Top1,
+    Perplexity,
     BoxesKept,
     Agreement,
     KLDivergence,
+    TokenDivergence,
     Sqnr,
+    CacheSqnr,
 )
 
 

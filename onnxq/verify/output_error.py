@@ -10,9 +10,10 @@ from scipy.special import log_softmax
 from onnxq.graph.interface import Array
 from onnxq.graph.outputs import LEAST_PROBABILITY, MASKED_LOGIT, OutputKind, OutputSpec
 from onnxq.numerics.channels import ChannelMoments
-from onnxq.verify import TUNING
+from onnxq.verify import TUNING, tokens
 
 AIM_DB = 20.0
+_AIM = 10 ** (-AIM_DB / 10)
 # JSON has no infinity. These stand for identical outputs, and for ones that are not numbers.
 _BEST_DB, _WORST_DB = 200.0, -200.0
 _CONSTANT_SHARE = 1e-10  # a map whose samples make less of its variance is a constant
@@ -85,7 +86,8 @@ class OutputError:
     def __init__(self, name: str, spec: OutputSpec, noun: str = "output") -> None:
         self.whole = Noise()
         self._name, self._spec, self._label = name, spec, f"the {noun} {name!r}"
-        self._rows = _ClassError(spec) if spec.is_classes else _ChannelError(spec)
+        classes = _TokenError if spec.tokens else _ClassError
+        self._rows = classes(spec) if spec.is_classes else _ChannelError(spec)
         self._joined: dict[int, Noise] = defaultdict(Noise)
         self._floor = math.inf  # the lowest value beside a mask
 
@@ -95,7 +97,9 @@ class OutputError:
             return
         expected = self._without_masks(expected, got)
         rows = self._spec.rows(expected), self._spec.rows(got)
-        count = max(_VALUES_AT_ONCE // rows[0].shape[1], 1)
+        count = max(
+            (tokens.VALUES_AT_ONCE if self._spec.tokens else _VALUES_AT_ONCE) // rows[0].shape[1], 1
+        )
         with np.errstate(invalid="ignore", over="ignore"):
             for start in range(0, len(rows[0]), count):
                 piece = rows[0][start : start + count], rows[1][start : start + count]
@@ -216,11 +220,33 @@ class _ClassError:
         if self._divergence <= TUNING.negligible_kl * self._rows:
             error = min(error, self._centred.ratio)
         # Sigmoids do not ignore a row's shared noise, so it must not miss the aim.
-        count, total, squares, noise = self._means
-        shared = Noise(self._centred.signal + float(squares - total**2 / count), float(noise)).ratio
-        if self._spec.may_be_multilabel and shared > max(error, 10 ** (-AIM_DB / 10)):
+        if self._spec.may_be_multilabel and (shared := self._shared) > max(error, _AIM):
             return [PartError(f"{whole.part}, whose scores may be independent,", shared, shared)]
         return [replace(whole, error=error, kl=self._divergence / self._rows)]
+
+    @property
+    def _shared(self) -> float:
+        count, total, squares, noise = self._means
+        return Noise(self._centred.signal + float(squares - total**2 / count), float(noise)).ratio
+
+
+class _TokenError(_ClassError):
+    """The same several times sooner, which counts with a score for each word of a vocabulary."""
+
+    def add(self, expected: Array, got: Array) -> None:
+        if not np.isfinite(expected).all():
+            super().add(expected, got)
+            return
+        scores = tokens.score_tokens(expected, got)
+        self._rows += len(expected)
+        self._divergence += float(scores.divergence.sum())
+        self._information += float(np.sum(math.log(expected.shape[1]) - scores.entropy))
+        signal, noise = (
+            float(values.var(1, dtype=np.float32).sum()) * values.shape[1]
+            for values in (expected, expected - got)
+        )
+        self._centred.signal += signal
+        self._centred.noise += noise
 
 
 def log_probabilities(scores: Array, probabilities: bool) -> Array:

@@ -112,8 +112,8 @@ def test_other_data_is_an_error(path, other, cause):
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        (lambda c: c.update(version=3), "has version 3.*Upgrade"),
-        (lambda c: c.update(version="1"), "should be the plain number 2"),
+        (lambda c: c.update(version=4), "has version 4.*Upgrade"),
+        (lambda c: c.update(version="1"), "should be the plain number 3"),
         (lambda c: c.pop("version"), "is not a baseline"),
         (lambda c: c.pop("data"), "lacks 'data'"),
         (lambda c: c["tolerances"].update(top1_point=1), "Did you mean 'top1_points'"),
