@@ -12,7 +12,7 @@ from pathlib import Path
 import onnx
 import onnx_graphsurgeon as gs
 
-from onnxq.calibrate.decoders import find_decoder, for_calibration
+from onnxq.calibrate.decoders import enough_rows, find_decoder, for_calibration
 from onnxq.calibrate.estimates import estimate_statistics
 from onnxq.calibrate.samples import (
     Samples,
@@ -26,6 +26,7 @@ from onnxq.calibrate.specs import check_kinds
 from onnxq.calibrate.statistics import collect_statistics
 from onnxq.calibrate.tuning import TUNING
 from onnxq.data import Dataset, DataSource, FileOptions, Preprocess, heeded_options, open_data
+from onnxq.data.dataset import FEWEST_TO_HOLD_OUT
 from onnxq.data.made_up import made_up_feeds, with_known_channels
 from onnxq.errors import InputError
 from onnxq.external import load_function
@@ -94,8 +95,8 @@ def calibrate(
     shapes = float_shapes(graph, example)
     small = not training and computed_values(graph, shapes) <= TUNING.small_model_values
     most = options.max_samples or (TUNING.small_model_samples if small else SAMPLES)
-    if data.decoder and data.token_rows and not (options.max_samples or small):
-        most = min(max(TUNING.decoder_tokens // example[data.decoder.tokens.name].size, 16), most)
+    if data.token_rows and not (options.max_samples or small):
+        most = min(enough_rows(data, TUNING.decoder_tokens, FEWEST_TO_HOLD_OUT), most)
     data = data if training else data.take(most)
     data.check_varies()
     seen, held_out = data.hold_out(options.seed)

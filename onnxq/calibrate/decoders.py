@@ -5,6 +5,7 @@ from pathlib import Path
 import numpy as np
 import onnx
 
+from onnxq.calibrate.samples import example_feed
 from onnxq.data import Dataset
 from onnxq.data.tokens import in_both_branches, row_length
 from onnxq.graph.decoder import Decoder, decoder_of
@@ -41,6 +42,13 @@ def _is_causal(decoder: Decoder, model: Program | Path) -> bool:
         return False
     moved = np.abs(after - before)
     return bool(moved[..., :-1, :].max() < 1e-4 * moved.max())
+
+
+def enough_rows(data: Dataset, tokens: int, fewest: int) -> int:
+    """How many of a decoder's rows hold that many tokens. Other samples all count."""
+    if not (data.decoder and data.token_rows):
+        return len(data)
+    return max(tokens // example_feed(data)[data.decoder.tokens.name].size, fewest)
 
 
 def for_calibration(data: Dataset, model: Program) -> Dataset:

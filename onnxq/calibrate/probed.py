@@ -1,9 +1,11 @@
 """Gradients of the float model, one segment at a time, so that memory follows the segment."""
 
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
+from itertools import groupby
+from operator import itemgetter
 
 import numpy as np
 import onnx_graphsurgeon as gs
@@ -27,9 +29,10 @@ _CARRIED_BYTES = 128 * 2**20  # in memory; the rest goes to disk
 class Run:
     """What one backward pass found in one segment. Each tensor is in the runs of one segment."""
 
+    segment: int
     batch: int
     gradients: Tensors
-    values: Tensors  # of those tensors, if they were asked for
+    values: Tensors  # of the tensors that were asked for with those
     rng: np.random.Generator  # the pass's own
 
 
@@ -41,15 +44,20 @@ class Probed:
     """
 
     def __init__(
-        self, graph: gs.Graph, samples: Samples, names: Sequence[str], values: bool = False
+        self,
+        graph: gs.Graph,
+        samples: Samples,
+        names: Sequence[str],
+        values: Mapping[str, str] | None = None,
     ) -> None:
-        """With `values`, each run also gives the tensors themselves."""
+        """`values` names the tensor to give with each gradient: itself, or one that makes it."""
         self._segments: list[Segment] = []
         self.outputs = watch_outputs(graph, samples, self._segments)
         self.blocked: dict[str, str] = {}  # the op in the way of each tensor, so far
         if not self._segments:
             self._segments.append(Stream.of_floats(graph, samples).segment(len(graph.nodes)))
-        self._graph, self._samples, self._names, self._values = graph, samples, names, values
+        self._graph, self._samples, self._names = graph, samples, names
+        self._values = values or {}
 
     def runs(self, stage: str, fewest: int = 1) -> Iterator[Run]:
         """Of random probes. Each batch gets as many."""
@@ -61,14 +69,15 @@ class Probed:
             (batch, {name: watched.probe(batch, rng) for name, watched in self.outputs.items()})
             for batch, rng in zip(batches, rngs, strict=True)
         )
-        for number, gradients, values in self._passes(probes, stage, count):
-            yield Run(batches[number], gradients, values, rngs[number])
+        for segment, number, gradients, values in self._passes(probes, stage, count):
+            yield Run(segment, batches[number], gradients, values, rngs[number])
 
     def gradients(
         self, seeds: Iterable[tuple[int, Tensors]], stage: str, count: int
-    ) -> Iterator[Tensors]:
-        """From about `count` given gradients at the outputs, each with its batch."""
-        return (gradients for _, gradients, _ in self._passes(seeds, stage, count))
+    ) -> Iterator[Iterator[Tensors]]:
+        """By segment, from about `count` given gradients at the outputs, each with its batch."""
+        for _, passes in groupby(self._passes(seeds, stage, count), key=itemgetter(0)):
+            yield (gradients for _, _, gradients, _ in passes)
 
     def blocked_layers(self, layers: Iterable[Layer]) -> dict[str, str]:
         causes = {layer.name: self.blocked.get(layer.weight_tensor.name) for layer in layers}
@@ -76,7 +85,7 @@ class Probed:
 
     def _passes(
         self, seeds: Iterable[tuple[int, Tensors]], stage: str, count: int
-    ) -> Iterator[tuple[int, Tensors, Tensors]]:
+    ) -> Iterator[tuple[int, int, Tensors, Tensors]]:
         wanted, homes = set(self._names), self._homes()
         varying = downstream(self._graph, (t for t in all_tensors(self._graph) if t.name in wanted))
         carried = defaultdict[str, Column](partial(Column, MemoryLimit(_CARRIED_BYTES)))
@@ -104,7 +113,7 @@ class Probed:
                         carried[name][number] = part if so_far is None else so_far + part
                 stopped |= backprop.blocked
                 self.blocked |= {name: stopped[name] for name in asked if name in stopped}
-                yield number, {n: gradients[n] for n in asked if n in gradients}, values
+                yield index, number, {n: gradients[n] for n in asked if n in gradients}, values
 
     def _homes(self) -> dict[str, int]:
         """For each tensor, the first segment that has it. Only there is its gradient whole."""
@@ -127,7 +136,7 @@ class Probed:
             builder.copy(node)
         declared = {value.name: value for value in self._samples.declared}
         inputs = [declared.get(name) or declare(name, c[0]) for name, c in segment.given.items()]
-        also = asked if self._values else ()
+        also = list(dict.fromkeys(self._values[name] for name in asked if name in self._values))
         arena = len(self._segments) == 1  # what is carried between segments would hold each one's
         wrt = [*asked, *handed]
         return Backprop(builder, inputs, seeds, wrt, also, arena=arena, blocked=blocked)

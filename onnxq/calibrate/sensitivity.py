@@ -135,7 +135,7 @@ def sensitive_histograms(
 ) -> tuple[dict[str, Histogram], dict[str, str]]:
     """Histograms per batch in which each value counts by its own gradient, and what is blocked."""
     parts: dict[str, list[Histogram]] = {tensor.name: [] for tensor in tensors}
-    model = Probed(graph, samples, list(parts), values=True)
+    model = Probed(graph, samples, list(parts), {name: name for name in parts})
     blocked, quota = model.blocked, samples.histogram_quota
     for run in model.runs("Weighing inputs"):
         for name, value in run.values.items():

@@ -3,6 +3,7 @@
 from typing import Any
 
 from onnxq.calibrate import open_samples
+from onnxq.calibrate.decoders import enough_rows
 from onnxq.calibrate.plausibility import plausible
 from onnxq.calibrate.specs import check_kinds
 from onnxq.data import DataSource
@@ -19,6 +20,8 @@ from onnxq.report.html import write_page
 from onnxq.report.listings import Sensitivity
 from onnxq.spec.plan import load_plan, masks_path, save_plan
 from onnxq.verify.equivalence import Reference
+
+_DECODER_TOKENS = 2048
 
 
 def sensitivity(
@@ -50,6 +53,7 @@ def sensitivity(
         runnable=original,
         near=[original.path],
     )
+    drawn = drawn.take(chosen.max_samples or enough_rows(drawn, _DECODER_TOKENS, 1))
     graph = Reference(original, drawn).faithful_graph(graph)
     ranking = rank_layers(graph, plausible(drawn, original, graph, chosen), chosen)
     if chosen.threshold:

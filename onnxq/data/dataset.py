@@ -19,7 +19,7 @@ from onnxq.graph.interface import Array, Feed
 
 _HELD_OUT_SHARE = 8
 _MOST_NAMED = 5
-_FEWEST_TO_HOLD_OUT = 16
+FEWEST_TO_HOLD_OUT = 16
 
 
 @dataclass(frozen=True)
@@ -124,7 +124,7 @@ class Dataset:
 
     def hold_out(self, seed: int = 0) -> tuple[Self, Self | None]:
         """The samples to fit on, and a random one in eight to judge on. Both keep their order."""
-        if len(self) < _FEWEST_TO_HOLD_OUT:
+        if len(self) < FEWEST_TO_HOLD_OUT:
             return self, None
         held = generator(seed, "hold back").permutation(len(self)) < len(self) // _HELD_OUT_SHARE
         return replace(self, order=self.order[~held]), replace(self, order=self.order[held])

@@ -104,12 +104,20 @@ def rank_layers(graph: gs.Graph, data: Dataset, options: SensitivityOptions) -> 
             for seed in _output_gradients(loss, outputs, index, batch, samples.rng(index)):
                 yield index, seed
 
-    found = _joined(model.gradients(seeds(), "Taking gradients", len(data)), reduction)
+    values = {name: _pooled(layer, np.float32(0), options.per) for name, layer in layers.items()}
+
+    def keep(gradients: Iterable[Tensors]) -> None:
+        found = _joined(gradients, reduction)
+        for name, layer in layers.items():
+            if (own := found.get(layer.weight_tensor.name)) is not None:
+                values[name] = _pooled(layer, own, options.per)
+
+    for segment in model.gradients(seeds(), "Taking gradients", len(data)):
+        keep(segment)
     blocked = model.blocked_layers(layers.values())
     if stuck := [layers[name] for name in blocked]:
         few = track(islice(seeds(), _MEASURED_SAMPLES), MEASURING)
-        found |= _joined(_measured(graph, samples.first(_MEASURED_SAMPLES), stuck, few), reduction)
-    values = {name: _pooled(layer, found, options.per) for name, layer in layers.items()}
+        keep(_measured(graph, samples.first(_MEASURED_SAMPLES), stuck, few))
     rows = [_row(layer, values[name], blocked.get(name)) for name, layer in layers.items()]
     ranked = tuple(sorted(rows, key=lambda row: -row.value))
     notes = () if loss == "fisher" else _label_notes(first, data)
@@ -231,10 +239,9 @@ def _measured(
         yield found
 
 
-def _pooled(layer: Layer, derivatives: Tensors, per: Granularity) -> Array:
+def _pooled(layer: Layer, derivatives: Array | np.float32, per: Granularity) -> Array:
     """The layer's own, or their mean over the weights of each channel or of the layer."""
-    own = derivatives.get(layer.weight_tensor.name, np.float32(0))
-    values = np.broadcast_to(own, layer.weight.shape)
+    values = np.broadcast_to(derivatives, layer.weight.shape)
     if per == "weight":
         return values
     by_channel = layer.rows(values).mean(-1, dtype=np.float64).reshape(-1)

@@ -58,7 +58,7 @@ def test_a_fused_decoders_gradient_in_segments_matches_finite_differences(monkey
     seed, (weight,) = normal(2, 6, 48), [t for t in model.graph.initializer if t.name == "qkv0"]
     graph, samples = prepared(model, ids)
     runs = Probed(graph, samples, ["qkv0"]).gradients([(0, {"logits": seed})], "", 1)
-    (gradient,) = [found["qkv0"] for found in runs if found]
+    (gradient,) = [found["qkv0"] for segment in runs for found in segment if found]
     values, step = np.frombuffer(weight.raw_data, np.float32), normal(*gradient.shape, std=1e-4)
 
     def total(change):
