@@ -107,7 +107,9 @@ def calibrate(
     read = partial(Samples.read, graph, shapes, batch_size=batch_size, seed=options.seed)
     samples = read(drawn, kinds=options.output_kind)
     judging = read(held_out.take(most), specs=samples.specs) if held_out else samples
-    statistics = collect_statistics(graph, samples)
+    statistics = collect_statistics(
+        graph, samples.first(TUNING.channel_rows) if data.token_rows and not small else samples
+    )
     metadata = data.preprocess.to_metadata() if data.preprocess else {}
     return Calibration(
         graph, example, shapes, seen, held_out, samples, judging, statistics, metadata

@@ -12,7 +12,7 @@ import numpy as np
 import onnx_graphsurgeon as gs
 
 from onnxq.calibrate.tuning import TUNING
-from onnxq.graph.edit import constants, readers
+from onnxq.graph.edit import constants, norm_operands, readers
 from onnxq.graph.interface import Array, Shapes
 from onnxq.graph.layers import Layer, find_layers, layers_of
 from onnxq.graph.ops import op_of
@@ -141,12 +141,13 @@ def _layer_norms(
     for node in graph.nodes:
         shape = shapes.get(node.outputs[0].name, ())
         if shape and op_of(node).norm_axis == -1:
-            stored = [values.shape for values in constants(node.inputs[1:])]
-            if stored == [shape[-1:]] * (len(node.inputs) - 1):
+            own = norm_operands(node)
+            if [values.shape for values in constants(own)] == [shape[-1:]] * len(own):
                 by_width.setdefault(shape[-1], []).append(node)
     for width, nodes in by_width.items():
-        gains = np.array([node.inputs[1].values for node in nodes], np.float64)
-        offsets = np.array([sum(constants(n.inputs[2:]), np.zeros(width)) for n in nodes])
+        stored = [constants(norm_operands(node)) for node in nodes]
+        gains = np.array([own[0] for own in stored], np.float64)
+        offsets = np.array([sum(own[1:], np.zeros(width)) for own in stored])
         reach = _reach(gains, offsets, [layer for layer in layers if layer.channels == width])
         for node, gain, offset in zip(nodes, gains, offsets, strict=True):
             axis = len(shapes[node.outputs[0].name]) - 1

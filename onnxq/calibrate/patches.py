@@ -1,6 +1,7 @@
 """Sampling a layer's input patches, and the outputs that they give."""
 
 import math
+from collections.abc import Sequence
 
 import numpy as np
 
@@ -78,11 +79,34 @@ def gather_samples(
         if outputs and wanted is not None:
             parts.append(by_group(layer, outputs.values[layer.name, batch][:, None]))
             wanted[place] = parts[-1]
-        return all(-_LARGEST_VALUE < part.min() <= part.max() < _LARGEST_VALUE for part in parts)
+        return all(map(_is_usable, parts))
 
     if not all(in_parallel(fill, range(samples.batches))):
         return None
     return LayerSamples(values, wanted, np.flatnonzero(np.concatenate(firsts)))
+
+
+def sampled_inputs(layer: Layer, models: Sequence[Column], samples: Samples) -> list[Array]:
+    """A matrix product's input at the same positions in several models, as [positions, columns].
+
+    The list is empty where there are no such positions, or their values are not usable.
+    """
+    count = min(TUNING.block_patches, TUNING.patch_values // layer.columns)
+
+    def gather(batch: int) -> list[Array]:
+        tensors = [inputs[batch] for inputs in models]
+        if len({tensor.shape for tensor in tensors}) > 1:  # its size follows the values
+            tensors = tensors[:1] * len(tensors)
+        shape, quota = output_shape(layer, tensors[0].shape), -(-count // samples.batches)
+        positions = draw_positions(layer, shape, quota, samples.rng(batch))
+        return [values_at(layer, tensor, positions) for tensor in tensors]
+
+    found = list(map(np.concatenate, zip(*map(gather, range(samples.batches)), strict=True)))
+    return found if all(values.any() and _is_usable(values) for values in found) else []
+
+
+def _is_usable(values: Array) -> bool:
+    return bool(-_LARGEST_VALUE < values.min() <= values.max() < _LARGEST_VALUE)
 
 
 def _room_for(layer: Layer, patches: int, width: int) -> Array:

@@ -13,6 +13,7 @@ class CalibrationTuning:
     batch_values: int = 32 * 2**20  # that the model computes for one batch, over all its tensors
     largest_batch: int = 32
     channel_samples: int = 32  # for the channel statistics
+    channel_rows: int = 8  # the same, of a decoder's long rows of tokens
     histogram_values: int = 2**16  # that are sampled from each tensor
     # The first layers take this many samples, as many as compute these values, or this share.
     head_samples: int = 64
@@ -25,6 +26,7 @@ class CalibrationTuning:
     patches: tuple[int, int] = (4096, 12288)
     convolution_patches: tuple[int, int] = (3072, 4096)  # more would mostly overlap
     depthwise_patches: int = 1024  # the fewest
+    block_patches: int = 2**15  # the most, for block-wise weights
     mean_patches: int = 512
     patch_values: int = 48 * 2**20  # the most, in all of a layer's patches
     gradient_samples: tuple[int, int] = (3, 32)  # the fewest and the most, for the Fisher diagonal

@@ -11,6 +11,7 @@ from onnxq.calibrate.samples import Samples
 from onnxq.calibrate.sensitivity import Fisher, gradient_fisher, measured_fisher
 from onnxq.calibrate.statistics import observe
 from onnxq.calibrate.stream import Stream, in_parallel
+from onnxq.fit.blocks import fit_blocks
 from onnxq.fit.layers import LayerForm, fit_layer, fit_without_data, fits_to_data
 from onnxq.graph.edit import clamp_bounds, constant, producer, value_readers, variables
 from onnxq.graph.interface import Shapes
@@ -74,8 +75,10 @@ def fit(
             encodings.activations[quantizer] = encodings.activations[source].widened(quantizer.spec)
         else:
             encodings.activations[quantizer], model.errors[quantizer] = chosen
+    if thorough:
+        fit_blocks(model, layers, scheme, samples)
     for layer in layers:
-        if not fits_to_data(layer, lowered):
+        if not (layer.name in encodings.layers or fits_to_data(layer, lowered)):
             encodings.layers[layer.name] = fit_layer(LayerForm.within(model, layer, scheme))
 
     stream = Stream(model, scheme, samples.first(head.count or samples.count))

@@ -8,7 +8,7 @@ from threadpoolctl import ThreadpoolController
 from onnxq.graph.interface import Array
 from onnxq.graph.layers import Layer, StoredOperand
 from onnxq.graph.trained import has_trained_weights, trained_scales, trained_values
-from onnxq.numerics.blocks import BlockQParams, choose_block_qparams
+from onnxq.numerics.blocks import BlockQParams, round_blocks
 from onnxq.numerics.gptq import LayerSamples, fit_rows, round_kernels
 from onnxq.numerics.qparams import QuantSpec
 from onnxq.numerics.weights import (
@@ -142,8 +142,9 @@ def fit_layer(
     if form.trained_scales is not None:
         return _kept_weights(form, form.trained_scales, bias)
     if form.rules.spec.block_size:
-        blocks = choose_block_qparams(rows[0], form.rules.spec, form.rules.form)
-        return quantized_weights(form, blocks.nearest(rows[0]), blocks, bias)
+        return quantized_weights(
+            form, *round_blocks(rows[0], form.rules.spec, form.rules.form), bias
+        )
     if samples is None:
         qparams = choose_weight_qparams(rows, form.row_bits, form.rules, least_scales=least)
         return quantized_weights(form, qparams.nearest(rows), qparams, bias)
@@ -209,7 +210,7 @@ def quantized_weights(
     wanted = form.has_bias and (form.layer.op != "MatMul" or stored.any())
     kept = stored if wanted else None
     if isinstance(qparams, BlockQParams):
-        weight = form.layer.from_rows(quantized.astype(np.int8))
+        weight = form.layer.from_rows(quantized)
         return QuantizedWeights(
             weight, qparams.scales, form.bits, kept, None, short, blocks=qparams
         )

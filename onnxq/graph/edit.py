@@ -185,6 +185,12 @@ def clamp_bounds(node: gs.Node) -> tuple[float, float] | None:
     return -np.inf if low is None else low.item(), np.inf if high is None else high.item()
 
 
+def norm_operands(node: gs.Node) -> list[gs.Tensor]:
+    """A normalization's gain, and its offset if it has one."""
+    found = (operand(node, slot) for slot in op_of(node).gain_and_offset)
+    return [tensor for tensor in found if tensor is not None]
+
+
 def pads_with_zeros(node: gs.Node) -> bool:
     """Whether a Pad brings in no value of its own but zero."""
     fill = operand(node, 2)

@@ -55,7 +55,8 @@ class Op:
     averages: bool = False  # a pool that takes the mean of its window
     homogeneous: bool = False  # it handles each channel alone, and f(s × x) = s × f(x) for s > 0
     affine: bool = False  # with constants for its other operands, it scales and shifts
-    norm_axis: int | None = None  # a normalization: its operands 1 and 2 lie along this axis
+    norm_axis: int | None = None  # a normalization: its gain and offset lie along this axis
+    gain_and_offset: tuple[int, ...] = (1, 2)  # the operands that they are
     copies: bool = False  # it hands on the same values, perhaps in another type
     picks: bool = False  # its results are among the values of its first input
     squashes: bool = False  # its results run from 0 to 1
@@ -128,6 +129,9 @@ ROWS = {
     "ReduceMean ReduceSum ReduceSumSquare": Op(reduces=True),
     "BatchNormalization": Op(affine=True, norm_axis=1),
     "LayerNormalization": Op(norm_axis=-1),
+    "RMSNormalization SimplifiedLayerNormalization": Op(norm_axis=-1),
+    "com.microsoft.SkipLayerNormalization": Op(norm_axis=-1, gain_and_offset=(2, 3)),
+    "com.microsoft.SkipSimplifiedLayerNormalization": Op(norm_axis=-1, gain_and_offset=(2,)),
     "Softmax": Op(softmax=True, squashes=True),
     "LogSoftmax": Op(softmax=True),
     # Ops whose results jump

@@ -77,6 +77,7 @@ class Program:
     proto: onnx.ModelProto  # each name in `weights` is an initializer with a shape but no data
     weights: dict[str, Array] = field(default_factory=dict)
     path: Path | None = None  # of the user's file, until the model is rewritten
+    external: bool = False  # the user's file keeps its weights in another one
 
     @property
     def nbytes(self) -> int:

@@ -148,7 +148,7 @@ def read_model(source: ModelSource) -> Program:
     if all(entry.domain for entry in model.opset_import):
         model.opset_import.append(helper.make_opsetid("", _OPSET_IF_UNUSED))
     check_and_sort(model)
-    return Program(model, weights, path)
+    return Program(model, weights, path, any(map(is_external, shipped.graph.initializer)))
 
 
 def model_files(source: ModelSource) -> list[Path]:

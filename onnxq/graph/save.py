@@ -20,13 +20,17 @@ _PAGE = 4096  # external tensors start on a page, so that a runtime can map them
 
 
 def save_model(
-    builder: Builder, original: Program, path: Path, metadata: Mapping[str, str]
+    builder: Builder,
+    original: Program,
+    path: Path,
+    metadata: Mapping[str, str],
+    external: bool = False,
 ) -> None:
-    """Write the builder's nodes. Past 2 GB, the weights go to `NAME.data` beside the file."""
+    """Write the builder's nodes. If `external`, or past 2 GB, the weights go to `NAME.data`."""
     source = original.proto.graph
     program = _compact(builder.finish(fed_inputs(source), source.output), builder.layer_nodes)
     _describe(program.proto, original.proto, metadata)
-    if program.nbytes < limits.MAX_PROTO_BYTES:
+    if not external and program.nbytes < limits.MAX_PROTO_BYTES:
         model = program.embedded()
     else:
         model = _with_external_data(program, path.with_name(f"{path.name}.data"))

@@ -63,7 +63,10 @@ def lower_and_place(job: Job, plan: Plan) -> tuple[Lowered, Placement]:
 def _unlowered(job: Job, plan: Plan) -> Lowered:
     """The graph under the plan, at an opset that has the types of its quantized values."""
     lowered = Lowered.of(job.graph, plan, job.scheme.target)
-    needs = (needed_opset(job.layers[name], lowered.weight_specs[name]) for name in lowered.blocked)
+    needs = (
+        needed_opset(job.layers[name], lowered.weight_specs[name], job.scheme)
+        for name in lowered.blocked
+    )
     wide = any(spec.wide for spec in lowered.input_specs.values())
     raise_opset(lowered.graph, max([_WIDE_OPSET if wide else 0, *needs]))
     return lowered

@@ -10,6 +10,7 @@ from onnxq.graph.edit import (
     constant,
     nodes_after,
     nodes_inside,
+    norm_operands,
     operand,
     pads_with_zeros,
     readers,
@@ -22,7 +23,8 @@ from onnxq.graph.trained import has_trained_weights
 from onnxq.lower.gates import gate_input, gate_ties, pass_through, with_exact_inverse
 from onnxq.lower.lowering import TUNING, Lowering, may_move_channels
 from onnxq.numerics.channels import Channels
-from onnxq.numerics.equalization import Reader, best_equalization
+from onnxq.numerics.equalization import Reader, best_equalization, block_smoothing
+from onnxq.numerics.qparams import UINT8
 from onnxq.prepare.regions import TiedGroup, tied_group
 
 
@@ -31,7 +33,7 @@ def equalize(work: Lowering) -> bool:
     # The layers that read a tensor, the nodes that can take its factors, or else a Mul does, and
     # the gates that lie between them.
     places: list[tuple[list[Layer], list[gs.Node], list[gs.Node]]] = []
-    foldable: dict[str, bool] = {}
+    foldable, blocked = dict[str, bool](), set(work.lowered.blocked)
     # No float Mul may follow a tensor that exists only quantized, and none gets two.
     closed = {*work.placement.quantized, *work.placement.entries}
     for layer in work.layers.values():
@@ -39,7 +41,7 @@ def equalize(work: Lowering) -> bool:
         if work.editable(layer.node) is None or tensor.name not in work.shapes:
             continue
         if tensor.name not in foldable:
-            axis = -1 if layer.op == "MatMul" else 1
+            axis = -1 if layer.op == "MatMul" or layer.name in blocked else 1
             group = tied_group(tensor, partial(_ties, work, axis))
             users = _users(work, group, axis)
             foldable |= dict.fromkeys(group.tensors, users is not None)
@@ -79,6 +81,8 @@ def _ties(work: Lowering, axis: int, node: gs.Node) -> list[gs.Tensor]:
     only_first = inputs[0] is node.inputs[0] and all(t is not inputs[0] for t in inputs[1:])
     if not only_first or min(len(before), len(after)) < 2 or before[axis] != after[axis]:
         return []
+    if op_of(node).reshapes and axis == -1:  # sizes that are alike only by chance are dynamic
+        return [inputs[0], output] if isinstance((inputs[0].shape or [None])[-1], int) else []
     if op_of(node).reshapes:
         pooled = axis == 1 and len(after) == 2 and math.prod(before[2:]) == 1
         # At another size a Flatten or Squeeze would fail, but a Reshape would mix the channels.
@@ -100,7 +104,8 @@ def _users(work: Lowering, group: TiedGroup, axis: int) -> list[Layer] | None:
     for node in group.makers.values():
         layer = work.editable(node)
         own = layer.channel_axis if layer else _normalized_axis(node, work.shapes)
-        if own is None or not on_axis(node.outputs[0], own):
+        others = any(tensor.name in group.tensors for tensor in node.outputs[1:])
+        if own is None or others or not on_axis(node.outputs[0], own):
             return None
     users = [work.editable(n) for n in group.users.values() if not op_of(n).shape_only]
     fitting = [user for user in users if user and on_axis(user.input, user.channel_axis)]
@@ -109,11 +114,11 @@ def _users(work: Lowering, group: TiedGroup, axis: int) -> list[Layer] | None:
 
 def _normalized_axis(node: gs.Node, shapes: Shapes) -> int | None:
     """The axis of a normalization's constant gain and offset."""
-    axis = op_of(node).norm_axis
-    if axis is None or len(node.outputs) > 1 or variables(node.inputs[1:3]):
+    axis, own = op_of(node).norm_axis, norm_operands(node)
+    if axis is None or variables(own):
         return None
     channels = shapes[node.outputs[0].name][axis]
-    return axis if all(t.shape == (channels,) for t in node.inputs[1:3] if t.name) else None
+    return axis if all(t.shape == (channels,) for t in own) else None
 
 
 def _factors(
@@ -122,13 +127,13 @@ def _factors(
     """The best factors, if they are worth applying."""
     if any(map(has_trained_weights, [*users, *(n for node in makers for n in layers_of(node))])):
         return None
-    if all(user.name in work.lowered.blocked for user in users):
-        return None
     inputs, outputs = work.statistics.inputs, work.statistics.outputs
     seen = [side.get(user.name) for side in (inputs, outputs) for user in users]
     known = (s and s.count >= TUNING.fewest_values and np.isfinite(s.variance).all() for s in seen)
     if not users or not all(known):
         return None
+    if all(work.lowered.weight_specs.get(n.name, UINT8).block_size for n in users):
+        return _block_factors(work, users, folds=bool(makers))
     swings = [outputs[node.name].early_absmax for node in makers if node.name in outputs]
     peaks = [inputs[user.name].early_absmax for user in users]
     peaks += [TUNING.dormant_share * swing for swing in swings]
@@ -153,6 +158,14 @@ def _factors(
     if not worth or reduction**2 < leeway:
         return None
     return with_exact_inverse(best.factors) if gates else best.factors
+
+
+def _block_factors(work: Lowering, users: list[Layer], folds: bool) -> Array | None:
+    seen = work.statistics.inputs[users[0].name]
+    size = seen.variance + np.square(seen.absmax / TUNING.block_reach)
+    bits = min(work.lowered.weight_specs[user.name].bits for user in users)
+    factors, reduction = block_smoothing(size, [user.rows()[0] for user in users], bits)
+    return factors if reduction >= (TUNING.worth_folding if folds else TUNING.worth_a_mul) else None
 
 
 def _reader(work: Lowering, layer: Layer) -> Reader:
@@ -186,11 +199,13 @@ def _apply(work: Lowering, factors: Array, users: list[Layer], makers: list[gs.N
         for user in users:
             user.node.inputs[0] = scaled
     for node in makers:
-        layer = work.editable(node)
-        weight = layer.scaled(outputs=factors) if layer else node.inputs[1].values * factors
-        work.set_operand(node, 1, weight)
-        if (offset := constant(operand(node, 2))) is not None:
-            work.set_operand(node, 2, offset * factors)
+        slots = op_of(node).gain_and_offset
+        if layer := work.editable(node):
+            work.set_operand(node, 1, layer.scaled(outputs=factors))
+            slots = (2,)
+        for slot in slots:
+            if (values := constant(operand(node, slot))) is not None:
+                work.set_operand(node, slot, values * factors)
 
 
 def normalize_outputs(work: Lowering) -> bool:

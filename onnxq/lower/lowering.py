@@ -28,6 +28,7 @@ class LowerTuning:
     # A channel that a Relu kept shut may open on other samples, by this share of its swing.
     dormant_share: float = 0.25
     shut_share: float = 0.5  # the same for the range below zero that a gate tells apart
+    block_reach: float = 16.0  # a channel's largest value over this counts beside its deviation
     tolerable_output_noise: float = 5e-4  # 33 dB in the weakest channel of a last layer
     worth_normalizing: float = 8.0  # by how many times that noise must fall
     output_deviations: float = 3.0  # to either side: the least room that such a channel gets

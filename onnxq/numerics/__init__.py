@@ -27,6 +27,17 @@ class FitTuning:
     slack: float = 1.15  # GPTQ spreads the weights, so they need more room than nearest rounding
     neighbour_correlation: float = 0.8  # of a convolution's inputs, where no data shows it
     sweeps: int = 2  # of fitting narrow weights and their scales to each other
+    # Block-wise weights. Their damping is high, since text of another kind than the samples'
+    # excites directions that those left quiet.
+    block_damping: float = 0.2
+    block_correction: float = 0.7  # the share of the least-squares move that holds on other text
+    block_scales: int = 12  # that are tried for each block
+    quick_block_scales: int = 6  # the same, without a Hessian
+    largest_token: float = 4.0  # times the median energy: the most that one token counts for
+    narrow_smoothing: float = 0.12  # see `smoothing_power`
+    wide_smoothing: float = 0.25
+    smoothing_limit: float = 2000.0  # on the ratio of variances that smoothing believes
+    vocabulary_ratio: int = 48  # channels per column, from which a layer gets a basis of its own
 
 
 TUNING = FitTuning()

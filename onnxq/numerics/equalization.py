@@ -9,7 +9,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from onnxq.numerics import Array
+from onnxq.numerics import TUNING, Array
 
 # Factors are weight^b / absmax^a, for each of these (a, b).
 _STRENGTHS = [
@@ -69,3 +69,30 @@ def _relative(values: Array) -> Array:
     alive = values > 0
     ratios = values / np.median(values[alive]) if alive.any() else values
     return np.where(alive, np.clip(ratios, _NARROWEST, _WIDEST), 1.0)
+
+
+def smoothing_power(bits: float) -> float:
+    """Of the ratio of an input's variance to that of its weights, by which the input shrinks.
+
+    At 8 bits the kernel's rounding of the input weighs as much as that of the weights, and the two
+    are balanced. Narrow weights have far more error, most of which GPTQ moves out of the way.
+    """
+    return TUNING.wide_smoothing if bits > 6 else TUNING.narrow_smoothing
+
+
+def block_smoothing(variance: Array, rows: Sequence[Array], bits: float) -> tuple[Array, float]:
+    """Factors for an input that block-wise `rows` read, and by how many times they cut the noise.
+
+    A block's error follows the size of all its weights, and is felt through the largest inputs.
+    """
+    energy: Array = np.sum([1 / (np.vecdot(r, r) + 1e-30) @ np.square(r) for r in rows], axis=0)
+    variance, energy = map(_over_median, (variance, energy))
+    # A channel that is huge on a few tokens must not take over its block.
+    ratio = np.clip(variance / energy, 1 / TUNING.smoothing_limit, TUNING.smoothing_limit)
+    squares = ratio ** (-2 * smoothing_power(bits))
+    reduction = variance.sum() * energy.sum() / ((variance @ squares) * (energy @ (1 / squares)))
+    return np.sqrt(squares).astype(np.float32), float(reduction)
+
+
+def _over_median(values: Array) -> Array:
+    return values / (np.median(values) + 1e-30) + 1e-6

@@ -43,11 +43,18 @@ class Hessian:
         _, samples, columns = inputs.shape
         moments = inputs.mT @ inputs
         moments /= samples
+        return cls.damped(
+            moments, TUNING.damping + TUNING.damping_per_column * columns / independent
+        )
+
+    @classmethod
+    def damped(cls, moments: Array, share: float, order: Array | None = None) -> "Hessian":
+        """Adds about this `share` to the diagonal of `moments`, in place."""
         variance = np.einsum("gii->gi", moments).copy()
         typical = variance.mean(-1, keepdims=True)
         typical = np.where(typical > _SILENT, typical, np.float32(1))
-        order = np.argsort(-(variance / typical).sum(0), kind="stable")
-        share = TUNING.damping + TUNING.damping_per_column * columns / independent
+        if order is None:
+            order = np.argsort(-(variance / typical).sum(0), kind="stable")
         damping = share * (variance + typical) / 2
         np.einsum("gii->gi", moments)[...] += damping
         moments = moments.take(order[::-1], axis=1).take(order[::-1], axis=2)[:, ::-1, ::-1]
@@ -166,7 +173,7 @@ def fit_rows(
     independent = min(inputs.shape[1], len(starts) * TUNING.patches_per_sample)
     hessians = [
         (block, Hessian.of(inputs[..., block], independent))
-        for block in (_blocks(rows.shape[-1]) if correcting else ())
+        for block in (column_spans(rows.shape[-1]) if correcting else ())
     ]
     moved = rows
     if samples.outputs is not None:
@@ -276,7 +283,8 @@ def trusted_mean(sizes: Array, means: Array) -> Array:
     return (mean * np.maximum(own, pooled)).astype(np.float32)
 
 
-def _blocks(columns: int) -> Iterator[slice]:
+def column_spans(columns: int, multiple: int = 2) -> Iterator[slice]:
+    """The diagonal blocks of a wide Hessian. They split no pair, nor any such `multiple`."""
     count = -(-columns // TUNING.hessian_columns)
-    width = -(-columns // (2 * count)) * 2  # even, so that no pair is split
+    width = -(-columns // (multiple * count)) * multiple
     return (slice(start, start + width) for start in range(0, columns, width))

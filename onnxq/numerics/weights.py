@@ -37,12 +37,18 @@ class WeightQParams:
     strides: Array  # a weight with fewer bits than its channel's others takes every n-th value
     pairs: bool
     spec: QuantSpec = INT8_PER_CHANNEL
+    shifts: Array | None = None  # like `scales`: how far a zero point moves the bounds
+
+    @classmethod
+    def shifted(cls, scales: Array, bits: int, shifts: Array) -> "WeightQParams":
+        return cls(scales, np.full((1, 1, 1), bits), _NO_STRIDES, False, shifts=shifts)
 
     def bounds(self) -> tuple[Array, Array]:
         """The lowest and highest value. Most runtimes refuse the storage type's own minimum."""
         half = np.exp2(self.bits - 1, dtype=np.float32)
         least = -np.iinfo(self.spec.dtype).max
-        return np.maximum(-half * self.strides, least), (half - 1) * self.strides
+        low, high = np.maximum(-half * self.strides, least), (half - 1) * self.strides
+        return (low, high) if self.shifts is None else (low + self.shifts, high + self.shifts)
 
     def nearest(self, rows: Array) -> Array:
         low, high = self.bounds()

@@ -32,7 +32,8 @@ from onnxq.spec import FLOAT_WIDTH
 FORM_OPTIONS = {*SchemeOptions.model_fields, "input_shape"} - {"config", "plan"}
 # All other options of `quantize` read samples, judge by them, or need calibrated scales.
 _NEED_NO_DATA = {
-    "bias_bits", "block_size", "config", "effort", "force", "input_shape", "keep_float", "output",
+    "bias_bits", "block_size", "config", "contrib_ops", "effort", "force", "input_shape",
+    "keep_float", "output",
     "overwrite", "plan", "report", "save_plan", "scale_bits", "scales", "seed", "target",
     "weight_bits",
 }  # fmt: skip

@@ -35,7 +35,7 @@ _FLOAT_KERNELS = {
     "Attention", "Conv", "ConvTranspose", "Einsum", "FusedConv", "FusedGemm", "FusedMatMul", "Gemm",
     "MatMul", "MatMulNBits",
 }  # fmt: skip
-_INT8_LEVEL = 4
+INT8_ACCURACY_LEVEL = 4  # at which MatMulNBits multiplies in integers
 _CGROUP = Path("/sys/fs/cgroup")
 _FEWEST_ROUNDS, _MOST_ROUNDS, _SECONDS = 3, 100, 0.4
 _COLD_SECONDS = 0.07  # a longer run hardly gains from warm caches
@@ -196,8 +196,9 @@ def count_kernels(model: Program | Path) -> tuple[int, int]:
 
 
 def _is_integer(kernel: onnx.NodeProto) -> bool:
-    """At this level, MatMulNBits rounds its input to 8 bits and multiplies in integers."""
-    rounds = any(a.name == "accuracy_level" and a.i == _INT8_LEVEL for a in kernel.attribute)
+    rounds = any(
+        a.name == "accuracy_level" and a.i == INT8_ACCURACY_LEVEL for a in kernel.attribute
+    )
     return rounds or kernel.op_type in _INTEGER_KERNELS
 
 

@@ -10,6 +10,7 @@ from onnxq.graph.interface import Array
 from onnxq.graph.layers import Layer, find_layers
 from onnxq.graph.ops import op_of
 from onnxq.graph.trained import Grid
+from onnxq.numerics.block_fit import Basis
 from onnxq.numerics.blocks import BlockQParams, block_spec
 from onnxq.numerics.qparams import QParams, QuantSpec
 from onnxq.spec.plan import DYNAMIC_PER_ROW, Plan, bits_per_weight, widths_used
@@ -131,6 +132,7 @@ class QuantizedWeights:
     zero_point: int | None = None
     saturates: bool = False
     blocks: BlockQParams | None = None  # for block-wise weights, which count from its zero points
+    basis: Basis | None = None  # in which those of a vocabulary may be stored
 
     @property
     def stored_zero_point(self) -> np.integer:
@@ -140,7 +142,8 @@ class QuantizedWeights:
     def weight(self, layer: Layer) -> Array:
         """The dequantized weight."""
         if self.blocks:
-            return self.quantized * layer.from_rows(self.row_scales(layer))
+            rows = layer.rows(self.quantized) * self.row_scales(layer)
+            return layer.from_rows(rows @ self.basis.matrix if self.basis else rows)
         return self.quantized.astype(np.float32) * layer.per_weight(self.scales)
 
     def row_scales(self, layer: Layer) -> Array:

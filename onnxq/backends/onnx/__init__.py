@@ -5,6 +5,7 @@ What the graph does not say stands in the model's metadata.
 
 import copy
 from collections.abc import Callable, Mapping
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Annotated, Any, ClassVar, Literal, Self
@@ -116,7 +117,8 @@ def write_onnx(
     if scheme.integer_io:
         original, ports = _expose_quantized(builder, original)
         metadata |= ports.to_metadata()
-    save_model(builder, original, path, metadata)
+    # The runtime maps such a file, and so keeps no second copy of the weights that it packs.
+    save_model(builder, original, path, metadata, original.external and bool(model.lowered.blocked))
 
 
 def load_onnx(model: Program | Path, plain: bool = False) -> Callable[[Feed], dict[str, Any]]:
@@ -175,4 +177,4 @@ def _expose_quantized(builder: Builder, original: Program) -> tuple[Program, Int
         inputs={name: ports[name] for name in entries},
         outputs={v.name: ports[v.name] for v in interface.graph.output if v.name in ports},
     )
-    return Program(interface, original.weights), record
+    return replace(original, proto=interface), record

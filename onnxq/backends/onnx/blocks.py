@@ -1,37 +1,45 @@
 """Block-wise weights, as the DequantizeLinear and MatMul that onnxruntime fuses into MatMulNBits.
 
-That kernel keeps the weights packed, and rounds each block of its input to 8 bits as it runs.
+That kernel keeps the weights packed, and rounds each block of its input to 8 bits as it runs. Where
+com.microsoft ops are allowed it is written directly, since the fusion leaves the process with
+memory that it never uses again.
 """
 
 import numpy as np
 from numpy.typing import DTypeLike
 from onnx import TensorProto, helper
 
-from onnxq.autodiff.tensor import Tensor, concat
+from onnxq.autodiff.tensor import Tensor
 from onnxq.backends.onnx.weights import UNPACK_BYTES, unpacked
-from onnxq.graph.builder import Builder
+from onnxq.graph.builder import Builder, Operand
+from onnxq.graph.edit import rank
 from onnxq.graph.interface import Array
 from onnxq.graph.layers import Layer
-from onnxq.graph.ops import op_of
-from onnxq.numerics.blocks import BlockQParams, channel_exponents
-from onnxq.numerics.qparams import QuantSpec, ScaleForm
+from onnxq.graph.ops import CONTRIB_DOMAIN, op_of
+from onnxq.numerics.blocks import channel_exponents
+from onnxq.numerics.qparams import QuantSpec
+from onnxq.runtime.session import INT8_ACCURACY_LEVEL
 from onnxq.spec.model import QuantizedWeights
+from onnxq.spec.targets import Scheme
 
 # The widths that ONNX has a type for, with the first opset in which that type may have blocks.
 _TYPES = {2: (TensorProto.UINT2, 25), 4: (TensorProto.UINT4, 21), 8: (TensorProto.UINT8, 21)}
 _TWO_BIT_BLOCKS = (32, 64, 128)  # onnxruntime has no fast kernel for the others
 
 
-def held_bits(layer: Layer, spec: QuantSpec) -> int:
+def held_bits(layer: Layer, spec: QuantSpec, scheme: Scheme) -> int:
     """The width that the runtime holds the weights in. Others are unpacked to it at load."""
-    # onnxruntime cannot fold a node that makes 2-bit values, and repacks them wrongly unless each
-    # row of the matrix fills whole bytes.
-    two_bits = spec.block_size in _TWO_BIT_BLOCKS and layer.channels % 4 == 0 and not layer.shared
+    # onnxruntime cannot fold a node that makes 2-bit values, and its fusion repacks them wrongly
+    # unless each row of the matrix fills whole bytes.
+    fuses = scheme.contrib_ops or (layer.channels % 4 == 0 and not layer.shared)
+    two_bits = fuses and spec.block_size in _TWO_BIT_BLOCKS
     return min(bits for bits in _TYPES if bits >= spec.bits and (bits > 2 or two_bits))
 
 
-def needed_opset(layer: Layer, spec: QuantSpec) -> int:
-    return _TYPES[held_bits(layer, spec)][1]
+def needed_opset(layer: Layer, spec: QuantSpec, scheme: Scheme) -> int:
+    if op_of(layer.node).lookup:
+        return _TYPES[8][1]
+    return 0 if scheme.contrib_ops else _TYPES[held_bits(layer, spec, scheme)][1]
 
 
 def block_bytes(weights: int, bits: int, block_size: int) -> float:
@@ -42,103 +50,163 @@ def block_bytes(weights: int, bits: int, block_size: int) -> float:
 
 
 class BlockWriter:
-    def __init__(self, builder: Builder, form: ScaleForm) -> None:
-        self._builder, self._form = builder, form
+    """Writes one layer. Equal constants are stored once, and so a tied table is.
 
-    def product(self, layer: Layer, weights: QuantizedWeights, source: str, out: str) -> None:
-        op, stored = self._builder.op, _Stored(self._builder, layer, weights, self._form)
-        matrix = op("DequantizeLinear", *stored.matrices(), axis=0, block_size=stored.block_size)
-        if weights.bias is None:
-            op("MatMul", source, matrix, name=layer.name, out=out)
-        else:
-            op("Add", op("MatMul", source, matrix, name=layer.name), weights.bias, out=out)
-
-    def look_up(self, layer: Layer, weights: QuantizedWeights, ids: str, out: str) -> None:
-        """Only the rows that are asked for are unpacked."""
-        op, stored = self._builder.op, _Stored(self._builder, layer, weights, self._form)
-        rows = op("DequantizeLinear", *stored.rows(ids), axis=-1, block_size=stored.block_size)
-        op("Sum", rows, out=out)  # a product that read the DQ itself would not be fused
-
-
-class _Stored:
-    """One layer's constants: the operands of its DQ.
-
-    Tables and shared weights are stored by rows, in bytes that a Gather can pick. Each product gets
-    its own matrix from those, through nodes that the runtime folds at load.
+    Weights lie either as the matrix that a DQ reads, or by channel in bytes, as MatMulNBits takes
+    them and a Gather can pick them. The runtime folds the nodes that turn those into a matrix.
     """
 
     def __init__(
-        self, builder: Builder, layer: Layer, weights: QuantizedWeights, form: ScaleForm
+        self, builder: Builder, layer: Layer, weights: QuantizedWeights, scheme: Scheme
     ) -> None:
         assert weights.blocks is not None
-        self._builder, self._layer, self._form = builder, layer, form
-        self._qparams: BlockQParams = weights.blocks
-        self._spec, self.block_size = self._qparams.spec, self._qparams.spec.block_size
-        held = _TYPES[held_bits(layer, self._spec)][0]
-        self._dtype = np.int8 if self._spec.signed else helper.tensor_dtype_to_np_dtype(held)
-        self._zeros = self._qparams.zero_points.astype(np.int8)
-        self._values = layer.rows(weights.quantized)[0]
-        if not self._spec.symmetric:
-            self._values = self._values + self._qparams.spread(self._zeros, layer.columns)
+        self._builder, self._layer, self._weights, self._scheme = builder, layer, weights, scheme
+        self._qparams, self._spec = weights.blocks, weights.blocks.spec
+        self._size, self._held = self._spec.block_size or 0, held_bits(layer, self._spec, scheme)
+        # Signed weights are stored from the middle of uint8, which is MatMulNBits's default.
+        self._zeros = (self._qparams.zero_points.astype(np.int16) - self._spec.lowest).astype("u1")
+        self._values = self._qparams.spread(self._zeros, layer.columns)
+        self._values += layer.rows(weights.quantized)[0].view(np.uint8)
 
-    def matrices(self) -> list[str]:
-        """With a column for each channel."""
-        if (layer := self._layer).shared:
-            values, scales, *zeros = (t.transpose(1, 0) for t in self._by_rows(None))
-            # onnxruntime fuses no constants that two products read, and joins nodes that are alike.
-            products = [user.name for user in layer.sharers if op_of(user.node).product]
-            if turn := products.index(layer.name):
-                values, scales = (
-                    t.slice({0: range(layer.columns + turn)}) for t in (values, scales)
-                )
+    def product(self, source: str, out: str) -> None:
+        op, bias, basis = self._builder.op, self._weights.bias, self._weights.basis
+        if basis and basis.centre is not None:
+            turn = self._floats(basis.matrix.T, np.float16).name
+            source = op("MatMul", op("Sub", source, basis.centre), turn)
+        if self._scheme.contrib_ops:
+            self._kernel(source, out)
+            return
+        matrix = op("DequantizeLinear", *self._matrices(), axis=0, block_size=self._size)
+        product = op(
+            "MatMul", source, matrix, name=self._layer.name, out=out if bias is None else ""
+        )
+        if bias is not None:
+            op("Add", product, bias, out=out)
+
+    def look_up(self, ids: str, out: str) -> None:
+        """Only the rows that are asked for are unpacked."""
+        op, basis = self._builder.op, self._weights.basis
+        values = self._bytes().op("Gather", ids, name=self._layer.name)
+        zeros, scales = (table.op("Gather", ids) for table in (self._zero_bytes(), self._scales()))
+        values = self._as_rows(values, ids, self._layer.columns, self._size)
+        zeros = self._as_rows(zeros, ids, self._zeros.shape[1], 8 // self._held)
+        rows = values.op("DequantizeLinear", scales, zeros, axis=-1, block_size=self._size).name
+        rows = op("Sum", rows, out="" if basis else out)  # a fusion must not take the DQ as its own
+        if basis:
+            op("MatMul", rows, self._floats(basis.matrix, np.float16).name, out=out)
+
+    def _kernel(self, source: str, out: str) -> None:
+        layer, bias = self._layer, self._weights.bias
+        zeros = "" if self._spec.symmetric else self._zero_bytes().name
+        operands: list[Operand] = [self._bytes().name, self._scales().name, zeros]
+        if bias is not None:
+            operands += ["", bias]
+        self._builder.op(
+            "MatMulNBits",
+            source,
+            *operands,
+            K=layer.columns,
+            N=layer.channels,
+            bits=self._held,
+            block_size=self._size,
+            accuracy_level=INT8_ACCURACY_LEVEL,
+            domain=CONTRIB_DOMAIN,
+            name=layer.name,
+            out=out,
+        )
+
+    def _matrices(self) -> list[str]:
+        """The operands of a DQ, with a column for each channel."""
+        layer, dtype = self._layer, helper.tensor_dtype_to_np_dtype(_TYPES[self._held][0])
+        if layer.shared:
+            values = self._as_matrix(self._bytes(), layer.columns, self._size)
+            zeros = self._as_matrix(self._zero_bytes(), self._zeros.shape[1], 8 // self._held)
+            scales = self._scales().transpose(1, 0)
         else:
-            values, scales = self._narrow(self._values.T), self._scales(transposed=True)
-            zeros = [] if self._spec.symmetric else [self._constant(self._zeros.T, self._dtype)]
-        return [values.to(self._dtype).name, scales.name, *(z.to(self._dtype).name for z in zeros)]
+            values, scales = self._narrow(self._values.T, dtype), self._scales(transposed=True)
+            zeros = self._zero_points(self._zeros.T, dtype)
+        # onnxruntime fuses no constants that two products read, and joins nodes that are alike.
+        if turn := [n.name for n in layer.sharers if op_of(n.node).product].index(layer.name):
+            values, scales = (t.slice({0: range(layer.columns + turn)}) for t in (values, scales))
+        return [values.to(dtype).name, scales.name, zeros.to(dtype).name]
 
-    def rows(self, ids: str) -> list[str]:
-        return [tensor.name for tensor in self._by_rows(ids)]
+    def _as_rows(self, joined: Tensor, ids: str, count: int, multiple: int) -> Tensor:
+        """`count` values for each id, from bytes that hold a `multiple` of them."""
+        op, padded = self._builder.op, np.array([count + -count % multiple])
+        shape: Operand = op("Concat", op("Shape", ids), padded, axis=0)
+        if (axes := rank(self._layer.input)) is not None:
+            shape = np.pad(padded, (axes, 0))  # from which the runtime can infer the result's
+        rows = self._split(joined.op("Unsqueeze", np.array([-1])), (-1,)).op("Reshape", shape)
+        return rows.slice({-1: range(count)} if count % multiple else {})
 
-    def _by_rows(self, ids: str | None) -> list[Tensor]:
-        """Those rows, or all, with a byte for each weight and each zero point."""
+    def _as_matrix(self, joined: Tensor, count: int, multiple: int) -> Tensor:
+        """The same, as a column for each channel."""
+        channels = self._layer.channels
+        matrix = self._split(joined.reshape(channels, 1, -1).transpose(2, 1, 0), (-1, 1))
+        return matrix.reshape(-1, channels).slice({0: range(count)} if count % multiple else {})
 
-        def picked(table: Tensor, name: str = "") -> Tensor:
-            return table if ids is None else table.op("Gather", ids, name=name)
+    def _split(self, joined: Tensor, along: tuple[int, ...]) -> Tensor:
+        """Each byte's values, along the axis that is -1 in this shape."""
+        if self._held == 8:
+            return joined
+        shifts = np.arange(0, 8, self._held, dtype=np.uint8).reshape(along)
+        moved = joined.op("BitShift", shifts, direction="RIGHT")
+        return moved.op("BitwiseAnd", np.uint8(2**self._held - 1))
 
-        bits, values = self._spec.bits, self._values
-        if bits in (2, 4) and values.shape[1] % (8 // bits) == 0:
-            shifts = np.arange(0, 8, bits, dtype=np.uint8)
-            parts = np.split(values.view(np.uint8), len(shifts), axis=1)
-            joined = np.bitwise_or.reduce(np.stack(parts) << shifts[:, None, None])
-            packed = picked(self._constant(joined, np.uint8), self._layer.name)
-            moved = (packed.op("BitShift", s, direction="RIGHT") if s else packed for s in shifts)
-            mask = np.uint8(2**bits - 1)
-            rows = concat([part.op("BitwiseAnd", mask) for part in moved], -1)
-        else:
-            rows = picked(self._narrow(values).to(self._spec.dtype), self._layer.name)
-        operands = [rows, picked(self._scales(transposed=False))]
-        if not self._spec.symmetric:
-            operands.append(picked(self._constant(self._zeros, self._dtype).to(np.uint8)))
-        return operands
+    def _bytes(self) -> Tensor:
+        """[channels, blocks, bytes], with the first of a byte's weights in its lowest bits."""
+        padded = np.pad(self._values, ((0, 0), (0, -self._layer.columns % self._size)))
+        blocks = padded.reshape(len(padded), -1, self._size)
+        if self._spec.bits == self._held:
+            return self._constant(_joined(blocks, self._held), np.uint8)
+        # Each place in the byte is a tensor of its own, so that no loop at load is short.
+        places = np.moveaxis(blocks.reshape(*blocks.shape[:2], -1, 8 // self._held), -1, 0)
+        values = self._narrow(places, np.uint8).to(np.uint8)
+        joined = values.take(0)
+        for place in range(1, len(places)):
+            joined += values.take(place).op("BitShift", np.uint8(self._held), direction="LEFT")
+        return joined
 
-    def _narrow(self, values: Array) -> Tensor:
+    def _zero_bytes(self) -> Tensor:
+        return self._zero_points(_joined(self._zeros, self._held), np.uint8)
+
+    def _narrow(self, values: Array, dtype: DTypeLike) -> Tensor:
         """The values in their own width."""
-        if self._spec.bits == held_bits(self._layer, self._spec):
-            return self._constant(values, self._dtype)
-        return unpacked(self._builder, values.view(np.uint8), self._spec.bits)
+        if self._spec.bits == self._held:
+            return self._constant(values, dtype)
+        return unpacked(self._builder, values, self._spec.bits)
 
-    def _scales(self, transposed: bool) -> Tensor:
+    def _zero_points(self, zeros: Array, dtype: DTypeLike) -> Tensor:
+        if self._spec.symmetric:
+            return self._constant(zeros[:1, :1], dtype).expand(*zeros.shape)
+        return self._constant(zeros, dtype)
+
+    def _scales(self, transposed: bool = False) -> Tensor:
         """A byte for each block's M, and one for each channel's exponent."""
 
-        def stored(values: Array, dtype: type) -> Tensor:
-            return self._constant(values.T if transposed else values, dtype).to(np.float32)
+        def stored(values: Array, dtype: DTypeLike) -> Tensor:
+            return self._floats(values.T if transposed else values, dtype)
 
         scales = self._qparams.scales
-        if self._form.scales != "fixed":
+        if self._scheme.scale_form.scales != "fixed":
             return stored(scales, np.float32)
         exponents = channel_exponents(scales)
         multipliers = stored(np.ldexp(scales, -exponents), np.uint8)
         return multipliers * multipliers.like(2).op("Pow", stored(exponents, np.int8))
 
+    def _floats(self, values: Array, stored_as: DTypeLike) -> Tensor:
+        return self._constant(values, stored_as).to(np.float32)
+
     def _constant(self, values: Array, dtype: DTypeLike) -> Tensor:
-        return Tensor(self._builder, self._builder.constant(values.astype(dtype)), dtype)
+        name = self._builder.constant(values.astype(dtype, copy=False))
+        return Tensor(self._builder, name, dtype)
+
+
+def _joined(values: Array, bits: int) -> Array:
+    """Neighbours along the last axis, joined into bytes."""
+    count = 8 // bits
+    joined = values[..., ::count].copy()
+    for place in range(1, count):
+        part = values[..., place::count]
+        joined[..., : part.shape[-1]] |= part << np.uint8(place * bits)
+    return joined

@@ -62,7 +62,6 @@ class Writer:
         self._qparams, self._layers = model.encodings.activations, model.encodings.layers
         self._weights = WeightWriter(builder, model.lowered, scheme.target)
         self._dynamic = DynamicWriter(builder, self._weights.guard)
-        self._blocks = BlockWriter(builder, scheme.scale_form)
         self._barriers = _Barriers(builder, model.placement, scheme.target)
         # What has been written for each tensor.
         self._unrounded: dict[str, str] = {}
@@ -185,13 +184,14 @@ class Writer:
         )
         source = self._barriers.operand(layer.node, layer.input, self.floats(layer.input))
         builder.layer_nodes.add(layer.name)
+        blocks = BlockWriter(builder, layer, weights, self.scheme)
         if op_of(layer.node).lookup:
-            self._blocks.look_up(layer, weights, source, result)
+            blocks.look_up(source, result)
         elif self.placement.reads or self.placement.quantized:
-            self._blocks.product(layer, weights, source, product := builder.names.fresh("u"))
+            blocks.product(source, product := builder.names.fresh("u"))
             builder.op("Sum", product, out=result)
         else:
-            self._blocks.product(layer, weights, source, result)
+            blocks.product(source, result)
 
     def _integer_layer(self, layer: Layer) -> None:
         quantizer, weights = self.placement.reads[layer.name][0], self._layers[layer.name]

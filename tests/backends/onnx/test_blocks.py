@@ -38,32 +38,31 @@ def stored_bytes(model):
     return sum(len(tensor.raw_data) for tensor in model.graph.initializer)
 
 
+@pytest.mark.parametrize("contrib", [False, True])
 @pytest.mark.parametrize("shape", [(96, 64), (77, 33)])
 @pytest.mark.parametrize(("bits", "size"), [(2, 32), (2, 16), (3, 32), (4, 16), (6, 32), (8, 64)])
-def test_a_product_runs_on_the_packed_kernel(bits, size, shape):
+def test_a_product_runs_on_the_packed_kernel(bits, size, shape, contrib):
     model, feed = dense(*shape), {"x": normal(4, 16, shape[0])}
-    result = onnxq.quantize(model, weight_bits=bits, block_size=size)
+    result = onnxq.quantize(model, weight_bits=bits, block_size=size, contrib_ops=contrib)
     onnx.checker.check_model(result.model, full_check=True)
     found = kernels(result.model)
     assert found["MatMulNBits"] == 1
     assert not found.keys() & {*FLOAT_KERNELS, "DequantizeLinear"}
     assert (result.integer_kernels, result.float_kernels) == (1, 0)
     assert sqnr(run(model, feed)[0], run(result.model, feed)[0]) > DB_PER_BIT * bits - 8
-    assert stored_bytes(result.model) < np.prod(shape) * (bits + 1.2) / 8 + 5 * shape[1] + 200
+    padded = (shape[0] + -shape[0] % size) * shape[1]
+    assert stored_bytes(result.model) < padded * (bits + 1) / 8 + 5 * shape[1] + 200
 
 
+@pytest.mark.parametrize("contrib", [False, True])
 @pytest.mark.parametrize("width", [64, 75])
-@pytest.mark.parametrize("bits", [2, 4, 5, 8])
-def test_a_tied_table_is_stored_once(bits, width):
+@pytest.mark.parametrize("bits", [2, 3, 4, 8])
+def test_a_tied_table_is_stored_once(bits, width, contrib):
     model, feed = tied(width=width), {"ids": np.arange(200).reshape(4, 50)}
-    written = onnxq.quantize(model, weight_bits=bits, block_size=32).model
+    written = onnxq.quantize(model, weight_bits=bits, block_size=32, contrib_ops=contrib).model
     onnx.checker.check_model(written, full_check=True)
-    assert stored_bytes(written) < 200 * width * (bits + 1) / 8 + 600
+    assert stored_bytes(written) < 200 * (width + -width % 32) * (bits + 1) / 8 + 600
     assert kernels(written)["MatMulNBits"] == 1
-    rows, matrix = values_of(
-        written, [n.output[0] for n in written.graph.node if n.op_type == "DequantizeLinear"], feed
-    )
-    np.testing.assert_array_equal(rows.reshape(200, -1), matrix.T)
     assert sqnr(run(model, feed)[0], run(written, feed)[0]) > DB_PER_BIT * bits - 10
 
 
