@@ -32,9 +32,9 @@ _OPERATORS = {
     **dict.fromkeys(["ELU", "HARD_SWISH", "LOG", "POW", "PRELU", "QUANTIZE", "SQRT"], ("", 1)),
 }  # fmt: skip
 _OTHER_OPERATOR = ("", 2)
-_INT4_VERSIONS = {"CONV_2D": 7, "DEPTHWISE_CONV_2D": 7, "FULLY_CONNECTED": 10}
 _FIVE_AXES_VERSIONS = {"PAD": 4, "PADV2": 4, "STRIDED_SLICE": 4, "SUB": 3, "TRANSPOSE": 4}
-_GROUPED_VERSION, _PER_CHANNEL_VERSION = 6, 5  # of CONV_2D, and of DEQUANTIZE
+_GROUPED_VERSION, _INT4_VERSION = 6, 7  # of convolutions
+_PER_CHANNEL_VERSION = 5  # of DEQUANTIZE
 _ENUMS = {
     "padding": "Padding",
     "fusedActivationFunction": "ActivationFunctionType",
@@ -68,7 +68,7 @@ class Operator:
     def version(self) -> int:
         first, least = self.inputs[0], _OPERATORS.get(self.code, _OTHER_OPERATOR)[1]
         if any(tensor.dtype == "int4" for tensor in self.inputs):
-            return _INT4_VERSIONS[self.code]
+            return _INT4_VERSION
         if self.code == "CONV_2D" and first.shape[-1] != self.inputs[1].shape[-1]:
             return _GROUPED_VERSION
         if first.scales is not None:

@@ -83,11 +83,18 @@ def fully_connected(source: Source, node: gs.Node) -> Value:
         tensor, columns = x.tensor, np.argsort(places[0])
     else:
         tensor, columns = source.arranged(x, tuple(range(len(x.shape)))), np.arange(layer.columns)
+    rows, qparams = len(places), source.written(node)
+    weights, bias = _operands(source, layer, x, lambda matrix: matrix[:, columns])
+    if weights.dtype == "int4":  # with a scale for each channel, TFLite Micro has only this kernel
+        weights.shape = (layer.channels, 1, 1, layer.columns)
+        inputs = [source.reshape(tensor, (1, 1, rows, layer.columns)), weights, bias]
+        options = _strides([_ONE_ROW] * 2) | {"padding": "VALID"}
+        made = source.add("CONV_2D", inputs, (1, 1, rows, layer.channels), qparams, **options)
+        return Value.of(made)
     if tensor.shape[-1] != layer.columns:
         tensor = source.reshape(tensor, places.shape)
-    operands = _operands(source, layer, x, lambda rows: rows[:, columns])
-    shape = (len(places), layer.channels)
-    return Value.of(source.add("FULLY_CONNECTED", [tensor, *operands], shape, source.written(node)))
+    inputs = [tensor, weights, bias]
+    return Value.of(source.add("FULLY_CONNECTED", inputs, (rows, layer.channels), qparams))
 
 
 def pool(source: Source, node: gs.Node) -> Value:

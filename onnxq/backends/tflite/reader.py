@@ -91,7 +91,10 @@ class TFLiteFile:
 
     def notes(self) -> list[str]:
         turned = [f"{n!r} is {'x'.join(map(str, self._ports[n].shape))}" for n in self._turned]
-        return [f"In the file, channels come last: {', '.join(turned)}."] if turned else []
+        notes = [f"In the file, channels come last: {', '.join(turned)}."] if turned else []
+        if any(t.type == schema().TensorType.INT4 for t in self._model.subgraphs[0].tensors):
+            notes.append("Vela cannot read int4 weights. For an Ethos-U, give at least 5 bits.")
+        return notes
 
     def _order(self, name: str) -> Order:
         return port_order(len(self._ports[name].shape), name in self._turned)

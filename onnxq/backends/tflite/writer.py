@@ -95,11 +95,8 @@ def write_graph(source: Source, integer_io: bool) -> tuple[list[Tensor], list[Te
 
 
 def _input(source: Source, tensor: gs.Tensor) -> Tensor:
-    shape, dtype, order = (
-        source.traced.shape(tensor),
-        np.dtype(tensor.dtype),
-        source.ports[tensor.name],
-    )
+    shape, dtype = source.traced.shape(tensor), np.dtype(tensor.dtype)
+    order = source.ports[tensor.name]
     qparams = source.qparams(source.placement.entries.get(tensor.name))
     if dtype.itemsize == 1:
         qparams = QParams(1.0, 0, QuantSpec(signed=dtype.kind == "i"))
