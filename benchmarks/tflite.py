@@ -6,8 +6,6 @@ MODELS holds NAME/model.onnx, NAME/calib.npz and NAME/eval.npz. docs/tflite.md h
 """
 
 import argparse
-import re
-import sys
 import tempfile
 from pathlib import Path
 
@@ -16,13 +14,12 @@ from ai_edge_litert.interpreter import Interpreter
 from scipy.special import log_softmax
 
 import onnxq
-from benchmarks.process import absolute, markdown, measured, publish
+from benchmarks.process import absolute, markdown, publish
 from benchmarks.runtimes import labelled_samples, on_onnxruntime
-from tests.backends.tflite.litert import float_codes, on_litert, on_micro
+from tests.backends.tflite.litert import cpu_operators, float_codes, on_litert, on_micro
 
 MODELS = ("resnet8", "resnet18", "mobilenetv2", "mobilenetv3", "efficientnet_b0")
 ON_MICRO = ("resnet8",)  # its reference kernels take seconds for a larger model's image
-ACCELERATOR = "ethos-u55-128"
 
 
 def logits(file, runtime, images):
@@ -40,13 +37,6 @@ def figures(expected, got, labels):
     p, q = log_softmax(expected.astype(np.float64), 1), log_softmax(got, 1)
     top1 = (100 * np.mean(values.argmax(1) == labels) for values in (expected, got))
     return f"{(np.exp(p) * (p - q)).sum(1).mean():.2g}", *(f"{value:.1f}" for value in top1)
-
-
-def cpu_operators(file, work):
-    """Those that Vela leaves off the NPU."""
-    options = "--accelerator-config", ACCELERATOR, "--output-dir", work
-    printed = measured(sys.executable, "-m", "ethosu.vela", file, *options).stdout
-    return int(re.search(r"CPU operators = (\d+)", printed)[1])
 
 
 def rows_of(folder, work):

@@ -13,6 +13,7 @@ from onnxq.files import staged
 from onnxq.graph.layers import Layer, find_layers
 from onnxq.graph.program import Program
 from onnxq.options.groups import ConversionOptions
+from onnxq.place.joins import with_float_joins
 from onnxq.progress import announce
 from onnxq.spec.model import QuantizedModel
 from onnxq.spec.plan import Choices
@@ -42,6 +43,7 @@ class Job(Calibration):
         source: Subject,
         reference: Reference,
     ) -> "Job":
+        scheme = with_float_joins(scheme, calibration.graph, calibration.seen)
         return cls(
             **vars(calibration),
             options=options,

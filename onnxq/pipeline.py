@@ -10,7 +10,6 @@ from onnxq.lower import lower
 from onnxq.options.groups import ConversionOptions
 from onnxq.place import place
 from onnxq.plan.defaults import default_choices, scheme_for, with_fixed_shapes
-from onnxq.plan.joins import with_float_joins
 from onnxq.plan.judge import Strategy
 from onnxq.prepare import prepare_model
 from onnxq.publish import publish
@@ -29,7 +28,7 @@ def convert(model: ModelSource, options: ConversionOptions, strategy: Strategy) 
     graph = reference.faithful_graph(graph)  # without any pass that changed the results
     data = plausible(data, original, graph, options)  # not noise, nor pixels in the wrong scale
 
-    scheme = with_float_joins(scheme_for(options, original, graph), graph, data)
+    scheme = scheme_for(options, original, graph)
     backend_for(scheme.target).check(graph, scheme, original)  # an op with no form in the file
     given = options.data is not None
     calibration = calibrate(graph, data, options) if given else estimate(graph, original, data)

@@ -14,7 +14,9 @@ from onnxq.backends.tflite.subgraph import Value
 from onnxq.graph.edit import clamp_bounds, producer, reduced_axes
 from onnxq.graph.layers import layers_of
 from onnxq.graph.ops import op_of
-from onnxq.prepare.regions import affine_of
+from onnxq.numerics.qparams import ScaleForm
+from onnxq.numerics.ranges import qparams_between
+from onnxq.prepare.regions import Affine, affine_of
 
 UNARY = {
     "Abs": "ABS", "Elu": "ELU", "Exp": "EXP", "Gelu": "GELU", "HardSwish": "HARD_SWISH",
@@ -26,6 +28,7 @@ BINARY = {
 }  # fmt: skip
 REDUCTIONS = {"ReduceMax": "REDUCE_MAX", "ReduceMean": "MEAN", "ReduceSum": "SUM"}
 _ACTIVATIONS = {"RELU": (0, np.inf), "RELU6": (0, 6), "RELU_N1_TO_1": (-1, 1)}
+_FUSED = "fusedActivationFunction"
 _FUSING = ("ADD", "CONV_2D", "DEPTHWISE_CONV_2D", "FULLY_CONNECTED", "MUL", "SUB")
 
 
@@ -45,30 +48,38 @@ def binary(source: Source, node: gs.Node) -> Value:
     if len(node.inputs) != 2:
         raise NoForm(f"it has {len(node.inputs)} operands")
     qparams, shape = source.written(node), source.traced.shape(node.outputs[0])
-    if node.op == "Div" and qparams:
-        return affine(source, node)
-    operands = [source.read(node, slot) for slot in (0, 1)]
+    code, operands = BINARY[node.op], [source.read(node, slot) for slot in (0, 1)]
+    if code == "DIV" and qparams:
+        if (factors := _affine(node, operands[0]).scale).squeeze().ndim <= 1:
+            return affine(source, node)
+        own = qparams_between(factors.min(initial=0), factors.max(initial=0), qparams.spec, ScaleForm())
+        code, operands[1] = "MUL", Value.of(source.constant(factors, own))
     if node.op in ("Max", "Min"):  # they compare quantized values
         operands = [source.converted(x, qparams) for x in operands]
     first, second = operands
     if first.tensor.shape == second.tensor.shape and np.array_equal(first.places, second.places):
         tensors = [first.tensor, second.tensor]
         return replace(
-            first, tensor=source.add(BINARY[node.op], tensors, first.tensor.shape, qparams)
+            first, tensor=source.add(code, tensors, first.tensor.shape, qparams)
         )
     operands = [x.reshaped((1,) * (len(shape) - len(x.shape)) + x.shape) for x in operands]
     order = leading(operands).order
     tensors = [source.arranged(x, order) for x in operands]
-    return Value.of(source.add(BINARY[node.op], tensors, [shape[a] for a in order], qparams), order)
+    return Value.of(source.add(code, tensors, [shape[a] for a in order], qparams), order)
 
 
 def affine(source: Source, node: gs.Node) -> Value:
     x = source.read(node)
     if node.op == "Neg":
         return scaled(source, x, -1, 0, source.written(node))
-    if (found := affine_of(node, len(x.shape))) is None:
-        raise NoForm("in integers, only its first operand may vary")
+    found = _affine(node, x)
     return scaled(source, x, found.scale, found.shift, source.written(node))
+
+
+def _affine(node: gs.Node, x: Value) -> Affine:
+    if (found := affine_of(node, len(x.shape))) is None:
+        raise NoForm("only its first operand may vary, unless --keep-float names a Div")
+    return found
 
 
 def hard_sigmoid(source: Source, node: gs.Node) -> Value:
@@ -100,8 +111,8 @@ def _clamped(source: Source, x: Value, low: float, high: float, private: bool) -
     known = next((name for name, own in _ACTIVATIONS.items() if ends(*own) == wanted), None)
     if wanted == widest:
         return x
-    if known and private and tensor.maker and tensor.maker.code in _FUSING:
-        tensor.maker.options["fusedActivationFunction"] = known
+    maker = tensor.maker if known and private else None
+    if maker and maker.code in _FUSING and maker.options.setdefault(_FUSED, known) == known:
         return x
     if known in ("RELU", "RELU6"):
         return replace(x, tensor=source.move(known, tensor, tensor.shape))

@@ -1,6 +1,9 @@
 """Running and reading a .tflite file with LiteRT's own tools, and nothing of onnxq's."""
 
 import json
+import re
+import subprocess
+import sys
 
 import numpy as np
 from ai_edge_litert import schema_py_generated as schema
@@ -73,6 +76,13 @@ def on_micro(content):
         return {name: interpreter.get_output(index).copy() for index, name in enumerate(outputs)}
 
     return invoke
+
+
+def cpu_operators(file, folder):
+    """How many Vela leaves off an Ethos-U55."""
+    options = "--accelerator-config", "ethos-u55-128", "--output-dir", folder
+    printed = subprocess.check_output([sys.executable, "-m", "ethosu.vela", file, *options], text=True)
+    return int(re.search(r"CPU operators = (\d+)", printed)[1])
 
 
 def samples(model, count, seed=0):

@@ -13,7 +13,7 @@ from onnxq import InputError
 from onnxq.cli import main
 from onnxq.testing import assert_accuracy
 from tests.backends.tflite.litert import (
-    codes, converted, float_codes, likeness, on_litert, on_micro, operators, parsed, samples,
+    codes, converted, cpu_operators, float_codes, likeness, on_litert, on_micro, operators, parsed, samples,
 )
 from tests.support import normal, text_model
 from tests.written import DIGITS, DIGITS_CALIB, DIGITS_EVAL, digits, weight
@@ -48,6 +48,12 @@ def test_the_demo_model_keeps_its_accuracy_on_litert(demo):
     found = [(p["name"], p["shape"].tolist(), p["dtype"]) for p in ports(demo.output)]
     assert found == [("image", [1, 28, 28, 1], np.float32), ("logits", [1, 10], np.float32)]
     assert any("'image' is 1x28x28x1" in note for note in demo.notes)
+
+
+def test_vela_leaves_no_operator_to_the_cpu(tmp_path):
+    pytest.importorskip("ethosu.vela")
+    (path := tmp_path / "m.tflite").write_bytes(converted(SMALL, integer_io=True))
+    assert cpu_operators(path, tmp_path) == 0
 
 
 def test_weights_are_aligned_in_the_file(demo):

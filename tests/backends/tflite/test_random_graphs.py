@@ -3,7 +3,7 @@
 import math
 
 import numpy as np
-from hypothesis import given, settings
+from hypothesis import Phase, given, settings
 from hypothesis import strategies as st
 
 from onnxq.backends.tflite.flatbuffer import Tensor, pack
@@ -35,15 +35,16 @@ def crop(w, x):
 
 
 STEPS = (*(s for s in graphs.STEPS if s not in (graphs.layer_norm, graphs.branch)), shuffle, flatten, crop)
+FEW = settings(max_examples=20, phases=[Phase.generate])  # shrinking would take minutes
 
 
-@settings(max_examples=20)
+@FEW
 @given(graphs.random_models(STEPS))
 def test_in_float_the_file_is_the_same_function(drawn):
     assert likeness(drawn.model, converted(drawn.model, 8, keep_float="*")) > 60
 
 
-@settings(max_examples=20)
+@FEW
 @given(graphs.random_models(STEPS, most_steps=6))
 def test_in_integers_the_file_is_near(drawn):
     content = converted(drawn.model, quantize_outputs=True)
