@@ -76,12 +76,9 @@ def _feeds(program: Program, options: ExportOptions) -> list[Feed]:
 
 
 def _ones(spec: InputSpec) -> Any:
-    """One sample, for its shapes alone."""
-    if spec.shape is None or spec.sequence or not all(isinstance(n, int) for n in spec.shape[1:]):
+    if (ones := spec.ones()) is None:
         raise InputError(
             f"An export has fixed shapes, and the input {spec.name!r} has none. "
             "Give --input-shape or --data."
         )
-    sizes = [size if isinstance(size, int) else 1 for size in spec.shape]
-    check_tensor_size(spec.name, sizes)
-    return np.ones(sizes, spec.dtype)
+    return ones

@@ -32,6 +32,14 @@ class InputSpec:
     def needed(self) -> bool:
         return not (self.optional or self.filled)
 
+    def ones(self) -> Array | None:
+        """One sample, for its shape alone. None unless only the batch is left open."""
+        if self.shape is None or self.sequence or not all(type(n) is int for n in self.shape[1:]):
+            return None
+        sizes = [size if isinstance(size, int) else 1 for size in self.shape]
+        check_tensor_size(self.name, sizes)
+        return np.ones(sizes, self.dtype)
+
 
 def input_specs(model: onnx.ModelProto) -> list[InputSpec]:
     return [port_spec(value) for value in fed_inputs(model.graph)]

@@ -31,7 +31,7 @@ PASSES: list[tuple[Callable[[Lowering], bool], Callable[[Job], bool]]] = [
     (bound_masks, lambda job: job.scheme.target.compiled),
     (untie_weights, lambda job: job.scheme.target.compiled),
     (state_norm_defaults, lambda job: job.scheme.target.compiled),
-    (fuse_gelus, lambda job: job.scheme.target.compiled),
+    (fuse_gelus, lambda job: job.scheme.target.fully_integer),
     (equalize, lambda job: True),
     # The scores of classes share their unit already.
     (normalize_outputs, lambda job: not all(s.is_classes for s in job.samples.specs.values())),

@@ -11,7 +11,7 @@ from onnxq.graph.edit import constant, producer, tidy, upstream, variables
 from onnxq.graph.interface import fixed_sizes
 from onnxq.graph.ops import op_of
 from onnxq.lower.lowering import Lowering
-from onnxq.prepare.fuse import GELU_OPSET, fuse_activations, spell_gelu
+from onnxq.prepare.fuse import fuse_spelled_gelus, spell_gelu
 from onnxq.prepare.opset import lower_opset, raise_opset
 
 _MASKED, _BOUND = -(2.0**13), -128.0  # what counts as a mask, and a value that masks as well
@@ -45,11 +45,7 @@ def _add_mask(work: Lowering, where: gs.Node, slot: int) -> None:
 
 
 def fuse_gelus(work: Lowering) -> bool:
-    """An older opset has to spell a Gelu out, with ops that may have no integer kernel."""
-    spelled = any(node.op in ("Erf", "Tanh") for node in work.graph.nodes)
-    if not spelled or "Gelu" not in work.scheme.target.integer_kernels:
-        return False
-    return raise_opset(work.graph, GELU_OPSET) | fuse_activations(work.graph)
+    return "Gelu" in work.scheme.target.integer_kernels and fuse_spelled_gelus(work.graph)
 
 
 def limit_opset(work: Lowering) -> bool:

@@ -26,6 +26,7 @@ from onnxq.graph.edit import (
 )
 from onnxq.graph.interface import Array
 from onnxq.graph.ops import op_of
+from onnxq.prepare.opset import raise_opset
 from onnxq.prepare.regions import (
     Region,
     affine_of,
@@ -107,6 +108,12 @@ def fuse_activations(editor: Editor, node: gs.Node) -> bool:
             if node in region.nodes and fuse(editor, region):
                 return True
     return False
+
+
+def fuse_spelled_gelus(graph: gs.Graph) -> bool:
+    """An older opset has to spell a Gelu out, with ops that may have no integer kernel."""
+    spelled = any(node.op in ("Erf", "Tanh") for node in graph.nodes)
+    return spelled and raise_opset(graph, GELU_OPSET) | fuse_activations(graph)
 
 
 def _as_curve(editor: Editor, region: Region) -> bool:

@@ -158,7 +158,8 @@ def _shape_notes(target: Target, original: Program) -> list[str]:
         for spec in input_specs(original.proto)
         if spec.shape is None or not all(isinstance(size, int) for size in spec.shape)
     ]
-    if target.dynamic_shapes or not dynamic:
+    # Another format fixes the batch by itself, and its own note says so.
+    if target.dynamic_shapes or not dynamic or backend_for(target) is not ONNX:
         return []
     return [
         f"The target {target.name} wants fixed shapes with a batch of 1, and the shape of "

@@ -231,6 +231,8 @@ class Evaluation:
         # A dynamic scale is shared by its batch, so a large one would cost accuracy.
         dynamic = any(node.op_type == _DYNAMIC for node in model_nodes(candidate.interface))
         size = self._batch_size if dynamic else self._large_batch_size
+        if candidate.backend is not ONNX:  # its shapes are fixed
+            size = 1
         for batch, expected in self._float_outputs(size):
             announce("Comparing with float", done, len(self.data))
             outputs = run(batch.feed)

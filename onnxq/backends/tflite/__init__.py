@@ -19,6 +19,7 @@ from onnxq.graph.ops import op_of
 from onnxq.graph.program import Program
 from onnxq.numerics.qparams import QParams
 from onnxq.place import place
+from onnxq.prepare.fuse import fuse_spelled_gelus
 from onnxq.spec.model import Encodings, Lowered, QuantizedModel
 from onnxq.spec.targets import Scheme
 
@@ -42,6 +43,7 @@ def write_tflite(
 
 def check_tflite(graph: gs.Graph, scheme: Scheme, original: Program) -> None:
     """Refuse what cannot be written, by writing the graph once with made-up scales."""
+    fuse_spelled_gelus(graph := graph.copy())  # as lowering will
     nodes = valued_nodes(graph)
     if unknown := {node: "" for node in nodes if node.op not in RULES}:
         raise refusal(unknown)
@@ -70,10 +72,10 @@ def _one_sample(original: Program) -> Feed:
                 f"onnxq writes TFLite inputs of float32, uint8 or int8, and {spec.name!r} is not "
                 "one. Export the model with such inputs, or choose another target."
             )
-        if spec.shape is None or not all(isinstance(size, int) for size in spec.shape[1:]):
+        if (ones := spec.ones()) is None:
             raise InputError(
                 f"A TFLite file has fixed shapes, and the input {spec.name!r} has none. Give it "
                 "with --input-shape, as the ONNX model takes it."
             )
-        feed[spec.name] = np.ones([n if isinstance(n, int) else 1 for n in spec.shape], spec.dtype)
+        feed[spec.name] = ones
     return feed

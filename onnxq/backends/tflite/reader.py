@@ -10,12 +10,14 @@ from onnx import helper
 from onnxq.backends.onnx import MetadataEntry
 from onnxq.backends.tflite.flatbuffer import schema
 from onnxq.backends.tflite.subgraph import Order, port_order
+from onnxq.errors import first_few
 from onnxq.graph.builder import tensor_info
 from onnxq.graph.interface import Feed
 from onnxq.graph.program import Program
 from onnxq.runtime.litert import LiteRT
 from onnxq.runtime.session import RuntimeFailure
 
+_MOST_NAMED = 12
 # The operators that count as kernels, and where each has its input.
 _PRODUCTS = {
     "BATCH_MATMUL": 0,
@@ -90,8 +92,12 @@ class TFLiteFile:
         return floats.count(False), floats.count(True)
 
     def notes(self) -> list[str]:
-        turned = [f"{n!r} is {'x'.join(map(str, self._ports[n].shape))}" for n in self._turned]
-        notes = [f"In the file, channels come last: {', '.join(turned)}."] if turned else []
+        shapes = [
+            f"{name!r} is {'x'.join(map(str, port.shape)) or 'a scalar'}"
+            + " with its channels last" * (name in self._turned)
+            for name, port in self._ports.items()
+        ]
+        notes = [f"The file has fixed shapes: {first_few(shapes, _MOST_NAMED)}."]
         if any(t.type == schema().TensorType.INT4 for t in self._model.subgraphs[0].tensors):
             notes.append("Vela cannot read int4 weights. For an Ethos-U, give at least 5 bits.")
         return notes

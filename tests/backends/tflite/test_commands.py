@@ -47,7 +47,7 @@ def test_the_demo_model_keeps_its_accuracy_on_litert(demo):
     assert not float_codes(content) and "TRANSPOSE" not in codes(content)
     found = [(p["name"], p["shape"].tolist(), p["dtype"]) for p in ports(demo.output)]
     assert found == [("image", [1, 28, 28, 1], np.float32), ("logits", [1, 10], np.float32)]
-    assert any("'image' is 1x28x28x1" in note for note in demo.notes)
+    assert any("'image' is 1x28x28x1 with its channels last" in note for note in demo.notes)
 
 
 def test_vela_leaves_no_operator_to_the_cpu(tmp_path):

@@ -47,7 +47,7 @@ def test_in_float_the_file_is_the_same_function(drawn):
 @FEW
 @given(graphs.random_models(STEPS, most_steps=6))
 def test_in_integers_the_file_is_near(drawn):
-    content = converted(drawn.model, quantize_outputs=True)
+    content = converted(drawn.model, 12, quantize_outputs=True)
     assert not float_codes(content)
     assert likeness(drawn.model, content) > 15
 
