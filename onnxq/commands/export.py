@@ -2,7 +2,6 @@
 
 from typing import Any
 
-import numpy as np
 import onnx
 import onnx_graphsurgeon as gs
 
@@ -17,7 +16,6 @@ from onnxq.errors import InputError
 from onnxq.files import PathLike, check_output_folder, staged_folder
 from onnxq.graph.edit import Names, downstream
 from onnxq.graph.interface import Feed, InputSpec, input_specs, pin_inputs
-from onnxq.graph.limits import check_tensor_size
 from onnxq.graph.program import Program
 from onnxq.graph.read import ModelSource, model_files, read_model
 from onnxq.options.commands import ExportOptions

@@ -12,7 +12,7 @@ from onnxq.graph.interface import fixed_sizes
 from onnxq.graph.ops import op_of
 from onnxq.lower.lowering import Lowering
 from onnxq.prepare.fuse import fuse_spelled_gelus, spell_gelu
-from onnxq.prepare.opset import lower_opset, raise_opset
+from onnxq.prepare.opset import lower_opset
 
 _MASKED, _BOUND = -(2.0**13), -128.0  # what counts as a mask, and a value that masks as well
 _LARGEST_KERNEL = 7  # along each side, as in the Convs that Rockchip's compiler makes itself

@@ -52,16 +52,16 @@ def binary(source: Source, node: gs.Node) -> Value:
     if code == "DIV" and qparams:
         if (factors := _affine(node, operands[0]).scale).squeeze().ndim <= 1:
             return affine(source, node)
-        own = qparams_between(factors.min(initial=0), factors.max(initial=0), qparams.spec, ScaleForm())
+        own = qparams_between(
+            factors.min(initial=0), factors.max(initial=0), qparams.spec, ScaleForm()
+        )
         code, operands[1] = "MUL", Value.of(source.constant(factors, own))
     if node.op in ("Max", "Min"):  # they compare quantized values
         operands = [source.converted(x, qparams) for x in operands]
     first, second = operands
     if first.tensor.shape == second.tensor.shape and np.array_equal(first.places, second.places):
         tensors = [first.tensor, second.tensor]
-        return replace(
-            first, tensor=source.add(code, tensors, first.tensor.shape, qparams)
-        )
+        return replace(first, tensor=source.add(code, tensors, first.tensor.shape, qparams))
     operands = [x.reshaped((1,) * (len(shape) - len(x.shape)) + x.shape) for x in operands]
     order = leading(operands).order
     tensors = [source.arranged(x, order) for x in operands]

@@ -81,7 +81,9 @@ def on_micro(content):
 def cpu_operators(file, folder):
     """How many Vela leaves off an Ethos-U55."""
     options = "--accelerator-config", "ethos-u55-128", "--output-dir", folder
-    printed = subprocess.check_output([sys.executable, "-m", "ethosu.vela", file, *options], text=True)
+    printed = subprocess.check_output(
+        [sys.executable, "-m", "ethosu.vela", file, *options], text=True
+    )
     return int(re.search(r"CPU operators = (\d+)", printed)[1])
 
 

@@ -13,7 +13,16 @@ from onnxq import InputError
 from onnxq.cli import main
 from onnxq.testing import assert_accuracy
 from tests.backends.tflite.litert import (
-    codes, converted, cpu_operators, float_codes, likeness, on_litert, on_micro, operators, parsed, samples,
+    codes,
+    converted,
+    cpu_operators,
+    float_codes,
+    likeness,
+    on_litert,
+    on_micro,
+    operators,
+    parsed,
+    samples,
 )
 from tests.support import normal, text_model
 from tests.written import DIGITS, DIGITS_CALIB, DIGITS_EVAL, digits, weight
@@ -22,7 +31,9 @@ SMALL = text_model(
     """g (float[N, 3, 8, 8] x) => (float[N, 5] y) {
         [first] c = Conv<pads=[1,1,1,1]>(x, w0) r = Relu(c) [depthwise] d = Conv<group=15>(r, w1)
         h = HardSwish(d) f = Flatten(h) [dense] o = Gemm<transB=1>(f, w2) y = Softmax(o) }""",
-    w0=weight(15, 3, 3, 3), w1=weight(15, 1, 3, 3), w2=weight(5, 540),
+    w0=weight(15, 3, 3, 3),
+    w1=weight(15, 1, 3, 3),
+    w2=weight(5, 540),
 )
 DATA = {"x": normal(48, 3, 8, 8)}
 
@@ -40,7 +51,9 @@ def demo(tmp_path_factory):
 def test_the_demo_model_keeps_its_accuracy_on_litert(demo):
     content, data = demo.output.read_bytes(), np.load(DIGITS_EVAL)
     run, images = on_litert(content), data["image"].astype(np.float32).transpose(0, 2, 3, 1)
-    top1 = 100 * np.mean([run({"image": x[None]})["logits"].argmax() for x in images] == data["labels"])
+    top1 = 100 * np.mean(
+        [run({"image": x[None]})["logits"].argmax() for x in images] == data["labels"]
+    )
     checked = onnxq.check(DIGITS, demo.output, DIGITS_EVAL, max_drop=1)
     assert checked.passed and checked.top1 == pytest.approx(top1)
     assert (checked.runtime, checked.bytes, checked.float_kernels) == ("LiteRT", len(content), 0)
@@ -143,12 +156,17 @@ def test_a_plan_may_mix_widths_and_float_arithmetic(tmp_path):
     (plan := tmp_path / "plan.json").write_text(json.dumps({"version": 1, "layers": layers}))
     content = converted(SMALL, plan=plan)
     assert float_codes(content) == ["CONV_2D"]
-    assert [types[1] for _, types in operators(content) if len(types) == 4] == ["FLOAT32", "INT8", "INT4"]
+    assert [types[1] for _, types in operators(content) if len(types) == 4] == [
+        "FLOAT32",
+        "INT8",
+        "INT4",
+    ]
     assert likeness(SMALL, content) > 15
 
 
 @pytest.mark.parametrize(
-    ("train", "options"), [(onnxq.finetune, {"weight_bits": 4}), (onnxq.search, {"average_bits": 6})]
+    ("train", "options"),
+    [(onnxq.finetune, {"weight_bits": 4}), (onnxq.search, {"average_bits": 6})],
 )
 def test_a_trained_model_is_written(train, options):
     result = train(SMALL, DATA, target="tflite", epochs=1, **options)
@@ -174,7 +192,10 @@ def test_scores_are_not_lost_beside_boxes(pixels, floats):
         """g (float[N, 4, 6, 6] x) => (float[N, 8, 36] y) {
             b = Conv(x, w0) s = Sigmoid(b) boxes = Mul(s, pixels) c = Conv(x, w1) p = Sigmoid(c)
             one = Reshape(boxes, rows) two = Reshape(p, rows) y = Concat<axis=1>(one, two) }""",
-        w0=weight(4, 4, 1, 1), w1=weight(4, 4, 1, 1, seed=1), pixels=pixels, rows=[0, 0, -1],
+        w0=weight(4, 4, 1, 1),
+        w1=weight(4, 4, 1, 1, seed=1),
+        pixels=pixels,
+        rows=[0, 0, -1],
     )
     result = onnxq.quantize(model, samples(model, 32), target="tflite")
     assert float_codes(result.model) == floats
@@ -187,7 +208,8 @@ def test_narrow_channels_keep_their_precision_through_a_gate(activation):
     model = text_model(
         f"""g (float[N, 8, 6, 6] x) => (float[N, 16, 4, 4] y) {{
             c = Conv(x, w0) {activation} y = Conv<group=16>(h, w1) }}""",
-        w0=weight(16, 8, 1, 1) * sizes, w1=weight(16, 1, 3, 3) / sizes,
+        w0=weight(16, 8, 1, 1) * sizes,
+        w1=weight(16, 1, 3, 3) / sizes,
     )
     content = converted(model, 32)
     assert not float_codes(content)
@@ -195,6 +217,8 @@ def test_narrow_channels_keep_their_precision_through_a_gate(activation):
 
 
 def test_sizes_that_are_not_fixed_are_refused():
-    model = text_model("g (float[N, 3, H, W] x) => (float[] y) { y = Conv(x, w) }", w=weight(4, 3, 3, 3))
+    model = text_model(
+        "g (float[N, 3, H, W] x) => (float[] y) { y = Conv(x, w) }", w=weight(4, 3, 3, 3)
+    )
     with pytest.raises(InputError, match="--input-shape"):
         onnxq.quantize(model, [{"x": normal(1, 3, n, 8)} for n in (8, 9)], target="tflite")

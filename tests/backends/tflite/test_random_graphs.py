@@ -34,7 +34,12 @@ def crop(w, x):
     return graphs.Value(w.op("Slice", x.name, *map(np.array, bounds)), shape, x.last)
 
 
-STEPS = (*(s for s in graphs.STEPS if s not in (graphs.layer_norm, graphs.branch)), shuffle, flatten, crop)
+STEPS = (
+    *(s for s in graphs.STEPS if s not in (graphs.layer_norm, graphs.branch)),
+    shuffle,
+    flatten,
+    crop,
+)
 FEW = settings(max_examples=20, phases=[Phase.generate])  # shrinking would take minutes
 
 
@@ -60,7 +65,10 @@ def test_any_reshapes_and_transposes_give_what_numpy_does(data):
     view, expected = View.of(port), source
     for shape in data.draw(st.lists(shapes, min_size=1, max_size=3)):
         perm = data.draw(st.permutations(range(len(shape))))
-        view, expected = view.reshaped(shape).transposed(perm), expected.reshape(shape).transpose(perm)
+        view, expected = (
+            view.reshaped(shape).transposed(perm),
+            expected.reshape(shape).transpose(perm),
+        )
     order = tuple(data.draw(st.permutations(range(expected.ndim))))
     result = subgraph.arranged(view, order)
     result = subgraph.reshape(result, result.shape)
