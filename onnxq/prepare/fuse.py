@@ -112,8 +112,13 @@ def fuse_activations(editor: Editor, node: gs.Node) -> bool:
 
 def fuse_spelled_gelus(graph: gs.Graph) -> bool:
     """An older opset has to spell a Gelu out, with ops that may have no integer kernel."""
-    spelled = any(node.op in ("Erf", "Tanh") for node in graph.nodes)
-    return spelled and raise_opset(graph, GELU_OPSET) | fuse_activations(graph)
+    if not any(node.op in ("Erf", "Tanh") for node in graph.nodes):
+        return False
+    names = {node.outputs[0].name: node.name for node in graph.nodes}
+    changed = raise_opset(graph, GELU_OPSET) | fuse_activations(graph)
+    for node in (node for node in graph.nodes if node.op == "Gelu"):  # --keep-float may name it
+        node.name = names.get(node.outputs[0].name, node.name)
+    return changed
 
 
 def _as_curve(editor: Editor, region: Region) -> bool:

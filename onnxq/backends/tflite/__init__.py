@@ -45,7 +45,7 @@ def check_tflite(graph: gs.Graph, scheme: Scheme, original: Program) -> None:
     """Refuse what cannot be written, by writing the graph once with made-up scales."""
     fuse_spelled_gelus(graph := graph.copy())  # as lowering will
     nodes = valued_nodes(graph)
-    if unknown := {node: "" for node in nodes if node.op not in RULES}:
+    if unknown := [(node, "") for node in nodes if node.op not in RULES]:
         raise refusal(unknown)
     traced = TracedModel(graph, feed := _one_sample(original), None)
     shapes = {name: seen.shape for name, seen in traced.seen.items() if seen.dtype == np.float32}
@@ -56,7 +56,8 @@ def check_tflite(graph: gs.Graph, scheme: Scheme, original: Program) -> None:
     model = QuantizedModel(Lowered(graph), placement, encodings)
     write_graph(Source(model, scheme.target, traced, feed), scheme.integer_io)
     typed = (n for n in nodes if not (only_rearranges(n) or op_of(n).copies or n.op == "ArgMax"))
-    if floats := {n: "" for n in typed if n.name not in {*placement.reads, *scheme.float_nodes}}:
+    allowed = {*placement.reads, *scheme.float_nodes}
+    if floats := [(n, "") for n in typed if n.name not in allowed]:
         raise InputError(
             f"The file would not be fully integer, since TFLite has no integer kernel for "
             f"{listed(floats)}. To run such nodes in float, name them with --keep-float."

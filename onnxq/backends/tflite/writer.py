@@ -4,7 +4,7 @@ To add an op, give it a rule in `RULES`. If onnxruntime has no integer kernel fo
 in the target's `integer_kernels`.
 """
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from functools import partial
 
 import numpy as np
@@ -22,6 +22,7 @@ from onnxq.numerics.qparams import QParams, QuantSpec
 from onnxq.prepare.regions import tied_group
 
 Rule = Callable[[Source, gs.Node], Value | list[Value]]  # a result may be in any shape of its size
+Faults = list[tuple[gs.Node, str]]  # nodes, each with a reason or none
 
 RULES: dict[str, Rule] = {
     **dict.fromkeys([*ops_where(lambda op: op.kernel is Kernel.MOVES), "Gather"], moves.move),
@@ -53,16 +54,16 @@ def valued_nodes(graph: gs.Graph) -> list[gs.Node]:
     return [node for node in graph.nodes if any(t.name in valued for t in node.outputs)]
 
 
-def listed(nodes: Mapping[gs.Node, str]) -> str:
+def listed(nodes: Faults) -> str:
     """Each op once for each reason, with the name of its first node."""
     found: dict[tuple[str, str], str] = {}
-    for node, reason in nodes.items():
+    for node, reason in nodes:
         found.setdefault((node.op, reason), node.name)
     texts = [f"{op} ({name!r}{why and ': '}{why})" for (op, why), name in found.items()]
     return first_few(texts, _MOST_NAMED)
 
 
-def refusal(nodes: Mapping[gs.Node, str]) -> InputError:
+def refusal(nodes: Faults) -> InputError:
     return InputError(
         f"onnxq has no TFLite form for {listed(nodes)}. Cut the model before such a node with "
         "onnx.utils.extract_model and run the rest in your own code, or choose another target."
@@ -76,7 +77,7 @@ def write_graph(source: Source, integer_io: bool) -> tuple[list[Tensor], list[Te
     for tensor in [*graph.inputs, *graph.outputs]:
         source.ports[tensor.name] = port_order(len(traced.shape(tensor)), tensor.name in turned)
     inputs = [_input(source, tensor) for tensor in graph.inputs]
-    faults = {node: why for node in valued_nodes(graph) if (why := _write_node(source, node))}
+    faults = [(node, why) for node in valued_nodes(graph) if (why := _write_node(source, node))]
     if faults:
         raise refusal(faults)
     outputs: list[Tensor] = []

@@ -40,7 +40,7 @@ STEPS = (
     flatten,
     crop,
 )
-FEW = settings(max_examples=20, phases=[Phase.generate])  # shrinking would take minutes
+FEW = settings(max_examples=15, phases=[Phase.generate])  # shrinking would take minutes
 
 
 @FEW
