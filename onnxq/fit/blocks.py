@@ -35,7 +35,7 @@ def fit_blocks(
     streams, last, seen = (quantized, Stream.of_floats(lowered.graph, samples)), None, None
     for layer in track(products, "Fitting layers"):
         form = LayerForm.of(layer, lowered, scheme, None)
-        size, vocabulary = form.rules.spec.block_size or 0, _scores_a_vocabulary(layer)
+        size, vocabulary = form.rules.spec.block_size or 0, scores_a_vocabulary(layer)
         centred = vocabulary or bool(layer.bias.any())
         if (key := (layer.input.name, size, centred)) != last:
             sides = sampled_inputs(layer, [stream.input_of(layer) for stream in streams], samples)
@@ -65,7 +65,7 @@ def _tied_tables(layer: Layer, lowered: Lowered) -> list[Layer]:
     return [table for table in tables if specs.get(table.name) == specs[layer.name]]
 
 
-def _scores_a_vocabulary(layer: Layer) -> bool:
+def scores_a_vocabulary(layer: Layer) -> bool:
     """It has so many channels that a square matrix before it costs little."""
     narrow = layer.columns <= TUNING.hessian_columns
     return narrow and layer.channels >= TUNING.vocabulary_ratio * layer.columns

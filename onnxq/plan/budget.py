@@ -15,8 +15,10 @@ from onnxq.backends.onnx.weights import UNPACK_BYTES
 from onnxq.graph.edit import all_nodes, constant
 from onnxq.graph.interface import Array
 from onnxq.graph.layers import Layer, find_layers, is_bulky
+from onnxq.graph.ops import op_of
 from onnxq.job import Job
-from onnxq.spec.plan import FLOAT, Choices, LayerPlan, Plan, mean_bits, widths_used
+from onnxq.plan.blocks import usual_block_size
+from onnxq.spec.plan import FLOAT, Choices, LayerPlan, Plan, WeightBits, mean_bits, widths_used
 from onnxq.verify.fidelity import Fidelity
 from onnxq.verify.limits import Drop
 
@@ -36,6 +38,15 @@ class Budget:
     widths: tuple[int, ...]  # that open weights may get, in rising order
     input_widths: tuple[int, ...] = ()  # and open inputs; only bit operations depend on them
     overhead: int = 0  # the bytes of a file that are not weights
+    block_widths: tuple[int, ...] = ()  # in place of `widths`, for block-wise layers
+    block_size: int | None = None  # if the user gave one
+
+    def with_bits(self, entry: LayerPlan, bits: WeightBits | None) -> LayerPlan:
+        """Blocks of the usual size for their width get the usual size for the new one."""
+        own, size = entry.weight_bits, entry.block_size
+        if isinstance(own, int) and isinstance(bits, int) and size == usual_block_size(own):
+            size = self.block_size or usual_block_size(bits)
+        return replace(entry, weight_bits=bits, block_size=size)
 
     def cost(self, name: str, weight_bits: float, input_bits: float) -> float:
         """One layer's cost. It is linear in each width, but for the nodes that unpack weights."""
@@ -101,6 +112,7 @@ def stored_average_bits(graph: gs.Graph, plan: Plan) -> float:
         if (values := constant(tensor)) is not None
         and values.dtype.kind == "f"
         and is_bulky(values)
+        and not op_of(node).exact
         and (node.name, slot) not in planned
         and tensor.name not in counted
     }
@@ -218,14 +230,15 @@ def _offers(group: list[str], choices: Choices, budget: Budget, bands: Bands | N
     """The entries that the group may get. Without bands, from the narrowest to the widest."""
     plan, first = choices.plan, group[0]
     weights = [plan[first].weight_bits]
-    if choices.open_weights >= set(group):
-        bands = None if plan[first].block_size else bands
+    if choices.open_weights >= set(group) and plan[first].block_size:
+        weights = [*budget.block_widths]
+    elif choices.open_weights >= set(group):
         mixed = [bits for pair in pairwise(budget.widths) if bands for bits in bands.between(*pair)]
         weights = [*budget.widths, *mixed]
     inputs = budget.input_widths if first in choices.open_inputs else ()
     return [
         {
-            n: replace(plan[n], weight_bits=bits, input_bits=read or plan[n].input_bits)
+            n: replace(budget.with_bits(plan[n], bits), input_bits=read or plan[n].input_bits)
             for n in group
         }
         for bits, read in product(weights, inputs or [0])

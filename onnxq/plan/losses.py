@@ -5,7 +5,7 @@ then weighed by gradients. Unlike a sum of squared errors, that counts errors wh
 image.
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping, Sequence, Set
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -36,6 +36,7 @@ from onnxq.numerics.gptq import LayerSamples, fit_rows
 from onnxq.numerics.qparams import ScaleForm
 from onnxq.numerics.ranges import rounding_errors, search_qparams
 from onnxq.numerics.weights import WeightRules
+from onnxq.plan.block_losses import block_losses
 from onnxq.plan.budget import Bands, Budget, ByWidth, Losses
 from onnxq.progress import track
 from onnxq.spec.model import Lowered, QuantizedModel, QuantizedWeights
@@ -48,6 +49,7 @@ _TINY, _HUGE = 1e-30, 1e30
 @dataclass(frozen=True)
 class LossTuning:
     narrowest_tried: int = 4  # widths, and the widest: past those, a loss follows the squared scale
+    tried_in_blocks: int = 4  # bits
     judging_share: int = 4  # one sample in so many is kept from the trial roundings
     fall: float = 0.9  # one more bit leaves at most this share of a loss, whatever chance showed
     large_layer: int = 2**15  # weights; in a smaller one, a second width costs more than it saves
@@ -64,9 +66,24 @@ TUNING = LossTuning()
 
 def estimate_losses(job: Job, budget: Budget, mixed: bool) -> Losses:
     """With `mixed`, the channels of a large layer may have two neighbouring widths."""
+    plan, opened = job.choices.plan, job.choices.open_weights
+    if not (in_blocks := [name for name in plan if name in opened and plan[name].block_size]):
+        return _tried_losses(job, budget, opened, mixed)
+    # One width is tried. Each block's scale follows the width, and the loss follows its square.
+    bits = min(budget.block_widths, key=lambda width: abs(width - TUNING.tried_in_blocks))
+    lowered = lower(job, {**plan, **{n: budget.with_bits(plan[n], bits) for n in in_blocks}})[0]
+    layers = [layer for name, layer in find_layers(lowered.graph).items() if name in in_blocks]
+    found, blocked = block_losses(lowered, layers, job.samples, job.scheme)
+    sizes = {layer.name: layer.weight.size for layer in layers}
+    weights, others = _completed(found, sizes, [bits], budget.block_widths), opened - set(sizes)
+    rest = _tried_losses(job, budget, others, mixed) if others else Losses({}, {}, {})
+    return replace(rest, weights={**rest.weights, **weights}, blocked={**rest.blocked, **blocked})
+
+
+def _tried_losses(job: Job, budget: Budget, names: Set[str], mixed: bool) -> Losses:
     lowered, (rounding, judging) = lower(job, job.choices.plan)[0], _split_samples(job)
     graph, every = lowered.graph, find_layers(lowered.graph)
-    layers = [layer for name, layer in every.items() if name in job.choices.open_weights]
+    layers = [layer for name, layer in every.items() if name in names]
     widths = sorted({*budget.widths[: TUNING.narrowest_tried], budget.widths[-1]})
     tried = _try_widths(job, lowered, layers, widths, rounding)
 

@@ -10,9 +10,13 @@ from typing import Any, TypeVar
 
 import numpy as np
 
+from onnxq.backends.onnx.blocks import PACKED_WIDTHS
 from onnxq.errors import InputError
 from onnxq.fit import fit
+from onnxq.fit.blocks import scores_a_vocabulary
+from onnxq.graph.builder import as_program
 from onnxq.graph.layers import find_layers
+from onnxq.graph.ops import op_of
 from onnxq.job import Job
 from onnxq.lower import lower, lower_and_place
 from onnxq.options.base import flag_name
@@ -29,6 +33,8 @@ from onnxq.spec.plan import FLOAT, Choices, Plan, check_widths, widths_used
 # Files of one plan differ by a few bytes with the numbers in them: equal constants are stored once.
 _SIZE_MARGIN = 0.002
 _CURVE_POINTS = 12
+_LARGE_MODEL = 2**27  # bytes, from which a guess at the nodes' bytes errs by less than that margin
+_BLOCK_NODE_BYTES = 600  # for each layer
 
 Made = TypeVar("Made")
 
@@ -52,6 +58,8 @@ def allocate_bits(job: Job, options: BudgetOptions, weight_share: float = 1.0) -
         own = {n: {b: weight_share * x for b, x in by.items()} for n, by in losses.weights.items()}
         losses = replace(losses, weights=own)
     first = Allocation(allocate(job, budget, losses, aim := _aim(job, budget)), budget, losses)
+    if _is_calculated(job):
+        return first
     return shrink_to_fit(job, first, lambda choices: _sketch(job, choices.plan), limit=aim)[0]
 
 
@@ -63,6 +71,9 @@ def may_mix_widths(job: Job, options: BudgetOptions) -> bool:
 def budget_for(job: Job, options: BudgetOptions) -> Budget:
     """With no budget among the options, one of size that all of the widest weights just meet."""
     choices, widths = job.choices, _widths(job, options, "weight_bits")
+    # Other widths are unpacked as the model loads, and then save no memory and no time.
+    packed = widths if options.bit_choices else tuple(b for b in widths if b in PACKED_WIDTHS)
+    open_to = partial(Budget, widths=widths, block_widths=packed, block_size=job.options.block_size)
     if (limit := options.bitops) is not None:
         counts = {name: macs(layer, job.shapes) for name, layer in job.layers.items()}
         inputs = _widths(job, options, "input_bits")
@@ -73,12 +84,15 @@ def budget_for(job: Job, options: BudgetOptions) -> Budget:
     elif options.average_bits is not None:
         counts = stored_weights(job.layers, choices.plan)
         limit = math.floor(round(options.average_bits * sum(counts.values()), 4))
-        budget = Budget("average_bits", limit, counts, widths)
+        budget = open_to("average_bits", limit, counts)
     else:
         lowered = find_layers(lower(job, choices.plan)[0].graph)
-        bare = Budget("size", 0, stored_weights(lowered, choices.plan), widths)
+        bare = open_to("size", 0, stored_weights(lowered, choices.plan))
         widest = extreme_plan(choices, bare, widest=True)
-        size = written_size(job, _sketch(job, widest))
+        if _is_calculated(job):
+            size = bare.spent(widest) + _calculated_overhead(job)
+        else:
+            size = written_size(job, _sketch(job, widest))
         budget = replace(bare, limit=int(options.size or size), overhead=size - bare.spent(widest))
     _check_reachable(job, options, budget)
     return budget
@@ -181,6 +195,30 @@ def _check_reachable(job: Job, options: BudgetOptions, budget: Budget) -> None:
         )
     if least > budget.limit:
         raise _out_of_reach(job, budget, least)
+
+
+def _is_calculated(job: Job) -> bool:
+    """Whether the file's size follows from the plan so closely that no trial file is needed."""
+    plan, large = job.choices.plan, job.source.bytes >= _LARGE_MODEL
+    plain = all(entry.block_size or entry.weight_bits == FLOAT for entry in plan.values())
+    return large and plain and job.scheme.scale_form.scales == "fixed"
+
+
+def _calculated_overhead(job: Job) -> int:
+    """All but the blocks: the graph, its constants, the channels' exponents, and any basis."""
+    floats = {layer.weight_tensor.name: layer.weight.nbytes for layer in job.layers.values()}
+    counts = stored_weights(job.layers, job.choices.plan)
+    exponents = sum(job.layers[name].channels for name, count in counts.items() if count)
+    graph = as_program(job.graph).nbytes - sum(floats.values())
+    return graph + exponents + _basis_bytes(job) + _BLOCK_NODE_BYTES * len(job.layers)
+
+
+def _basis_bytes(job: Job) -> int:
+    """A vocabulary's product gets a float16 matrix and a bias, and a tied table another matrix."""
+    layers, plan = job.layers.values(), job.choices.plan
+    heads = [n for n in layers if plan[n.name].block_size and op_of(n.node).product]
+    heads = [layer for layer in heads if job.thorough and scores_a_vocabulary(layer)]
+    return sum(2 * n.columns**2 * len(n.sharers) + 4 * (n.channels + n.columns) for n in heads)
 
 
 def _sketch(job: Job, plan: Plan) -> QuantizedModel:

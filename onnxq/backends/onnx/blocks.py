@@ -24,6 +24,7 @@ from onnxq.spec.targets import Scheme
 
 # The widths that ONNX has a type for, with the first opset in which that type may have blocks.
 _TYPES = {2: (TensorProto.UINT2, 25), 4: (TensorProto.UINT4, 21), 8: (TensorProto.UINT8, 21)}
+PACKED_WIDTHS = tuple(_TYPES)
 _TWO_BIT_BLOCKS = (32, 64, 128)  # onnxruntime has no fast kernel for the others
 
 
