@@ -40,6 +40,8 @@ class FallbackTuning:
     # The dB that a doubling of the time must buy, and the least gain that is worth a build.
     short_of_aim: tuple[float, float] = (6.0, 0.5)
     past_aim: tuple[float, float] = (120.0, 1.5)
+    # Some layers are as fast in float, but 16 bits always cost time, so less is asked of them.
+    past_aim_wide: tuple[float, float] = (30.0, 1.5)
     # What 8-bit weights are taken to leave, until a build shows it: 33 dB, or 15% of the noise.
     weight_noise: float = 5e-4
     weight_share: float = 0.15
@@ -181,7 +183,8 @@ def _trade_speed_for_accuracy(job: Job, first: Attempt, try_plan: Attempter, aim
         later = [split for split in splits if split.in_float > current.in_float]
         left = 1 - share + share * np.array([current.share, *(o.share for o in later)])
         benefits_db = 10 * np.log10(left[0] / left[1:])
-        if (chosen := _pick(later, benefits_db, current, aim - best.weakest.error_db)) is None:
+        missing = aim - best.weakest.error_db
+        if (chosen := _pick(later, benefits_db, current, missing, job.scheme.widens)) is None:
             break
         tried = try_plan(_moved(job, first.choices, chosen.in_float, noises))
         if tried.misses or tried.weakest.error >= best.weakest.error:
@@ -195,7 +198,7 @@ def _trade_speed_for_accuracy(job: Job, first: Attempt, try_plan: Attempter, aim
 
 
 def _pick(
-    later: list[_Split], benefits_db: Array, current: _Split, missing: float
+    later: list[_Split], benefits_db: Array, current: _Split, missing: float, wide: bool
 ) -> _Split | None:
     """The fastest split that should gain the `missing` decibels, or else the best trade."""
     if not later:
@@ -203,7 +206,8 @@ def _pick(
     for split, benefit_db in zip(later, benefits_db, strict=True):
         if missing > 0 and benefit_db >= missing + TUNING.margin_db and split.speedup >= 1:
             return split
-    rate, least = TUNING.short_of_aim if missing > 0 else TUNING.past_aim
+    past_aim = TUNING.past_aim_wide if wide else TUNING.past_aim
+    rate, least = TUNING.short_of_aim if missing > 0 else past_aim
     profits = benefits_db - rate * np.log2([current.speedup / split.speedup for split in later])
     index = int(np.argmax(profits))
     return later[index] if profits[index] > 0 and benefits_db[index] >= least else None
