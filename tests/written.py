@@ -27,14 +27,21 @@ def weight(*shape, seed=0, fan_in=None):
     return normal(*shape, seed=seed, std=(fan_in or np.prod(shape[1:])) ** -0.5)
 
 
+def nodes_of(graph):
+    inner = (a.g for node in graph.node for a in node.attribute if a.HasField("g"))
+    return [*graph.node, *(node for body in inner for node in nodes_of(body))]
+
+
 def kernels(model):
-    """The ops that onnxruntime really runs."""
+    """The ops that onnxruntime really runs, those in bodies too."""
     with tempfile.TemporaryDirectory() as folder:
         options = ort.SessionOptions()
         options.log_severity_level = 4
         options.optimized_model_filepath = f"{folder}/optimized.onnx"
         ort.InferenceSession(model.SerializeToString(), options, ["CPUExecutionProvider"])
-        return Counter(node.op_type for node in onnx.load(f"{folder}/optimized.onnx").graph.node)
+        return Counter(
+            node.op_type for node in nodes_of(onnx.load(f"{folder}/optimized.onnx").graph)
+        )
 
 
 def values_of(model, names, feed=None):

@@ -12,6 +12,7 @@ from pathlib import Path
 import onnx
 import onnx_graphsurgeon as gs
 
+from onnxq.calibrate.bodies import example_shapes, with_body_shapes
 from onnxq.calibrate.decoders import enough_rows, find_decoder, for_calibration
 from onnxq.calibrate.estimates import estimate_statistics
 from onnxq.calibrate.samples import (
@@ -19,7 +20,6 @@ from onnxq.calibrate.samples import (
     choose_batch_size,
     computed_values,
     example_feed,
-    float_shapes,
     in_runnable_batches,
 )
 from onnxq.calibrate.specs import check_kinds
@@ -92,7 +92,7 @@ def calibrate(
 ) -> Calibration:
     """A resumed run gives the `count` of samples and the `batch_size` that it began with."""
     example, training = example_feed(data), isinstance(options, TrainingOptions)
-    shapes = float_shapes(graph, example)
+    shapes = example_shapes(graph, example)
     small = not training and computed_values(graph, shapes) <= TUNING.small_model_values
     most = options.max_samples or (TUNING.small_model_samples if small else SAMPLES)
     if data.token_rows and not (options.max_samples or small):
@@ -107,8 +107,11 @@ def calibrate(
     read = partial(Samples.read, graph, shapes, batch_size=batch_size, seed=options.seed)
     samples = read(drawn, kinds=options.output_kind)
     judging = read(held_out.take(most), specs=samples.specs) if held_out else samples
+    shapes = with_body_shapes(shapes, graph, samples)
     statistics = collect_statistics(
-        graph, samples.first(TUNING.channel_rows) if data.token_rows and not small else samples
+        graph,
+        samples,
+        TUNING.channel_rows if data.token_rows and not small else TUNING.channel_samples,
     )
     metadata = data.preprocess.to_metadata() if data.preprocess else {}
     return Calibration(
@@ -119,7 +122,7 @@ def calibrate(
 def estimate(graph: gs.Graph, original: Program, made_up: Dataset) -> Calibration:
     """In place of `calibrate`, where there is no data. Made-up inputs give only the shapes."""
     example, none = example_feed(made_up), Samples({}, [], (), [], 0)
-    shapes = float_shapes(graph, example)
+    shapes = example_shapes(graph, example)
     statistics = estimate_statistics(graph, shapes, load_graph(original))
     return Calibration(graph, example, shapes, made_up, None, none, none, statistics, {})
 

@@ -12,7 +12,7 @@ import numpy as np
 import onnx_graphsurgeon as gs
 
 from onnxq.calibrate.tuning import TUNING
-from onnxq.graph.edit import constants, norm_operands, readers
+from onnxq.graph.edit import all_nodes, constants, norm_operands, readers
 from onnxq.graph.interface import Array, Shapes
 from onnxq.graph.layers import Layer, find_layers, layers_of
 from onnxq.graph.ops import op_of
@@ -74,7 +74,7 @@ def _implied(energy: Array) -> _Estimate:
 
 def _batch_norms(graph: gs.Graph) -> Iterator[tuple[str, _Estimate]]:
     """By the name of the result, which stays when the node is folded into a layer."""
-    for node in graph.nodes:
+    for node in all_nodes(graph):
         if node.op == "BatchNormalization" and len(stored := constants(node.inputs[1:])) == 4:
             gain, offset, _, variance = (values.astype(np.float64) for values in stored)
             with np.errstate(all="ignore"):
@@ -90,7 +90,7 @@ def _stated(
     """The tensors that follow from a normalization with no layer in between."""
     known = dict(_layer_norms(graph, shapes, layers))
     returned = {tensor.name for tensor in graph.outputs}
-    for node in graph.nodes:
+    for node in all_nodes(graph):
         result = node.outputs[0]
         if (shape := shapes.get(result.name)) is None:
             continue
@@ -138,7 +138,7 @@ def _layer_norms(
     graph: gs.Graph, shapes: Shapes, layers: list[Layer]
 ) -> Iterator[tuple[str, _Estimate]]:
     by_width: dict[int, list[gs.Node]] = {}
-    for node in graph.nodes:
+    for node in all_nodes(graph):
         shape = shapes.get(node.outputs[0].name, ())
         if shape and op_of(node).norm_axis == -1:
             own = norm_operands(node)

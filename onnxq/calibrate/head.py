@@ -11,8 +11,8 @@ import onnx_graphsurgeon as gs
 
 from onnxq.calibrate.samples import Samples
 from onnxq.calibrate.tuning import TUNING
+from onnxq.graph.bodies import own_layers
 from onnxq.graph.interface import Shapes
-from onnxq.graph.layers import find_layers
 
 
 @dataclass(frozen=True)
@@ -25,7 +25,7 @@ class Head:
         """Without later layers that need all of the samples, there is none."""
         affordable = TUNING.head_values // max(samples.values, 1)
         count = max(TUNING.head_samples, affordable, samples.count // TUNING.head_share)
-        layers = [n for n in find_layers(graph).values() if n.weight_only is None]
+        layers = [n for n in own_layers(graph).values() if n.weight_only is None]
         positions = [math.prod(shapes.get(n.output.name, ())) // n.channels for n in layers]
         end = 0
         for index, (layer, own) in enumerate(zip(layers, positions, strict=True)):

@@ -17,10 +17,11 @@ from scipy.special import entr, softmax
 from onnxq.calibrate.pixels import PixelForm, channel_axis, form_of, forms_for, is_noise, pictures
 from onnxq.data import Dataset
 from onnxq.errors import InputError
+from onnxq.graph.bodies import own_layers
 from onnxq.graph.builder import as_program
 from onnxq.graph.edit import constant
 from onnxq.graph.interface import Array, Feed
-from onnxq.graph.layers import Layer, find_layers
+from onnxq.graph.layers import Layer
 from onnxq.graph.outputs import OutputKind, ending_of, output_spec
 from onnxq.graph.program import Program, model_nodes
 from onnxq.options.commands import CheckOptions, SensitivityOptions
@@ -282,7 +283,7 @@ def _against_classes(graph: gs.Graph, given: _Trial) -> str | None:
 
 def _rivals(graph: gs.Graph, given: _Trial, noise: bool) -> list[_Trial]:
     """Other values that suit a trained first layer better. Most samples have none."""
-    layers = [layer for layer in find_layers(graph).values() if not layer.weight_only]
+    layers = [layer for layer in own_layers(graph).values() if not layer.weight_only]
     few = sum(map(len, given.values)) < _FEWEST_TO_CLASSIFY
     if few or not layers:
         return []

@@ -1,9 +1,11 @@
 """The calibration samples, read once and cut into batches that suit the model."""
 
+import copy
 import math
+import sys
 import threading
 import weakref
-from collections.abc import Hashable, Iterator, Mapping
+from collections.abc import Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
@@ -18,6 +20,7 @@ from onnxq.calibrate.tuning import TUNING
 from onnxq.data import Dataset
 from onnxq.data.stored import Spool, Stored
 from onnxq.graph.builder import Builder, as_program, tensor_info, value_info
+from onnxq.graph.edit import all_nodes
 from onnxq.graph.interface import Array, Feed, Shapes
 from onnxq.graph.outputs import OutputSpec, pinned_tensors, watched_tensors
 from onnxq.graph.program import Program
@@ -59,6 +62,12 @@ class Column:
     def __getitem__(self, batch: Hashable) -> Any:
         value = self._values.get(batch)
         return value.whole() if isinstance(value, Stored) else value
+
+    def picked(self, batches: Sequence[int]) -> "Column":
+        """Those batches' values, numbered anew and not copied."""
+        column = copy.copy(self)
+        column._values = {index: self._values.get(batch) for index, batch in enumerate(batches)}
+        return column
 
     def __len__(self) -> int:
         return len(self._values)
@@ -116,6 +125,14 @@ class Samples:
             specs = output_specs(tensors, runs, kinds, data.decoder)
         return replace(read, specs=specs or {})
 
+    @classmethod
+    def of_feed(cls, graph: gs.Graph, feed: Feed) -> "Samples":
+        """Only to be run: nothing is watched."""
+        inputs = {name: Column(MemoryLimit(sys.maxsize)) for name in feed}
+        for name, column in inputs.items():
+            column[0] = feed[name]
+        return cls(inputs, [value_info(tensor) for tensor in graph.inputs], (1,), [], 0)
+
     @property
     def batches(self) -> int:
         return len(self.counts)
@@ -156,9 +173,13 @@ def example_feed(data: Dataset) -> Feed:
     return max((batch.feed for batch in data.take(8).batches(1)), key=values_in)
 
 
-def float_shapes(graph: gs.Graph, feed: Feed) -> Shapes:
+def float_shapes(
+    graph: gs.Graph, feed: Feed, declared: Sequence[onnx.ValueInfoProto] = ()
+) -> Shapes:
+    """Outside its bodies."""
+    inputs = declared or [value_info(tensor) for tensor in graph.inputs]
     floats = {t.name for node in graph.nodes for t in node.outputs if t.dtype == np.float32}
-    examples = tracer(Builder.holding(graph), list(map(value_info, graph.inputs)), floats)(feed)
+    examples = tracer(Builder.holding(graph), inputs, floats)(feed)
     return {name: seen.shape for name, seen in examples.items() if seen.dtype == np.float32}
 
 
@@ -186,5 +207,5 @@ def values_in(feed: Feed) -> int:
 
 
 def computed_values(graph: gs.Graph, shapes: Shapes) -> int:
-    names = (tensor.name for node in graph.nodes for tensor in node.outputs)
+    names = (tensor.name for node in all_nodes(graph) for tensor in node.outputs)
     return sum(math.prod(shapes[name]) for name in names if name in shapes)

@@ -73,7 +73,7 @@ def gradient_fisher(graph: gs.Graph, tensors: Sequence[gs.Tensor], samples: Samp
     by_name = {tensor.name: tensor for tensor in tensors}
     if not tensors:
         return Fisher({}, {})
-    model, seen = Probed(graph, _affordable(samples), list(by_name)), dict[str, list[Array]]()
+    model, seen = Probed(graph, affordable(samples), list(by_name)), dict[str, list[Array]]()
     for run in model.runs("Taking gradients"):
         for name, gradient in run.gradients.items():
             if gradient.size:
@@ -248,7 +248,7 @@ def _measured_losses(graph: gs.Graph, layers: Sequence[LayerTrials], samples: Sa
     }
 
 
-def _affordable(samples: Samples) -> Samples:
+def affordable(samples: Samples) -> Samples:
     """Large samples hold many positions, so few do. Each new shape needs a new backward pass."""
     fewest, most = TUNING.gradient_samples
     count = min(max(TUNING.gradient_values // max(samples.values, 1), fewest), most)

@@ -3,30 +3,51 @@
 import hashlib
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
+from itertools import product
+from operator import attrgetter
 
 import numpy as np
 import onnx_graphsurgeon as gs
 
+from onnxq.calibrate.bodies import sampled_scopes
 from onnxq.calibrate.head import Head
 from onnxq.calibrate.patches import LayerOutputs, draw_positions, patch_quota
 from onnxq.calibrate.samples import Samples
 from onnxq.calibrate.sensitivity import Fisher, gradient_fisher
 from onnxq.calibrate.stream import in_parallel, watch_floats
 from onnxq.calibrate.tuning import TUNING
+from onnxq.graph.bodies import own_layers, twin_layers
 from onnxq.graph.builder import as_program
 from onnxq.graph.interface import Array
-from onnxq.graph.layers import Layer, find_layers
+from onnxq.graph.layers import Layer
 from onnxq.graph.paging import release_pages
 from onnxq.numerics.channels import Channels, Statistics, merge_summaries, summarize
 from onnxq.numerics.ranges import Histogram
 from onnxq.progress import announce
 
 
-def collect_statistics(graph: gs.Graph, samples: Samples) -> Statistics:
-    """Each channel's range and variance, at every layer's input and output."""
+def collect_statistics(
+    graph: gs.Graph, samples: Samples, count: int = TUNING.channel_samples
+) -> Statistics:
+    """Each channel's range and variance, at every layer's input and output, on `count` samples.
+
+    Twins get the same figures, so that lowering treats their one weight alike.
+    """
     announce("Collecting channel statistics")
-    samples = samples.first(TUNING.channel_samples)
-    layers = [layer for layer in find_layers(graph).values() if layer.weight_only is None]
+    inputs, outputs = dict[str, Channels](), dict[str, Channels]()
+    for scope, own in sampled_scopes(graph, samples):
+        read, made = _channels(scope, own.first(count))
+        inputs, outputs = inputs | read, outputs | made
+    for side, twins in product((inputs, outputs), twin_layers(graph)):
+        if all(name in side for name in twins):
+            side.update(
+                dict.fromkeys(twins, max((side[n] for n in twins), key=attrgetter("count")))
+            )
+    return Statistics(inputs, outputs, samples.first(count).count)
+
+
+def _channels(graph: gs.Graph, samples: Samples) -> tuple[dict[str, Channels], dict[str, Channels]]:
+    layers = [layer for layer in own_layers(graph).values() if layer.weight_only is None]
     inputs = {layer.name: (layer.input.name, layer.channel_axis) for layer in layers}
     outputs = {layer.name: (layer.output.name, layer.channel_axis) for layer in layers}
     axes: dict[str, set[int]] = defaultdict(set)
@@ -46,7 +67,7 @@ def collect_statistics(graph: gs.Graph, samples: Samples) -> Statistics:
         return {name: merge_summaries(summaries) for name, summaries in rows.items() if summaries}
 
     watch_floats(graph, samples, axes, watch)
-    return Statistics(merged(inputs), merged(outputs), samples.count)
+    return merged(inputs), merged(outputs)
 
 
 def observe(

@@ -93,6 +93,11 @@ class Stream:
             self._batches = range(self._batches.start, batches)
         return self._live[layer.input.name]
 
+    def inputs_of(self, node: gs.Node) -> dict[str, Column]:
+        """Run up to the node, for all that it and its bodies read."""
+        self.advance(self._positions[node.name])
+        return {tensor.name: self._live[tensor.name] for tensor in variables(reads(node))}
+
     def outputs_of(self, node: gs.Node) -> dict[str, Column]:
         """Run up to and with the node. Later nodes read what is then written into the columns."""
         stop, names = self._positions[node.name] + 1, [t.name for t in variables(node.outputs)]

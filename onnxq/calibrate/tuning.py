@@ -14,6 +14,8 @@ class CalibrationTuning:
     largest_batch: int = 32
     channel_samples: int = 32  # for the channel statistics
     channel_rows: int = 8  # the same, of a decoder's long rows of tokens
+    body_runs: int = 128  # of a Loop's or Scan's body that are kept, or one for each batch
+    loop_steps: int = 1024  # the most of each batch, from which those are drawn
     histogram_values: int = 2**16  # that are sampled from each tensor
     # The first layers take this many samples, as many as compute these values, or this share.
     head_samples: int = 64

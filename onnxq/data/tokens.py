@@ -15,6 +15,7 @@ from onnxq.graph.interface import Array, Feed
 ROW_TOKENS = 256
 # Each token has logits for the whole vocabulary, so longer rows of ids are cut.
 _LONGEST_ROW = 512
+_ROWS_PER_CACHED = 8
 
 
 def row_length(decoder: Decoder, wanted: int | None) -> int:
@@ -98,7 +99,7 @@ def _read(read: Callable[[int], Feed], decoder: Decoder, row: int) -> Feed:
 
 
 def in_both_branches(data: Dataset) -> Dataset:
-    """Every other row goes through the branch of a merged decoder that reads the cache."""
+    """A few rows take the branch of a merged decoder that reads the cache. The other is fitted."""
     if not (data.decoder and data.token_rows and (flag := data.decoder.input(Role.USE_CACHE))):
         return data
 
@@ -108,5 +109,5 @@ def in_both_branches(data: Dataset) -> Dataset:
 
     cached = [replace(part, read=partial(switched, part.read)) for part in data.parts]
     order = data.order.copy()
-    order[1::2, 0] += len(cached)
+    order[1::_ROWS_PER_CACHED, 0] += len(cached)
     return replace(data, parts=data.parts + cached, order=order)

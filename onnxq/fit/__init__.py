@@ -1,10 +1,12 @@
 """The fit: activations first, then each layer in turn, on the quantized model's own activations."""
 
+from collections.abc import Hashable
 from dataclasses import dataclass
 
 import numpy as np
 import onnx_graphsurgeon as gs
 
+from onnxq.calibrate.bodies import sampled_scopes
 from onnxq.calibrate.head import Head
 from onnxq.calibrate.patches import gather_samples
 from onnxq.calibrate.samples import Samples
@@ -12,8 +14,22 @@ from onnxq.calibrate.sensitivity import Fisher, gradient_fisher, measured_fisher
 from onnxq.calibrate.statistics import observe
 from onnxq.calibrate.stream import Stream, in_parallel
 from onnxq.fit.blocks import fit_blocks
-from onnxq.fit.layers import LayerForm, fit_layer, fit_without_data, fits_to_data
-from onnxq.graph.edit import clamp_bounds, constant, producer, value_readers, variables
+from onnxq.fit.layers import (
+    LayerForm,
+    fit_layer,
+    fit_without_data,
+    fits_to_data,
+    follow,
+)
+from onnxq.fit.recurrent import fit_recurrent, fits_to_steps
+from onnxq.graph.edit import (
+    clamp_bounds,
+    constant,
+    nodes_inside,
+    producer,
+    value_readers,
+    variables,
+)
 from onnxq.graph.interface import Shapes
 from onnxq.graph.layers import find_layers
 from onnxq.graph.ops import Kernel, op_of
@@ -21,6 +37,7 @@ from onnxq.graph.trained import has_trained_weights
 from onnxq.numerics import TUNING
 from onnxq.numerics.qparams import QParams, ScaleForm
 from onnxq.numerics.ranges import Histogram, Response, rounding_errors, search_qparams
+from onnxq.place import quantizers_of
 from onnxq.prepare.regions import Region, elementwise_region, tabulate
 from onnxq.progress import announce, track
 from onnxq.spec.model import Encodings, Lowered, Placement, QuantizedModel, Quantizer
@@ -48,19 +65,42 @@ def fit(
     graph = lowered.graph
     layers = [layer for name, layer in find_layers(graph).items() if name in lowered.weight_bits]
     encodings = Encodings({q: q.trained for q in placement.quantizers if q.trained}, {})
+    model = FittedModel(lowered, placement, encodings, {}, Fisher({}, {}))
     if not samples.count:  # then the plan has no scale to calibrate
-        model = FittedModel(lowered, placement, encodings, {}, Fisher({}, {}))
         for layer in track(layers, "Rounding weights"):
             form, mean = LayerForm.within(model, layer, scheme), lowered.input_means.get(layer.name)
             plain = layer.name in lowered.nearest or has_trained_weights(layer)
             weights = fit_layer(form) if plain else fit_without_data(form, mean)
             encodings.layers[layer.name] = weights
         return model
-    fitted = [layer for layer in layers if fits_to_data(layer, lowered)]
+    leaders = dict[Hashable, LayerForm]()
+    for scope, own in [(graph, samples)] if scheme.float_bodies else sampled_scopes(graph, samples):
+        _fit_scope(model.within(scope), own, scheme, thorough, shapes or {}, leaders)
+    return model
+
+
+def _fit_scope(
+    model: FittedModel,
+    samples: Samples,
+    scheme: Scheme,
+    thorough: bool,
+    shapes: Shapes,
+    leaders: dict[Hashable, LayerForm],
+) -> None:
+    """The graph or a body, and the bodies in it that no sample ran.
+
+    `leaders` gathers, by their roles, the layers that those in other bodies follow.
+    """
+    lowered, placement, encodings = model.lowered, model.placement, model.encodings
+    graph, due = lowered.graph, lowered.weight_bits.keys() - encodings.layers.keys()
+    layers = [layer for name, layer in find_layers(graph).items() if name in due]
+    reached = [n for n in layers if not n.nested and n.role not in leaders]
+    fitted = [layer for layer in reached if fits_to_data(layer, lowered)]
     judged = _judged_tensors(graph, placement)
-    head = Head.of(graph, shapes or {}, samples)
+    head = Head.of(graph, shapes, samples)
     fisher, histograms, outputs = observe(graph, samples, judged, fitted, thorough, head)
-    model = FittedModel(lowered, placement, encodings, {}, fisher)
+    model.fisher.of.update(fisher.of)
+    model.fisher.blocked.update(fisher.blocked)
 
     def choose(quantizer: Quantizer) -> tuple[QParams, float]:
         room = _headroom(quantizer, samples.count)
@@ -68,18 +108,22 @@ def fit(
         return _choose_qparams(graph, quantizer, Histogram.joined(parts), scheme)
 
     announce("Choosing ranges")
-    free = [quantizer for quantizer in placement.quantizers if not quantizer.trained]
+    free = _own_quantizers(graph, placement)
     for quantizer, chosen in zip(free, in_parallel(choose, free), strict=True):
         source = placement.held(quantizer.tensors[0].name)
         if source and quantizer.spec.wide and not source.spec.wide:  # it only converts
             encodings.activations[quantizer] = encodings.activations[source].widened(quantizer.spec)
         else:
             encodings.activations[quantizer], model.errors[quantizer] = chosen
-    if thorough:
-        fit_blocks(model, layers, scheme, samples)
-    for layer in layers:
-        if not (layer.name in encodings.layers or fits_to_data(layer, lowered)):
-            encodings.layers[layer.name] = fit_layer(LayerForm.within(model, layer, scheme))
+    for quantizer in placement.quantizers:  # a sketch's few samples may miss a body
+        encodings.activations.setdefault(quantizer, QParams(1.0, 0, quantizer.spec))
+    recurrent = [layer for layer in reached if fits_to_steps(layer, lowered)]
+    encodings.layers.update(fit_recurrent(model, recurrent, samples, scheme, thorough))
+    encodings.layers.update(fit_blocks(lowered, reached, scheme, samples) if thorough else {})
+    for layer in (n for n in layers if not (n.name in encodings.layers or n in fitted)):
+        form, leader = LayerForm.within(model, layer, scheme), leaders.get(layer.role)
+        same = leader and follow(form, leader, encodings.layers[leader.layer.name])
+        encodings.layers[layer.name] = same or fit_layer(form)
 
     stream = Stream(model, scheme, samples.first(head.count or samples.count))
     for layer in track(fitted, "Fitting layers"):
@@ -90,11 +134,18 @@ def fit(
         seen = gather_samples(layer, stream.input_of(layer, own.batches), own, outputs, held, read)
         form = LayerForm.within(model, layer, scheme)
         encodings.layers[layer.name] = fit_layer(form, seen, thorough)
-    return model
+    leaders |= {n.role: LayerForm.within(model, n, scheme) for n in reached if n.shared}
 
 
 def quantizer_noise(model: FittedModel, samples: Samples, thorough: bool) -> dict[Quantizer, float]:
     """The noise that each quantizer adds to the outputs. Give the arguments of the model's fit."""
+    noise: dict[Quantizer, float] = {}
+    for scope, own in sampled_scopes(model.lowered.graph, samples):
+        noise |= _noise_in_scope(model.within(scope), own, thorough)
+    return noise
+
+
+def _noise_in_scope(model: FittedModel, samples: Samples, thorough: bool) -> dict[Quantizer, float]:
     graph, fisher = model.lowered.graph, model.fisher
     judged = _judged_tensors(graph, model.placement)
     if thorough:  # the errors are weighted already
@@ -106,16 +157,24 @@ def quantizer_noise(model: FittedModel, samples: Samples, thorough: bool) -> dic
     for name, measured in measured_fisher(graph, list(blocked.values()), samples).items():
         factors[name] = max(factors.get(name, 0.0), measured)
     noise = {}
-    for quantizer, error in model.errors.items():
+    for quantizer in (q for q in _own_quantizers(graph, model.placement) if q in model.errors):
         own = (factors.get(judged[t.name].name, 0.0) for t in variables(quantizer.tensors))
-        noise[quantizer] = error * max(own, default=0.0)
+        noise[quantizer] = model.errors[quantizer] * max(own, default=0.0)
     return noise
+
+
+def _own_quantizers(graph: gs.Graph, placement: Placement) -> list[Quantizer]:
+    """Those that need a range, outside the graph's bodies."""
+    inner = {
+        q for n in graph.nodes for deep in nodes_inside(n) for q in quantizers_of(deep, placement)
+    }
+    return [q for q in placement.quantizers if not (q.trained or q in inner)]
 
 
 def _judged_tensors(graph: gs.Graph, placement: Placement) -> dict[str, gs.Tensor]:
     """Where each quantized tensor's error is judged: after its activation, if it has one."""
     judged: dict[str, gs.Tensor] = {}
-    for quantizer in (q for q in placement.quantizers if not q.trained):
+    for quantizer in _own_quantizers(graph, placement):
         region = _activation_after(graph, quantizer)
         judged |= {t.name: region.output if region else t for t in variables(quantizer.tensors)}
     return judged

@@ -15,23 +15,25 @@ from onnxq.numerics import TUNING
 from onnxq.numerics.block_fit import Basis, InputMoments, vocabulary_basis
 from onnxq.numerics.blocks import round_blocks
 from onnxq.progress import track
-from onnxq.spec.model import Lowered, Placement, QuantizedModel, QuantizedWeights
+from onnxq.spec.model import Encodings, Lowered, Placement, QuantizedModel, QuantizedWeights
 from onnxq.spec.targets import Scheme
 
 
 def fit_blocks(
-    model: QuantizedModel, layers: Sequence[Layer], scheme: Scheme, samples: Samples
-) -> None:
-    """Adds the encodings of the block-wise products among `layers`, and of the tables they share.
+    lowered: Lowered, layers: Sequence[Layer], scheme: Scheme, samples: Samples
+) -> dict[str, QuantizedWeights]:
+    """The encodings of the block-wise products among `layers`, and of the tables they share.
 
-    The layers that have none yet run in float here, and so does a shared table until its turn.
+    The other layers run in float here, and so does a shared table until its turn.
     """
-    lowered, found = model.lowered, model.encodings.layers
+    found: dict[str, QuantizedWeights] = {}
     products = [layer for layer in layers if is_fitted_in_blocks(layer, lowered)]
     products = [layer for layer in products if not op_of(layer.node).lookup]
     if not products:
-        return
-    quantized = Stream(replace(model, placement=Placement({}, {})), scheme, samples)
+        return found
+    quantized = Stream(
+        QuantizedModel(lowered, Placement({}, {}), Encodings({}, found)), scheme, samples
+    )
     streams, last, seen = (quantized, Stream.of_floats(lowered.graph, samples)), None, None
     for layer in track(products, "Fitting layers"):
         form = LayerForm.of(layer, lowered, scheme, None)
@@ -48,12 +50,13 @@ def fit_blocks(
         else:
             found[layer.name] = for_tables = fit_to_moments(form, seen, correcting=not tables)
         found |= {table.name: replace(for_tables, bias=None) for table in tables}
+    return found
 
 
 def is_fitted_in_blocks(layer: Layer, lowered: Lowered) -> bool:
     """Weights that several products share are rounded without data, as is a table of its own."""
     spec = lowered.weight_specs[layer.name]
-    users = [user for user in layer.sharers if lowered.weight_specs.get(user.name) == spec]
+    users = [user for user in lowered.sharers(layer) if lowered.weight_specs.get(user.name) == spec]
     products = [user for user in users if not op_of(user.node).lookup]
     plain = len(products) == 1 and all(user.layout == layer.layout for user in users)
     return bool(spec.block_size) and plain and products[0].name not in lowered.nearest
@@ -61,7 +64,7 @@ def is_fitted_in_blocks(layer: Layer, lowered: Lowered) -> bool:
 
 def _tied_tables(layer: Layer, lowered: Lowered) -> list[Layer]:
     specs = lowered.weight_specs
-    tables = (user for user in layer.sharers if op_of(user.node).lookup)
+    tables = (user for user in lowered.sharers(layer) if op_of(user.node).lookup)
     return [table for table in tables if specs.get(table.name) == specs[layer.name]]
 
 

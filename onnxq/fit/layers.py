@@ -35,11 +35,15 @@ _BLAS_THREADS = max((library["num_threads"] for library in _BLAS.info()), defaul
 def fits_to_data(layer: Layer, lowered: Lowered) -> bool:
     """Shared weights are rounded without data, so that every user gets the one stored copy.
 
+    Only the users in `lowered.graph` count, which may be a body: the others follow it.
     Trained ones are kept, or failing that moved as little as can be.
     """
-    plain = layer.weight_only is None and not layer.batched and not layer.shared
+    users = layer.sharers
+    plain = layer.weight_only is None and not layer.batched and len(lowered.sharers(layer)) == 1
+    plain &= not layer.nested and len(users) == len(layer.weight_tensor.outputs)
+    plain &= all(n.layout == layer.layout and n.name not in lowered.nearest for n in users)
     plain &= not lowered.weight_specs[layer.name].block_size
-    return plain and layer.name not in lowered.nearest and not has_trained_weights(layer)
+    return plain and not has_trained_weights(layer)
 
 
 def trained_bits(layer: Layer, target: Target) -> int | None:
@@ -73,6 +77,7 @@ class LayerForm:
     least_scale: float = 0.0
     trained_scales: Array | None = None  # where the weights keep their trained values
     largest_bias: int = _LARGEST_BIAS
+    fixed_bias: bool = False  # the node keeps its own
 
     @classmethod
     def of(
@@ -96,6 +101,7 @@ class LayerForm:
         form = cls(layer, bits, rules, input_scale, scheme.bias_bits, least)
         if any(lowered.input_specs[user.name].wide for user in integer):
             form = replace(form, largest_bias=_SPARE_BIAS)
+        form = replace(form, fixed_bias=layer.nested and scheme.float_bodies)
         if not _keeps(layer, lowered, scheme.target) or (scales := trained_scales(layer)) is None:
             return form
         if (tie(scales, tied, np.maximum) != scales).any():
@@ -111,12 +117,17 @@ class LayerForm:
 
     @property
     def has_bias(self) -> bool:
-        return self.layer.weight_only is None and not self.layer.batched
+        return self.layer.weight_only is None and not (self.layer.batched or self.fixed_bias)
 
     @property
     def row_bits(self) -> Array:
         rows = self.layer.rows(self.bits)
         return rows[..., :1] if (rows == rows[..., :1]).all() else rows
+
+    def bias_shift(self, weights: QuantizedWeights) -> Array:
+        """By how much their bias differs from the layer's own."""
+        scale = weights.scales * self.input_scale if self.input_scale else 1
+        return (0 if weights.bias is None else weights.bias * scale) - self.layer.bias
 
     def least_scales(self, bias: Array) -> Array | float:
         """The scales at which the bias fits the accumulator."""
@@ -196,8 +207,33 @@ def quantized_weights(
     form: LayerForm, quantized: Array, qparams: WeightQParams | BlockQParams, bias: Array
 ) -> QuantizedWeights:
     """Quantized rows, and a real-valued bias, in the form that a backend takes."""
-    scales, bias = qparams.scales.reshape(-1), bias.reshape(-1).astype(np.float64)
-    short = None
+    scales = qparams.scales.reshape(-1)
+    kept, short = _stored_bias(form, scales, bias)
+    if isinstance(qparams, BlockQParams):
+        weight = form.layer.from_rows(quantized)
+        return QuantizedWeights(
+            weight, qparams.scales, form.bits, kept, None, short, blocks=qparams
+        )
+    strides = qparams.strides.max(-1).reshape(-1) if qparams.bits.shape[-1] > 1 else None
+    weight = form.layer.from_rows(quantized.astype(form.rules.spec.dtype))
+    return QuantizedWeights(weight, scales, form.bits, kept, strides, short)
+
+
+def follow(
+    form: LayerForm, leader: LayerForm, weights: QuantizedWeights
+) -> QuantizedWeights | None:
+    """The leader's fitted weights for another layer that reads them, if they suit its form."""
+    if form.rules != leader.rules or not np.array_equal(form.bits, leader.bits):
+        return None
+    if not form.has_bias:
+        return replace(weights, bias=None, short_bias_scale=None)
+    bias, short = _stored_bias(form, weights.scales, form.layer.bias + leader.bias_shift(weights))
+    return replace(weights, bias=bias, short_bias_scale=short)
+
+
+def _stored_bias(form: LayerForm, scales: Array, bias: Array) -> tuple[Array | None, float | None]:
+    """And the scale that `bias_bits` rounded it to."""
+    bias, short = bias.reshape(-1).astype(np.float64), None
     if form.bias_bits is not None and form.has_bias:
         short = float(form.rules.form.snap(np.abs(bias).max() / (2 ** (form.bias_bits - 1) - 1)))
         bias = np.rint(bias / short) * short
@@ -208,12 +244,4 @@ def quantized_weights(
         stored = np.clip(sums, -(2**30), 2**30).astype(np.int32)
     # A Gemm runs in integers only with a bias; a MatMul would need a node for one.
     wanted = form.has_bias and (form.layer.op != "MatMul" or stored.any())
-    kept = stored if wanted else None
-    if isinstance(qparams, BlockQParams):
-        weight = form.layer.from_rows(quantized)
-        return QuantizedWeights(
-            weight, qparams.scales, form.bits, kept, None, short, blocks=qparams
-        )
-    strides = qparams.strides.max(-1).reshape(-1) if qparams.bits.shape[-1] > 1 else None
-    weight = form.layer.from_rows(quantized.astype(form.rules.spec.dtype))
-    return QuantizedWeights(weight, scales, form.bits, kept, strides, short)
+    return stored if wanted else None, short

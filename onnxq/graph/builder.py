@@ -2,7 +2,8 @@
 
 import copy
 import hashlib
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
@@ -33,6 +34,7 @@ class Builder:
         # What an operand of a node in a body is written as, by the node's name and the slot.
         self.substitutes: dict[tuple[str, int], str] = {}
         self.layer_nodes: set[str] = set()  # whose names a plan refers to, whatever their op
+        self.in_body = False  # whether new nodes go into one
         self._by_content: dict[tuple[str, tuple[int, ...], bytes], str] = {}
         self._computed: set[str] = set()
 
@@ -45,8 +47,7 @@ class Builder:
     def holding(cls, graph: gs.Graph) -> "Builder":
         """A builder that starts with all of the graph's nodes."""
         builder = cls.beside(graph)
-        for node in graph.nodes:
-            builder.copy(node)
+        builder.copy_all(graph)
         return builder
 
     @property
@@ -95,8 +96,9 @@ class Builder:
         node: gs.Node,
         inputs: Sequence[Operand] | None = None,
         outputs: Sequence[str] | None = None,
+        write_body: Callable[[gs.Graph], None] | None = None,
     ) -> None:
-        """Add a graph's node, with other inputs or outputs if they are given."""
+        """Add a graph's node, with other inputs, outputs or bodies if they are given."""
         if inputs is None:
             inputs = [
                 self.substitutes.get((node.name, slot)) or self.use(tensor)
@@ -111,7 +113,7 @@ class Builder:
             self._fake_quantize(inputs, np.float32(node.attrs[STEP]), outputs[0])
             return
         own = {key: value for key, value in node.attrs.items() if not key.startswith(NOTE)}
-        attributes = [self._attribute(key, value) for key, value in own.items()]
+        attributes = [self._attribute(key, value, write_body) for key, value in own.items()]
         if INTERFACES in node.attrs:
             inner = [entry.g for entry in attributes if entry.HasField("g")]
             self._keep_to_common_reads(inner)
@@ -124,6 +126,20 @@ class Builder:
         op_type = "Max" if node.op == IDLE_FLOOR else node.op.removeprefix(f"{node.domain}.")
         written = self.node(op_type, inputs, outputs, name=node.name, domain=node.domain)
         written.attribute.extend(attributes)
+
+    def copy_all(self, graph: gs.Graph) -> None:
+        for node in graph.nodes:
+            self.copy(node)
+
+    @contextmanager
+    def apart(self) -> Iterator[list[onnx.NodeProto]]:
+        """The nodes that are added meanwhile go to a list of their own, for a body."""
+        outer = self.nodes, self.in_body
+        self.nodes, self.in_body = [], True
+        try:
+            yield self.nodes
+        finally:
+            self.nodes, self.in_body = outer
 
     def finish(
         self, inputs: Sequence[onnx.ValueInfoProto], outputs: Sequence[onnx.ValueInfoProto | str]
@@ -149,21 +165,21 @@ class Builder:
         steps = self.op("Div", self.op("Clip", *clip), scale)
         self.op("Mul", self.op("Sub", self.op("Add", steps, _ROUNDER), _ROUNDER), scale, out=out)
 
-    def _attribute(self, key: str, value: Any) -> onnx.AttributeProto:
+    def _attribute(
+        self, key: str, value: Any, write_body: Callable[[gs.Graph], None] | None
+    ) -> onnx.AttributeProto:
         if isinstance(value, onnx.AttributeProto):
             return value
         if isinstance(value, gs.Constant):
             value = onnx.numpy_helper.from_array(value.values)
         elif isinstance(value, gs.Graph):
-            value = self._body(value)
+            value = self._body(value, write_body or self.copy_all)
         return helper.make_attribute(key, value)
 
-    def _body(self, body: gs.Graph) -> onnx.GraphProto:
+    def _body(self, body: gs.Graph, write: Callable[[gs.Graph], None]) -> onnx.GraphProto:
         """A body's constants go to the main graph, so that one copy serves every branch."""
-        outer, self.nodes = self.nodes, []
-        for node in body.nodes:
-            self.copy(node)
-        nodes, self.nodes = self.nodes, outer
+        with self.apart() as nodes:
+            write(body)
         inputs, outputs = ([value_info(t) for t in side] for side in (body.inputs, body.outputs))
         return helper.make_graph(nodes, body.name, inputs, outputs)
 

@@ -105,11 +105,15 @@ def value_readers(tensor: gs.Tensor) -> list[gs.Node]:
 def reads(node: gs.Node) -> list[gs.Tensor]:
     """Everything that the node needs: its inputs, and what its bodies take from outside."""
     found = {tensor.name: tensor for tensor in node.inputs if tensor.name}
-    for body in bodies(node):
-        own = {t.name for t in body.inputs} | {t.name for n in body.nodes for t in n.outputs}
-        used = [tensor for inner in body.nodes for tensor in reads(inner)] + body.outputs
-        found.update({tensor.name: tensor for tensor in used if tensor.name not in own})
+    found |= {tensor.name: tensor for body in bodies(node) for tensor in outer_reads(body)}
     return list(found.values())
+
+
+def outer_reads(body: gs.Graph) -> list[gs.Tensor]:
+    """What a body takes from the graphs around it."""
+    own = {t.name for t in body.inputs} | {t.name for n in body.nodes for t in n.outputs}
+    used = [tensor for inner in body.nodes for tensor in reads(inner)] + body.outputs
+    return list({tensor.name: tensor for tensor in used if tensor.name not in own}.values())
 
 
 def variables(tensors: Iterable[gs.Tensor]) -> list[gs.Variable]:

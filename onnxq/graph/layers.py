@@ -7,6 +7,7 @@ mesh, a list of anchors or a table of sines it is an error, which an output's SQ
 import itertools
 import math
 import weakref
+from collections.abc import Hashable
 from dataclasses import dataclass
 
 import numpy as np
@@ -151,6 +152,11 @@ class Layer:
         return [layer for layer in found if layer.weight_tensor is self.weight_tensor]
 
     @property
+    def role(self) -> Hashable:
+        """It is equal for two layers that do the same with one stored weight."""
+        return self.weight_tensor.name, self.layout, op_of(self.node)
+
+    @property
     def groups(self) -> int:
         return self.view_shape[0]
 
@@ -189,8 +195,6 @@ class Layer:
     def weight_only(self) -> str | None:
         """Why the layer is not a plain `input × rows + bias` that can be fitted, if it is not."""
         bias = operand(self.node, 2)
-        if self.nested:
-            return "it is inside an If, Loop or Scan body"
         if op_of(self.node).lookup:
             return "it is a table look-up"
         if not op_of(self.node).product:

@@ -43,6 +43,7 @@ class Op:
     product: bool = False  # a convolution or a matrix product
     convolves: bool = False  # it slides a kernel, and has its channels on axis 1
     lookup: bool = False  # its weights are a table, of which it picks rows
+    recurrent: bool = False  # its second weights multiply its own result of the step before
     weighted: tuple[int, ...] = ()  # operands that are weights, in a form that only the op knows
     exact: bool = False  # its large operands are positions or angles, and never weights
     # Integer arithmetic
@@ -83,7 +84,7 @@ ROWS = {
     "Gemm": Op(weights=(1,), product=True, writes=Writes.EITHER),
     "MatMul": Op(weights=(1, 0), product=True, writes=Writes.FLOAT),
     "Gather": Op(weights=(0,), lookup=True, picks=True),
-    "GRU LSTM RNN": Op(weights=(1, 2)),
+    "GRU LSTM RNN": Op(weights=(1, 2), recurrent=True),
     # Other ops whose large operands are, or are not, weights
     "Einsum": Op(product=True, weighted=(0, 1, 2, 3)),
     "DeformConv com.microsoft.Attention com.microsoft.ConvTransposeWithDynamicPads "

@@ -1,12 +1,17 @@
 """The lower stage: passes that keep the float function, and suit a plan and a target."""
 
-from collections.abc import Callable, Iterator, Set
+from collections.abc import Callable, Iterator, Sequence, Set
 from functools import partial
 
+import onnx_graphsurgeon as gs
+
 from onnxq.backends.onnx.blocks import needed_opset
-from onnxq.calibrate.samples import float_shapes
-from onnxq.graph.edit import tidy
+from onnxq.calibrate.bodies import example_shapes
+from onnxq.graph.bodies import twin_layers
+from onnxq.graph.edit import Editor, tidy
 from onnxq.graph.interface import Shapes
+from onnxq.graph.layers import find_layers
+from onnxq.graph.program import is_large
 from onnxq.job import Job
 from onnxq.lower.compilers import (
     bound_masks,
@@ -20,6 +25,7 @@ from onnxq.lower.equalize import equalize, normalize_outputs
 from onnxq.lower.lowering import Lowering
 from onnxq.lower.reshaping import pad_before_pools, pad_depthwise, pad_inputs, transposed_as_conv
 from onnxq.place import place
+from onnxq.prepare.constants import merge_equal_constants
 from onnxq.prepare.opset import raise_opset
 from onnxq.spec.model import Lowered, Placement
 from onnxq.spec.plan import Plan
@@ -47,12 +53,18 @@ PASSES: list[tuple[Callable[[Lowering], bool], Callable[[Job], bool]]] = [
 def lower(job: Job, plan: Plan) -> tuple[Lowered, Shapes]:
     """The lowered graph and its shapes. A pass that changes the results is left out."""
     start = partial(_unlowered, job, plan)
-    passes = partial(_run_passes, job)
-    if not list(passes(lowered := start(), frozenset())):
+    for twins in (_seen_twins(job), []):  # without them, where the branches would come to differ
+        passes = partial(_run_passes, job, twins)
+        changed = list(passes(lowered := start(), frozenset()))
+        layers = find_layers(lowered.graph) if twins else {}
+        if all(layers[one].weight_tensor is layers[other].weight_tensor for one, other in twins):
+            break
+    if not changed:
         return lowered, job.shapes
     if job.reference:  # the job of a stored state has none
         lowered = job.reference.rewritten(start, passes, lambda low: low.graph, lowered)
-    return lowered, float_shapes(lowered.graph, job.example)
+    shapes = example_shapes(lowered.graph, job.example)
+    return lowered, {**job.shapes, **shapes}  # the example may not run every body
 
 
 def lower_and_place(job: Job, plan: Plan) -> tuple[Lowered, Placement]:
@@ -72,10 +84,31 @@ def _unlowered(job: Job, plan: Plan) -> Lowered:
     return lowered
 
 
-def _run_passes(job: Job, lowered: Lowered, without: Set[str]) -> Iterator[str]:
+def _seen_twins(job: Job) -> list[tuple[str, str]]:
+    """Those with weights that are worth keeping shared, unless a branch has no samples."""
+    twins = [pair for pair in twin_layers(job.graph) if is_large(job.layers[pair[0]].weight)]
+    seen = all(job.layers[name].output.name in job.shapes for pair in twins for name in pair)
+    return twins if seen and not job.scheme.float_bodies else []
+
+
+def _separate(graph: gs.Graph, twins: Sequence[tuple[str, str]]) -> None:
+    """Give the second of each pair its own constant, so that a pass may change either."""
+    layers, editor, copies = find_layers(graph), Editor(graph), dict[str, gs.Constant]()
+    for layer in (layers[name] for _, name in twins):
+        own = gs.Constant(editor.names.fresh("c"), layer.weight)
+        layer.node.inputs[layer.slot] = copies.setdefault(layer.weight_tensor.name, own)
+
+
+def _run_passes(
+    job: Job, twins: Sequence[tuple[str, str]], lowered: Lowered, without: Set[str]
+) -> Iterator[str]:
     """Pauses with its name after each pass that changed the graph."""
-    work = Lowering(lowered, job.shapes, job.statistics, job.scheme)
+    if twins:
+        _separate(lowered.graph, twins)
+    works = Lowering.of_scopes(lowered, job.shapes, job.statistics, job.scheme)
     for run, suits in PASSES:
-        if suits(job) and run.__name__ not in without and run(work):
+        if suits(job) and run.__name__ not in without and sum(map(run, works)):
             tidy(lowered.graph)
             yield run.__name__
+    if twins:
+        merge_equal_constants(lowered.graph)

@@ -220,7 +220,9 @@ def normalize_outputs(work: Lowering) -> bool:
     for layer in work.integer_layers:
         node, seen = layer.node, work.statistics.outputs.get(layer.name)
         later = (inner for after in nodes_after(node) for inner in [after, *nodes_inside(after)])
-        is_last = not any(op_of(n).product or op_of(n).rounds or layers_of(n) for n in later)
+        is_last = work.graph is work.root and not any(
+            op_of(n).product or op_of(n).rounds or layers_of(n) for n in later
+        )
         if seen is None or work.editable(node) is None or not is_last:
             continue
         # A matrix product writes floats, but a target may have one scale for all of its weights.

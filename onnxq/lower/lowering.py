@@ -4,9 +4,10 @@ from dataclasses import dataclass
 
 import onnx_graphsurgeon as gs
 
-from onnxq.graph.edit import Editor, constant, operand, pad_widths
+from onnxq.graph.bodies import own_layers
+from onnxq.graph.edit import Editor, all_graphs, constant, operand, pad_widths
 from onnxq.graph.interface import Shapes
-from onnxq.graph.layers import Layer, find_layers
+from onnxq.graph.layers import Layer
 from onnxq.numerics.channels import Statistics
 from onnxq.place import place
 from onnxq.prepare.regions import TiedGroup
@@ -38,18 +39,36 @@ TUNING = LowerTuning()
 
 
 class Lowering(Editor):
-    """Edits the graph of `lowered`. A pass keeps its tables, and `shapes`, up to date."""
+    """Edits the graph of `lowered`, or a body. A pass keeps its tables and `shapes` current."""
 
     def __init__(
-        self, lowered: Lowered, shapes: Shapes, statistics: Statistics, scheme: Scheme
+        self,
+        lowered: Lowered,
+        shapes: Shapes,
+        statistics: Statistics,
+        scheme: Scheme,
+        body: gs.Graph | None = None,
     ) -> None:
         super().__init__(lowered.graph)
+        self.graph = body or lowered.graph
         self.lowered, self.statistics, self.scheme = lowered, statistics, scheme
-        self.shapes, self.layers = dict(shapes), find_layers(lowered.graph)
+        self.shapes, self.layers = dict(shapes), own_layers(self.graph)
         lowered.input_means.update(statistics.means)
-        self.integer_layers = [self.layers[name] for name in lowered.input_specs]
+        self.integer_layers = [n for name, n in self.layers.items() if name in lowered.input_specs]
         # Where the quantizers would go without any pass.
         self.placement = place(lowered.graph, lowered.input_specs, shapes, scheme)
+
+    @classmethod
+    def of_scopes(
+        cls, lowered: Lowered, shapes: Shapes, statistics: Statistics, scheme: Scheme
+    ) -> list["Lowering"]:
+        """One for the graph, and one for each body with layers. They share their fresh names."""
+        inner = [] if scheme.float_bodies else list(all_graphs(lowered.graph))[1:]
+        bodies = [None, *filter(own_layers, inner)]
+        works = [cls(lowered, shapes, statistics, scheme, body) for body in bodies]
+        for work in works:
+            work.names = works[0].names
+        return works
 
     def editable(self, node: gs.Node) -> Layer | None:
         """The node's layer, if its rows and columns can change without changing any other."""

@@ -3,11 +3,15 @@
 import math
 from collections import Counter, defaultdict
 from collections.abc import Mapping, Set
+from dataclasses import replace
 
 import numpy as np
 import onnx_graphsurgeon as gs
 
+from onnxq.graph.bodies import layer_scopes
 from onnxq.graph.edit import (
+    all_nodes,
+    bodies,
     clamp_bounds,
     constant,
     constants,
@@ -37,7 +41,19 @@ def place(
 
     What leads only to an output stays float: a quantizer there would cost accuracy and buy little.
     Nor does a node get new quantizers where only trained ones would read its result.
+    A body takes and returns floats, and has quantizers of its own.
     """
+    whole, inside = Placement({}, {}), replace(scheme, quantize_outputs=False, integer_io=False)
+    for scope in [graph] if scheme.float_bodies else layer_scopes(graph):
+        own = _place_scope(scope, input_specs, shapes, scheme if scope is graph else inside)
+        for name, table in vars(own).items():
+            getattr(whole, name).update(table)
+    return whole
+
+
+def _place_scope(
+    graph: gs.Graph, input_specs: Mapping[str, QuantSpec], shapes: Shapes, scheme: Scheme
+) -> Placement:
     barred = frozenset[str]()
     while True:
         placement = _place(graph, input_specs, shapes, scheme, barred)
@@ -161,9 +177,10 @@ def float_ops(graph: gs.Graph, placement: Placement, shapes: Shapes) -> dict[str
     """Besides layers: the ops that do float arithmetic, and all those from other domains."""
     ops = Counter(
         node.op
-        for node in graph.nodes
+        for node in all_nodes(graph)
         if node.name not in placement.reads
         and not layers_of(node)
+        and (node.domain or not bodies(node))
         and op_of(node).kernel is not Kernel.MOVES
         and (node.domain or any(tensor.name in shapes for tensor in node.outputs))
     )

@@ -11,10 +11,12 @@ import numpy as np
 import onnx_graphsurgeon as gs
 from scipy.sparse import csgraph, csr_array
 
+from onnxq.graph.bodies import layer_scopes
 from onnxq.graph.edit import producer, value_readers, variables
 from onnxq.graph.interface import Array, Shapes
 from onnxq.graph.layers import Layer, layers_of
 from onnxq.graph.ops import Kernel, op_of
+from onnxq.graph.recurrent import has_integer_kernel
 from onnxq.place import integer_capable, size
 from onnxq.spec.targets import Scheme, Target
 
@@ -49,6 +51,8 @@ class PlaceTuning:
     start: float = 2000.0  # of a conversion's nodes
     start_share: float = 0.001  # its most, of the model's time: in a tiny one the call hides it
     per_row: float = 100.0  # that gets a dynamic scale of its own
+    # Each step of a recurrent node in integers: on a kernel of its own, and as the nodes of a Scan.
+    per_step: tuple[float, float] = (1000.0, 18000.0)
     # A dynamic scale must save this share of the mean layer's time, to be worth its error.
     least_dynamic_saving: float = 0.02
 
@@ -135,10 +139,33 @@ def _layer_cost(layer: Layer, shapes: Shapes, rates: PlaceTuning) -> Cost:
         return rates.per_other_value * outputs
     per_mac = rates.per_depthwise_mac if layer.depthwise else rates.per_mac
     per_output = rates.per_scattered_output if layer.op == "ConvTranspose" else rates.per_output
-    cost = per_mac * macs(layer, shapes) + rates.per_weight * layer.weight.size
+    passes = _steps(layer, shapes) if op_of(layer.node).recurrent and layer.slot == 2 else 1
+    cost = per_mac * macs(layer, shapes) + rates.per_weight * (layer.weight.size * passes)
     if layer.op == "Conv" and layer.weight.ndim > 4 and layer.taps > 1:
         cost += rates.per_volume_tap * (outputs // layer.channels * layer.taps)
     return cost + per_output * outputs
+
+
+def _steps(layer: Layer, shapes: Shapes) -> int:
+    return shapes.get(layer.input.name, (0,))[0]
+
+
+def recurrent_cost(node: gs.Node, shapes: Shapes, scheme: Scheme) -> Cost:
+    """Of an LSTM or a GRU, with all that its integer form adds."""
+    rates, layer = TUNING[scheme.target.costs], layers_of(node)[0]
+    per_step = rates.per_step[not has_integer_kernel(node, scheme.contrib_ops)]
+    extra = rates.start + per_step * _steps(layer, shapes) * layer.groups
+    return _node_cost(node, shapes, rates) + Cost(0, extra)
+
+
+def dynamic_overhead(layer: Layer, by_row: bool, shapes: Shapes, target: Target) -> float:
+    """What finding the scale adds to the time of a layer that quantizes its input."""
+    rates, read = TUNING[target.costs], size(layer.input, shapes)
+    extra = rates.conversion * read
+    if by_row:  # the rows are divided, and multiplied again
+        extra += rates.start + rates.conversion * (read + size(layer.output, shapes))
+        extra += rates.per_row * read / layer.columns
+    return extra
 
 
 def faster_when_dynamic(
@@ -152,12 +179,8 @@ def faster_when_dynamic(
     costs = {name: _layer_cost(layer, shapes, rates) for name, layer in layers.items()}
     least = rates.least_dynamic_saving * np.mean([cost.in_float for cost in costs.values()])
     for name, rows in by_row.items():
-        read, made = (size(t, shapes) for t in (layers[name].input, layers[name].output))
-        # One pass finds the range, and one quantizes. Rows are divided, and multiplied again.
-        extra = rates.start + rates.conversion * 2 * read
-        if rows:
-            extra += rates.start + rates.conversion * (read + made)
-            extra += rates.per_row * read / layers[name].columns
+        extra = rates.start + rates.conversion * size(layers[name].input, shapes)
+        extra += dynamic_overhead(layers[name], rows, shapes, target)
         if costs[name].in_float - costs[name].in_integers - extra > least:
             faster.add(name)
     return faster
@@ -176,22 +199,24 @@ class ArithmeticChoice:
         self, graph: gs.Graph, shapes: Shapes, scheme: Scheme, layers: Mapping[str, bool | None]
     ) -> None:
         """`layers` says of each layer whether it is integer, or None where that is open."""
-        free = integer_capable(graph, shapes, scheme) | {n for n, v in layers.items() if v is None}
+        scopes = [graph] if scheme.float_bodies else list(layer_scopes(graph))
+        nodes = [node for scope in scopes for node in scope.nodes]
+        free = {name for scope in scopes for name in integer_capable(scope, shapes, scheme)}
+        free |= {name for name, integer in layers.items() if integer is None}
         self.layers, self.rates = layers, TUNING[scheme.target.costs]
-        self.vertex = {
-            node.name: _INTEGER if layers.get(node.name) else _FLOAT for node in graph.nodes
-        }
+        self.vertex = {node.name: _INTEGER if layers.get(node.name) else _FLOAT for node in nodes}
         self.vertex |= {name: index for index, name in enumerate(sorted(free), start=2)}
         self.vertices = len(free) + 2
         # An edge is paid for when its tail is integer and its head is float.
         self.edges: list[tuple[int, int, float]] = []
         self.float_time = 1e-9
-        for node in graph.nodes:
+        for node in nodes:
             cost, vertex = _node_cost(node, shapes, self.rates), self.vertex[node.name]
             self.float_time += cost.in_float
             self.edges += [(_INTEGER, vertex, cost.in_float), (vertex, _FLOAT, cost.in_integers)]
-        returned = {tensor.name for tensor in graph.outputs}
-        for tensor in variables([*graph.inputs, *(t for n in graph.nodes for t in n.outputs)]):
+        returned = {tensor.name for scope in scopes for tensor in scope.outputs}
+        fed = {tensor.name: tensor for scope in scopes for tensor in scope.inputs}
+        for tensor in (fed | {t.name: t for n in nodes for t in variables(n.outputs)}).values():
             if tensor.name in shapes:
                 self._add_conversions(tensor, shapes, tensor.name in returned)
 

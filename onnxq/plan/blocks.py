@@ -7,13 +7,16 @@ in float. So they suit a decoder, whose time goes into reading its weights, and 
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 
+import numpy as np
 import onnx_graphsurgeon as gs
 
 from onnxq.errors import InputError
 from onnxq.graph.attention import has_attention, is_decoder
+from onnxq.graph.edit import producer
 from onnxq.graph.layers import Layer, StoredOperand
 from onnxq.graph.ops import op_of
 from onnxq.graph.trained import has_trained_weights
+from onnxq.numerics.channels import Statistics
 from onnxq.options.groups import SchemeOptions
 from onnxq.spec.plan import FLOAT, LayerPlan, Plan
 from onnxq.spec.targets import Scheme
@@ -24,6 +27,8 @@ class BlockTuning:
     narrow_size: int = 32
     wide_size: int = 64  # at 8 bits, where longer blocks are faster and lose little
     widest_outside_decoders: int = 4  # bits. Wider weights are better served by int8 kernels.
+    # An input that reaches no further than this many times its usual deviation has no outliers.
+    even_reach: float = 16.0
 
 
 TUNING = BlockTuning()
@@ -40,11 +45,16 @@ def with_block_sizes(
     given: Plan,
     weight_bits: int | None,
     block_size: int | None,
+    even: bool = False,
 ) -> Plan:
-    """An entry for each layer, with its block size or None. The plan comes before the option."""
+    """An entry for each layer, with its block size or None. The plan comes before the option.
+
+    `even` says that no input has outliers, so that int8 kernels lose nothing against wide blocks.
+    """
     widest = 0
     if _scheme_obstacle(scheme) is None and has_attention(graph):
-        widest = scheme.target.weights.bits if is_decoder(graph) else TUNING.widest_outside_decoders
+        widest = TUNING.widest_outside_decoders
+    wide = bool(widest) and is_decoder(graph) and not even
 
     def size_of(layer: Layer, entry: LayerPlan) -> int | None:
         bits = entry.weight_bits or weight_bits or scheme.target.weights.bits
@@ -58,11 +68,18 @@ def with_block_sizes(
             return None
         if (asked := block_size if entry.block_size is None else entry.block_size) is not None:
             return asked
-        suits = bits <= widest and entry.input_bits is None and _suits_blocks(layer)
+        # Cross-attention's keys and values are made from the encoder's whole output at once.
+        by_token = wide and (op_of(layer.node).lookup or producer(layer.input) is not None)
+        suits = (by_token or bits <= widest) and entry.input_bits is None and _suits_blocks(layer)
         return usual_block_size(bits) if suits else None
 
     entries = {name: given.get(name, LayerPlan()) for name in layers}
     return {n: replace(e, block_size=size_of(layers[n], e) or None) for n, e in entries.items()}
+
+
+def has_even_inputs(statistics: Statistics) -> bool:
+    reads = statistics.inputs.values()
+    return all(r.absmax.max() <= TUNING.even_reach * np.sqrt(np.median(r.variance)) for r in reads)
 
 
 def check_block_size(options: SchemeOptions, scheme: Scheme, plan: Plan) -> None:
@@ -98,7 +115,7 @@ def _obstacle(layer: Layer, entry: LayerPlan) -> str | None:
 def _is_matrix(layer: Layer) -> bool:
     if isinstance(layer, StoredOperand) or layer.weight.ndim != 2:
         return False
-    return not layer.nested if op_of(layer.node).lookup else layer.weight_only is None
+    return op_of(layer.node).lookup or layer.weight_only is None
 
 
 def _suits_blocks(layer: Layer) -> bool:

@@ -13,6 +13,7 @@ import onnx_graphsurgeon as gs
 
 from onnxq.calibrate import Calibration
 from onnxq.errors import InputError, nearest
+from onnxq.graph.bodies import layer_scopes
 from onnxq.graph.edit import all_nodes, reads
 from onnxq.graph.interface import Shapes, fixed_sizes, input_specs
 from onnxq.graph.layers import Layer, all_layers_of, find_layers, layers_of
@@ -26,10 +27,20 @@ from onnxq.options.base import flag_name
 from onnxq.options.commands import TrainingOptions
 from onnxq.options.groups import BudgetOptions, ConversionOptions, SchemeOptions
 from onnxq.place.arithmetic import ArithmeticChoice
-from onnxq.plan.blocks import check_block_size, with_block_sizes
+from onnxq.plan.blocks import check_block_size, has_even_inputs, with_block_sizes
+from onnxq.plan.dynamic import FLOAT_IS_FASTER, dynamic_obstacle, with_dynamic_layers
 from onnxq.plan.trained import around_trained, check_keeps_trained
 from onnxq.spec import WIDE
-from onnxq.spec.plan import FLOAT, Choices, LayerPlan, Plan, check_widths, load_plan
+from onnxq.spec.plan import (
+    DYNAMIC,
+    DYNAMIC_PER_ROW,
+    FLOAT,
+    Choices,
+    LayerPlan,
+    Plan,
+    check_widths,
+    load_plan,
+)
 from onnxq.spec.targets import Scheme, Target, find_target
 
 
@@ -50,11 +61,11 @@ def scheme_for(options: SchemeOptions, original: Program, graph: gs.Graph) -> Sc
                 f"{tensor.dtype}. Export the model in float32."
             )
     form = ScaleForm(options.scales or target.scales, options.scale_bits)
-    widths_chosen = (
-        options.activation_bits is not None
-        or isinstance(options, TrainingOptions)
-        or (isinstance(options, BudgetOptions) and options.bitops is not None)
+    # Training and --bitops need the gradient at each layer's input, which a body hides.
+    float_bodies = isinstance(options, TrainingOptions) or (
+        isinstance(options, BudgetOptions) and options.bitops is not None
     )
+    widths_chosen = options.activation_bits is not None or float_bodies
     all_integer = (
         options.all_integer or target.fully_integer or widths_chosen or form.scales == "pow2"
     )
@@ -71,6 +82,7 @@ def scheme_for(options: SchemeOptions, original: Program, graph: gs.Graph) -> Sc
         options.integer_io,
         contrib,
         widens=WIDE in target.input_widths and not widths_chosen,
+        float_bodies=float_bodies,
     )
 
 
@@ -132,8 +144,12 @@ def default_choices(found: Calibration, scheme: Scheme, options: ConversionOptio
     graph, widths = found.graph, (options.weight_bits, options.activation_bits, options.block_size)
     given = load_plan(options.plan, find_layers(graph)) if options.plan else None
 
+    # A budget may choose narrow weights, which are better in blocks whatever the inputs are.
+    known = found.samples.count > 0 and not getattr(options, "budget", None)
+    even = known and has_even_inputs(found.statistics)
+
     def completed(entries: Plan) -> Choices:
-        return complete_plan(graph, found.shapes, scheme, found.statistics, entries, *widths)
+        return complete_plan(graph, found.shapes, scheme, found.statistics, entries, *widths, even)
 
     needs_float = partial(_needs_float, scheme=scheme, statistics=None)
     choices = around_trained(found, scheme, given or {}, completed, needs_float)
@@ -147,7 +163,7 @@ def default_choices(found: Calibration, scheme: Scheme, options: ConversionOptio
         _check_room_for_widths(options, graph, given, choices.plan)
     check_block_size(options, scheme, choices.plan)
     if options.all_integer:
-        _check_all_integer(graph, scheme)
+        _check_all_integer(graph, scheme, found.statistics)
     return choices
 
 
@@ -160,15 +176,17 @@ def complete_plan(
     weight_bits: int | None = None,
     activation_bits: int | None = None,
     block_size: int | None = None,
+    even: bool = False,
 ) -> Choices:
     layers, first = find_layers(graph), _first_layers(graph)
     plan, reasons, open_arithmetic, open_weights, open_inputs = {}, {}, set(), set(), set()
-    entries = with_block_sizes(graph, layers, scheme, given or {}, weight_bits, block_size)
+    undecided = set[str]()
+    entries = with_block_sizes(graph, layers, scheme, given or {}, weight_bits, block_size, even)
     for name, layer in layers.items():
         entry = entries[name]
         if layer.node.name in scheme.float_nodes:
             entry, reasons[name] = LayerPlan(FLOAT, FLOAT), "it matches --keep-float"
-        _check(layer, entry, scheme.target)
+        _check(layer, entry, scheme, statistics)
         weights = entry.weight_bits or weight_bits or scheme.target.weights.bits
         if entry.weight_bits is None and weight_bits is None:
             open_weights.add(name)
@@ -176,6 +194,7 @@ def complete_plan(
             plan[name] = replace(entry, weight_bits=weights, input_bits=FLOAT)
             continue
         if entry.input_bits is None and weights != FLOAT:
+            undecided.add(name)
             if reason := _needs_float(layer, scheme, statistics):
                 reasons[name] = reason
             elif scheme.widens or (scheme.target.float_layers and not scheme.all_integer):
@@ -193,7 +212,12 @@ def complete_plan(
         return choices
     fastest = arithmetic_choice(graph, shapes, scheme, choices).best()
     slower = sorted(open_arithmetic - fastest.integer)
-    return choices.with_float(dict.fromkeys(slower, "float is faster here, and more accurate"))
+    choices = choices.with_float(dict.fromkeys(slower, FLOAT_IS_FASTER))
+    for partners in (layers_of(n.node) for n in layers.values() if op_of(n.node).recurrent):
+        if len({plan[layer.name].dynamic for layer in partners}) > 1:
+            names = " and ".join(repr(layer.name) for layer in partners)
+            raise InputError(f"{names} run as one node. Give both the same input_bits in the plan.")
+    return with_dynamic_layers(choices, graph, layers, undecided, shapes, statistics, scheme)
 
 
 def arithmetic_choice(
@@ -218,8 +242,8 @@ def _first_layers(graph: gs.Graph) -> set[str]:
 
 
 def _needs_float(layer: Layer, scheme: Scheme, statistics: Statistics | None) -> str | None:
-    if layer.weight_only or scheme.all_integer:
-        return layer.weight_only
+    if (obstacle := _obstacle(layer, scheme, statistics)) or scheme.all_integer:
+        return obstacle
     if layer.op == "ConvTranspose" and scheme.target.reshape_layers:
         if not has_fixed_padding(layer):
             return "its padding depends on the input's size"
@@ -234,34 +258,38 @@ def _needs_float(layer: Layer, scheme: Scheme, statistics: Statistics | None) ->
     return None
 
 
-def dynamic_obstacle(layer: Layer, target: Target) -> str | None:
-    """Why a layer that can have integer arithmetic cannot have it at a dynamic scale."""
-    if not target.dynamic_scales:
-        return f"the target {target.name} has no fast kernels for dynamic scales"
-    if op_of(layer.node).convolves or layer.batched:
-        return "only a product with one matrix can have a dynamic scale"
+def _obstacle(layer: Layer, scheme: Scheme, statistics: Statistics | None) -> str | None:
+    """Why the layer cannot have integer arithmetic at a calibrated scale."""
+    if layer.weight_only or not layer.nested:
+        return layer.weight_only
+    if scheme.float_bodies:
+        return "training and --bitops do not reach inside an If, Loop or Scan body"
+    if statistics is not None and layer.name not in statistics.inputs:
+        return "it is inside a body that the calibration data was not seen to run"
     return None
 
 
-def _check(layer: Layer, entry: LayerPlan, target: Target) -> None:
-    who = f"The plan gives {layer.name!r}"
-    why = layer.weight_only or (entry.weight_bits == FLOAT and "its weights are float")
-    if entry.dynamic and not why:
-        why = dynamic_obstacle(layer, target) or ""
+def _check(layer: Layer, entry: LayerPlan, scheme: Scheme, statistics: Statistics | None) -> None:
+    who, target = f"The plan gives {layer.name!r}", scheme.target
+    why = dynamic_obstacle(layer, scheme) if entry.dynamic else _obstacle(layer, scheme, statistics)
+    why = why or ("its weights are float" if entry.weight_bits == FLOAT else None)
     if (entry.integer or entry.dynamic) and why:
         raise InputError(f'{who} integer arithmetic, but {why}. Set its input_bits to "float".')
+    if entry.dynamic == DYNAMIC_PER_ROW and op_of(layer.node).recurrent:
+        raise InputError(f'{who} a scale per row, which {layer.op} cannot have. Give "{DYNAMIC}".')
     check_widths(who, entry.weight_bits, target.weight_widths, target)
     check_widths(who, entry.input_bits, target.input_widths, target)
 
 
-def _check_all_integer(graph: gs.Graph, scheme: Scheme) -> None:
+def _check_all_integer(graph: gs.Graph, scheme: Scheme, statistics: Statistics) -> None:
     """Refuse a model with a product that cannot run in integers."""
-    layers, outermost = find_layers(graph), {node.name for node in graph.nodes}
+    layers = find_layers(graph)
+    placed = {node.name for scope in layer_scopes(graph) for node in scope.nodes}
     for node in all_nodes(graph):
         if layer := layers.get(node.name):
-            reason = None if op_of(node).lookup else layer.weight_only
+            reason = None if op_of(node).lookup else _obstacle(layer, scheme, statistics)
         else:
-            fine = not op_of(node).product or (node.op == "MatMul" and node.name in outermost)
+            fine = not op_of(node).product or (node.op == "MatMul" and node.name in placed)
             reason = None if fine else "it has no constant weights and no integer kernel"
         if reason and node.name not in scheme.float_nodes:
             raise InputError(

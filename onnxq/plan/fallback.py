@@ -1,4 +1,4 @@
-"""The float fallback: float arithmetic where it buys most accuracy, and then float weights.
+"""The fallback: dynamic scales or float arithmetic where they buy most, and then float weights.
 
 Where the scheme widens, 16-bit activations take the place of float arithmetic, and weights stay.
 """
@@ -14,19 +14,19 @@ from onnxq.errors import InputError
 from onnxq.graph.interface import Array
 from onnxq.job import Job
 from onnxq.plan.defaults import arithmetic_choice
+from onnxq.plan.dynamic import followers, in_step
+from onnxq.plan.input_noise import InputNoise, input_noises
 from onnxq.plan.judge import (
     Attempt,
     Build,
-    QuantizerNoise,
     Selection,
     attempt,
-    attribute_noise,
     layer_shares,
     select,
 )
 from onnxq.plan.losses import rounding_losses
 from onnxq.runtime.session import RuntimeFailure
-from onnxq.spec.plan import FLOAT, Choices, has_narrow_weights
+from onnxq.spec.plan import FLOAT, Choices, Dynamic, has_narrow_weights
 from onnxq.verify.output_error import AIM_DB
 
 
@@ -66,6 +66,7 @@ class _Split:
     """Of the layers, between integer and float arithmetic."""
 
     in_float: frozenset[str]
+    dynamic: frozenset[tuple[str, Dynamic]]  # the integer layers that get a finer scale
     share: float  # of the activations' noise, that is left
     speedup: float
 
@@ -111,8 +112,8 @@ def _remedied(job: Job, last: Attempt, gap_db: float) -> Choices | None:
 
     Plain rounding costs nothing, float arithmetic costs time, and float weights cost bytes too.
     """
-    choices, movable = last.choices, last.choices.movable
-    noises = attribute_noise(job, last.model) if movable else []
+    choices, movable = last.choices, _leading(job, last.choices)
+    noises = input_noises(job, last, with_finer=True) if movable else []
     losses = rounding_losses(job, last.model)
     of_activations = sum(entry.noise for entry in noises)
     # A fit also makes up for earlier layers. That is no error, and plain rounding bounds the rest.
@@ -142,9 +143,8 @@ def _remedied(job: Job, last: Attempt, gap_db: float) -> Choices | None:
     }
     if movable and (of_activations > room or not any(free.values())):
         splits = _splits(job, choices, noises)
-        enough = (o for o in splits if o.in_float and o.share * of_activations <= room)
-        in_float = next(enough).in_float if of_activations > room else movable
-        return _moved(job, choices, in_float, noises)
+        enough = (o for o in splits[1:] if o.share * of_activations <= room)
+        return _moved(job, choices, next(enough) if of_activations > room else splits[-1], noises)
     if misfitted or not free:
         return choices if misfitted else None
     kept = sum(noise.values()) - sum(free.values())
@@ -155,7 +155,16 @@ def _remedied(job: Job, last: Attempt, gap_db: float) -> Choices | None:
         else "the accuracy needs its weights in float"
         for name in names
     }
-    return choices.with_float(reasons, weights=True)
+    return in_step(choices.with_float(reasons, weights=True), _followers(job))
+
+
+def _followers(job: Job) -> dict[str, str]:
+    return followers(job.graph, job.layers, job.statistics)
+
+
+def _leading(job: Job, choices: Choices) -> frozenset[str]:
+    """The movable layers, but for those that only follow another."""
+    return choices.movable.difference(_followers(job))
 
 
 def _fewest(job: Job, noise: Mapping[str, float], allowed: float) -> list[str]:
@@ -174,19 +183,20 @@ def _fewest(job: Job, noise: Mapping[str, float], allowed: float) -> list[str]:
 
 
 def _trade_speed_for_accuracy(job: Job, first: Attempt, try_plan: Attempter, aim: float) -> Attempt:
-    noises = attribute_noise(job, first.model)
+    # Past the aim, a layer moves only where float costs next to nothing, which no scale can beat.
+    noises = input_noises(job, first, with_finer=first.weakest.error_db < aim)
     splits = _splits(job, first.choices, noises)
     current, best = splits[0], first
     of_weights = TUNING.weight_noise / max(first.weakest.noise, 1e-30)
     share = 1 - min(TUNING.weight_share, of_weights)  # of the noise, that the activations make
     for _ in range(TUNING.rounds):
-        later = [split for split in splits if split.in_float > current.in_float]
+        later = [o for o in splits[splits.index(current) + 1 :] if o.in_float >= current.in_float]
         left = 1 - share + share * np.array([current.share, *(o.share for o in later)])
         benefits_db = 10 * np.log10(left[0] / left[1:])
         missing = aim - best.weakest.error_db
         if (chosen := _pick(later, benefits_db, current, missing, job.scheme.widens)) is None:
             break
-        tried = try_plan(_moved(job, first.choices, chosen.in_float, noises))
+        tried = try_plan(_moved(job, first.choices, chosen, noises))
         if tried.misses or tried.weakest.error >= best.weakest.error:
             break
         removed = 1 - tried.weakest.error / max(first.weakest.error, 1e-30)
@@ -213,31 +223,33 @@ def _pick(
     return later[index] if profits[index] > 0 and benefits_db[index] >= least else None
 
 
-def _splits(job: Job, choices: Choices, noises: Sequence[QuantizerNoise]) -> list[_Split]:
+def _splits(job: Job, choices: Choices, noises: Sequence[InputNoise]) -> list[_Split]:
     """The best splits as noise gets dearer: from the present one to none integer."""
     choice = arithmetic_choice(job.graph, job.shapes, job.scheme, choices)
-    total, movable = sum(entry.noise for entry in noises) or 1.0, choices.movable
-    splits: dict[frozenset[str], _Split] = {}
-    for price in [0.0, *_PRICES]:
-        cut = choice.best([(g.layers, price * choice.float_time * g.noise / total) for g in noises])
+    total, movable = sum(entry.noise for entry in noises) or 1.0, _leading(job, choices)
+    splits: dict[object, _Split] = {}
+    for price in np.array([0.0, *_PRICES]) * choice.float_time / total:
+        ways = [(entry.layers, entry.best(price)) for entry in noises]
+        cut = choice.best([(layers, price * way.noise + way.time) for layers, way in ways])
         in_float = movable - cut.integer if price else frozenset()
-        left = sum(g.noise for g in noises if not (g.layers and g.layers <= in_float))
-        splits.setdefault(in_float, _Split(in_float, left / total, cut.speedup))
+        left = [(layers, way) for layers, way in ways if not (layers and layers <= in_float)]
+        dynamic = frozenset((n, w.kind) for own, w in left for n in own - in_float if w.kind)
+        time = 1 / cut.speedup + sum(way.time for _, way in left) / choice.float_time
+        share = sum(way.noise for _, way in left) / total
+        splits.setdefault((in_float, dynamic), _Split(in_float, dynamic, share, 1 / time))
     # With every open layer in float, what noise is left is not theirs to remove.
-    speedup = splits.pop(movable).speedup if movable in splits else 1.0
-    return [*splits.values(), _Split(movable, 0.0, speedup)]
+    last = splits.pop((movable, frozenset()), None)
+    return [*splits.values(), _Split(movable, frozenset(), 0.0, last.speedup if last else 1.0)]
 
 
-def _moved(
-    job: Job, choices: Choices, in_float: frozenset[str], noises: Sequence[QuantizerNoise]
-) -> Choices:
+def _moved(job: Job, choices: Choices, split: _Split, noises: Sequence[InputNoise]) -> Choices:
     if job.scheme.widens:
-        return choices.with_wide(in_float)
+        return choices.with_wide(split.in_float)
     shares = layer_shares(noises)
     reasons = {
         name: f"rounding its activations made {shares[name]:.0%} of the error"
         if shares.get(name, 0) >= 0.01
         else "integers would buy too little speed for their error"
-        for name in sorted(in_float)
+        for name in sorted(split.in_float)
     }
-    return choices.with_float(reasons)
+    return in_step(choices.with_dynamic(dict(split.dynamic)).with_float(reasons), _followers(job))

@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 import onnx_graphsurgeon as gs
 
 from onnxq.fit import FittedModel, quantizer_noise
-from onnxq.graph.edit import producer, variables
+from onnxq.graph.edit import all_nodes, producer, variables
 from onnxq.graph.ops import Writes, op_of
 from onnxq.graph.outputs import pinned_tensors
 from onnxq.job import Job
@@ -152,19 +152,23 @@ def _diagnosis(job: Job, final: Attempt) -> str:
 
 
 @dataclass(frozen=True)
-class QuantizerNoise:
-    """The noise of one activation quantizer. It stays while any of its layers is integer."""
+class LayerNoise:
+    """Of rounding an activation. It stays while any of its layers is integer."""
 
-    quantizer: Quantizer
     layers: frozenset[str]
     noise: float
+
+
+@dataclass(frozen=True)
+class QuantizerNoise(LayerNoise):
+    quantizer: Quantizer
 
 
 def attribute_noise(job: Job, model: FittedModel) -> list[QuantizerNoise]:
     """To the layers that read a quantizer or must write it. Failing those, to the one before it."""
     placement, noise = model.placement, quantizer_noise(model, job.samples, job.thorough)
     owners: dict[Quantizer, set[str]] = defaultdict(set)
-    for node in model.lowered.graph.nodes:
+    for node in all_nodes(model.lowered.graph):
         if node.name in model.lowered.input_specs and node.name in placement.reads:
             owners[placement.reads[node.name][0]].add(node.name)
             if op_of(node).writes is Writes.QUANTIZED:
@@ -173,7 +177,7 @@ def attribute_noise(job: Job, model: FittedModel) -> list[QuantizerNoise]:
     if job.scheme.widens:  # what a layer reads has 16 bits only if the layer before writes them
         owners = {q: own | _layer_before(q.tensors[0], model) for q, own in owners.items()}
     return [
-        QuantizerNoise(q, frozenset(layers), noise[q]) for q, layers in owners.items() if q in noise
+        QuantizerNoise(frozenset(layers), noise[q], q) for q, layers in owners.items() if q in noise
     ]
 
 
@@ -186,7 +190,7 @@ def _layer_before(tensor: gs.Tensor, model: FittedModel) -> set[str]:
     return set()
 
 
-def layer_shares(noises: Sequence[QuantizerNoise]) -> dict[str, float]:
+def layer_shares(noises: Sequence[LayerNoise]) -> dict[str, float]:
     """Each layer's share of the activations' noise, largest first."""
     total, shares = sum(entry.noise for entry in noises) or 1.0, dict[str, float]()
     for entry in noises:

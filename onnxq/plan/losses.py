@@ -5,12 +5,13 @@ then weighed by gradients. Unlike a sum of squared errors, that counts errors wh
 image.
 """
 
-from collections.abc import Mapping, Sequence, Set
+from collections.abc import Iterator, Mapping, Sequence, Set
 from dataclasses import dataclass, replace
 
 import numpy as np
 import onnx_graphsurgeon as gs
 
+from onnxq.calibrate.bodies import sampled_scopes
 from onnxq.calibrate.outputs import watch_outputs
 from onnxq.calibrate.patches import gather_samples
 from onnxq.calibrate.probed import Tensors
@@ -38,6 +39,7 @@ from onnxq.numerics.ranges import rounding_errors, search_qparams
 from onnxq.numerics.weights import WeightRules
 from onnxq.plan.block_losses import block_losses
 from onnxq.plan.budget import Bands, Budget, ByWidth, Losses
+from onnxq.plan.dynamic import unseen_twins
 from onnxq.progress import track
 from onnxq.spec.model import Lowered, QuantizedModel, QuantizedWeights
 from onnxq.spec.targets import Scheme
@@ -85,23 +87,42 @@ def _tried_losses(job: Job, budget: Budget, names: Set[str], mixed: bool) -> Los
     graph, every = lowered.graph, find_layers(lowered.graph)
     layers = [layer for name, layer in every.items() if name in names]
     widths = sorted({*budget.widths[: TUNING.narrowest_tried], budget.widths[-1]})
-    tried = _try_widths(job, lowered, layers, widths, rounding)
-
-    by_channel, blocked = trial_losses(graph, tried, judging)
+    rounded = (
+        {s.outputs[0].name: own for s, own in sampled_scopes(graph, rounding)} if rounding else {}
+    )
+    twins = unseen_twins(graph, job.statistics)
+    tried, by_channel, blocked = list[LayerTrials](), Tensors(), dict[str, str]()
+    for scope, own, due in _by_scope(graph, judging, names - twins.keys()):
+        part, seen = replace(lowered, graph=scope), rounded.get(scope.outputs[0].name)
+        tried += (trials := _try_widths(job, part, due, widths, seen))
+        losses, causes = trial_losses(scope, trials, own)
+        by_channel, blocked = by_channel | losses, blocked | causes
     found = {name: losses.sum(1) for name, losses in by_channel.items()}
     for one in (one for one in tried if one.layer.name in blocked):
         # So few runs leave much to chance, so all widths share one loss per squared change.
         sizes = np.array([np.vdot(change, change) for change, _ in one.changes()], np.float64)
         found[one.layer.name] = sizes * np.mean(found[one.layer.name] / np.maximum(sizes, _TINY))
         del by_channel[one.layer.name]
+    found |= {name: found[twin] for name, twin in twins.items() if twin in found}
     # Each reader of a shared weight saw the effect of changing it for all of them.
-    found = {name: loss / len(every[name].weight_tensor.outputs) for name, loss in found.items()}
+    found = {n: loss / len(job.layers[n].weight_tensor.outputs) for n, loss in found.items()}
     weights = _completed(found, {n.name: n.weight.size for n in layers}, widths, budget.widths)
     if not budget.input_widths:
         return Losses(weights, {}, blocked, _bands(job, tried, by_channel) if mixed else {})
     readers = [layer for name, layer in every.items() if name in job.choices.open_inputs]
     inputs, more = _input_losses(job, graph, readers, budget.input_widths, judging)
     return Losses(weights, inputs, blocked | more)
+
+
+def _by_scope(
+    graph: gs.Graph, samples: Samples, names: Set[str]
+) -> Iterator[tuple[gs.Graph, Samples, list[Layer]]]:
+    """Each named layer once, in a copy of the innermost body that has samples, or in the graph."""
+    for scope, own in sampled_scopes(graph, samples):
+        scope = scope if scope is graph else scope.copy()
+        if due := [layer for name, layer in find_layers(scope).items() if name in names]:
+            names = names - {layer.name for layer in due}
+            yield scope, own, due
 
 
 def _split_samples(job: Job) -> tuple[Samples | None, Samples]:
@@ -118,8 +139,15 @@ def _split_samples(job: Job) -> tuple[Samples | None, Samples]:
 def rounding_losses(job: Job, model: QuantizedModel) -> dict[str, Array]:
     """What each layer's quantized weights cost: as they were fitted, and rounded to nearest."""
     graph, samples = model.lowered.graph.copy(), job.judging_samples.first(TUNING.rounding_samples)
-    layers = [layer for name, layer in find_layers(graph).items() if name in model.encodings.layers]
-    tried = [_fitted_and_nearest(model, layer, job.scheme) for layer in layers]
+    names, found = model.encodings.layers.keys() - unseen_twins(graph, job.statistics), Tensors()
+    for scope, own, layers in _by_scope(graph, samples, names):
+        tried = [_fitted_and_nearest(model, layer, job.scheme) for layer in layers]
+        found |= _checked_losses(scope, tried, own)
+    return found
+
+
+def _checked_losses(graph: gs.Graph, tried: Sequence[LayerTrials], samples: Samples) -> Tensors:
+    layers = [one.layer for one in tried]
     found = {name: losses.sum(1) for name, losses in trial_losses(graph, tried, samples)[0].items()}
     found = {n.name: np.nan_to_num(found.get(n.name, np.zeros(2)), posinf=_HUGE) for n in layers}
     # A gradient misses what is not linear, and what falls on one channel. So the likeliest are run.
@@ -186,9 +214,7 @@ def _fitted_and_nearest(model: QuantizedModel, layer: Layer, scheme: Scheme) -> 
     for weights in (model.encodings.layers[layer.name], fit_layer(form)):
         shift = None
         if form.has_bias and not layer.shared:
-            scale = weights.scales * form.input_scale if form.input_scale else 1
-            bias = 0 if weights.bias is None else weights.bias * scale
-            shift = (bias - layer.bias).astype(np.float32).reshape(layer.groups, -1, 1)
+            shift = form.bias_shift(weights).astype(np.float32).reshape(layer.groups, -1, 1)
         trials.append(_trial(layer, weights, shift))
     return LayerTrials(layer, np.arange(layer.channels // layer.groups), trials)
 

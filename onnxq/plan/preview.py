@@ -9,7 +9,7 @@ import numpy as np
 
 from onnxq.backends.onnx.pairs import load_written
 from onnxq.backends.onnx.reader import StoredLayer, read_layers
-from onnxq.calibrate.samples import float_shapes
+from onnxq.calibrate.bodies import example_shapes
 from onnxq.data.made_up import LARGEST_FEED, assumed_shapes
 from onnxq.graph.interface import InputSpec, input_specs
 from onnxq.graph.layers import find_layers
@@ -74,7 +74,7 @@ def _preview_float(program: Program) -> Preview:
     if all(math.prod(shape) <= LARGEST_FEED for shape in assumed):
         feed = {s.name: np.ones(shape, s.dtype) for s, shape in zip(specs, assumed, strict=True)}
         with suppress(RuntimeFailure):
-            shapes = dict(float_shapes(graph, feed))
+            shapes = dict(example_shapes(graph, feed))
     layers = find_layers(graph)
     reasons = {name: layer.weight_only for name, layer in layers.items()}
     others = dict(Counter(node.op for node in graph.nodes if node.domain))
@@ -83,7 +83,7 @@ def _preview_float(program: Program) -> Preview:
         reasons = dict(choices.reasons)
         integer = {n: scheme.target.activations for n in layers if choices.plan[n].integer}
         others = float_ops(graph, place(graph, integer, shapes, scheme), shapes)
-    counts = {name: macs(n, shapes) for name, n in layers.items() if shapes and not n.nested}
+    counts = {name: macs(n, shapes) for name, n in layers.items() if n.output.name in shapes}
     rows = tuple(
         FloatLayer(name, n.op, n.weight.size, n.channels, counts.get(name), reasons.get(name))
         for name, n in layers.items()

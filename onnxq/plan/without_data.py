@@ -4,7 +4,7 @@ Nothing can be measured, so the layers in which rounding is known to go wrong st
 """
 
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 import numpy as np
 import onnx_graphsurgeon as gs
@@ -12,16 +12,15 @@ import onnx_graphsurgeon as gs
 from onnxq.errors import InputError
 from onnxq.graph.edit import all_nodes, downstream, producer, variables
 from onnxq.graph.layers import Layer, layers_of
-from onnxq.graph.ops import Kernel, op_of
+from onnxq.graph.ops import op_of
 from onnxq.graph.trained import has_trained_weights
 from onnxq.job import Job
 from onnxq.numerics.channels import Channels
 from onnxq.place.arithmetic import faster_when_dynamic
-from onnxq.plan.defaults import dynamic_obstacle
+from onnxq.plan.dynamic import dynamic_obstacle, usual_kind
 from onnxq.plan.judge import Build, Selection
 from onnxq.plan.trained import trained_inputs
-from onnxq.prepare.regions import activation_before
-from onnxq.spec.plan import DYNAMIC, DYNAMIC_PER_ROW, FLOAT, Choices, Dynamic, has_narrow_weights
+from onnxq.spec.plan import DYNAMIC_PER_ROW, FLOAT, Choices, Dynamic, has_narrow_weights
 
 
 @dataclass(frozen=True)
@@ -29,9 +28,6 @@ class CautionTuning:
     # A trained layer's results are of order 1. A first layer whose biases are this large takes a
     # large mean off its input, and rounding its weights would leave some of that mean behind.
     cancelling_bias: float = 10.0
-    # By how many times one neuron's weights stand out, times the layer's output channels: the more
-    # of those it has, the less of its time a scale for each row takes.
-    worth_row_scales: float = 3000.0
     most_uneven: float = 16.0  # the widest channel over the median, which then keeps 4 bits
 
 
@@ -99,12 +95,12 @@ def _dynamic_choices(job: Job, choices: Choices) -> Choices:
         layer, is_open = job.layers[name], name in choices.open_arithmetic
         if name in complete and entry.input_bits == bits[name]:
             continue
-        if entry.weight_bits == FLOAT or not (is_open or entry.integer):
+        if entry.weight_bits == FLOAT or not (is_open or entry.integer) or layer.weight_only:
             continue
         if is_open and layer.shared and _has_outlier_channels(job.statistics.inputs[name]):
             reasons[name] = "its input is uneven, and shared weights cannot make up for that"
-        elif not dynamic_obstacle(layer, target) and entry.input_bits in (FLOAT, 8):
-            wanted[name] = DYNAMIC_PER_ROW if _needs_row_scales(layer) else DYNAMIC
+        elif not dynamic_obstacle(layer, job.scheme) and (is_open or entry.input_bits == 8):
+            wanted[name] = usual_kind(layer)
         elif not is_open:
             raise InputError(
                 f"The plan gives {name!r} an input of {entry.input_bits} bits, whose range needs "
@@ -116,45 +112,11 @@ def _dynamic_choices(job: Job, choices: Choices) -> Choices:
     faster = faster_when_dynamic(job.layers, by_row, job.shapes, target)
     slower = sorted((wanted.keys() & choices.open_arithmetic) - faster)
     reasons |= dict.fromkeys(slower, "a dynamic scale would gain too little time here")
-    choices = choices.with_float(reasons)
-    dynamic = {n: replace(choices.plan[n], input_bits=wanted[n]) for n in wanted.keys() - slower}
-    kept = {name: why for name, why in choices.reasons.items() if name not in dynamic}
-    return replace(choices, plan={**choices.plan, **dynamic}, reasons=kept)
+    return choices.with_float(reasons).with_dynamic({n: wanted[n] for n in wanted.keys() - slower})
 
 
 def _has_outlier_channels(read: Channels) -> bool:
     return bool(read.absmax.max() > TUNING.most_uneven * np.median(read.absmax))
-
-
-def _needs_row_scales(layer: Layer) -> bool:
-    """Whether one token or padded position may dwarf the others. One scale for all is faster."""
-    if _has_even_rows(layer.input):
-        return False
-    region = activation_before(layer.input)
-    maker = region and producer(region.input)
-    if not (maker and layers_of(maker) and _has_even_rows(layers_of(maker)[0].input)):
-        return True
-    # Inside a transformer's feed-forward block. Its huge values, if it has any, come from a few
-    # neurons, which also have the largest weights.
-    sizes = np.linalg.norm(layer.rows()[0], axis=0)
-    return bool(sizes.max() * layer.channels > TUNING.worth_row_scales * np.median(sizes))
-
-
-def _has_even_rows(tensor: gs.Tensor) -> bool:
-    """After a normalization, and after attention, whose rows are averages of other rows."""
-    maker = _computer_of(tensor)
-    if maker is not None and maker.op == "MatMul" and not layers_of(maker):
-        maker = _computer_of(maker.inputs[0])
-        return maker is not None and op_of(maker).softmax
-    return maker is not None and op_of(maker).norm_axis == -1
-
-
-def _computer_of(tensor: gs.Tensor) -> gs.Node | None:
-    """The node that computed the values, which others may since have moved."""
-    maker = producer(tensor)
-    while maker is not None and op_of(maker).kernel is Kernel.MOVES:
-        maker = producer(maker.inputs[0])
-    return maker
 
 
 def _notes(job: Job, choices: Choices) -> list[str]:

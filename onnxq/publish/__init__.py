@@ -18,6 +18,7 @@ from onnxq.options.commands import FinetuneOptions
 from onnxq.options.groups import ConversionOptions
 from onnxq.place import float_ops
 from onnxq.plan.budget import stored_average_bits
+from onnxq.plan.dynamic import gains_from_contrib_ops
 from onnxq.plan.judge import Selection
 from onnxq.plan.trained import trained_notes
 from onnxq.publish.devices import device_notes
@@ -103,7 +104,7 @@ def _judged(job: Job, selection: Selection, measured: Comparison, of_file: list[
         measured = replace(measured, measurements=(own, *measured.measurements))
     remarks, faults = selection.judge_file(measured)
     labels = measured.label_note, "" if measured.learned_labels else measured.label_doubt
-    standing = _standing_notes(job, selection.model, measured)
+    standing = _standing_notes(job, selection.model, measured) + _contrib_notes(job)
     return replace(
         measured,
         notes=(
@@ -150,6 +151,15 @@ def _standing_notes(job: Job, model: QuantizedModel, measured: Comparison) -> li
             "without making it worse. The weakest part is measured with those held equal."
         )
     return notes
+
+
+def _contrib_notes(job: Job) -> list[str]:
+    if not gains_from_contrib_ops(job.layers, job.choices.plan, job.shapes, job.scheme):
+        return []
+    return [
+        "With --contrib-ops, the LSTM layers would run faster, on a com.microsoft op that only "
+        "onnxruntime has."
+    ]
 
 
 def _shape_notes(target: Target, original: Program) -> list[str]:

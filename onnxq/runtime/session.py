@@ -28,7 +28,8 @@ from onnxq.graph.program import Program, model_graphs, model_nodes, op_name
 ort.disable_telemetry_events()
 
 _INTEGER_KERNELS = {
-    "ConvInteger", "DynamicQuantizeMatMul", "MatMulInteger", "MatMulIntegerToFloat", "QAttention",
+    "ConvInteger", "DynamicQuantizeLSTM", "DynamicQuantizeMatMul", "MatMulInteger",
+    "MatMulIntegerToFloat", "QAttention",
     "QGemm", "QLinearConv", "QLinearConvTranspose", "QLinearMatMul",
 }  # fmt: skip
 _FLOAT_KERNELS = {

@@ -1,6 +1,7 @@
 """A quantized model: its lowered graph, where its quantizers go, and their numbers."""
 
 from dataclasses import dataclass, field, replace
+from typing import Self
 
 import numpy as np
 import onnx_graphsurgeon as gs
@@ -37,6 +38,11 @@ class Lowered:
     def blocked(self) -> list[str]:
         """The layers with block-wise weights."""
         return [name for name, spec in self.weight_specs.items() if spec.block_size]
+
+    def sharers(self, layer: Layer) -> list[Layer]:
+        """The layers with its weights in this graph, which may be a body, and so this one too."""
+        inside = {node.name for node in all_nodes(self.graph)} if layer.shared else ()
+        return [n for n in layer.sharers if n.name == layer.name or n.node.name in inside]
 
     @classmethod
     def of(cls, graph: gs.Graph, plan: Plan, target: Target) -> "Lowered":
@@ -172,3 +178,14 @@ class QuantizedModel:
     lowered: Lowered
     placement: Placement
     encodings: Encodings
+
+    def within(self, scope: gs.Graph) -> Self:
+        """The model of one of its bodies, which takes floats. The two share their encodings."""
+        if scope is self.lowered.graph:
+            return self
+        nodes, whole = list(all_nodes(scope)), self.placement
+        names, made = {n.name for n in nodes}, {t.name for n in nodes for t in n.outputs}
+        reads = {name: operands for name, operands in whole.reads.items() if name in names}
+        quantized = {name: held for name, held in whole.quantized.items() if name in made}
+        placement = Placement(reads, quantized, {}, whole.dynamic)
+        return replace(self, lowered=replace(self.lowered, graph=scope), placement=placement)

@@ -78,8 +78,8 @@ class LayerPlan:
         return self.input_bits == WIDE
 
     @property
-    def dynamic(self) -> bool:
-        return self.input_bits in (DYNAMIC, DYNAMIC_PER_ROW)
+    def dynamic(self) -> Dynamic | None:
+        return next((kind for kind in (DYNAMIC, DYNAMIC_PER_ROW) if kind == self.input_bits), None)
 
 
 Plan = Mapping[str, LayerPlan]
@@ -150,12 +150,17 @@ class Choices:
     @property
     def movable(self) -> frozenset[str]:
         """The integer layers that may still get float arithmetic, or 16 bits in its place."""
-        entries = ((name, self.plan[name]) for name in self.open_arithmetic)
-        return frozenset(name for name, entry in entries if entry.integer and not entry.wide)
+        last = (FLOAT, WIDE)
+        return frozenset(n for n in self.open_arithmetic if self.plan[n].input_bits not in last)
 
     def with_wide(self, names: Iterable[str]) -> "Choices":
         changed = {name: replace(self.plan[name], input_bits=WIDE) for name in names}
         return replace(self, plan={**self.plan, **changed})
+
+    def with_dynamic(self, kinds: Mapping[str, Dynamic]) -> "Choices":
+        changed = {name: replace(self.plan[name], input_bits=kind) for name, kind in kinds.items()}
+        reasons = {name: why for name, why in self.reasons.items() if name not in kinds}
+        return replace(self, plan={**self.plan, **changed}, reasons=reasons)
 
     def with_nearest(self, names: Iterable[str]) -> "Choices":
         changed = {name: replace(self.plan[name], rounding="nearest") for name in names}

@@ -189,6 +189,7 @@ class Scheme:
     integer_io: bool = False  # the caller gives and gets quantized values
     contrib_ops: bool = False  # com.microsoft ops may be written
     widens: bool = False  # the fallback gives a layer 16-bit activations, in place of float
+    float_bodies: bool = False  # the layers in an If, Loop or Scan get only small weights
 
     @property
     def integer_gates(self) -> bool:

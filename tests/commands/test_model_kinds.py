@@ -109,7 +109,7 @@ def test_a_branch_that_calibration_never_reaches_gets_small_weights():
         inputs=", bool flag",
     )
     result = assert_good(model, lambda s: {"x": normal(4, 80, seed=s), "flag": np.array(s < 999)})
-    assert sum("inside an If" in why for why in result.float_layers.values()) == 3
+    assert sum("not seen to run" in why for why in result.float_layers.values()) == 1
 
 
 def test_loop_and_scan_bodies_get_small_weights():

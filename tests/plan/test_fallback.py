@@ -114,3 +114,27 @@ def test_a_limit_never_overrides_the_widths_that_were_given():
     with pytest.raises(onnxq.AccuracyError, match="under the limit of 40") as raised:
         convert(fragile(1), DRAW, min_sqnr=40, weight_bits=4)
     assert raised.value.result.average_bits == 4
+
+
+@pytest.mark.parametrize(
+    ("loud", "kind"),
+    [((1, 1, 1), "dynamic"), ((1, 48, 1), "dynamic-per-row")],
+    ids=["samples", "rows"],
+)
+def test_a_range_that_moves_gets_a_dynamic_scale_in_place_of_float(loud, kind):
+    """The norm makes quiet rows count as much as loud ones. A fixed batch keeps samples apart."""
+    model = text_model(
+        """g (float[1,48,256] x) => (float[1,48,256] y) {
+            [moving] a = MatMul(x, u) b = LayerNormalization(a, gain)
+            [steady] y = MatMul(b, v) }""",
+        u=weight(256, 256),
+        v=weight(256, 256, seed=1),
+        gain=np.ones(256),
+    )
+
+    def draw(seed):
+        return {"x": normal(1, 48, 256, seed=seed) * np.exp(2 * normal(*loud, seed=seed))}
+
+    result, db = convert(model, draw)
+    assert [entry.input_bits for entry in result.plan.values()] == [kind, 8]
+    assert db > 30

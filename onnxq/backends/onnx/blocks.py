@@ -119,7 +119,8 @@ class BlockWriter:
     def _matrices(self) -> list[str]:
         """The operands of a DQ, with a column for each channel."""
         layer, dtype = self._layer, helper.tensor_dtype_to_np_dtype(_TYPES[self._held][0])
-        if layer.shared:
+        # In a body, onnxruntime fails unless the operands are the body's own, as folded ones are.
+        if layer.shared or self._builder.in_body:
             values = self._as_matrix(self._bytes(), layer.columns, self._size)
             zeros = self._as_matrix(self._zero_bytes(), self._zeros.shape[1], 8 // self._held)
             scales = self._scales().transpose(1, 0)

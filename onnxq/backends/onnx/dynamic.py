@@ -5,7 +5,6 @@ from onnx import TensorProto
 
 from onnxq.backends.onnx.pairs import PairGuard
 from onnxq.graph.builder import Builder
-from onnxq.graph.layers import Layer
 from onnxq.spec.model import DynamicInput, QuantizedWeights
 
 _AXES_AS_INPUT = 18  # the opset from which ReduceMax takes them so
@@ -22,7 +21,7 @@ class DynamicWriter:
 
     def product(
         self,
-        layer: Layer,
+        name: str,
         source: str,
         read: DynamicInput,
         matrix: str,
@@ -35,7 +34,7 @@ class DynamicWriter:
 
         def multiplied(values: str, zero: np.integer) -> str:
             own = [zero] if zero else []
-            return op("MatMulInteger", integers, values, zero_point, *own, name=layer.name)
+            return op("MatMulInteger", integers, values, zero_point, *own, name=name)
 
         sums = self._guard.write(multiplied, matrix, weights, np.int32)
         result = op("Cast", sums, to=TensorProto.FLOAT)

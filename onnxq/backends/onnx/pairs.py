@@ -1,10 +1,10 @@
-"""Trained weights that break the pair rule: int8 where the CPU sums exactly, and else uint8.
+"""Weights that break the pair rule: int8 where the CPU sums exactly, and else uint8.
 
 The file holds one product that saturates, and an If on its result. onnxruntime works both out when
 it loads the model, and fuses the branch that is left. Both branches mean the same.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import cached_property
 
 import numpy as np
@@ -23,6 +23,12 @@ from onnxq.spec.targets import Target
 _INPUTS, _WEIGHTS = np.full((2, 2), 255, np.uint8), np.full((2, 1), 127, np.int8)
 _OFFSET = 128
 Use = Callable[[str, np.integer], str]  # writes what reads quantized weights and their zero point
+Typed = Callable[[str], tuple[str, np.integer]]  # from int8 weights to those, and their zero point
+Branch = Callable[[Typed], list[str]]
+
+
+def as_signed(stored: str) -> tuple[str, np.integer]:
+    return stored, np.int8(0)
 
 
 class PairGuard:
@@ -31,19 +37,26 @@ class PairGuard:
 
     def write(self, use: Use, stored: str, weights: QuantizedWeights, result: DTypeLike) -> str:
         """What `use` writes, for weights of a type that does not saturate."""
-        op = self._builder.op
-        if not (weights.saturates and self._target.unsigned_weights):
+        if not self.guards(weights):
             return use(stored, weights.stored_zero_point)
+        out = self._builder.names.fresh("v")
+        self.either(lambda typed: [use(*typed(stored))], [out], result)
+        return out
 
-        def unsigned() -> str:
-            shifted = op("Add", op("Cast", stored, to=TensorProto.INT32), np.int32(_OFFSET))
-            return use(op("Cast", shifted, to=TensorProto.UINT8), np.uint8(_OFFSET))
+    def guards(self, weights: QuantizedWeights) -> bool:
+        return weights.saturates and self._target.unsigned_weights
 
-        fast = self._branch(lambda: use(stored, np.int8(0)), result)
-        safe = self._branch(unsigned, result)
+    def either(self, write: Branch, outputs: Sequence[str], dtype: DTypeLike) -> None:
+        """An If that makes the outputs. `write` is called for each type of weights."""
+        fast, safe = (self._branch(write, typed, dtype) for typed in (as_signed, self._unsigned))
         for node in safe.node:
             node.ClearField("name")
-        return op("If", self._sums_exactly, then_branch=fast, else_branch=safe)
+        self._builder.node("If", [self._sums_exactly], outputs, then_branch=fast, else_branch=safe)
+
+    def _unsigned(self, stored: str) -> tuple[str, np.integer]:
+        op = self._builder.op
+        shifted = op("Add", op("Cast", stored, to=TensorProto.INT32), np.int32(_OFFSET))
+        return op("Cast", shifted, to=TensorProto.UINT8), np.uint8(_OFFSET)
 
     @cached_property
     def _sums_exactly(self) -> str:
@@ -51,11 +64,12 @@ class PairGuard:
         least = op("ReduceMin", op("MatMulInteger", _INPUTS, _WEIGHTS), keepdims=0)
         return op("Equal", least, exact)
 
-    def _branch(self, write: Callable[[], str], dtype: DTypeLike) -> onnx.GraphProto:
-        nodes = self._builder.nodes
-        start, result = len(nodes), write()
-        inside, nodes[start:] = nodes[start:], []
-        return helper.make_graph(inside, "branch", [], [tensor_info(result, dtype)])
+    def _branch(self, write: Branch, typed: Typed, dtype: DTypeLike) -> onnx.GraphProto:
+        with self._builder.apart() as inside:
+            results = write(typed)
+        return helper.make_graph(
+            inside, "branch", [], [tensor_info(name, dtype) for name in results]
+        )
 
 
 def load_written(program: Program) -> gs.Graph:
@@ -75,6 +89,8 @@ def _take_fast_branch(editor: Editor, node: gs.Node) -> bool:
         return False
     fast = node.attrs["then_branch"]
     (use,), fast.nodes = fast.nodes, []
-    use.outputs[0] = editor.detach(*nodes_inside(node), node)
+    results = {inner.name: outer for inner, outer in zip(fast.outputs, node.outputs, strict=True)}
+    editor.detach(*nodes_inside(node), node)
+    use.outputs = [results.get(tensor.name, tensor) for tensor in use.outputs]
     editor.graph.nodes.append(use)
     return True

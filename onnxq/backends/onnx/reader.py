@@ -23,6 +23,7 @@ _FUSED = {
     "QLinearMatMul": (3, 4),
     "com.microsoft.QGemm": (3, 4),
 }
+_INTEGER_LSTM = "com.microsoft.DynamicQuantizeLSTM"  # which has two weights, each transposed
 _CARRIERS = ("Identity", "Reshape", "Transpose")
 
 
@@ -73,6 +74,11 @@ def read_layers(graph: gs.Graph) -> Iterator[StoredLayer]:
                 found = _fused_scales(node, slot, constants)
                 qparams = None if slot is None else _clipped_qparams(node, constants)
                 yield StoredLayer(node, constants[node.inputs[at]], found, qparams, True)
+        elif node.op == _INTEGER_LSTM:
+            for weight, scale in ((node.inputs[a], node.inputs[b]) for a, b in ((1, 8), (2, 10))):
+                if weight in constants and scale in constants:
+                    values = constants[weight].swapaxes(1, 2)
+                    yield StoredLayer(node, values, constants[scale].reshape(-1), None, True)
         elif op_of(node).lookup:
             yield from _table(node, constants)
         elif not all(tensor in constants for tensor in node.inputs):

@@ -11,6 +11,7 @@ from onnxq.backends.onnx.pairs import PairGuard
 from onnxq.graph.builder import Builder
 from onnxq.graph.interface import Array
 from onnxq.graph.layers import Layer
+from onnxq.graph.ops import op_of
 from onnxq.spec.model import Lowered, QuantizedWeights
 from onnxq.spec.targets import Target
 
@@ -56,8 +57,10 @@ class WeightWriter:
         return [weight, op("DequantizeLinear", weights.bias, name, *zero, axis=axis)]
 
     def matrix(self, layer: Layer, weights: QuantizedWeights) -> str:
-        """A matrix product's quantized weights, with a column for each output channel."""
+        """A product's quantized weights, with a column for each output channel."""
         stored, transposed = self._stored(layer, weights), layer.node.attrs.get("transB")
+        if op_of(layer.node).recurrent:
+            return self._builder.op("Transpose", stored, perm=[0, 2, 1])
         return self._builder.op("Transpose", stored) if transposed else stored
 
     def floats(self, layer: Layer, weights: QuantizedWeights) -> str:

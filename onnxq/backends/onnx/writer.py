@@ -9,6 +9,7 @@ import onnx_graphsurgeon as gs
 
 from onnxq.backends.onnx.blocks import BlockWriter
 from onnxq.backends.onnx.dynamic import DynamicWriter
+from onnxq.backends.onnx.recurrent import RecurrentWriter
 from onnxq.backends.onnx.weights import WeightWriter
 from onnxq.errors import InputError
 from onnxq.graph import edit
@@ -29,15 +30,19 @@ _DYNAMIC_SPECS = (QuantSpec(dynamic=True), QuantSpec(dynamic=True, granularity="
 
 def emit(model: QuantizedModel, scheme: Scheme) -> Builder:
     """The whole quantized model."""
-    _check_writable(lowered := model.lowered)
-    builder = Builder.beside(lowered.graph)
-    writer = Writer(builder, model, scheme)
-    for tensor in lowered.graph.inputs:
-        writer.floats(tensor)
-    writer.write(lowered.graph.nodes)
-    for tensor in lowered.graph.outputs:
-        writer.floats(tensor)
+    _check_writable(model.lowered)
+    builder = Builder.beside(model.lowered.graph)
+    _write_graph(builder, model, scheme)
     return builder
+
+
+def _write_graph(builder: Builder, model: QuantizedModel, scheme: Scheme) -> None:
+    writer, graph = Writer(builder, model, scheme), model.lowered.graph
+    for tensor in graph.inputs:
+        writer.floats(tensor)
+    writer.write(graph.nodes)
+    for tensor in graph.outputs:
+        writer.floats(tensor)
 
 
 def _check_writable(lowered: Lowered) -> None:
@@ -58,10 +63,13 @@ class Writer:
 
     def __init__(self, builder: Builder, model: QuantizedModel, scheme: Scheme) -> None:
         self.builder, self.scheme, self.target = builder, scheme, scheme.target
-        self.lowered, self.placement = model.lowered, model.placement
+        self._model, self.lowered, self.placement = model, model.lowered, model.placement
         self._qparams, self._layers = model.encodings.activations, model.encodings.layers
         self._weights = WeightWriter(builder, model.lowered, scheme.target)
         self._dynamic = DynamicWriter(builder, self._weights.guard)
+        self._recurrent = RecurrentWriter(
+            builder, self._weights, self._dynamic, self._layers, scheme.contrib_ops
+        )
         self._barriers = _Barriers(builder, model.placement, scheme.target)
         # What has been written for each tensor.
         self._unrounded: dict[str, str] = {}
@@ -169,11 +177,15 @@ class Writer:
         self.builder.copy(node, inputs, self._results(node))
 
     def _dynamic_layer(self, layer: Layer) -> None:
-        weights, read = self._layers[layer.name], self.placement.dynamic[layer.name]
+        node, weights = layer.node, self._layers[layer.name]
+        self.builder.layer_nodes.add(layer.name)
+        if op_of(node).recurrent:
+            self._recurrent.write(node, list(map(self.floats, node.inputs)), self._results(node))
+            return
+        read = self.placement.dynamic[layer.name]
         matrix = self._weights.matrix(layer, weights)
         source, (result,) = self.floats(layer.input), self._results(layer.node)
-        self.builder.layer_nodes.add(layer.name)
-        self._dynamic.product(layer, source, read, matrix, weights, result)
+        self._dynamic.product(layer.name, source, read, matrix, weights, result)
 
     def _block_layer(self, layer: Layer) -> None:
         """A Q right after the product would keep it from being fused."""
@@ -311,17 +323,11 @@ class Writer:
                 inputs[layer.slot] = self._weights.floats(layer, weights)
                 if weights.bias is not None:
                     inputs[2:] = [weights.bias]
-        self._define_nested_weights(node)
-        self.builder.copy(node, inputs, self._results(node))
+        self.builder.copy(node, inputs, self._results(node), self._body)
 
-    def _define_nested_weights(self, node: gs.Node) -> None:
-        """A body's weights become floats outside it, once for all that have the same numbers."""
-        inside = edit.nodes_inside(node)
-        for layer in (layer for inner in inside for layer in all_layers_of(inner, nested=True)):
-            self.builder.layer_nodes.add(layer.node.name)
-            if weights := self._layers.get(layer.name):
-                floats = self._weights.floats(layer, weights)
-                self.builder.substitutes[layer.node.name, layer.slot] = floats
+    def _body(self, body: gs.Graph) -> None:
+        """Its weights are unpacked inside it, from constants that all bodies share."""
+        _write_graph(self.builder, self._model.within(body), self.scheme)
 
 
 def _parameters(qparams: QParams) -> tuple[np.float32, np.integer]:
