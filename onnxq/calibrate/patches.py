@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from functools import cache, partial
 
 import numpy as np
 
@@ -10,11 +11,12 @@ from onnxq.calibrate.stream import in_parallel
 from onnxq.calibrate.tuning import TUNING
 from onnxq.graph.interface import Array
 from onnxq.graph.layers import Layer
-from onnxq.graph.windows import layer_windows, output_sizes
+from onnxq.graph.windows import Window, layer_windows, output_sizes
 from onnxq.numerics.gptq import LayerSamples
 from onnxq.numerics.qparams import QParams
 
 _LARGEST_VALUE = 1e15  # whose squares can still be summed in float32
+_PIECES = 16  # in which a layer's patches become floats
 _OUTPUT_BYTES = 80 * 2**20  # in memory; the rest goes to disk
 
 
@@ -41,49 +43,50 @@ def gather_samples(
     read: QParams | None = None,
 ) -> LayerSamples | None:
     """`inputs` holds floats, or values quantized with `held`. The layer rounds them with `read`."""
-    quota = patch_quota(layer, samples, correcting=True)
+    quota, channels = patch_quota(layer, samples, correcting=True), layer.channels
+    shape_for, windows_for = cache(partial(output_shape, layer)), cache(partial(_windows, layer))
 
     def gather(batch: int) -> tuple[Array, Array, bool]:
         tensor = inputs[batch]
-        shape = output_shape(layer, tensor.shape)
+        shape = shape_for(tensor.shape)
         aligned = outputs is not None and outputs.shapes[layer.name, batch] == shape
         if outputs and aligned:
             positions = outputs.positions[layer.name, batch]
         else:
             positions = draw_positions(layer, shape, quota, samples.rng(batch))
-        patches = patches_at(layer, tensor, positions, held.zero_point if held else 0)
-        count = max(position_count(layer, shape), 1)
+        zero = held.zero_point if held else 0
+        patches = patches_at(layer, tensor, positions, zero, windows_for(tensor.shape))
+        count = max(math.prod(shape) // channels, 1)
         sample = positions * samples.counts[batch] // count if len(shape) > 2 else positions
-        return patches, np.diff(sample, prepend=-1) > 0, aligned
+        return patches, sample, aligned
 
-    patches, firsts, aligned = zip(*in_parallel(gather, range(samples.batches)), strict=True)
+    patches, numbers, aligned = zip(*in_parallel(gather, range(samples.batches)), strict=True)
     if not any(part.size for part in patches):
         return None
-    ends = np.cumsum([len(part) for part in patches])
-    values = _room_for(layer, ends[-1], layer.columns)
+    starts = np.cumsum([0, *map(len, patches)])
+    values = _room_for(layer, starts[-1], layer.columns)
     wanted = None
     if outputs and all(aligned):
-        wanted = _room_for(layer, ends[-1], layer.channels // layer.groups)
+        wanted = _room_for(layer, starts[-1], channels // layer.groups)
 
-    def fill(batch: int) -> bool:
-        """Whether the batch's values are usable. NaN is not."""
-        if not len(patches[batch]):
-            return True
-        own, place = (
-            by_group(layer, patches[batch]),
-            np.s_[:, ends[batch] - len(patches[batch]) : ends[batch]],
-        )
+    def fill(batches: range) -> bool:
+        """Whether their values are usable."""
+        own = by_group(layer, np.concatenate([patches[batch] for batch in batches]))
         own = held.dequantize(own) if held else own
         own = read.dequantize(read.quantize(own)) if read and read != held else own
+        place = np.s_[:, starts[batches.start] : starts[batches.stop]]
         values[place], parts = own, [own]
         if outputs and wanted is not None:
-            parts.append(by_group(layer, outputs.values[layer.name, batch][:, None]))
-            wanted[place] = parts[-1]
-        return all(map(_is_usable, parts))
+            given = np.concatenate([outputs.values[layer.name, batch] for batch in batches])
+            wanted[place] = by_group(layer, given[:, None])
+            parts.append(given)
+        return all(_is_usable(part) for part in parts if part.size)
 
-    if not all(in_parallel(fill, range(samples.batches))):
+    every, step = range(samples.batches), -(-samples.batches // _PIECES)
+    if not all(in_parallel(fill, [every[first : first + step] for first in every[::step]])):
         return None
-    return LayerSamples(values, wanted, np.flatnonzero(np.concatenate(firsts)))
+    changes = np.flatnonzero(np.diff(np.concatenate(numbers))) + 1
+    return LayerSamples(values, wanted, np.union1d(changes, starts[starts < starts[-1]]))
 
 
 def sampled_inputs(layer: Layer, models: Sequence[Column], samples: Samples) -> list[Array]:
@@ -154,15 +157,22 @@ def values_at(layer: Layer, tensor: Array, positions: Array) -> Array:
     return flat[sample, :, place]
 
 
-def patches_at(layer: Layer, tensor: Array, positions: Array, zero: int = 0) -> Array:
+def _windows(layer: Layer, input_shape: tuple[int, ...]) -> list[Window]:
+    return [] if layer.channel_axis == -1 else layer_windows(layer, input_shape[2:])
+
+
+def patches_at(
+    layer: Layer, tensor: Array, positions: Array, zero: int = 0, windows: Sequence[Window] = ()
+) -> Array:
     """[positions, taps, input channels]: what the layer reads for each, with `zero` as padding."""
-    if layer.channel_axis == -1:
+    windows, sizes = windows or _windows(layer, tensor.shape), tensor.shape[2:]
+    if all((w.taps, w.stride, w.before, w.count) == (1, 1, 0, w.size) for w in windows):
         return values_at(layer, tensor, positions)[:, None]
-    sizes = tensor.shape[2:]
-    windows = layer_windows(layer, sizes)
-    sample, *places = np.unravel_index(positions, (len(tensor), *output_sizes(layer, sizes)))
-    taps = np.unravel_index(np.arange(layer.taps), [w.taps for w in windows])
-    index, inside = np.zeros((len(positions), layer.taps), np.intp), np.True_
+    counts = [w.count if layer.op == "Conv" else w.size for w in windows]
+    sample, *places = np.unravel_index(positions, (len(tensor), *counts))
+    kernel = [window.taps for window in windows]
+    taps = np.unravel_index(np.arange(math.prod(kernel)), kernel)
+    index, inside = np.zeros((len(positions), math.prod(kernel)), np.intp), np.True_
     for axis, (size, window) in enumerate(zip(sizes, windows, strict=True)):
         offset = taps[axis] * window.dilation - window.before
         if layer.op == "Conv":
@@ -171,12 +181,11 @@ def patches_at(layer: Layer, tensor: Array, positions: Array, zero: int = 0) -> 
             source, remainder = np.divmod(places[axis][:, None] - offset, window.stride)
             inside = inside & (remainder == 0)
         inside = inside & (source >= 0) & (source < size)
-        index = index * size + np.clip(source, 0, size - 1)
-    flat = tensor.reshape(*tensor.shape[:2], math.prod(tensor.shape[2:]))
-    flat = (
-        flat.mT.copy() if index.size > len(flat) * flat.shape[2] else flat.mT
-    )  # read again and again
-    patches = flat[sample[:, None], index]
+        index = index * size + source
+    flat = tensor.reshape(*tensor.shape[:2], math.prod(sizes)).mT
+    if index.size > flat[..., 0].size:  # each position is read several times
+        flat = flat.copy()
+    patches = flat[sample[:, None], index * inside]
     patches[~inside] = zero
     return patches
 

@@ -49,12 +49,14 @@ class Column:
     def __init__(self, memory: MemoryLimit) -> None:
         self._memory, self._spool = memory, Spool()
         self._values: dict[Hashable, Any] = {}
+        self._taken = taken = list[int]()
+        weakref.finalize(self, lambda: memory.take(-sum(taken)))  # gives them back
 
     def __setitem__(self, batch: Hashable, value: Any) -> None:
         if not isinstance(value, np.ndarray) or value.dtype.hasobject or not value.size:
             self._values[batch] = value
         elif self._memory.take(value.nbytes):
-            weakref.finalize(self, self._memory.take, -value.nbytes)  # gives them back
+            self._taken.append(value.nbytes)
             self._values[batch] = value
         else:
             self._values[batch] = self._spool.add([value.tobytes()], value.shape, value.dtype)

@@ -1,5 +1,6 @@
 """Running a graph one segment at a time over all batches, keeping only the live tensors."""
 
+from collections import deque
 from collections.abc import Callable, Container, Iterable, Mapping, Sequence, Sized
 from concurrent.futures import ThreadPoolExecutor
 from copy import deepcopy
@@ -34,11 +35,21 @@ def in_parallel(
 ) -> list[Result]:
     if in_order or (workers := _workers(items)) < 2:
         return list(map(work, items))
-    pool = ThreadPoolExecutor(workers)
-    try:
-        return list(pool.map(work, items))
-    finally:
-        pool.shutdown(cancel_futures=True)
+    waiting, results = iter(enumerate(items)), dict[int, Result]()
+
+    def drain(_: int) -> None:
+        """A future for each item would cost more than a small one's work."""
+        try:
+            for index, item in waiting:
+                results[index] = work(item)
+        finally:
+            deque(waiting, 0)  # after an error or an interrupt, the other threads stop too
+
+    with ThreadPoolExecutor(workers - 1) as pool:
+        others = pool.map(drain, range(1, workers))
+        drain(0)
+        deque(others, 0)
+    return [results[index] for index in range(len(items))]
 
 
 def _workers(items: Sized) -> int:

@@ -1,7 +1,9 @@
 """Reading a model file, or a protobuf, into a Program."""
 
 import math
+import mmap
 import os
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -27,6 +29,7 @@ from onnxq.graph.program import (
 from onnxq.graph.validate import check_and_sort
 
 _DECODING_ERRORS = (ValueError, TypeError, KeyError, IndexError, OverflowError)
+_WORTH_A_SEARCH = 2**24
 ModelSource = PathLike | onnx.ModelProto
 _Proto = TypeVar("_Proto", onnx.ModelProto, onnx.GraphProto)
 _OPSET_IF_UNUSED = 14
@@ -155,10 +158,23 @@ def model_files(source: ModelSource) -> list[Path]:
     """The model's file and its external data files."""
     if isinstance(source, onnx.ModelProto):
         return []
+    if _names_no_file(source):
+        return [Path(source)]
     model, path = _parse(source)
     limits.check_extent(model)
     tensors = (part for part in messages(model) if isinstance(part, onnx.TensorProto))
     return [path, *sorted({external_file(t, path) for t in tensors if is_external(t)})]
+
+
+def _names_no_file(source: PathLike) -> bool:
+    """Whether it is large and lacks the key of external data, which is quicker than parsing it."""
+    with suppress(OSError, TypeError, ValueError):
+        if Path(source).stat().st_size > _WORTH_A_SEARCH:
+            with Path(source).open("rb") as file:
+                pages = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
+            with pages:
+                return pages.find(b"location") < 0
+    return False
 
 
 def is_quantized(model: onnx.ModelProto) -> bool:

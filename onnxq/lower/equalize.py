@@ -6,6 +6,7 @@ from functools import partial
 import numpy as np
 import onnx_graphsurgeon as gs
 
+from onnxq.calibrate.stream import in_parallel
 from onnxq.graph.edit import (
     constant,
     nodes_after,
@@ -56,7 +57,8 @@ def equalize(work: Lowering) -> bool:
             small = [user for user in alike if user.name in work.lowered.weight_bits]
             places.append((integer or small, [], []))
     # All factors are chosen on the weights that calibration saw.
-    chosen = [(factors, *ends) for ends in places if (factors := _factors(work, *ends)) is not None]
+    each = zip(in_parallel(lambda ends: _factors(work, *ends), places), places, strict=True)
+    chosen = [(factors, *ends) for factors, ends in each if factors is not None]
     for factors, users, makers, gates in chosen:
         _apply(work, factors, users, makers)
         for gate in gates:

@@ -109,6 +109,8 @@ class Session:
         if profiled := _METER.get(None) if arena else None:
             options.enable_profiling = True
             options.profile_file_prefix = f"{profiled.folder}/{len(profiled.sessions)}"
+        if plain and not arena:  # it runs once or twice, which would not pay for packing weights
+            options.add_session_config_entry("session.disable_prepacking", "1")
         if plain:
             options.enable_mem_pattern = False  # planning one takes quadratic time in a large graph
             options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_DISABLE_ALL
