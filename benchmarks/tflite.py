@@ -20,6 +20,7 @@ from tests.backends.tflite.litert import cpu_operators, float_codes, on_litert, 
 
 MODELS = ("resnet8", "resnet18", "mobilenetv2", "mobilenetv3", "efficientnet_b0")
 ON_MICRO = ("resnet8",)  # its reference kernels take seconds for a larger model's image
+MICRO_STEP = 4  # between the samples that it runs
 
 
 def logits(file, runtime, images):
@@ -36,7 +37,7 @@ def logits(file, runtime, images):
 def figures(expected, got, labels):
     p, q = log_softmax(expected.astype(np.float64), 1), log_softmax(got, 1)
     top1 = (100 * np.mean(values.argmax(1) == labels) for values in (expected, got))
-    return f"{(np.exp(p) * (p - q)).sum(1).mean():.2g}", *(f"{value:.1f}" for value in top1)
+    return len(got), f"{(np.exp(p) * (p - q)).sum(1).mean():.2g}", *(f"{value:.1f}" for value in top1)
 
 
 def rows_of(folder, work):
@@ -49,7 +50,8 @@ def rows_of(folder, work):
     found = figures(expected, logits(file, on_litert, images), labels)
     yield folder.name, "LiteRT", size, *found, cpu_operators(file, work)
     if folder.name in ON_MICRO:
-        found = figures(expected, logits(file, on_micro, images), labels)
+        some = slice(None, None, MICRO_STEP)
+        found = figures(expected[some], logits(file, on_micro, images[some]), labels[some])
         yield folder.name, "TFLite Micro", size, *found, ""
 
 
@@ -63,7 +65,7 @@ def main():
         work = arguments.keep or Path(temporary)
         work.mkdir(exist_ok=True)
         rows = [row for name in arguments.models for row in rows_of(arguments.folder / name, work)]
-    columns = "MB", "KL", "Float top-1", "Top-1", "CPU operators in Vela"
+    columns = "MB", "Samples", "KL", "Float top-1", "Top-1", "CPU operators in Vela"
     publish("tflite", markdown(("Model", "Runtime", *columns), rows))
 
 
