@@ -37,7 +37,11 @@ def logits(file, runtime, images):
 def figures(expected, got, labels):
     p, q = log_softmax(expected.astype(np.float64), 1), log_softmax(got, 1)
     top1 = (100 * np.mean(values.argmax(1) == labels) for values in (expected, got))
-    return len(got), f"{(np.exp(p) * (p - q)).sum(1).mean():.2g}", *(f"{value:.1f}" for value in top1)
+    return (
+        len(got),
+        f"{(np.exp(p) * (p - q)).sum(1).mean():.2g}",
+        *(f"{value:.1f}" for value in top1),
+    )
 
 
 def rows_of(folder, work):

@@ -17,6 +17,7 @@ from onnxq.lower.compilers import (
     bound_masks,
     fuse_gelus,
     limit_opset,
+    multiply_squares,
     pools_as_convs,
     state_norm_defaults,
     untie_weights,
@@ -38,6 +39,7 @@ PASSES: list[tuple[Callable[[Lowering], bool], Callable[[Job], bool]]] = [
     (untie_weights, lambda job: job.scheme.target.compiled),
     (state_norm_defaults, lambda job: job.scheme.target.compiled),
     (fuse_gelus, lambda job: job.scheme.target.fully_integer),
+    (multiply_squares, lambda job: job.scheme.target.fully_integer),
     (equalize, lambda job: True),
     # The scores of classes share their unit already.
     (normalize_outputs, lambda job: not all(s.is_classes for s in job.samples.specs.values())),

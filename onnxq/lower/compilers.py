@@ -11,7 +11,7 @@ from onnxq.graph.edit import constant, producer, tidy, upstream, variables
 from onnxq.graph.interface import fixed_sizes
 from onnxq.graph.ops import op_of
 from onnxq.lower.lowering import Lowering
-from onnxq.prepare.fuse import fuse_spelled_gelus, spell_gelu
+from onnxq.prepare.fuse import fuse_spelled_gelus, spell_gelu, squares_as_products
 from onnxq.prepare.opset import lower_opset
 
 _MASKED, _BOUND = -(2.0**13), -128.0  # what counts as a mask, and a value that masks as well
@@ -42,6 +42,10 @@ def _add_mask(work: Lowering, where: gs.Node, slot: int) -> None:
     masked = condition if slot == 1 else work.add("Not", condition)
     mask = work.add("Mul", work.add("Cast", masked, to=TensorProto.FLOAT), _BOUND)
     work.add("Add", scores, mask, out=where.outputs[0])
+
+
+def multiply_squares(work: Lowering) -> bool:
+    return "Pow" not in work.scheme.target.integer_kernels and squares_as_products(work.graph)
 
 
 def fuse_gelus(work: Lowering) -> bool:

@@ -304,12 +304,12 @@ def size(tensor: gs.Tensor, shapes: Shapes) -> int:
 
 
 def _data_slots(node: gs.Node) -> range:
-    """Of the operands that an integer kernel reads quantized. A normalization's gain is one."""
+    """Of the operands that an integer kernel reads quantized. A LayerNorm's gain is one."""
     op = op_of(node)
     if node.op == "Where":
         return range(1, 3)
     every = op.kernel is Kernel.COMPUTES or (op.kernel is Kernel.FLOAT and op.elementwise)
-    return range(len(node.inputs) if every else 1 + (op.norm_axis is not None))
+    return range(len(node.inputs) if every else 1 + (op.norm_axis == -1))
 
 
 def _data_operands(node: gs.Node) -> list[gs.Tensor]:

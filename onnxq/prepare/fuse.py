@@ -17,6 +17,7 @@ from scipy.special import erf, expit, softmax
 from onnxq.graph.edit import (
     Editor,
     clamp_bounds,
+    constant,
     constants,
     keeps_axes,
     node_pass,
@@ -119,6 +120,16 @@ def fuse_spelled_gelus(graph: gs.Graph) -> bool:
     for node in (node for node in graph.nodes if node.op == "Gelu"):  # --keep-float may name it
         node.name = names.get(node.outputs[0].name, node.name)
     return changed
+
+
+@node_pass("Pow")
+def squares_as_products(editor: Editor, node: gs.Node) -> bool:
+    """For runtimes that multiply in integers, and have no such Pow."""
+    base, exponent = node.inputs[0], constant(node.inputs[1])
+    if exponent is None or not is_scalar_function(node, rank(base)) or exponent.item() != 2:
+        return False
+    node.op, node.inputs = "Mul", [base, base]
+    return True
 
 
 def _as_curve(editor: Editor, region: Region) -> bool:

@@ -19,7 +19,7 @@ from onnxq.graph.ops import op_of
 from onnxq.graph.program import Program
 from onnxq.numerics.qparams import QParams
 from onnxq.place import place
-from onnxq.prepare.fuse import fuse_spelled_gelus
+from onnxq.prepare.fuse import fuse_spelled_gelus, squares_as_products
 from onnxq.spec.model import Encodings, Lowered, QuantizedModel
 from onnxq.spec.targets import Scheme
 
@@ -43,7 +43,9 @@ def write_tflite(
 
 def check_tflite(graph: gs.Graph, scheme: Scheme, original: Program) -> None:
     """Refuse what cannot be written, by writing the graph once with made-up scales."""
-    fuse_spelled_gelus(graph := graph.copy())  # as lowering will
+    graph = graph.copy()
+    for rewrite in (fuse_spelled_gelus, squares_as_products):  # as lowering will
+        rewrite(graph)
     nodes = valued_nodes(graph)
     if unknown := [(node, "") for node in nodes if node.op not in RULES]:
         raise refusal(unknown)

@@ -17,6 +17,7 @@ from onnxq.graph.layers import layers_of
 from onnxq.graph.ops import op_of
 from onnxq.numerics.qparams import QParams
 
+_MOST_SLICED_AXES = 4  # on TFLite Micro
 _TOLERANCE = 1e-3  # of a position, which onnxruntime works out in float32
 
 
@@ -51,6 +52,9 @@ def move(source: Source, node: gs.Node) -> list[Value]:
 
 def taken(source: Source, x: Value, positions: Mapping[int, Array]) -> Value:
     """The value at these positions along some of its axes."""
+    if len(x.shape) > _MOST_SLICED_AXES and x.shape[0] == 1 and 0 not in positions:
+        rest = taken(source, x.reshaped(x.shape[1:]), {a - 1: at for a, at in positions.items()})
+        return rest.reshaped((1, *rest.shape))
     order, tensor = x.order, source.arranged(x, x.order)
     bounds = np.array([(0, size, 1) for size in tensor.shape])
     for axis, kept in ((order.index(axis), kept) for axis, kept in positions.items()):

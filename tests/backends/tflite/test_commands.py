@@ -186,19 +186,22 @@ def test_a_model_that_is_channels_last_already_keeps_its_shapes():
     assert likeness(model, content) > 10
 
 
-@pytest.mark.parametrize(("pixels", "floats"), [(640.0, ["CONCATENATION"]), (2.0, [])])
-def test_scores_are_not_lost_beside_boxes(pixels, floats):
+@pytest.mark.parametrize(
+    ("pixels", "grid", "floats"),
+    [(2.0, 0, set()), (640.0, 0, {"CONCATENATION"}), (8.0, 16, {"MUL", "ADD", "CONCATENATION"})],
+)
+def test_scores_and_offsets_are_not_lost_beside_large_coordinates(pixels, grid, floats):
     model = text_model(
-        """g (float[N, 4, 6, 6] x) => (float[N, 8, 36] y) {
-            b = Conv(x, w0) s = Sigmoid(b) boxes = Mul(s, pixels) c = Conv(x, w1) p = Sigmoid(c)
-            one = Reshape(boxes, rows) two = Reshape(p, rows) y = Concat<axis=1>(one, two) }""",
+        """g (float[N, 4, 6, 6] x) => (float[N, 8, 6, 6] y) {
+            b = Conv(x, w0) s = Sigmoid(b) offsets = Mul(s, pixels) boxes = Add(offsets, grid)
+            c = Conv(x, w1) scores = Sigmoid(c) y = Concat<axis=1>(boxes, scores) }""",
         w0=weight(4, 4, 1, 1),
         w1=weight(4, 4, 1, 1, seed=1),
         pixels=pixels,
-        rows=[0, 0, -1],
+        grid=grid * np.arange(36.0).reshape(6, 6),
     )
     result = onnxq.quantize(model, samples(model, 32), target="tflite")
-    assert float_codes(result.model) == floats
+    assert set(float_codes(result.model)) == floats
     assert result.weakest_part.sqnr_db > 25
 
 

@@ -24,7 +24,7 @@ CONSTANTS = {
     "wide": weight(5, 480), "m": weight(8, 5), "slope": normal(8, 1, 1, std=0.3),
     "gain": np.linspace(0.1, 3, 8), "twice": np.array([1.0, 1, 2, 2]),
     "odd": np.array([1, 1, 1.5, 0.7]),
-    "grid": normal(1, 8, 6), "low": -0.5, "high": 0.8, "zero": 0.0, "six": 6.0,
+    "grid": normal(1, 8, 6), "low": -0.5, "high": 0.8, "zero": 0.0, "six": 6.0, "two": 2.0,
 }  # fmt: skip
 
 
@@ -74,6 +74,7 @@ CASES = {
     "maximum": ("o = Conv<pads=[1,1,1,1]>(c, w) y = Max(o, c)", "MAXIMUM"),
     "norm": ("r = Tanh(c) y = BatchNormalization(r, gain, b, b, gain)", "DEPTHWISE_CONV_2D"),
     "grid": ("r = Relu(c) a = Add(r, grid) s = Abs(a) y = Div(s, six)", "ADD"),
+    "square": ("y = Pow(c, two)", "MUL"),
     "softmax": ("y = Softmax<axis=1>(c)", "SOFTMAX"),
     "log softmax": ("y = LogSoftmax<axis=1>(c)", "LOG_SOFTMAX"),
     "nearest": ('y = Resize<coordinate_transformation_mode="asymmetric", nearest_mode="floor">'
@@ -90,7 +91,8 @@ CASES = {
     "to depth": ("y = SpaceToDepth<blocksize=2>(c)", "SPACE_TO_DEPTH"),
     "to space": ('y = DepthToSpace<blocksize=2, mode="CRD">(c)', "TRANSPOSE"),
     "anchors": (f"{ints(apart=[1, 2, 4, 8, 6], rows=[1, -1, 4])} r = Reshape(c, apart) "
-                "t = Transpose<perm=[0,1,3,4,2]>(r) s = Sigmoid(t) "
+                "t = Transpose<perm=[0,1,3,4,2]>(r) p, q = Split<axis=4>(t) g = Sigmoid(p) "
+                "s = Concat<axis=4>(g, q) "
                 "y = Reshape(s, rows)", "TRANSPOSE"),
     "distribution": (f"{ints(bins=[1, 2, 4, 48], rows=[1, 2, 48])} r = Reshape(c, bins) "
                      "t = Transpose<perm=[0,2,1,3]>(r) s = Softmax<axis=1>(t) o = Conv(s, pw) "
