@@ -28,10 +28,8 @@ def convolution(source: Source, node: gs.Node) -> Value:
     kernel = [window.taps for window in windows]
     dilations = {"dilationHFactor": windows[0].dilation, "dilationWFactor": windows[1].dilation}
     order, options = _NHWC, _strides(windows) | dilations
-    if all(w.taps == w.stride == 1 and w.size == w.count for w in windows) and x.order[::3] == (
-        0,
-        1,
-    ):
+    pointwise = all(w.taps == w.stride == 1 and w.size == w.count for w in windows)
+    if pointwise and (x.order[0], x.order[-1]) == (0, 1):
         order = x.order  # each position is on its own, so rows and columns may have changed places
     tensor, options["padding"] = _with_padding(source, x, order, windows)
     if 1 < layer.groups == layer.input_channels:
@@ -51,9 +49,8 @@ def transposed_convolution(source: Source, node: gs.Node) -> Value:
 
     def dense(rows: Array) -> Array:
         """TFLite has no groups and no dilations here, so zeros stand for them."""
-        kernels = rows.reshape(
-            layer.groups, -1, *(w.taps for w in windows), rows.shape[1] // layer.taps
-        )
+        taps = [window.taps for window in windows]
+        kernels = rows.reshape(layer.groups, -1, *taps, rows.shape[1] // layer.taps)
         shape = (*kernels.shape[:2], *(w.extent for w in windows), layer.groups, kernels.shape[-1])
         spread = np.zeros(shape, rows.dtype)
         for group, own in enumerate(kernels):
@@ -63,10 +60,8 @@ def transposed_convolution(source: Source, node: gs.Node) -> Value:
     # Unless the padding is TFLite's own, all of the result is made, and then cut.
     same = _is_same(windows)
     sizes = [w.size if same else w.before + w.size + max(w.after, 0) for w in windows]
-    shape, (weights, bias) = (
-        [x.shape[0], *sizes, layer.channels],
-        _operands(source, layer, x, dense),
-    )
+    shape = [x.shape[0], *sizes, layer.channels]
+    weights, bias = _operands(source, layer, x, dense)
     inputs: list[Any] = [shape, weights, source.arranged(x, _NHWC), bias]
     options = _strides(windows) | {"padding": "SAME" if same else "VALID"}
     made = source.add("TRANSPOSE_CONV", inputs, shape, source.written(node), **options)
@@ -107,15 +102,13 @@ def pool(source: Source, node: gs.Node) -> Value:
     options = _strides(windows) | {"filterHeight": windows[0].taps, "filterWidth": windows[1].taps}
     if not op_of(node).averages:
         tensor, padding = _with_padding(source, x, _NHWC, windows, -np.inf)
-        return Value.of(
-            source.move("MAX_POOL_2D", tensor, shape, padding=padding, **options), _NHWC
-        )
+        made = source.move("MAX_POOL_2D", tensor, shape, padding=padding, **options)
+        return Value.of(made, _NHWC)
     divisors = pool_divisors(node.attrs, windows[4 - len(source.traced.shape(node.inputs[0])) :])
     if all(w.size == w.taps and w.count == 1 and not w.before for w in windows):
         inputs: list[Any] = [source.arranged(x, _NHWC), [1, 2]]
-        return Value.of(
-            source.add("MEAN", inputs, shape, source.written(node), keepDims=True), _NHWC
-        )
+        made = source.add("MEAN", inputs, shape, source.written(node), keepDims=True)
+        return Value.of(made, _NHWC)
     # AVERAGE_POOL_2D cannot change the scale, which would leave its result fewer values.
     if divisors.min() == divisors.max():
         weights = np.full((*(window.taps for window in windows), x.shape[1]), 1 / divisors.max())

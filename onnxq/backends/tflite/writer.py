@@ -109,11 +109,8 @@ def _input(source: Source, tensor: gs.Tensor) -> Tensor:
 
 def _write_node(source: Source, node: gs.Node) -> str:
     """Returns why it cannot be written, if so. The walk then goes on, to name all such nodes."""
-    shapes, earlier, why = (
-        list(map(source.traced.shape, variables(node.outputs))),
-        len(source.made),
-        "",
-    )
+    shapes = [source.traced.shape(tensor) for tensor in variables(node.outputs)]
+    earlier, why = len(source.made), ""
     try:
         made = RULES[node.op](source, node)
     except (NoForm, NotInteger) as error:
@@ -122,9 +119,7 @@ def _write_node(source: Source, node: gs.Node) -> str:
     results = made if isinstance(made, list) else [made]
     for tensor, value, shape in zip(variables(node.outputs), results, shapes, strict=True):
         source.values[tensor.name] = value.reshaped(shape)
-        alone = len(value_readers(tensor)) == 1 and all(
-            tensor is not t for t in source.traced.graph.outputs
-        )
+        alone = len(value_readers(tensor)) == 1 and tensor.name not in source.ports
         if alone and value.tensor in source.made[earlier:]:
             source.private.add(tensor.name)
     return why
@@ -134,10 +129,8 @@ def _is_feature_map(traced: TracedModel, tensor: gs.Tensor) -> bool:
     """Whether an input or an output has the axes of a convolution's, or is an image for an MLP."""
     shape, nodes = traced.shape(tensor), traced.graph.nodes
     if not any(op_of(node).convolves for node in nodes):
-        looks_so = (
-            len(shape) == 4 and shape[1] in _IMAGE_CHANNELS and shape[3] not in _IMAGE_CHANNELS
-        )
-        return looks_so and not tensor.inputs
+        is_input = len(shape) == 4 and not tensor.inputs
+        return is_input and shape[1] in _IMAGE_CHANNELS and shape[3] not in _IMAGE_CHANNELS
     group = tied_group(tensor, partial(_ties, traced))
     return any(
         op_of(node).convolves or op_of(node).averages or "kernel_shape" in node.attrs
