@@ -11,6 +11,9 @@ class TrainTuning:
     # The default batch size gives an epoch this many steps, within these limits.
     steps_per_epoch: int = 32
     batch_sizes: tuple[int, int] = (8, 64)
+    # A short run learns more from many small steps, so it gets this many, down to such a batch.
+    steps_per_run: int = 400
+    short_run_batch: int = 16
     warm_up: float = 0.05  # the share of the steps over which the learning rate rises
     most_validations: int = 10  # in a phase
 

@@ -82,7 +82,7 @@ class TrainingRun:
 
 
 def start_run(job: Job, options: TrainingOptions, checkpoint: Checkpoint) -> TrainingRun:
-    usual = int(np.clip(len(job.seen) // TUNING.steps_per_epoch, *TUNING.batch_sizes))
+    usual = _usual_batch_size(len(job.seen), options.epochs)
     batch_size = checkpoint.kept("batch_size", int, lambda: options.batch_size or usual)
     trains, teacher = Trainable.of(job, options), Teacher(job)
     loss = checkpoint.kept("loss", LossSpec, lambda: LossSpec.of(options.loss, job, teacher))
@@ -90,6 +90,12 @@ def start_run(job: Job, options: TrainingOptions, checkpoint: Checkpoint) -> Tra
     if objective.labelled and not checkpoint.resumed:
         objective.check_labels(job.seen, options.new_task)
     return TrainingRun(job, options, objective, batch_size, checkpoint, trains)
+
+
+def _usual_batch_size(samples: int, epochs: int) -> int:
+    size = int(np.clip(samples // TUNING.steps_per_epoch, *TUNING.batch_sizes))
+    shorter = max(samples * epochs // TUNING.steps_per_run, TUNING.short_run_batch)
+    return min(size, shorter) if epochs else size
 
 
 @dataclass(frozen=True)

@@ -49,6 +49,8 @@ from onnxq.train.checkpoint import (
 )
 from onnxq.train.integer.state import (
     NOTHING_SEEN,
+    OLD_FRACTION,
+    WEIGHT_FRACTION,
     Structure,
     blank_state,
     model_of_state,
@@ -241,7 +243,7 @@ class _Migrated(Checkpoint):
 
     def _as_then(self, value: Any) -> Any:
         if isinstance(value, StartingPoint) and "state.checksum" in value.state:
-            return self._integer_origin(value)
+            return self._integer_origin(replace(value, state=_in_32_bits(value.state)))
         if not isinstance(value, LossSpec):
             return value
         if value.loss == "kl+mse" and not self.method.logits_as_values:
@@ -264,6 +266,14 @@ class _Migrated(Checkpoint):
                 return today
             model = model_of_state(structure, state)
         return StartingPoint(model, today.stats, recipe.with_header(state, structure))
+
+
+def _in_32_bits(state: State) -> State:
+    """An integer state with the types and entries that it had up to version 2."""
+    found = {name: values for name, values in state.items() if not name.endswith("_fraction")}
+    for name in (name for name in found if name.endswith((".weight", ".weight_velocity"))):
+        found[name] = found[name].astype(np.int32) << (OLD_FRACTION - WEIGHT_FRACTION)
+    return found | {"state.checksum": checksum(found)}
 
 
 def _named(numbered: State | None, like: State) -> State | None:

@@ -72,3 +72,9 @@ def test_the_exported_step_shrinks_and_the_command_prints_its_memory(tmp_path, c
         assert "A step's peak memory is" in capsys.readouterr().out
     whole, part = (onnx.load(tmp_path / name / "step.onnx") for name in ("whole", "part"))
     assert len(part.graph.node) < 0.6 * len(whole.graph.node)
+    state = np.load(tmp_path / "part/state.npz")
+    assert state["state.layer0.weight"].dtype == np.int8
+    assert [name for name in state if name.endswith("weight_velocity")] == [
+        "state.layer2.weight_velocity"
+    ]
+    assert onnxq.finetune(tmp_path / "model.onnx", from_state=tmp_path / "part/state.npz").model

@@ -1,9 +1,8 @@
 """Writing a training step: each op adds its forward nodes, and leaves a function for backward."""
 
-import math
 from collections import defaultdict
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -14,11 +13,20 @@ from onnxq.autodiff.tensor import Shape, Tensor
 from onnxq.errors import InputError
 from onnxq.graph.builder import Builder, Operand, tensor_info
 from onnxq.graph.edit import constant
-from onnxq.graph.interface import Feed, Shapes
+from onnxq.graph.interface import Array, Feed, Shapes
 from onnxq.spec.model import Quantizer
 from onnxq.train.checkpoint import State
-from onnxq.train.integer.fixed_point import Activation, FixedScale, rescaled, wide_exponent, widened
-from onnxq.train.integer.gradients import MIDPOINT, Gradient, RoundingNoise, merged, run_sums
+from onnxq.train.integer.fixed_point import (
+    LEARNED_MULTIPLIERS,
+    Activation,
+    FixedScale,
+    learned_multipliers,
+    rescaled,
+    wide_exponent,
+    widened,
+)
+from onnxq.train.integer.gradients import UNIT_BITS, Gradient, RoundingNoise, merged, whole_units
+from onnxq.train.integer.products import MIDPOINT, channel_sums, first, last
 from onnxq.train.integer.state import MULTIPLIERS, Structure
 from onnxq.train.trainable import Trainable
 
@@ -49,35 +57,61 @@ class LearnedQParams:
         return Activation(values, self.zero_point, self.scale, 255, shape)
 
 
+@dataclass(frozen=True)
+class Clamp:
+    """Quantized values, and the two ends at which no gradient passes."""
+
+    result: Activation
+    low: Tensor | int
+    high: Tensor | int
+
+
 class StepBuilder(Builder):
     """Gradients are taken with respect to real values, so that rescaling passes them on."""
 
     def __init__(
-        self, structure: Structure, state: State, example: Feed, shapes: Shapes, trains: Trainable
+        self,
+        structure: Structure,
+        state: State,
+        example: Feed,
+        shapes: Shapes,
+        trains: Trainable,
+        means: Mapping[str, Array],
     ) -> None:
+        """`means` holds each layer's mean input."""
         opset = helper.make_opsetid("", max(structure.lowered.graph.opset, _OPSET))
         super().__init__([opset], example)
         self._written: dict[str, str] = {}
+        self._transposed: dict[tuple[str, Shape], str] = {}  # by a tensor and an order of axes
         self.structure, self.placement = structure, structure.placement
-        self.state, self.shapes, self.trains = state, shapes, trains
+        self.state, self.shapes, self.trains, self.means = state, shapes, trains, means
         self.inputs: list[ValueInfoProto] = []
         # The model's inputs, and what prepares them for a layer.
         self.floats = {name: self.input(name, x.dtype, x.shape[1:]) for name, x in example.items()}
         self.batch = self.floats[self.inputs[0].name].op("Shape", dtype=np.int64, end=1)
         self.noise = RoundingNoise(self.stored("state.seed"), self.stored("state.step"))
         self.activations: dict[str, Activation] = {}
-        self.gradients: dict[str, Tensor] = {}  # by name in the state, each up to a factor
-        self.clip_gradients: dict[int, list[Gradient]] = defaultdict(list)
-        # `batch` as it is known after the sums so far, and the sums that it does not yet wait for.
-        self._turn, self._unawaited = self.batch, list[Tensor]()
+        self.directions: dict[str, Tensor] = {}  # normalized gradients, by name in the state
+        # For each quantizer by its number, the terms of its gradient, each with an exponent.
+        self.clip_gradients: dict[int, list[tuple[Tensor, Tensor]]] = defaultdict(list)
+        self.clamps: dict[Activation, Clamp] = {}  # that are a result's only reader
+        # A zero that is known only after the sums so far, and those that it does not yet wait for.
+        self._turn, self._unawaited = self.batch * 0, list[Tensor]()
+        self._ranges = trains.ranges(structure.lowered, self.placement)
+        self._multipliers = learned_multipliers(self.stored(MULTIPLIERS), structure.scale_bits)
         self._numbers = {each: number for number, each in enumerate(self.placement.quantizers)}
         self._backward: dict[Activation, Backward] = {}
         self._arrived: dict[Activation, list[Gradient]] = defaultdict(list)
         self._requantized: dict[tuple[Activation, Quantizer], Activation] = {}
 
     def op(self, op_type: str, *inputs: Operand, out: str = "", **attrs: Any) -> str:
-        """Each distinct node is written once."""
+        """Each distinct node is written once, and a Transpose that undoes another not at all."""
         names = [x if isinstance(x, str) else self.constant(x) for x in inputs]
+        if op_type == "Transpose" and (order := tuple(attrs.get("perm", ()))):
+            if (names[0], order) not in self._transposed:
+                made = self._transposed[names[0], order] = super().op(op_type, *names, **attrs)
+                self._transposed[made, tuple(np.argsort(order).tolist())] = names[0]
+            return self._transposed[names[0], order]
         if (key := repr((op_type, names, out, attrs))) not in self._written:
             self._written[key] = super().op(op_type, *names, out=out, **attrs)
         return self._written[key]
@@ -93,6 +127,26 @@ class StepBuilder(Builder):
         tensor = Tensor(self, name, like.dtype)
         return tensor.reshape(len(like), -1) if like.ndim > 2 else tensor
 
+    def in_turn(self, name: str) -> Tensor:
+        """A tensor of the state, delayed: as a row, or as a stack of one matrix.
+
+        Its first size is then unknown when the step loads. onnxruntime would else keep each array
+        that is made from it for as long as another of that shape is to come.
+        """
+        return self.delayed(self.stored(name), (1, *self.state[name].shape[:-1][:1], -1))
+
+    def saved(self, x: Activation) -> Tensor:
+        """For the backward pass, with the channels last."""
+        return self.delayed(last(x.integers, x.shape), (-1, *x.shape[1:], *x.shape[:1]))
+
+    def delayed(self, values: Tensor, shape: Shape) -> Tensor:
+        """The same values, once the sums so far are known.
+
+        onnxruntime would else leave the sums for last, and hold all that they read until then. It
+        would also compute whatever needs no gradient at the start.
+        """
+        return values.op("Reshape", self._awaited() + np.array(shape))
+
     def shape(self, tensor: gs.Tensor) -> Shape:
         """Of one sample."""
         return self.shapes[tensor.name][1:]
@@ -101,8 +155,7 @@ class StepBuilder(Builder):
         number = self._numbers[quantizer]
         exponent = int(self.state["state.grids.exponent"][number])
         zero_point = int(self.state["state.grids.zero_point"][number])
-        multiplier = self.stored(MULTIPLIERS).take(number)
-        scale = FixedScale.learned(multiplier, exponent, self.structure.scale_bits)
+        scale = FixedScale(self._multipliers.take(number), exponent, LEARNED_MULTIPLIERS)
         return LearnedQParams(number, scale, zero_point, 2**quantizer.spec.bits - 1)
 
     def read(self, node: gs.Node, index: int = 0) -> Activation:
@@ -154,28 +207,30 @@ class StepBuilder(Builder):
         g = self.rounded(g, result.shape)
         if quantizer is None:
             return g
-        qparams, size = self.qparams(quantizer), math.prod(result.shape)
-        at_end = {end: result.integers.equals(end).to(np.uint8) for end in (0, qparams.top)}
-        for end, mask in at_end.items():
-            if quantizer.gate is None and end != qparams.zero_point:
-                picked = run_sums(g.values * mask, 0, size) - run_sums(mask, 0, size) * MIDPOINT
-                total = picked.sum() * (end - qparams.zero_point)
-                self.clip_gradients[qparams.number].append(Gradient.of_scalar(total, g.exponent))
-                self._unawaited.append(total)
-        return g.without(at_end[0] + at_end[qparams.top])
+        qparams = self.qparams(quantizer)
+        clamp, shape = self.clamps.get(result, Clamp(result, 0, qparams.top)), result.shape
+        saved, rest = self.saved(clamp.result), last(g.values, shape) - MIDPOINT  # which wraps
+        learned = []
+        for end, own in ((clamp.low, 0), (clamp.high, qparams.top)):
+            clipped = rest * saved.equals(end)
+            rest -= clipped
+            if quantizer in self._ranges and own != qparams.zero_point:
+                nearer = 1 if isinstance(end, int) else end.equals(own)  # than the clamp's bound
+                sums = channel_sums(clipped.to(np.int8), shape) * nearer
+                learned.append(sums * (whole_units(g.channel_units) * (own - qparams.zero_point)))
+        if learned:
+            total = sum(learned[1:], learned[0]).sum()
+            self.clip_gradients[qparams.number].append((total, g.exponent - UNIT_BITS))
+            self._unawaited.append(total)
+        return replace(g, values=first(rest + MIDPOINT, shape))
 
     def rounded(self, g: Gradient, shape: Shape) -> Gradient:
-        """In 8 bits, and only after the sums that read the gradients so far.
+        """In 8 bits."""
+        return g if g.zero_point else self.noise.rounded(g, shape, self.batch + self._awaited())
 
-        onnxruntime would leave those for last, and hold every layer's activations until then.
-        """
-        while self._unawaited:
-            self._turn += self._unawaited.pop().reshape(-1).take([0]) * 0
-        return g if g.values.dtype == np.uint8 else self.noise.rounded(g, shape, self._turn)
-
-    def keep(self, name: str, gradient: Tensor) -> None:
-        self.gradients[name] = gradient
-        self._unawaited.append(gradient)
+    def keep(self, name: str, direction: Tensor) -> None:
+        self.directions[name] = direction
+        self._unawaited.append(direction)
 
     def wants(self, activation: Activation) -> bool:
         """Whether anything that learns lies before the activation."""
@@ -187,7 +242,15 @@ class StepBuilder(Builder):
     def write_backward(self) -> None:
         for result, backward in reversed(self._backward.items()):
             if arrived := self._arrived[result]:
-                backward(merged(arrived))
+                self._unawaited += [
+                    g.values if g.units is None else last(g.values, result.shape) for g in arrived
+                ]
+                backward(merged(arrived, result.shape))
+
+    def _awaited(self) -> Tensor:
+        while self._unawaited:
+            self._turn *= self._unawaited.pop().op("Size", dtype=np.int64)
+        return self._turn
 
     def _quantized(
         self, terms: Sequence[Activation], quantizer: Quantizer, shape: Shape

@@ -14,6 +14,7 @@ SCALE_BITS = 16
 LEARNED_MULTIPLIERS = (2 ** (SCALE_BITS - 3), 2 ** (SCALE_BITS + 2))
 WIDE_BOUND = 2**24  # of the values that are not quantized to 8 bits
 
+_NARROW_BITS, _NARROW_RATIO = 21, 2**10  # of the factors of 8-bit values in int32, and their most
 _FACTOR_BITS = 40  # at most, so that a factor times an M fits int64
 _POWERS = 2 ** np.arange(63, dtype=np.int64)
 
@@ -22,10 +23,17 @@ _POWERS = 2 ** np.arange(63, dtype=np.int64)
 class IntegerTuning:
     rate_factor: float = 2.5  # the default learning rate, as a multiple of float training's
     off_centre: float = 0.45  # how far a weight may start from its quantized value
-    int32_fraction: int = 14  # the fractional bits at which rescaling may stay in int32
     widest_row: int = 4096  # of the matrices that noise and sums are laid out in
     shortest_run: int = 32  # broadcasting noise over fewer values is slow
     kernel_width: int = 16  # a narrower matrix product takes about as long
+    small_map: int = 128  # with fewer places, packing a Conv's weights takes much of its time
+    worth_halving: int = 128  # the products for each input, from which 7 bits of it save time
+    compared_taps: int = 9  # of a MaxPool, up to which comparing is faster than indices are
+    mean_sample: int = 2048  # a large gradient's mean magnitude comes from at least so many values
+    # A map's gradient is scaled so that runs of this length have such a peak, of at most 127.
+    peak_run: int = 1024
+    usual_peak: float = 60.0
+    least_unit: float = 1 / 64  # of a channel's gradient, beside the largest
 
 
 TUNING = IntegerTuning()
@@ -42,13 +50,6 @@ class FixedScale:
         """A scale that does not learn, in the graph of another tensor."""
         multiplier, exponent = fixed_point(scale, SCALE_BITS)
         return cls(beside.constant(multiplier), int(exponent), (int(multiplier),) * 2)
-
-    @classmethod
-    def learned(cls, stored: Tensor, exponent: int, bits: int) -> "FixedScale":
-        """The written model keeps the leading `bits` of a scale, and so does the forward pass."""
-        multiplier = stored.clip(*LEARNED_MULTIPLIERS).to(np.int64)
-        unit = power_of_two(bit_length(multiplier) - bits)
-        return cls((multiplier + unit // 2) // unit * unit, exponent, LEARNED_MULTIPLIERS)
 
     @property
     def typical(self) -> float:
@@ -105,10 +106,19 @@ class Activation:
 
     def integer_at(self, real: float) -> Tensor:
         """The integer that stands for a real number, or the nearest that this can hold."""
-        zero, far = self.zero_point, 16 * self.scale.typical * self.bound
-        low, high = (-zero, 255 - zero) if self.quantized else (-WIDE_BOUND, WIDE_BOUND)
-        near = self.constant(np.clip([real], -far, far), 0, self.integers)
-        return rescaled([near], self.scale, low, high).reshape() + (low + zero)
+        low, high = (0, 255) if self.quantized else (-WIDE_BOUND, WIDE_BOUND)
+        if real == 0 or math.isinf(real):
+            return self.integers.constant(high if real > 0 else low if real else self.zero_point)
+        halves = self.integers.constant(min(math.ldexp(abs(real), 1 - self.scale.exponent), 2**62))
+        steps = (halves // self.scale.multiplier + 1) // 2 * (1 if real > 0 else -1)
+        return (steps + self.zero_point).clip(low, high)
+
+
+def learned_multipliers(stored: Tensor, bits: int) -> Tensor:
+    """The written model keeps the leading `bits` of each scale, and so does the forward pass."""
+    multipliers = stored.clip(*LEARNED_MULTIPLIERS).to(np.int64)
+    units = power_of_two(bit_length(multipliers.reshape(-1, 1), axis=1).reshape(-1) - bits)
+    return (multipliers + units // 2) // units * units
 
 
 def fixed_point(scales: Array | float, bits: int) -> tuple[Array, Array]:
@@ -132,15 +142,17 @@ def rescaled(terms: Sequence[Activation], scale: FixedScale, low: int, high: int
     ]
     largest = sum(2 * term.bound * ratio for term, ratio in zip(terms, ratios, strict=True))
     bits = math.ceil(math.log2(largest + high - low))
-    narrow = 30 - bits >= TUNING.int32_fraction and all(term.bound < 2**9 for term in terms)
-    dtype = np.int32 if narrow else np.int64
-    fraction = 30 - bits if narrow else min(62 - bits, _FACTOR_BITS - math.frexp(max(ratios))[1])
-    unit = 2 ** max(fraction, 0)
-
-    products, offset = [], scale.multiplier.constant(unit // 2 - low * unit)
-    for term in terms:
-        factor = _factor(term.scale, scale, fraction)
-        products.append(term.integers.to(dtype) * factor)
+    fraction = min(62 - bits, _FACTOR_BITS - math.frexp(max(ratios))[1])
+    factors = [_factor(term.scale, scale, fraction) for term in terms]
+    unit = scale.multiplier.constant(2 ** max(fraction, 0))
+    in_8_bits = all(term.quantized for term in terms) and high - low < 2**8
+    if narrow := in_8_bits and sum(ratios) <= _NARROW_RATIO:
+        # int32 takes half the memory, and will do where the factors keep only their leading bits.
+        dropped = power_of_two(bit_length(sum(factors, unit)) - _NARROW_BITS)
+        factors, unit = [factor // dropped for factor in factors], unit // dropped
+    products, offset = [], unit // 2 - unit * low
+    for term, factor in zip(terms, factors, strict=True):
+        products.append(term.integers.to(np.int32 if narrow else np.int64) * factor)
         offset -= factor * term.zero_point if term.zero_point else 0
     return (sum(products[1:], products[0] + offset) // unit).clip(0, high - low)
 
@@ -174,9 +186,9 @@ def absolute_maximum(values: Tensor) -> Tensor:
     return values.reduce("Max").op("Max", 0 - values.reduce("Min")).to(np.int64)
 
 
-def bit_length(scalar: Tensor) -> Tensor:
-    """Of a scalar that is not negative."""
-    return (scalar.to(np.int64) >= _POWERS).sum()
+def bit_length(values: Tensor, axis: int | None = None) -> Tensor:
+    """Of a scalar that is not negative, or of several whose last `axis` has the size 1."""
+    return (values.to(np.int64) >= _POWERS).sum(None if axis is None else [axis])
 
 
 def power_of_two(exponent: Tensor) -> Tensor:

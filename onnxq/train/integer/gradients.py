@@ -1,4 +1,4 @@
-"""Gradients as integers with one exponent, and their stochastic rounding to 8 bits."""
+"""Gradients as integers with one exponent, and their rounding to 8 bits."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from onnxq.autodiff.tensor import Shape, Tensor, Term
+from onnxq.graph.interface import Array
 from onnxq.train.integer.fixed_point import (
     TUNING,
     FixedScale,
@@ -15,31 +16,31 @@ from onnxq.train.integer.fixed_point import (
     largest_divisor,
     power_of_two,
 )
+from onnxq.train.integer.products import MIDPOINT, first, last
 
 Move = Callable[[Tensor, int], Tensor]  # given the integers, and their zero point
 
-# The zero point of gradients and weights. uint8 × uint8 is exact on every CPU, while
-# uint8 × int8 saturates on x86 without VNNI.
-MIDPOINT = 128
-LONGEST_SUM = (2**31 - 1) // (255 * 255)  # of such products in int32, whatever the operands
+UNIT_BITS = 12  # after the point, of a channel's unit
 MEAN = 2**8  # the mean magnitude of a normalized gradient
 
-_PEAK_BITS = 12  # of a gradient on its way there
 _LARGEST_GRADIENT = 2**13  # of a normalized one
 _ROOM = 29  # bits: a gradient leaves space in int32 for its rounding noise
 _SCALAR_BITS = 20
-_SPARE_BITS = 12  # a gradient this narrow that has to shrink is too small to matter in a sum
 _PRIME = 2**31 - 1  # the product of two residues fits int64
 _MULTIPLIER = 1_583_458_089
 
 
 @dataclass(frozen=True)
 class Gradient:
-    """(values − zero_point) × 2^exponent: in int32, or in the uint8 that a product reads."""
+    """(values − zero_point) × 2^exponent: in int32, or in the uint8 that a product reads.
+
+    The channels of a map differ too widely to share 8 bits, so each may count in a unit of its own.
+    """
 
     values: Tensor
     exponent: Tensor
-    bound: int = MIDPOINT - 1  # of |values − zero_point|
+    bound: int = MIDPOINT  # of |values − zero_point|
+    units: Array | None = None  # only in uint8: at most 1, and shaped to broadcast against a sample
 
     @classmethod
     def of(cls, values: Tensor, exponent: Tensor, bound: int) -> "Gradient":
@@ -57,64 +58,120 @@ class Gradient:
     def zero_point(self) -> int:
         return MIDPOINT if self.values.dtype == np.uint8 else 0
 
+    @property
+    def channel_units(self) -> Array:
+        return np.ones(1) if self.units is None else self.units.ravel()
+
     def centred(self) -> Tensor:
-        return self.values.to(np.int32) - self.zero_point
+        """In int32, and in its own units."""
+        return as_signed(self.values).to(np.int32) if self.zero_point else self.values
+
+    def plain(self) -> "Gradient":
+        """With one unit for all channels."""
+        if self.units is None:
+            return self
+        values = self.centred() * whole_units(self.units)
+        return Gradient(values, self.exponent - UNIT_BITS, self.bound << UNIT_BITS)
 
     def moved(self, move: Move) -> "Gradient":
-        return replace(self, values=move(self.values, self.zero_point))
+        own = self.plain()
+        return replace(own, values=move(own.values, own.zero_point))
 
     def without(self, mask: Tensor) -> "Gradient":
         """Zero where the mask is 1. This is many times faster than the Where op."""
-        return self.moved(lambda values, zero_point: values * (1 - mask) + mask * zero_point)
+        return replace(self, values=self.values - (self.values - self.zero_point) * mask)
 
     def times(self, scale: FixedScale | float, factors: Term = 1, bound: int = 1) -> "Gradient":
         """Multiplied by `scale` × `factors`, where `bound` limits the factors."""
-        scale = scale if isinstance(scale, FixedScale) else FixedScale.of(scale, self.values)
-        bound *= self.bound * scale.limits[1]
-        product = self.centred().to(np.int64) * factors * scale.multiplier
-        return Gradient.of(product, self.exponent + scale.exponent, bound)
+        own = self.plain()
+        scale = scale if isinstance(scale, FixedScale) else FixedScale.of(scale, own.values)
+        product = own.centred().to(np.int64) * factors * scale.multiplier
+        bound *= own.bound * scale.limits[1]
+        return Gradient.of(product, own.exponent + scale.exponent, bound)
 
     def summed_to(self, shape: Shape, broadcast: Shape) -> "Gradient":
         """The gradient of an operand whose samples were broadcast from `shape` to `broadcast`."""
         if shape == broadcast:
             return self
-        sums = self.centred().sum_to((-1, *shape), (-1, *broadcast))
-        count = math.prod(broadcast) // math.prod(shape)
-        return Gradient.of(sums, self.exponent, self.bound * count)
+        own, count = self.plain(), math.prod(broadcast) // math.prod(shape)
+        sums = own.centred().sum_to((-1, *shape), (-1, *broadcast))
+        return Gradient.of(sums, own.exponent, own.bound * count)
 
 
-def merged(parts: Sequence[Gradient]) -> Gradient:
-    """The sum, with an exponent that leaves room for the largest."""
+def as_signed(values: Tensor) -> Tensor:
+    """uint8 values less MIDPOINT, as int8. Both the difference and the cast wrap around."""
+    return (values - MIDPOINT).to(np.int8)
+
+
+def whole_units(units: Array) -> Array:
+    return np.rint(units * 2**UNIT_BITS)
+
+
+def as_units(sizes: Array, shape: Shape) -> Array:
+    """For a gradient whose channels are expected to have these sizes."""
+    shares = np.maximum(sizes / (sizes.max() or 1), TUNING.least_unit)
+    return shares.reshape(-1, *(1,) * (len(shape) - 1))
+
+
+def excess_bits(values: Tensor, zero_point: int, shape: Shape, growth: float = 1.0) -> Tensor:
+    """By how many bits `growth` times these values would overfill 8 bits, or with less than 0 not.
+
+    Their size is the mean peak of short runs, weighted by itself. So a few values saturate, and
+    samples that have no gradient do not count.
+    """
+    runs = values.reshape(-1, largest_divisor(math.prod(shape), TUNING.peak_run))
+    high, low = (runs.reduce(end, [1]).to(np.int64) - zero_point for end in ("Max", "Min"))
+    peaks = high.op("Max", -low)
+    weights = peaks // (peaks.reduce("Max") // 2**8 + 1)
+    size = (peaks * weights).sum() * 2**8 // weights.sum().clip(1)
+    fraction, exponent = math.frexp(growth / TUNING.usual_peak * math.sqrt(0.5))
+    return bit_length(size * round(fraction * 2**8)) + (exponent - 16)
+
+
+def merged(parts: Sequence[Gradient], shape: Shape) -> Gradient:
+    """The sum. That of maps in 8 bits is in 8 bits again."""
     if len(parts) == 1:
         return parts[0]
-    room = _ROOM - (len(parts) - 1).bit_length()
-    tops = [part.exponent + part.bound.bit_length() for part in parts]
+    known = [part.units / part.units.mean() for part in parts if part.units is not None]
+    if not known or not all(part.zero_point for part in parts):
+        return _sum([part.plain() for part in parts], np.ones(1))
+    units = as_units(np.sqrt(np.mean(np.square(known), 0)), shape)
+    total = _sum([replace(part, values=last(part.values, shape)) for part in parts], units.ravel())
+    shift = excess_bits(total.values, 0, shape).clip(0, _ROOM - 7)
+    unit = power_of_two(shift).to(np.int32)
+    values = ((total.values + (unit * MIDPOINT + unit // 2)) // unit).clip(0, 255).to(np.uint8)
+    return Gradient(first(values, shape), total.exponent + shift, units=units)
+
+
+def _sum(parts: Sequence[Gradient], units: Array) -> Gradient:
+    """In these units along the last axis, with an exponent that leaves room for the largest."""
+    room, ratios = _ROOM - (len(parts) - 1).bit_length(), [p.channel_units / units for p in parts]
+    bounds = [math.ceil(p.bound * ratio.max()) for p, ratio in zip(parts, ratios, strict=True)]
+    tops = [part.exponent + bound.bit_length() for part, bound in zip(parts, bounds, strict=True)]
     exponent, terms = tops[0].op("Max", *tops[1:]) - room, []
-    for part in parts:
-        values = part.centred() * power_of_two(part.exponent - exponent)
-        if part.bound.bit_length() > _SPARE_BITS:
-            values //= power_of_two((exponent - part.exponent).clip(0, _ROOM))
-        terms.append(values)
+    for part, ratio in zip(parts, ratios, strict=True):
+        up, down = power_of_two(part.exponent - exponent), exponent - part.exponent
+        if part.zero_point:
+            factors = up * whole_units(ratio) // power_of_two(down.clip(0) + UNIT_BITS)
+            terms.append(part.centred() * factors)
+        else:
+            terms.append(part.values * up // power_of_two(down.clip(0, _ROOM)))
     return Gradient(sum(terms[1:], terms[0]), exponent, 2**_ROOM - 1)
 
 
-def normalized(gradient: Tensor, count: int) -> Tensor:
-    """`count` sums of any size, as int32 with a mean magnitude of 256."""
-    unit = power_of_two(bit_length(absolute_maximum(gradient)) - _PEAK_BITS)
-    values = (gradient // unit).to(np.int32)
-    width = largest_divisor(count, 2**_PEAK_BITS)
-    total = abs(values).reshape(-1, width).sum([1], width << _PEAK_BITS).sum()
-    # The factor has 10 bits after the point, and times a value it stays within int32.
-    factor = gradient.constant(count * MEAN * 2**10) // total.clip(count)
-    return (values * factor // 2**10).clip(-_LARGEST_GRADIENT, _LARGEST_GRADIENT)
-
-
-def run_sums(values: Tensor, zero: int, length: int) -> Tensor:
-    """The sum of uint8 values − zero over each run of `length`, as a column of int64."""
-    width = largest_divisor(length, TUNING.widest_row)
-    ones = np.ones((width, 1), np.uint8)
-    rows = values.reshape(-1, width).op("MatMulInteger", ones, np.uint8(zero), dtype=np.int32)
-    return rows.reshape(-1, length // width).sum([1])
+def normalized(sums: Tensor, shape: tuple[int, int], units: Array) -> Tensor:
+    """A matrix of any size whose rows count in `units`, as int16 with a mean magnitude of MEAN."""
+    # A stride of this form meets each tap of a kernel alike.
+    stride = math.prod(shape) // TUNING.mean_sample // 30 * 30 + 1
+    columns, factors = range(0, shape[1], stride), sums.constant(whole_units(units)[:, None])
+    sample = sums.slice({-1: columns}) if stride > 1 else sums
+    total, count = (abs(sample).sum([-1]) * factors).sum(), shape[0] * len(columns)
+    # Small sums are multiplied first, so that the divisor has 8 bits at least.
+    up = (sums.constant(count * MEAN << (UNIT_BITS + 8)) // total.clip(1)).clip(1, 2**16)
+    down = (total * up // (factors * (count * MEAN))).clip(1)
+    most = sums.constant(np.iinfo(sums.dtype).max) // up
+    scaled = sums.clip(-most, most) * up // down
+    return scaled.clip(-_LARGEST_GRADIENT, _LARGEST_GRADIENT).to(np.int16)
 
 
 class RoundingNoise:

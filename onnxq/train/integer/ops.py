@@ -7,27 +7,33 @@ with what to do with that output's gradient. Then name it in the table at the en
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from functools import partial
 from itertools import accumulate, pairwise
 
 import numpy as np
 import onnx_graphsurgeon as gs
 
 from onnxq.autodiff.tensor import Shape, Tensor, concat
-from onnxq.graph.edit import clamp_bounds, constant, operand, pads_with_zeros, upstream, variables
+from onnxq.graph.edit import (
+    clamp_bounds,
+    constant,
+    operand,
+    pads_with_zeros,
+    producer,
+    upstream,
+    value_readers,
+    variables,
+)
 from onnxq.graph.interface import Array
 from onnxq.graph.ops import Kernel, op_of, ops_where
-from onnxq.graph.windows import (
-    pad_amounts,
-    pool_divisors,
-    slice_positions,
-    window_attributes,
-    windows_of,
-)
+from onnxq.graph.windows import pad_amounts, slice_positions
 from onnxq.prepare.regions import Region, is_scalar_function, tabulate
-from onnxq.train.integer.builder import StepBuilder, refusal
-from onnxq.train.integer.fixed_point import Activation, block_point, wide_exponent, widened
-from onnxq.train.integer.gradients import LONGEST_SUM, MIDPOINT, Gradient, Move
-from onnxq.train.integer.layers import convolution, dense, input_gradient
+from onnxq.train.integer.builder import Clamp, StepBuilder, refusal
+from onnxq.train.integer.fixed_point import Activation, wide_exponent, widened
+from onnxq.train.integer.gradients import Gradient, Move
+from onnxq.train.integer.layers import convolution, dense
+from onnxq.train.integer.pools import average_pool, max_pool, resize
+from onnxq.train.integer.products import first, last
 
 # A function's table has straight pieces of 2^-5 within ±16, and the outer two go on for ever.
 _TABLE_END, _PIECE_BITS = 16, 5
@@ -35,7 +41,6 @@ _VALUE_BITS, _DERIVATIVE_BITS = 12, 12  # after the point
 _STEEPEST = 64
 _TOLERANCE = 1e-3
 _LARGEST_PRODUCT = 2**39
-_SHARE_BITS = 15
 _MIXES = "it mixes samples"
 
 
@@ -119,13 +124,21 @@ def _clamp(step: StepBuilder, node: gs.Node) -> None:
         step.activations[node.outputs[0].name] = x
         return
     low, high = map(x.integer_at, bounds)
+    result = replace(x, integers=first(last(x.integers, x.shape).clip(low, high), x.shape))
 
     def backward(g: Gradient) -> None:
         above = (x.integers > high).to(np.uint8)
         clipped = above if rectified else above + (x.integers <= low)
         step.send(x, step.rounded(g, x.shape).without(clipped))
 
-    step.define(node.outputs[0], replace(x, integers=x.integers.clip(low, high)), [x], backward)
+    source = node.inputs[0]
+    quantizer, maker = step.placement.quantized.get(source.name), producer(source)
+    if quantizer and maker and maker.op in ("Conv", "Add") and len(value_readers(source)) == 1:
+        # Then one mask serves the clamp and the quantizer, and only the result is saved for it.
+        step.clamps[x] = Clamp(result, low, high.clip(0, step.qparams(quantizer).top))
+        step.define(node.outputs[0], result, [x], partial(step.send, x))
+    else:
+        step.define(node.outputs[0], result, [x], backward)
 
 
 def _function(step: StepBuilder, node: gs.Node) -> None:
@@ -165,61 +178,6 @@ def _pieces(step: StepBuilder, node: gs.Node, argument: gs.Tensor) -> tuple[Arra
         raise refusal(node, "no table of straight pieces follows it")
     rises = np.rint(rises * 2**_DERIVATIVE_BITS)
     return np.rint((table[:-3] * 2**_DERIVATIVE_BITS - rises * knots[:-1]) * 2**_VALUE_BITS), rises
-
-
-def _average_pool(step: StepBuilder, node: gs.Node) -> None:
-    x, made = step.read(node), step.shape(node.outputs[0])
-    windows = windows_of(node.attrs, x.shape[1:], made[1:])
-    if all(w.taps == w.size and w.before == w.after == 0 for w in windows):
-        _global_average(step, node, x)
-        return
-    channels, taps = made[0], math.prod(w.taps for w in windows)
-    if not x.quantized or taps > LONGEST_SUM:
-        raise refusal(node, "its input is not quantized, or its window is too large")
-    form, zero = window_attributes(windows), np.uint8(x.zero_point)
-    ones = np.ones((channels, 1, *form["kernel_shape"]), np.uint8)
-    sums = x.integers.op("ConvInteger", ones, zero, dtype=np.int32, group=channels, **form)
-    shares, exponent = block_point(1 / pool_divisors(node.attrs, windows), _SHARE_BITS)
-
-    def backward(g: Gradient) -> None:
-        g = step.rounded(g.times(2.0**exponent, shares, 2**_SHARE_BITS), made)
-        kernel = g.values.like(ones + MIDPOINT)
-        back, _, in_order = input_gradient(g.values, kernel, windows, ones.shape, channels)
-        step.send(x, Gradient(back, g.exponent, taps * MIDPOINT).moved(in_order))
-
-    scale, bound = x.scale.times(2.0**exponent), 255 * taps << _SHARE_BITS
-    term = Activation(sums.to(np.int64) * shares, 0, scale, bound, made)
-    step.define_sum(node.outputs[0], [term], [x], backward)
-
-
-def _global_average(step: StepBuilder, node: gs.Node, x: Activation) -> None:
-    area, made = math.prod(x.shape[1:]), step.shape(node.outputs[0])
-    sums = x.integers.sum(range(2, len(made) + 1), x.bound * area) - x.zero_point * area
-
-    def backward(g: Gradient) -> None:
-        step.send(x, g.times(1 / area).moved(lambda shares, _: shares.expand(1, *x.shape)))
-
-    term = Activation(sums, 0, x.scale.times(1 / area), x.bound * area, made)
-    step.define_sum(node.outputs[0], [term], [x], backward)
-
-
-def _max_pool(step: StepBuilder, node: gs.Node) -> None:
-    x, made = step.read(node), step.shape(node.outputs[0])
-    if not x.quantized:
-        raise refusal(node, "its input is not quantized")
-    windows = windows_of(node.attrs, x.shape[1:], made[1:])
-    largest, places = step.names.fresh("v"), step.names.fresh("v")
-    step.node("MaxPool", [x.integers.name], [largest, places], **window_attributes(windows))
-    result = replace(x, integers=replace(x.integers, name=largest), shape=made)
-
-    def backward(g: Gradient) -> None:
-        g, chosen = step.rounded(g, made), Tensor(step, places, np.int64).reshape(-1)
-        zeros = chosen.constant(0, np.int32).op("Expand", step.batch * math.prod(x.shape))
-        sums = zeros.op("ScatterElements", chosen, g.centred().reshape(-1), reduction="add")
-        bound = MIDPOINT * math.prod(-(-w.extent // w.stride) for w in windows)
-        step.send(x, Gradient(sums.reshape(-1, *x.shape), g.exponent, bound))
-
-    step.define(node.outputs[0], result, [x], backward)
 
 
 def _reshape(step: StepBuilder, node: gs.Node) -> None:
@@ -309,8 +267,9 @@ _OPS: dict[str, Callable[[StepBuilder, gs.Node], None]] = {
     "Add": _add,
     "Mul": _multiply,
     **dict.fromkeys(["Relu", "Clip"], _clamp),
-    **dict.fromkeys(["AveragePool", "GlobalAveragePool"], _average_pool),
-    **dict.fromkeys(["MaxPool", "GlobalMaxPool"], _max_pool),
+    **dict.fromkeys(["AveragePool", "GlobalAveragePool"], average_pool),
+    **dict.fromkeys(["MaxPool", "GlobalMaxPool"], max_pool),
+    "Resize": resize,
     **dict.fromkeys(ops_where(lambda op: op.reshapes), _reshape),
     "Transpose": _transpose,
     "Pad": _pad,

@@ -17,8 +17,11 @@ from onnxq.spec.plan import FLOAT, LayerPlan, Plan
 from onnxq.spec.targets import Scheme
 from onnxq.train.checkpoint import State
 from onnxq.train.integer.fixed_point import LEARNED_MULTIPLIERS, SCALE_BITS, TUNING, fixed_point
+from onnxq.train.trainable import Trainable
 
-WEIGHT_FRACTION = 16  # the bits that a weight has below its quantized value
+WEIGHT_FRACTION = 8  # the bits that a weight which learns has below its quantized value
+OLD_FRACTION = 16  # that of every weight up to version 2, which did not record it
+WEIGHT_TYPES = {0: np.int8, WEIGHT_FRACTION: np.int16, OLD_FRACTION: np.int32}  # by those bits
 RATE_FRACTION = 24  # the learning rate, momentum and weight decay count in 2^-24
 BIAS_BITS = 22  # of a layer's typical output, in the scale of its biases
 RATES = ("learning_rate", "momentum", "weight_decay")
@@ -56,12 +59,12 @@ class Structure:
         half = 2 ** (layer.rows(self.lowered.weight_bits[layer.name])[..., 0].astype(np.int64) - 1)
         return np.maximum(-half, -127).reshape(-1), half.reshape(-1) - 1
 
-    def limits(self) -> dict[str, tuple[Array | int, Array | int]]:
+    def limits(self, state: State) -> dict[str, tuple[Array | int, Array | int]]:
         """The range of each tensor that learns."""
         found: dict[str, tuple[Array | int, Array | int]] = {MULTIPLIERS: LEARNED_MULTIPLIERS}
         for key, layer in self.layers.items():
-            low, high = (c * 2**WEIGHT_FRACTION for c in self.weight_range(layer))
-            slack = 2 ** (WEIGHT_FRACTION - 1) - 1
+            unit = 2 ** weight_fraction(state, key)
+            (low, high), slack = (c * unit for c in self.weight_range(layer)), (unit - 1) // 2
             uniform = (high == high[0]).all()
             found[f"{key}.weight"] = (
                 (int(low[0]) - slack, int(high[0]) + slack)
@@ -91,11 +94,11 @@ def blank_state(structure: Structure) -> State:
     activations = {
         quantizer: QParams(1.0, spec=quantizer.spec) for quantizer in structure.placement.quantizers
     }
-    return model_state(structure, Encodings(activations, layers))
+    return model_state(structure, Encodings(activations, layers), Trainable())
 
 
-def model_state(structure: Structure, encodings: Encodings) -> State:
-    """The part of the state that holds the model, at rest."""
+def model_state(structure: Structure, encodings: Encodings, trains: Trainable) -> State:
+    """The part of the state that holds the model, at rest. Only what learns has a velocity."""
     activations = [encodings.activations[quantizer] for quantizer in structure.placement.quantizers]
     multipliers, exponents = fixed_point(np.array([q.scale for q in activations]), SCALE_BITS)
     state = {
@@ -103,15 +106,21 @@ def model_state(structure: Structure, encodings: Encodings) -> State:
         "state.grids.exponent": exponents,
         "state.grids.zero_point": np.array([q.zero_point - q.spec.lowest for q in activations]),
     }
+    state = {name: np.array(values, np.int32) for name, values in state.items()}
+    learning = [MULTIPLIERS]
     for key, layer in structure.layers.items():
         qparams = encodings.activations[structure.placement.reads[layer.name][0]]
-        own = _layer_state(layer, encodings.layers[layer.name], qparams)
-        state |= {f"{key}.{name}": values for name, values in own.items()}
-    state |= {f"{name}_velocity": np.zeros(state[name].shape) for name in structure.limits()}
-    return {name: np.array(values, np.int32) for name, values in state.items()}
+        fraction = WEIGHT_FRACTION * trains.weights(layer.name)
+        for name, values in _layer_state(
+            layer, encodings.layers[layer.name], qparams, fraction
+        ).items():
+            dtype = WEIGHT_TYPES[fraction] if name == "weight" else np.int32
+            state[f"{key}.{name}"] = np.array(values, dtype)
+        learning += [f"{key}.weight"] * bool(fraction) + [f"{key}.bias"] * trains.bias(layer.name)
+    return state | {f"{name}_velocity": np.zeros_like(state[name]) for name in learning}
 
 
-def _layer_state(layer: Layer, encoded: QuantizedWeights, qparams: QParams) -> State:
+def _layer_state(layer: Layer, encoded: QuantizedWeights, qparams: QParams, fraction: int) -> State:
     sums = np.zeros(layer.channels) if encoded.bias is None else encoded.bias.astype(np.float64)
     bias = sums * encoded.scales * qparams.scale
     row = math.sqrt(np.square(encoded.weight(layer), dtype=np.float64).sum() / layer.channels)
@@ -123,12 +132,17 @@ def _layer_state(layer: Layer, encoded: QuantizedWeights, qparams: QParams) -> S
     off_centre = layer.weight / layer.per_weight(encoded.scales) - encoded.quantized
     exact = encoded.quantized + np.clip(off_centre, -TUNING.off_centre, TUNING.off_centre)
     return {
-        "weight": np.rint(exact * 2**WEIGHT_FRACTION),
+        "weight": np.rint(exact * 2**fraction),
+        "weight_fraction": np.array(fraction),
         "weight_step": multipliers,
         "weight_exponent": exponents,
         "bias": np.rint(np.ldexp(bias, -exponent)),
         "bias_exponent": np.array(exponent),
     }
+
+
+def weight_fraction(state: State, key: str) -> int:
+    return int(state.get(f"{key}.weight_fraction", OLD_FRACTION))
 
 
 def weight_scales(state: State, key: str) -> Array:
@@ -152,7 +166,7 @@ def model_of_state(structure: Structure, state: State) -> QuantizedModel:
 def _encoded(form: LayerForm, state: State, key: str) -> QuantizedWeights:
     """The weights that the step last used, except in channels that came to break the pair rule."""
     layer, rules = form.layer, form.rules
-    exact = layer.rows(state[f"{key}.weight"]) / 2**WEIGHT_FRACTION
+    exact = layer.rows(state[f"{key}.weight"]) / 2 ** weight_fraction(state, key)
     rounded, scales = np.floor(exact + 0.5), weight_scales(state, key).reshape(layer.groups, -1, 1)
 
     def rounded_to(wanted: Array) -> tuple[Array, WeightQParams]:

@@ -19,10 +19,10 @@ from onnxq.graph.program import Program
 from onnxq.spec.model import Encodings, QuantizedModel
 from onnxq.spec.plan import LayerPlan, Plan
 from onnxq.train.checkpoint import State
-from onnxq.train.integer.state import Structure, blank_state
+from onnxq.train.integer.state import WEIGHT_TYPES, Structure, blank_state, weight_fraction
 from onnxq.train.stored import load_model, plain_model
 
-VERSION = 2
+VERSION = 3
 STEP_FILE, STATE_FILE = "step.onnx", "state.npz"
 STEP_NAME = "training step"  # of its graph
 # The arrays that describe a state, and that a step only hands on.
@@ -30,7 +30,7 @@ HEADER = ("state.version", "state.recipe", "state.model", "state.checksum")
 
 _Bits = Annotated[int, Field(ge=2, le=8)]
 # How the names of the unchanging tensors end.
-_FIXED = ("recipe", "model", "exponent", "weight_step", "zero_point")
+_FIXED = ("recipe", "model", "exponent", "weight_step", "weight_fraction", "zero_point")
 # A state holds 8 bytes for each of a model's 4-byte weights, and padding may double the weights.
 _GROWTH, _SPARE_BYTES = 16, 2**26
 
@@ -146,11 +146,17 @@ def read_model_in(path: Path, state: State, model: Program) -> QuantizedModel:
 def check_state(path: Path, state: State, structure: Structure) -> None:
     """Refuse a state that no run of this structure's step could have led to."""
     for name, like in blank_state(structure).items():
+        key, _, part = name.rpartition(".")
+        if part.endswith("_velocity") or (part == "weight_fraction" and name not in state):
+            continue  # what does not learn has no velocity, and old states have no such entry
         if name not in state:
             raise _damaged(path, f"it lacks {name!r}")
-        if (state[name].shape, state[name].dtype) != (like.shape, like.dtype):
-            raise _damaged(path, f"{name!r} is not {like.dtype} of shape {like.shape}")
-    for name, (low, high) in structure.limits().items():
+        dtype = np.dtype(
+            WEIGHT_TYPES.get(weight_fraction(state, key)) if part == "weight" else like.dtype
+        )
+        if (state[name].shape, state[name].dtype) != (like.shape, dtype):
+            raise _damaged(path, f"{name!r} is not {dtype} of shape {like.shape}")
+    for name, (low, high) in structure.limits(state).items():
         if ((state[name] < low) | (state[name] > high)).any():
             raise _damaged(path, f"{name!r} holds values out of its range")
 

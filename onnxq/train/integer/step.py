@@ -8,7 +8,6 @@ from typing import Any
 
 import numpy as np
 
-from onnxq.autodiff.tensor import Tensor, concat
 from onnxq.calibrate.samples import float_shapes
 from onnxq.errors import InputError
 from onnxq.graph.builder import tensor_info
@@ -22,35 +21,23 @@ from onnxq.spec.model import QuantizedModel
 from onnxq.spec.plan import PerWeight
 from onnxq.train.checkpoint import State
 from onnxq.train.integer.builder import StepBuilder, refusal
-from onnxq.train.integer.fixed_point import SCALE_BITS, TUNING, bit_length, power_of_two
-from onnxq.train.integer.gradients import MEAN, merged, normalized
-from onnxq.train.integer.layers import LayerState
+from onnxq.train.integer.fixed_point import TUNING
 from onnxq.train.integer.loss import write_loss
 from onnxq.train.integer.state import (
-    BIAS_BITS,
-    MULTIPLIERS,
     RATE_FRACTION,
     RATES,
-    WEIGHT_FRACTION,
     Structure,
     model_of_state,
     model_state,
 )
 from onnxq.train.integer.state_file import STEP_NAME, Recipe
+from onnxq.train.integer.update import updated
 from onnxq.train.loop import TrainingRun
 from onnxq.train.objective import TrainingBatch
 from onnxq.train.qat import QatTrainer, StartingPoint, measure_lr, starting_point
 from onnxq.verify.fidelity import real_rows
 
 LARGEST_BATCH = 4096  # up to which no sum can overflow
-
-_LARGEST_VELOCITY = 2**18
-_MOMENTUM_BITS = 12
-_FRACTION = 28  # the bits that an update has below a parameter's last
-_STEP_SIZE_BITS = 11
-_COARSE_BITS = 8  # those of a weight that its decay leaves out
-_BIAS_SIZE = 2 ** (BIAS_BITS - 1)
-_MULTIPLIER_SIZE = 2 ** (SCALE_BITS - 3)
 
 
 def check_layers(job: Job) -> None:
@@ -78,7 +65,7 @@ def integer_start(
     in_float = QatTrainer(run, start, lr)
     begun = in_float.model_of(in_float.start())
     structure = Structure(fitted.lowered, fitted.placement, run.job.scheme)
-    state = run_state(run.options, lr) | model_state(structure, begun.encodings)
+    state = run_state(run.options, lr) | model_state(structure, begun.encodings, run.trains)
     return replace(start, state=recipe.with_header(state, structure) if recipe else state)
 
 
@@ -152,13 +139,13 @@ def build_step(
     """For samples of the shape of the job's example, in batches of any size."""
     graph, example = structure.lowered.graph, run.job.example
     inputs = {t.name: _checked_input(t.name, example.get(t.name)) for t in graph.inputs}
-    step = StepBuilder(structure, state, inputs, float_shapes(graph, example), run.trains)
+    step = StepBuilder(structure, state, inputs, float_shapes(graph, example), run.trains, means)
     loss = write_loss(step, run.objective)
     step.write_backward()
-    following = _updated(step, means)
+    following = updated(step)
     outputs = [tensor_info(step.op("Identity", loss.name, out="loss"), np.float32, [])]
     for name, values in state.items():
-        made = following[name].name if name in following else name
+        made = following[name].to(values.dtype).name if name in following else name
         step.op("Reshape", made, np.array(values.shape, np.int64), out=next_name(name))
         step.inputs.append(tensor_info(name, values.dtype, values.shape))
         outputs.append(tensor_info(next_name(name), values.dtype, values.shape))
@@ -178,58 +165,3 @@ def _checked_input(name: str, value: Any) -> Array:
             "Use finetune without --integer."
         )
     return value
-
-
-def _updated(step: StepBuilder, means: Mapping[str, Array]) -> dict[str, Tensor]:
-    """The next value of each tensor that changes. `means` holds each layer's mean input."""
-    following, limits = {"state.step": step.stored("state.step") + 1}, step.structure.limits()
-
-    def learn(name: str, direction: Tensor, size: int, shift: Tensor | int = 0) -> Tensor:
-        moved, following[f"{name}_velocity"] = _descend(step, name, direction, size)
-        bounds = (b if isinstance(b, int) else b.reshape(len(b), -1) for b in limits[name])
-        following[name] = (moved - shift).clip(*bounds)
-        return following[name]
-
-    learn(MULTIPLIERS, _clip_directions(step), _MULTIPLIER_SIZE)
-    for key, layer in step.structure.layers.items():
-        weight, bias = f"{key}.weight", f"{key}.bias"
-        shift: Tensor | int = 0
-        if weight in step.gradients:
-            own = LayerState(step, key, layer)
-            mean = means.get(layer.name, np.zeros((layer.groups, layer.columns, 1)))
-            size = max(round(np.abs(step.state[weight]).mean()), 2**WEIGHT_FRACTION)
-            direction = normalized(own.centred_gradient(mean), layer.weight.size)
-            shift = own.output_shift(mean, learn(weight, direction, size))
-        if bias in step.gradients:
-            learn(bias, normalized(step.gradients[bias], layer.channels), _BIAS_SIZE, shift)
-    return following
-
-
-def _clip_directions(step: StepBuilder) -> Tensor:
-    """Each bound is a tensor of one value, so its normalized gradient is its sign."""
-    zero, count = step.batch.constant(0, np.int32), len(step.placement.quantizers)
-    found = [step.clip_gradients.get(number) for number in range(count)]
-    sums = [(merged(parts).values if parts else zero).reshape(1) for parts in found]
-    return concat(sums, 0).clip(-1, 1) * MEAN
-
-
-def _descend(step: StepBuilder, name: str, direction: Tensor, size: int) -> tuple[Tensor, Tensor]:
-    """v ← m × v + direction, and x ← x − rate × (size × (1 − m) × v / 256 + decay × x)."""
-    rate, momentum, decay = (
-        step.stored(f"state.{n}").clip(0, 2**RATE_FRACTION).to(np.int64) for n in RATES
-    )
-    whole = 2**_MOMENTUM_BITS
-    momentum = (momentum // 2 ** (RATE_FRACTION - _MOMENTUM_BITS)).clip(0, whole - 1)
-    kept = step.stored(f"{name}_velocity") * momentum // whole
-    velocity = (kept + direction).clip(-_LARGEST_VELOCITY, _LARGEST_VELOCITY)
-    step_size = rate * (whole - momentum) * size // (MEAN * whole >> (_FRACTION - RATE_FRACTION))
-    values, noise = step.stored(name), step.noise.scalar
-    shrink = rate * decay // 2 ** (2 * RATE_FRACTION - _FRACTION - _COARSE_BITS)
-    # Both factors keep their leading bits, so that their products fit int32.
-    shift = (bit_length(step_size.op("Max", shrink // 4)) - _STEP_SIZE_BITS).clip(0, _FRACTION)
-    dropped, unit = power_of_two(shift), power_of_two(_FRACTION - shift)
-    change = velocity * (step_size // dropped).clip(0, 2**_STEP_SIZE_BITS - 1)
-    if name.endswith(".weight"):
-        change += values // 2**_COARSE_BITS * ((shrink + noise % dropped) // dropped)
-    lift = step.batch.constant(2**30)  # above zero, division rounds down
-    return values - ((change + (lift + noise % unit)) // unit - lift // unit), velocity

@@ -132,11 +132,12 @@ def changed(name, change):
 @pytest.mark.parametrize(
     ("damage", "message"),
     [
-        (changed("version", lambda v: v + 1), "has version 3"),
+        (changed("version", lambda v: v + 1), "has version 4"),
         (changed("model", lambda v: v[:-1]), "were changed"),
         (changed("recipe", lambda v: v[:-1]), "were changed"),
         (changed("layer1.weight_step", lambda v: v + 1), "were changed"),
         (changed("layer1.weight", lambda v: v * 2), "layer1.weight' holds values out of its range"),
+        (changed("layer1.weight", lambda v: v.astype(np.int32)), "is not int16"),
         (changed("grids.step", lambda v: v * 0), "grids.step' holds values out of its range"),
         (changed("layer0.bias", lambda v: v[1:]), r"not int32 of shape \(8,\)"),
         (changed("layer0.bias", lambda v: v / 2), "does not hold integers"),

@@ -69,7 +69,7 @@ def test_gradients_with_any_exponents_add_up(forms):
         parts = [
             Gradient(signs * (2**bits - 1), signs.constant(e), 2**bits - 1) for bits, e in forms
         ]
-        total = merged(parts)
+        total = merged(parts, ())
         return total.values, total.exponent
 
     values, exponent = computed(function, np.array([1, -1], np.int32))
@@ -114,14 +114,37 @@ def test_the_tables_follow_softmax_and_the_logarithm():
     )
 
 
-@pytest.mark.parametrize("scale", [1, 1000, 2**59])
+@pytest.mark.parametrize("scale", [1, 1000, 2**40])
 def test_a_gradient_of_any_size_gets_a_mean_of_256(scale):
-    got = computed(lambda g: normalized(g, 4), np.array([4, -2, 1, -1]) * scale)
-    np.testing.assert_allclose(got, [512, -256, 128, -128], atol=2)
+    got = computed(
+        lambda g: normalized(g, (2, 2), np.array([1, 0.5])), np.array([[4, -2], [2, -2]]) * scale
+    )
+    np.testing.assert_allclose(got, [[512, -256], [128, -128]], atol=2)
 
 
 def test_no_gradient_stays_none_and_a_lone_one_is_limited():
-    sums = np.zeros(100_000, np.int64)
-    assert not computed(lambda g: normalized(g, sums.size), sums).any()
-    sums[3] = -(2**50) + 1
-    assert computed(lambda g: normalized(g, sums.size), sums)[2:5].tolist() == [0, -(2**13), 0]
+    def of(sums):
+        return computed(lambda g: normalized(g, sums.shape, np.ones(1)), sums)
+
+    sums = np.zeros((100, 1000), np.int32)
+    assert not of(sums).any()
+    sums[0, 3] = -(2**31) + 1
+    assert of(sums)[0, 2:5].tolist() == [0, -(2**13), 0]
+
+
+def test_maps_whose_channels_have_units_add_up_in_8_bits():
+    parts = np.random.default_rng(0).normal(128, 15, (2, 5, 3, 8, 8)).astype(np.uint8)
+    units, found = np.array([[1, 0.03, 0.5], [1, 0.1, 0.2]]).reshape(2, 3, 1, 1), []
+
+    def function(a, b):
+        given = (
+            Gradient(a, a.constant(-3), units=units[0]),
+            Gradient(b, b.constant(-5), units=units[1]),
+        )
+        found.append(merged(given, (3, 8, 8)))
+        return found[0].values, found[0].exponent
+
+    values, exponent = computed(function, *parts)
+    true = (parts[0] - 128.0) * units[0] / 8 + (parts[1] - 128.0) * units[1] / 32
+    assert np.abs(values - 128.0 - true / found[0].units / 2.0**exponent).max() < 0.55
+    assert (values.std((0, 2, 3)) > 6).all()  # the small channel too has many levels

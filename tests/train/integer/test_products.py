@@ -6,9 +6,14 @@ from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 
 from onnxq.graph.windows import Window
-from onnxq.train.integer.fixed_point import Activation
-from onnxq.train.integer.gradients import LONGEST_SUM
-from onnxq.train.integer.layers import input_gradient, long_product, weight_gradient
+from onnxq.train.integer.products import (
+    LONGEST_SUM,
+    first,
+    input_gradient,
+    last,
+    long_product,
+    weight_gradient,
+)
 from tests.train.integer.harness import computed
 
 
@@ -43,27 +48,32 @@ def by_definition(x, w, g, geometry, groups):
 def test_both_gradients_of_a_convolution_are_exact(geometry, batch, groups, inputs, outputs, zero):
     rng = np.random.default_rng(zero)
     x = rng.integers(0, 256, (batch, groups * inputs, *(w.size for w in geometry)))
-    w = rng.integers(1, 256, (groups * outputs, inputs, *(w.taps for w in geometry)))
+    w = rng.integers(-64, 65, (groups * outputs, inputs, *(w.taps for w in geometry)))
     g = rng.integers(1, 256, (batch, groups * outputs, *(w.count for w in geometry)))
 
+    scales, unit = rng.choice([0.5, 1], groups * inputs).astype(np.float32), np.float32(128)
+
     def both(source, weight, gradient, count):
-        sums, _, in_order = input_gradient(gradient, weight, geometry, w.shape, groups)
-        source = Activation(source, zero, None, 255, x.shape[1:])
-        return in_order(sums, 0), weight_gradient(source, gradient, geometry, w.shape, count)
+        source, gradient = (last(each, x.shape[1:]) for each in (source, gradient))
+        back = input_gradient(gradient, weight, (scales, unit), geometry, w.shape, groups)
+        sums, _ = weight_gradient(source, zero, gradient, geometry, w.shape, groups, count)
+        return first(back, x.shape[1:]), sums
 
-    got = computed(both, *(a.astype(np.uint8) for a in (x, w, g)), [batch])
-    for mine, true in zip(
-        got, by_definition(x - zero, w - 128, g - 128, geometry, groups), strict=True
-    ):
-        np.testing.assert_array_equal(mine, true, strict=False)
-        assert mine.shape == true.shape
+    dx, dw = computed(both, x.astype(np.uint8), w.astype(np.int8), g.astype(np.uint8), [batch])
+    true_dx, true_dw = by_definition(x - zero, w, g - 128, geometry, groups)
+    rounded = np.rint(true_dx * scales.reshape(-1, *[1] * len(geometry)) / unit).clip(-128, 127)
+    np.testing.assert_array_equal(dx - 128.0, rounded, strict=True)
+    np.testing.assert_array_equal(dw, true_dw.reshape(len(w), -1))
 
 
-@pytest.mark.parametrize("length", [LONGEST_SUM, LONGEST_SUM + 1, 100_003, 2**18])
+@pytest.mark.parametrize("length", [LONGEST_SUM, LONGEST_SUM + 1, 3 * 30_011, 2**18])
 @pytest.mark.parametrize(("value", "zero"), [(255, 0), (0, 255)])
 def test_the_largest_operands_overflow_no_sum(length, value, zero):
     left, right = np.full((2, length), 255, np.uint8), np.full((length, 3), value, np.uint8)
-    got = computed(
-        lambda a, b, n: long_product(a, b, (0, zero), (1, 2, 3), n), left, right, [length]
+    got, divisor = computed(
+        lambda a, b, n: long_product(a, [b], (0, zero), (1, 2, 3), n), left, right, [length]
     )
-    np.testing.assert_array_equal(got, np.full((1, 2, 3), length * 255 * (value - zero)))
+    true = np.full((2, 3), length * 255 * (value - zero))
+    np.testing.assert_allclose(
+        got.reshape(2, 3) * divisor, true, rtol=0, atol=divisor.item() ** 2 - 1
+    )

@@ -53,6 +53,18 @@ MODELS = {
         "b = Relu(a) e = Conv<group=2, dilations=[2,2]>(b, w)", area=4, w=(8, 4, 3, 3)
     ),
     "max pool": between("e = MaxPool<kernel_shape=[3,3], strides=[2,2], ceil_mode=1>(a)", area=9),
+    "wide max pool": between("e = MaxPool<kernel_shape=[5,5], pads=[2,2,2,2]>(a)"),
+    "wide": between("b = Relu(a) e = Conv<pads=[1,1,1,1]>(b, w)", 16, w=(16, 8, 3, 3)),
+    "u-net": between(
+        'b = Relu(a) c = Conv<strides=[2,2]>(b, w) d = Relu(c) u = Resize(d, "", twice) '
+        "e = Concat<axis=1>(u, b)",
+        12,
+        w=(4, 8, 2, 2),
+        twice=np.float32([1, 1, 2, 2]),
+    ),
+    "bilinear": between(
+        'b = Relu(a) e = Resize<mode="linear">(b, "", by)', area=36, by=np.float32([1, 1, 1.5, 0.7])
+    ),
     "average pool": between(
         "e = AveragePool<kernel_shape=[3,3], strides=[2,2], pads=[1,1,1,1]>(a)", area=9
     ),
@@ -228,9 +240,9 @@ def test_an_update_by_hand():
     state, _ = run.step(start | {f"{name}_velocity": np.full_like(gradient, 400)})
     np.testing.assert_array_equal(state[f"{name}_velocity"], gradient + 300)
     change = np.abs(start[name]).mean() * 0.25 * (gradient + 300) / 256 + 0.5 * start[name]
-    reach = 127.5 * 2**16
+    reach = 127.5 * 2**8
     np.testing.assert_allclose(
-        state[name], np.clip(start[name] - change / 16, -reach, reach), atol=2**16 / 100
+        state[name], np.clip(start[name] - change / 16, -reach, reach), atol=2**8 / 100
     )
     assert state["state.step"] == 1
 
@@ -239,12 +251,12 @@ def test_a_state_at_its_limits_stays_within_them_and_writes_a_safe_model():
     run = Run.of(RESIDUAL, samples_for(RESIDUAL), lr=1, momentum=0.999)
     structure = Structure(run.start.lowered, run.start.placement, run.job.scheme)
     state = dict(run.trainer.start())
-    for name, (_, high) in structure.limits().items():
+    for name, (_, high) in structure.limits(state).items():
         state[name] = np.full_like(state[name], high)
-        state[f"{name}_velocity"] = np.full_like(state[name], -(2**18))
+        state[f"{name}_velocity"] = np.full_like(state[name], -(2**15) + 1)
     after, loss = run.step(state)
     assert np.isfinite(loss)
-    assert all(np.array_equal(after[name], state[name]) for name in structure.limits())
+    assert all(np.array_equal(after[name], state[name]) for name in structure.limits(state))
     assert (after["state.grids.step"] == LEARNED_MULTIPLIERS[1]).all()
     for name, layer in find_layers(structure.lowered.graph).items():
         encoded = run.trainer.model_of(after).encodings.layers[name]
@@ -271,13 +283,31 @@ def test_only_the_edges_of_the_step_are_float():
     assert floats and all(not types[node.output[0]].shape.dim for node in floats)
     assert {node.domain for node in graph.node} == {""}
     assert not [op for op in op_types(model) if op.startswith("Random")]
-    stored = {tensor.name: tensor.data_type for tensor in graph.initializer}
-    products = [n for n in graph.node if "Conv" in n.op_type or "MatMul" in n.op_type]
-    for node in products:
-        operands = node.input[0], node.input[3 if node.op_type == "QLinearConv" else 1]
-        assert {stored.get(name) or types[name].elem_type for name in operands} == {
-            onnx.TensorProto.UINT8
-        }
+
+
+def test_no_product_can_saturate_on_a_cpu_without_vnni():
+    """There, two products of uint8 and int8 are added in 16 bits."""
+    model = MODELS["wide"]
+    trainer, data = Run.of(model, samples_for(model)).trainer, samples_for(model)
+    step, state = trainer.program.embedded(), trainer.start()
+    state |= {
+        name: np.sign(v) * np.int16(127 * 256)
+        for name, v in state.items()
+        if name.endswith(".weight")
+    }
+    products = [n for n in step.graph.node if "Conv" in n.op_type or "MatMul" in n.op_type]
+    names = [
+        name for n in products for name in (n.input[0], n.input[3 if "QL" in n.op_type else 1])
+    ]
+    del step.graph.output[:]
+    step.graph.output.extend(onnx.ValueInfoProto(name=name) for name in dict.fromkeys(names))
+    values = dict(
+        zip(dict.fromkeys(names), run(step, state | data | {"x": 9 * data["x"]}), strict=True)
+    )
+    pairs = [(values[a], values[b]) for a, b in zip(names[::2], names[1::2], strict=True)]
+    signed = [(a, b) for a, b in pairs if b.dtype == np.int8]
+    assert signed and all(a.dtype == np.uint8 and b.itemsize == 1 for a, b in pairs)
+    assert all(2 * int(a.max()) * np.abs(b.astype(int)).max() < 2**15 for a, b in signed)
 
 
 def test_a_label_outside_the_classes_stops_the_step():
