@@ -174,9 +174,15 @@ class LayerTrials:
         bias = [] if self.trials[0].shift is None else [self.layer.node.inputs[2]]
         return [self.layer.weight_tensor, *bias]
 
+    def _tried_rows(self, like_weight: Array) -> Array:
+        """Picked before they are laid out as rows, which copies them."""
+        shape, order = self.layer.layout
+        picked = like_weight.reshape(shape).transpose(order)[:, self.tried]
+        return picked.reshape(*picked.shape[:2], -1)
+
     def changes(self) -> Iterator[tuple[Array, Array | None]]:
         """For each trial, what is added to the tried rows and to their biases."""
-        rows = self.layer.rows()[:, self.tried]
+        rows = self._tried_rows(self.layer.weight)
         return ((one.quantized * one.scales - rows, one.shift) for one in self.trials)
 
     def whole_changes(self) -> Iterator[Tensors]:
@@ -191,7 +197,7 @@ class LayerTrials:
     def losses(self, gradients: Tensors) -> Array:
         """(g·d)² as [trials, tried channels], from the gradients at the constants."""
         own = [gradients.get(tensor.name) for tensor in self.constants]
-        rows, effects = self.layer.rows(own[0])[:, self.tried], []
+        rows, effects = self._tried_rows(gradients[self.layer.weight_tensor.name]), []
         for change, shift in self.changes():
             effects.append(np.vecdot(rows, change))
             if shift is not None and own[1] is not None:

@@ -164,16 +164,21 @@ def fit_rows(
     samples: LayerSamples,
     least_scales: Array | float = 0.0,
     correcting: bool = True,
+    rough: bool = False,
 ) -> tuple[Array, WeightQParams, Array]:
-    """The quantized rows, their qparams, and the corrected bias. Centres `samples.inputs`."""
+    """The quantized rows, their qparams, and the corrected bias. Centres `samples.inputs`.
+
+    A `rough` fit, which is enough to compare widths, cuts the Hessian finer and makes one sweep.
+    """
     inputs, starts = samples.inputs, samples.sample_starts
     sizes, means = group_means(inputs, starts)
     centre = trusted_mean(sizes, means)
     inputs -= centre  # before multiplying: float32 cancellation would make H indefinite
     independent = min(inputs.shape[1], len(starts) * TUNING.patches_per_sample)
+    widest = TUNING.rough_columns if rough else TUNING.hessian_columns
     hessians = [
         (block, Hessian.of(inputs[..., block], independent))
-        for block in (column_spans(rows.shape[-1]) if correcting else ())
+        for block in (column_spans(rows.shape[-1], widest=widest) if correcting else ())
     ]
     moved = rows
     if samples.outputs is not None:
@@ -190,7 +195,8 @@ def fit_rows(
         moved, bits, rules, importance, least_scales, TUNING.slack if correcting else 1
     )
     if correcting:
-        quantized, qparams = _round(moved, qparams, hessians, rules, least_scales)
+        sweeps = 0 if rough else TUNING.sweeps
+        quantized, qparams = _round(moved, qparams, hessians, rules, least_scales, sweeps)
     else:
         quantized = qparams.nearest(moved)
     return quantized, qparams, bias + (rows - quantized * qparams.scales) @ centre.mT
@@ -222,6 +228,7 @@ def _round(
     hessians: list[tuple[slice, Hessian]],
     rules: WeightRules,
     least_scales: Array | float,
+    sweeps: int,
 ) -> tuple[Array, WeightQParams]:
     """Narrow weights and their scales are then fitted to each other in turn."""
 
@@ -252,7 +259,7 @@ def _round(
     if qparams.bits.min() == rules.spec.storage_bits:
         return quantized, qparams
     aim = through(rows)
-    for _ in range(TUNING.sweeps):
+    for _ in range(sweeps):
         values = quantized * qparams.scales
         qparams = rescaled(qparams, product(aim, values), product(through(values), values))
         quantized = sweep(qparams, quantized)
@@ -283,8 +290,8 @@ def trusted_mean(sizes: Array, means: Array) -> Array:
     return (mean * np.maximum(own, pooled)).astype(np.float32)
 
 
-def column_spans(columns: int, multiple: int = 2) -> Iterator[slice]:
+def column_spans(columns: int, multiple: int = 2, widest: int = 0) -> Iterator[slice]:
     """The diagonal blocks of a wide Hessian. They split no pair, nor any such `multiple`."""
-    count = -(-columns // TUNING.hessian_columns)
+    count = -(-columns // (widest or TUNING.hessian_columns))
     width = -(-columns // (multiple * count)) * multiple
     return (slice(start, start + width) for start in range(0, columns, width))

@@ -26,6 +26,7 @@ from onnxq.calibrate.sensitivity import (
     trial_losses,
 )
 from onnxq.calibrate.stream import Stream
+from onnxq.calibrate.tuning import TUNING as CALIBRATION
 from onnxq.data import Dataset
 from onnxq.fit.layers import LayerForm, fit_layer, fits_to_data
 from onnxq.graph.edit import Editor, tidy
@@ -53,6 +54,9 @@ class LossTuning:
     narrowest_tried: int = 4  # widths, and the widest: past those, a loss follows the squared scale
     tried_in_blocks: int = 4  # bits
     judging_share: int = 4  # one sample in so many is kept from the trial roundings
+    # The samples to round on, to rank channels on and to judge on, where more would be slow.
+    trial_samples: tuple[int, int, int] = (64, 16, 32)
+    trial_values: int = 2**26  # that the model may compute on each of those, with more samples
     fall: float = 0.9  # one more bit leaves at most this share of a loss, whatever chance showed
     large_layer: int = 2**15  # weights; in a smaller one, a second width costs more than it saves
     bands: int = 4  # a large layer's channels are ranked into this many, which may differ in width
@@ -128,12 +132,22 @@ def _by_scope(
 def _split_samples(job: Job) -> tuple[Samples | None, Samples]:
     """Those to round on, unless there is only one, and those to judge on."""
     data, own = job.seen.take(job.samples.count), job.samples
-    cut = len(data) - max(len(data) // TUNING.judging_share, 1)
+    rounded, _, judged = _trial_samples(own)
+    judged = min(max(len(data) // TUNING.judging_share, 1), judged)
+    rounded = min(len(data) - judged, rounded)
 
-    def read(part: Dataset) -> Samples:
-        return Samples.read(job.graph, job.shapes, part, max(own.counts), own.seed, specs=own.specs)
+    def read(part: Dataset, batch_size: int) -> Samples:
+        return Samples.read(job.graph, job.shapes, part, batch_size, own.seed, specs=own.specs)
 
-    return read(data.take(cut)) if cut else None, read(replace(data, order=data.order[cut:]))
+    # A weight's gradient is summed over the batch, so one probe tells as much on a small one.
+    small = min(max(judged // CALIBRATION.weight_probes, 1), max(own.counts))
+    judging = read(replace(data, order=data.order[-judged:]), small)
+    return read(data.take(rounded), max(own.counts)) if rounded else None, judging
+
+
+def _trial_samples(samples: Samples) -> list[int]:
+    affordable = TUNING.trial_values // max(samples.values, 1)
+    return [max(count, affordable) for count in TUNING.trial_samples]
 
 
 def rounding_losses(job: Job, model: QuantizedModel) -> dict[str, Array]:
@@ -234,7 +248,7 @@ def _fitted(
     # Fixed scales share one exponent in a layer, which these copies would not.
     form = ScaleForm("float") if rules.form.scales == "fixed" else rules.form
     rules = replace(rules, form=form, tied=1)
-    quantized, qparams, shifts = fit_rows(copies, bias, bits, rules, samples, correcting=correcting)
+    quantized, qparams, shifts = fit_rows(copies, bias, bits, rules, samples, 0.0, correcting, rough=True)
     whole = quantized.astype(rules.spec.dtype), qparams.scales, shifts
     return list(map(Trial, *(np.split(array, len(widths), axis=1) for array in whole)))
 
@@ -243,6 +257,7 @@ def _rankings(lowered: Lowered, layers: Sequence[Layer], samples: Samples) -> di
     """A channel's error grows with its weights, and reaches the outputs by its sensitivity."""
     fitted = [layer for layer in layers if layer.groups == 1 and fits_to_data(layer, lowered)]
     large = [layer for layer in fitted if layer.weight.size >= TUNING.large_layer]
+    samples = samples.first(_trial_samples(samples)[1])
     fisher = gradient_fisher(lowered.graph, [layer.output for layer in large], samples).of
     rankings = {}
     for layer in large:

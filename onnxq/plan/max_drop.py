@@ -1,4 +1,4 @@
-"""The smallest model that stays within a drop. The evaluation data only passes or fails models."""
+"""The smallest model that stays within a drop. Nothing is fitted to the evaluation data."""
 
 import math
 import os
@@ -23,7 +23,10 @@ from onnxq.verify.scorer import Scorer
 
 _SAME_DATA = "--eval is the calibration data, which flatters the model. Give other samples."
 _PREVIEW = 64
-_HALVINGS = 6  # of the range of sizes, which leaves about 2% between a pass and a failure
+_BUILDS = 4  # of narrow models
+_CLOSE = 1.03  # sizes within this factor are not worth another build
+_LEAST_STEP = 0.15  # of the range of sizes that is left, since a few samples make a drop uneven
+_TINY = 1e-30
 
 
 @dataclass(frozen=True)
@@ -87,7 +90,7 @@ def smallest_within(job: Job, build: Build, options: QuantizeOptions) -> Selecti
     if not best.misses and not in_float:
         # The arithmetic that the widest model needed stays.
         opened = replace(best.choices, open_weights=start.open_weights)
-        best = _bisect(replace(job, choices=opened), budget, losses, trials, best)
+        best = _search(replace(job, choices=opened), budget, losses, trials, best)
 
     allocation = Allocation(best.choices, budget, losses)
     by_size = sorted(trials.record, key=lambda measured: measured.size)
@@ -100,23 +103,52 @@ def smallest_within(job: Job, build: Build, options: QuantizeOptions) -> Selecti
     return replace(selection, notes=[*notes, *selection.notes])
 
 
-def _bisect(job: Job, budget: Budget, losses: Losses, trials: _Trials, best: Attempt) -> Attempt:
+@dataclass(frozen=True)
+class _Point:
+    size: int  # as the budget counts it
+    loss: float  # predicted
+    drop: float = math.nan  # measured, unless the model was not built or failed for another reason
+
+
+def _search(job: Job, budget: Budget, losses: Losses, trials: _Trials, best: Attempt) -> Attempt:
     """Each size gets the allocator's plan for it."""
-    least = budget.spent(extreme_plan(job.choices, budget, widest=False))
-    failing, passing = least, budget.spent(best.choices.plan)
-    for step in range(_HALVINGS + 1):
-        if step == _HALVINGS and failing > least:
-            break
-        size = math.isqrt(failing * passing) if step < _HALVINGS else least
+
+    def point(plan: Plan) -> _Point:
+        drops = (one.drop.points for one in trials.record if one.plan == plan)
+        return _Point(budget.spent(plan), max(losses.total(plan), _TINY), next(drops, math.nan))
+
+    least = failing = point(extreme_plan(job.choices, budget, widest=False))
+    widest = passing = point(best.choices.plan)
+    last = len(trials.record) + _BUILDS
+    while len(trials.record) < last and passing.size > failing.size * _CLOSE:
+        size = _next_size(failing, passing, widest if failing is least else failing, trials.limit)
+        ending = len(trials.record) == last - 1 or size <= least.size * _CLOSE
+        if ending and failing is least and passing.drop <= trials.limit / 2:
+            size = least.size  # nothing has failed, or come near to it
         choices = allocate(job, budget, losses, size)
         known = any(measured.plan == choices.plan for measured in trials.record)
         if choices.plan == best.choices.plan:
-            passing = budget.spent(choices.plan)
+            passing = replace(passing, size=min(size, budget.spent(choices.plan)))
         elif known or (tried := trials.attempt(choices)).misses:
-            failing = size
+            failing = replace(point(choices.plan), size=size)
         else:
-            best, passing = tried, budget.spent(choices.plan)
+            best, passing = tried, point(choices.plan)
     return best
+
+
+def _next_size(failing: _Point, passing: _Point, other: _Point, limit: float) -> int:
+    """Where the drop should reach the limit, or else halfway.
+
+    The drop is taken to be linear in the loss, from `passing` to `other`, and the loss to be a
+    power of the size.
+    """
+    share = 0.5
+    slope = (other.drop - passing.drop) / (other.loss - passing.loss or math.nan)
+    if slope > 0 and failing.loss > passing.loss and not failing.drop <= limit:
+        loss = passing.loss + max(limit - passing.drop, 0) / slope
+        share = math.log(loss / passing.loss) / math.log(failing.loss / passing.loss)
+    share = min(max(share, _LEAST_STEP), 1 - _LEAST_STEP)
+    return int(passing.size * (failing.size / passing.size) ** share)
 
 
 def _same(one: object, other: object) -> bool:
