@@ -57,8 +57,8 @@ class WeightQParams:
         if self.pairs and rows.shape[-1] > 1:
             second = np.s_[..., 1::2]
             limits = (low, high, self.strides)
-            low, high, strides = (np.broadcast_to(a, rows.shape)[second] for a in limits)
-            first = quantized[..., : 2 * low.shape[-1] : 2]
+            low, high, strides = (a[second] if a.shape[-1] > 1 else a for a in limits)
+            first = quantized[..., :-1:2]
             quantized[second] = snap(wanted[second], *beside(first, low, high), strides)
         return quantized
 
