@@ -108,10 +108,9 @@ def choose_weight_qparams(
     free = (widest < rules.spec.storage_bits) | (rules.form.scales == "pow2")
     if free.any():
         shrinks = _shrinks(rules.spec.storage_bits - int(widest.min()), rules.form)
-        errors = [
-            tie(_error(settled(scales * shrink), rows, importance), rules.tied, np.add)
-            for shrink in shrinks
-        ]
+        pairs = qparams.pairs and bool(free.all())  # else only narrow channels' errors count
+        trials = (replace(settled(scales * shrink), pairs=pairs) for shrink in shrinks)
+        errors = [tie(_error(trial, rows, importance), rules.tied, np.add) for trial in trials]
         best = shrinks[np.argmin(errors, axis=0)] * (slack if rules.form.fine else 1)
         scales = scales * np.where(free, np.minimum(best, 1), 1)
     qparams = settled(scales)

@@ -2,7 +2,7 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from itertools import pairwise, product
 from typing import Literal
@@ -202,7 +202,15 @@ def allocate(job: Job, budget: Budget, losses: Losses, limit: int | None = None)
 
     A `limit` stands in for the budget's own.
     """
-    choices, plan = job.choices, dict(job.choices.plan)
+    (plan,) = plans_within(job, budget, losses, [limit or budget.limit])
+    return replace(job.choices, plan=plan, open_weights=frozenset(), open_inputs=frozenset())
+
+
+def plans_within(
+    job: Job, budget: Budget, losses: Losses, limits: Sequence[int], exact: bool = True
+) -> Iterator[Plan]:
+    """The best plan for each limit, or unless `exact` one that is nearly as good."""
+    choices, plan = job.choices, job.choices.plan
     # Layers that store one copy of their weights get one width, or there would be two copies.
     groups = defaultdict(list)
     for name, keeper in keepers(job.layers, plan).items():
@@ -215,10 +223,9 @@ def allocate(job: Job, budget: Budget, losses: Losses, limit: int | None = None)
         )
         for parts in offers
     ]
-    picks = best_picks(menus, (limit or budget.limit) - budget.overhead)
-    for parts, pick in zip(offers, picks, strict=True):
-        plan |= parts[pick]
-    return replace(choices, plan=plan, open_weights=frozenset(), open_inputs=frozenset())
+    for limit in limits:
+        picked = zip(offers, best_picks(menus, limit - budget.overhead, exact), strict=True)
+        yield {**plan, **{name: entry for parts, i in picked for name, entry in parts[i].items()}}
 
 
 def extreme_plan(choices: Choices, budget: Budget, widest: bool) -> Plan:
@@ -251,7 +258,7 @@ class Menu:
     losses: Array  # float64
 
 
-def best_picks(menus: Sequence[Menu], limit: int) -> list[int]:
+def best_picks(menus: Sequence[Menu], limit: int, exact: bool = True) -> list[int]:
     """The index of each menu's option. Where nothing fits the limit, the cheapest ones.
 
     This is the multiple-choice knapsack. It is solved exactly, with costs as whole numbers: a
@@ -261,8 +268,10 @@ def best_picks(menus: Sequence[Menu], limit: int) -> list[int]:
     best = [int(np.lexsort((menu.costs, menu.losses))[0]) for menu in menus]
     if _total(menus, best)[0] <= limit:
         return best
-    price = _price(menus, limit)
-    start = _topped_up(menus, _at_price(menus, price), limit)
+    price, picks = _price(menus, limit)
+    start = _topped_up(menus, picks, limit)
+    if not exact:
+        return start
     # At any price, loss = bound + Σ regrets + price × what is left unspent. So nothing with more
     # regret than the gap between that bound and a known answer can beat that answer.
     priced = [menu.losses + price * menu.costs for menu in menus]
@@ -295,19 +304,23 @@ def _search(menus: Sequence[Menu], regrets: Sequence[Array], gap: float, limit: 
     return picks[::-1]
 
 
-def _price(menus: Sequence[Menu], limit: int) -> float:
-    """The least loss per unit of cost at which the best options fit the limit."""
-    high = 2 * max(float(np.ptp(menu.losses)) for menu in menus)
+def _price(menus: Sequence[Menu], limit: int) -> tuple[float, list[int]]:
+    """The least loss per unit of cost at which the best options fit the limit, and those."""
+    longest = max(len(menu.costs) for menu in menus)  # the others repeat their options
+    costs = np.array([np.resize(menu.costs, longest) for menu in menus])
+    losses = np.array([np.resize(menu.losses, longest) for menu in menus])
+    extra = costs - costs.min(1, keepdims=True)
+
+    def picks(price: float) -> Array:
+        return np.argmin(losses + price * extra, axis=1)
+
+    high = 2 * float(np.ptp(losses, axis=1).max())
     low = high * 1e-40
     for _ in range(_HALVINGS):
         middle = float(np.sqrt(low) * np.sqrt(high))
-        fits = _total(menus, _at_price(menus, middle))[0] <= limit
+        fits = costs[np.arange(len(menus)), picks(middle)].sum() <= limit
         low, high = (low, middle) if fits else (middle, high)
-    return high
-
-
-def _at_price(menus: Sequence[Menu], price: float) -> list[int]:
-    return [int(np.argmin(m.losses + price * (m.costs - m.costs.min()))) for m in menus]
+    return high, picks(high).tolist()
 
 
 def _topped_up(menus: Sequence[Menu], picks: list[int], limit: int) -> list[int]:

@@ -248,7 +248,9 @@ def _fitted(
     # Fixed scales share one exponent in a layer, which these copies would not.
     form = ScaleForm("float") if rules.form.scales == "fixed" else rules.form
     rules = replace(rules, form=form, tied=1)
-    quantized, qparams, shifts = fit_rows(copies, bias, bits, rules, samples, 0.0, correcting, rough=True)
+    quantized, qparams, shifts = fit_rows(
+        copies, bias, bits, rules, samples, 0.0, correcting, rough=True
+    )
     whole = quantized.astype(rules.spec.dtype), qparams.scales, shifts
     return list(map(Trial, *(np.split(array, len(widths), axis=1) for array in whole)))
 

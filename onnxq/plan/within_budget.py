@@ -22,7 +22,15 @@ from onnxq.lower import lower, lower_and_place
 from onnxq.options.base import flag_name
 from onnxq.options.groups import BudgetOptions
 from onnxq.place.arithmetic import macs
-from onnxq.plan.budget import Allocation, Budget, Outcome, allocate, extreme_plan, stored_weights
+from onnxq.plan.budget import (
+    Allocation,
+    Budget,
+    Outcome,
+    allocate,
+    extreme_plan,
+    plans_within,
+    stored_weights,
+)
 from onnxq.plan.fallback import with_fallback
 from onnxq.plan.judge import Build, Selection, attempt, select
 from onnxq.plan.losses import estimate_losses
@@ -58,7 +66,7 @@ def allocate_bits(job: Job, options: BudgetOptions, weight_share: float = 1.0) -
         own = {n: {b: weight_share * x for b, x in by.items()} for n, by in losses.weights.items()}
         losses = replace(losses, weights=own)
     first = Allocation(allocate(job, budget, losses, aim := _aim(job, budget)), budget, losses)
-    if _is_calculated(job):
+    if budget.kind != "size" or _is_calculated(job):
         return first
     return shrink_to_fit(job, first, lambda choices: _sketch(job, choices.plan), limit=aim)[0]
 
@@ -132,7 +140,7 @@ def outcome_of(job: Job, allocation: Allocation, final: QuantizedModel) -> Outco
     sizes, size = Budget("size", 0, counts, ()), written_size(job, final)
     ends = [budget.spent(extreme_plan(job.choices, budget, widest)) for widest in (False, True)]
     limits = np.geomspace(max(ends[0], 1), max(ends[1], 1), _CURVE_POINTS)
-    plans = [allocate(job, budget, losses, round(limit)).plan for limit in limits]
+    plans = plans_within(job, budget, losses, list(map(round, limits)), exact=False)
     rest = size - sizes.spent(plan)
     others = {allocation.point(job, other, rest + sizes.spent(other)) for other in plans}
     chosen = allocation.point(job, plan, size)

@@ -122,7 +122,7 @@ def test_narrow_weights_take_every_nth_value_of_their_channel():
 def test_weights_move_to_the_damped_least_squares_answer(most_columns, monkeypatch):
     monkeypatch.setattr(gptq, "TUNING", replace(gptq.TUNING, hessian_columns=most_columns))
     rows, inputs, outputs = normal(1, 3, 40), correlated(1, 500, 40), normal(1, 500, 3, seed=1)
-    hessians = [(block, Hessian.of(inputs[..., block], 500)) for block in gptq._blocks(40)]
+    hessians = [(block, Hessian.of(inputs[..., block], 500)) for block in gptq.column_spans(40)]
     expected = rows[0].astype(float)
     for block, hessian in hessians:
         seen, residual = inputs[0][:, block], outputs[0] - inputs[0] @ expected.T
