@@ -31,10 +31,12 @@ def fit_blocks(
     products = [layer for layer in products if not op_of(layer.node).lookup]
     if not products:
         return found
-    quantized = Stream(
-        QuantizedModel(lowered, Placement({}, {}), Encodings({}, found)), scheme, samples
-    )
-    streams, last, seen = (quantized, Stream.of_floats(lowered.graph, samples)), None, None
+    if all(lowered.weight_specs[layer.name].symmetric for layer in products):
+        # At 8 bits, half of the error comes from the kernel's rounding of its input.
+        samples = samples.first(max(samples.count // TUNING.wide_sample_share, TUNING.few_samples))
+    model = QuantizedModel(lowered, Placement({}, {}), Encodings({}, found))
+    streams = Stream(model, scheme, samples), Stream.of_floats(lowered.graph, samples)
+    last, seen = None, None
     for layer in track(products, "Fitting layers"):
         form = LayerForm.of(layer, lowered, scheme, None)
         size, vocabulary = form.rules.spec.block_size or 0, scores_a_vocabulary(layer)

@@ -34,6 +34,8 @@ class FitTuning:
     block_correction: float = 0.7  # the share of the least-squares move that holds on other text
     block_scales: int = 12  # that are tried for each block
     quick_block_scales: int = 6  # the same, without a Hessian
+    wide_sample_share: int = 4  # at 8 bits, one sample in so many is enough, but no fewer than:
+    few_samples: int = 8
     largest_token: float = 4.0  # times the median energy: the most that one token counts for
     narrow_smoothing: float = 0.12  # see `smoothing_power`
     wide_smoothing: float = 0.25
