@@ -48,21 +48,58 @@ def deep(folder, depth):
     )
 
 
+def external(file, name, values):
+    """Append the values to the file, and return the tensor that refers to them."""
+    tensor = onnx.TensorProto(name=name, data_type=1, dims=values.shape, data_location=1)
+    where = {"location": Path(file.name).name, "offset": file.tell(), "length": values.nbytes}
+    for key, value in where.items():
+        tensor.external_data.add(key=key, value=str(value))
+    values.tofile(file)
+    return tensor
+
+
 def large(folder, depth, width=4096):
     nodes, tensors = [], []
     with (Path(folder) / "weights").open("wb") as file:
         for i in range(int(depth)):
-            tensor = onnx.TensorProto(
-                name=f"w{i}", data_type=1, dims=[width, width], data_location=1
-            )
-            where = {"location": "weights", "offset": file.tell(), "length": 4 * width**2}
-            for key, value in where.items():
-                tensor.external_data.add(key=key, value=str(value))
-            normal(width, width, std=(2 / width) ** 0.5).tofile(file)
-            tensors.append(tensor)
+            tensors.append(external(file, f"w{i}", normal(width, width, std=(2 / width) ** 0.5)))
             nodes.append(helper.make_node("MatMul", [f"x{i}", f"w{i}"], [f"m{i}"]))
             nodes.append(helper.make_node("Relu", [f"m{i}"], [f"x{i + 1}"]))
     save(folder, nodes, tensors, (width,))
+
+
+def decoder(folder, depth, width=2048, words=16384):
+    """A language model in standard ops, with a cache, a tied table, and 12 × width² weights a layer."""
+    width, body, caches = int(width), "h0 = Gather(table, input_ids)", {"past": "", "present": ""}
+    shapes = dict.fromkeys(["query", "key", "value", "out"], (width, width))
+    shapes |= {"up": (width, 4 * width), "down": (4 * width, width)}
+    with (Path(folder) / "weights").open("wb") as file:
+        tensors = [external(file, "table", normal(words, width, std=0.02))]
+        for n in range(int(depth)):
+            for name, shape in shapes.items():
+                tensors.append(external(file, f"{name}{n}", normal(*shape, std=shape[0] ** -0.5 / 2)))
+            tensors.append(numpy_helper.from_array(1 + normal(width, std=0.3), f"gain{n}"))
+            for part in ("key", "value"):
+                shape = f"float[N, {width // 64}, P, 64]"
+                caches["past"] += f', {shape} "past_key_values.{n}.{part}"'
+                caches["present"] += f', {shape.replace("P", "S")} "present.{n}.{part}"'
+            body += f"""
+                x{n} = RMSNormalization(h{n}, gain{n})
+                q{n} = MatMul(x{n}, query{n}) k{n} = MatMul(x{n}, key{n}) v{n} = MatMul(x{n}, value{n})
+                a{n}, "present.{n}.key", "present.{n}.value" =
+                    Attention<is_causal=1, q_num_heads={width // 64}, kv_num_heads={width // 64}>
+                    (q{n}, k{n}, v{n}, "", "past_key_values.{n}.key", "past_key_values.{n}.value")
+                o{n} = MatMul(a{n}, out{n}) m{n} = Add(h{n}, o{n})
+                y{n} = RMSNormalization(m{n}, gain{n})
+                u{n} = MatMul(y{n}, up{n}) g{n} = Gelu(u{n}) d{n} = MatMul(g{n}, down{n})
+                h{n + 1} = Add(m{n}, d{n})"""
+    model = onnx.parser.parse_model(f"""<ir_version: 11, opset_import: ["": 23]>
+        decoder (int64[N, T] input_ids{caches["past"]}) => (float[N, T, {words}] logits{caches["present"]})
+        {{ {body} last = RMSNormalization(h{depth}, gain0)
+           head = Transpose(table) logits = MatMul(last, head) }}""")
+    model.graph.initializer.extend(tensors)
+    onnx.save(model, Path(folder) / "model.onnx")
+    np.savez(Path(folder) / "calib.npz", input_ids=RNG.integers(0, words, (16, 16)))
 
 
 def images(folder, count):
@@ -79,4 +116,4 @@ def repeated(out, source, times):
 
 
 if __name__ == "__main__":
-    {maker.__name__: maker for maker in (deep, large, images, repeated)}[sys.argv[1]](*sys.argv[2:])
+    {maker.__name__: maker for maker in (deep, large, decoder, images, repeated)}[sys.argv[1]](*sys.argv[2:])

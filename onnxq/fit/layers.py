@@ -7,6 +7,7 @@ from threadpoolctl import ThreadpoolController
 
 from onnxq.graph.interface import Array
 from onnxq.graph.layers import Layer, StoredOperand
+from onnxq.graph.paging import paged, release_pages
 from onnxq.graph.trained import has_trained_weights, trained_scales, trained_values
 from onnxq.numerics.blocks import BlockQParams, round_blocks
 from onnxq.numerics.gptq import LayerSamples, fit_rows, round_kernels
@@ -210,7 +211,9 @@ def quantized_weights(
     scales = qparams.scales.reshape(-1)
     kept, short = _stored_bias(form, scales, bias)
     if isinstance(qparams, BlockQParams):
-        weight = form.layer.from_rows(quantized)
+        weight = paged(form.layer.from_rows(quantized))
+        qparams = BlockQParams(paged(qparams.scales), paged(qparams.zero_points), qparams.spec)
+        release_pages()
         return QuantizedWeights(
             weight, qparams.scales, form.bits, kept, None, short, blocks=qparams
         )

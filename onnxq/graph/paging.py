@@ -29,15 +29,15 @@ def mapped(file: Path) -> memoryview:
 
 
 def paged(values: Array) -> Array:
-    """A rewritten weight, moved to a temporary file if the model's own are mapped."""
-    if values.nbytes < _LARGE_ARRAY or values.dtype != np.float32 or not _model_maps:
+    """A rewritten or quantized weight, moved to a temporary file if the model's own are mapped."""
+    if values.nbytes < _LARGE_ARRAY or values.dtype.hasobject or not _model_maps:
         return values
     try:
         roomy = (m for m, file in _spills.items() if len(m) - file.tell() >= values.nbytes)
         pages = next(roomy, None) or _new_spill(max(values.nbytes, LARGE_FILE))
         file = _spills[pages]
         start = file.tell()
-        values.tofile(file)
+        np.ascontiguousarray(values).view(np.uint8).tofile(file)
         file.seek(-file.tell() % _ALIGNMENT, 1)
     except OSError as error:
         raise InputError(

@@ -94,17 +94,30 @@ class Program:
 
 def is_large(values: Array) -> bool:
     plain = values.dtype.kind in "fiu" and values.dtype.isbuiltin == 1
-    return plain and values.nbytes > INLINE_BYTES
+    return (plain or is_sub_byte(values)) and values.nbytes > INLINE_BYTES
+
+
+def is_sub_byte(values: Array) -> bool:
+    """Whether ONNX packs several of these integers into a byte. In numpy each has its own."""
+    return values.dtype.kind == "V" and "int" in values.dtype.name
+
+
+def raw_data(values: Array) -> Array:
+    """The bytes that stand for the values in a file."""
+    if is_sub_byte(values):
+        return np.frombuffer(onnx.numpy_helper.from_array(values).raw_data, np.uint8)
+    return np.ascontiguousarray(values).reshape(-1).view(np.uint8)
 
 
 def initializer(name: str, values: Array, outside: bool) -> onnx.TensorProto:
     """Where the values lie outside the protobuf, it stands for them without holding them."""
     if not outside:
         return onnx.numpy_helper.from_array(values, name)
+    file = name if is_sub_byte(values) else "weights"  # a session takes those as files of their own
     return onnx.TensorProto(
         name=name,
         data_type=onnx.helper.np_dtype_to_tensor_dtype(np.dtype(values.dtype)),
         dims=values.shape,
         data_location=onnx.TensorProto.EXTERNAL,
-        external_data=[onnx.StringStringEntryProto(key="location", value="weights")],
+        external_data=[onnx.StringStringEntryProto(key="location", value=file)],
     )

@@ -6,7 +6,6 @@ from collections.abc import Mapping, Set
 from itertools import count, product
 from pathlib import Path
 
-import numpy as np
 import onnx
 from onnx import helper
 
@@ -14,6 +13,8 @@ from onnxq.graph import limits
 from onnxq.graph.builder import Builder
 from onnxq.graph.interface import fed_inputs
 from onnxq.graph.ops import op_named
+from onnxq.graph.paging import release_pages
+from onnxq.graph.program import raw_data
 from onnxq.graph.program import Program, bodies_of, model_graphs, model_nodes, op_name
 
 _PAGE = 4096  # external tensors start on a page, so that a runtime can map them
@@ -84,9 +85,11 @@ def _with_external_data(program: Program, file: Path) -> onnx.ModelProto:
             if (values := program.weights.get(tensor.name)) is None:
                 continue
             handle.write(bytes(-handle.tell() % _PAGE))
-            where = {"location": file.name, "offset": handle.tell(), "length": values.nbytes}
+            data = raw_data(values)
+            where = {"location": file.name, "offset": handle.tell(), "length": data.nbytes}
             del tensor.external_data[:]
             for key, value in where.items():
                 tensor.external_data.add(key=key, value=str(value))
-            handle.write(np.ascontiguousarray(values).data)
+            handle.write(data.data)
+            release_pages()
     return program.proto

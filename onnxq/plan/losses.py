@@ -234,6 +234,11 @@ def _fitted_and_nearest(model: QuantizedModel, layer: Layer, scheme: Scheme) -> 
 
 
 def _trial(layer: Layer, weights: QuantizedWeights, shift: Array | None = None) -> Trial:
+    if weights.basis:
+        rows, centre = layer.rows(weights.weight(layer)), weights.basis.centre
+        if shift is not None and centre is not None:
+            shift = shift - rows @ centre[:, None]
+        return Trial(rows, np.ones(1, np.float32), shift)
     return Trial(layer.rows(weights.quantized), weights.row_scales(layer), shift)
 
 

@@ -22,8 +22,8 @@ import onnxruntime as ort
 from onnxq.errors import InputError, brief
 from onnxq.graph.interface import Feed
 from onnxq.graph.ops import op_named
-from onnxq.graph.paging import release_pages
-from onnxq.graph.program import Program, model_graphs, model_nodes, op_name
+from onnxq.graph.paging import LARGE_FILE, release_pages
+from onnxq.graph.program import Program, is_sub_byte, raw_data, model_graphs, model_nodes, op_name
 
 ort.disable_telemetry_events()
 
@@ -109,7 +109,8 @@ class Session:
         if profiled := _METER.get(None) if arena else None:
             options.enable_profiling = True
             options.profile_file_prefix = f"{profiled.folder}/{len(profiled.sessions)}"
-        if plain and not arena:  # it runs once or twice, which would not pay for packing weights
+        # Without an arena it runs only a few times, which does not pay for packing much.
+        if not arena and (plain or _has_large_floats(model)):
             options.add_session_config_entry("session.disable_prepacking", "1")
         if plain:
             options.enable_mem_pattern = False  # planning one takes quadratic time in a large graph
@@ -125,15 +126,7 @@ class Session:
         release_pages()  # the session makes its own copy of the weights
         with _explained("load"):
             if isinstance(model, Program):
-                # It drops unused initializers first, and then fails to find them.
-                used = {name for node in model_nodes(model.proto) for name in node.input}
-                used |= {v.name for graph in model_graphs(model.proto) for v in graph.output}
-                self._weights = {
-                    name: ort.OrtValue.ortvalue_from_numpy(np.ascontiguousarray(values))
-                    for name, values in model.weights.items()
-                    if name in used
-                }
-                options.add_external_initializers(list(self._weights), list(self._weights.values()))
+                self._weights = _lend_weights(model, options)
             source = model.proto.SerializeToString() if isinstance(model, Program) else str(model)
             self._session = ort.InferenceSession(
                 source, options, providers=["CPUExecutionProvider"], enable_fallback=False
@@ -157,6 +150,31 @@ class Session:
             self.run(feed)
             return True
         return False
+
+
+def _lend_weights(program: Program, options: ort.SessionOptions) -> list[object]:
+    """Returns what must stay alive for as long as the session does."""
+    # It drops unused initializers first, and then fails to find them.
+    used = {name for node in model_nodes(program.proto) for name in node.input}
+    used |= {v.name for graph in model_graphs(program.proto) for v in graph.output}
+    whole, packed = {}, {}
+    for name, values in program.weights.items():
+        if name in used and is_sub_byte(values):
+            packed[name] = raw_data(values)
+        elif name in used:
+            whole[name] = ort.OrtValue.ortvalue_from_numpy(np.ascontiguousarray(values))
+    options.add_external_initializers(list(whole), list(whole.values()))
+    if packed:
+        sizes = [data.nbytes for data in packed.values()]
+        options.add_external_initializers_from_files_in_memory(list(packed), list(packed.values()), sizes)
+    return [whole, packed]
+
+
+def _has_large_floats(model: Program | Path) -> bool:
+    """Whether they are so many that a session should read them where they lie, and not pack them."""
+    weights = model.weights.values() if isinstance(model, Program) else ()
+    sizes = [values.nbytes for values in weights if values.dtype == np.float32]
+    return sum(sizes) - max(sizes, default=0) > LARGE_FILE
 
 
 def has_random_ops(model: onnx.ModelProto) -> bool:

@@ -50,6 +50,11 @@ def check_layers(graph: gs.Graph) -> None:
             f"The model has {others[0]} nodes, and export reads only QuantizeLinear and "
             "DequantizeLinear. Quantize the float model with `onnxq quantize --all-integer`."
         )
+    if any(node.attrs.get("block_size") for node in all_nodes(graph)):
+        raise InputError(
+            "The model has block-wise weights, whose layers read floats. Quantize the float model "
+            "with `onnxq quantize --all-integer`."
+        )
     if floats := [layer.node for layer in read_layers(graph) if not layer.integer]:
         raise InputError(
             f"The model has float layers: {_listed(floats)}. Quantize it with --all-integer. "

@@ -16,6 +16,7 @@ from onnxq.graph.edit import rank
 from onnxq.graph.interface import Array
 from onnxq.graph.layers import Layer
 from onnxq.graph.ops import CONTRIB_DOMAIN, op_of
+from onnxq.graph.paging import paged
 from onnxq.numerics.blocks import channel_exponents
 from onnxq.numerics.qparams import QuantSpec
 from onnxq.runtime.session import INT8_ACCURACY_LEVEL
@@ -200,7 +201,7 @@ class BlockWriter:
         return self._constant(values, stored_as).to(np.float32)
 
     def _constant(self, values: Array, dtype: DTypeLike) -> Tensor:
-        name = self._builder.constant(values.astype(dtype, copy=False))
+        name = self._builder.constant(paged(values.astype(dtype, copy=False)))
         return Tensor(self._builder, name, dtype)
 
 

@@ -6,14 +6,16 @@ from typing import TypeGuard
 
 import numpy as np
 import onnx_graphsurgeon as gs
+from onnx import TensorProto
 
 from onnxq.graph.builder import Builder
 from onnxq.graph.edit import all_nodes, constant, operand, producer, readers, variables
 from onnxq.graph.interface import Array
 from onnxq.graph.layers import is_bulky
 from onnxq.graph.ops import Kernel, op_of
+from onnxq.graph.program import is_sub_byte
 from onnxq.numerics.qparams import QParams, QuantSpec
-from onnxq.runtime.session import Session
+from onnxq.runtime.session import INT8_ACCURACY_LEVEL, Session
 
 # Ops that hold their own qparams: the operands with the quantized weight and its scales.
 _FUSED = {
@@ -24,6 +26,8 @@ _FUSED = {
     "com.microsoft.QGemm": (3, 4),
 }
 _INTEGER_LSTM = "com.microsoft.DynamicQuantizeLSTM"  # which has two weights, each transposed
+_SUB_BYTE_TYPES = (TensorProto.INT2, TensorProto.UINT2, TensorProto.INT4, TensorProto.UINT4)
+_UNPACKERS = ("BitShift", "BitwiseAnd", "Reshape", "Slice", "Unsqueeze")  # of a table's rows
 _CARRIERS = ("Identity", "Reshape", "Transpose")
 
 
@@ -58,11 +62,13 @@ class Constants:
         return constant(tensor) is not None or self._builder.makes(tensor.name)
 
     def __getitem__(self, tensor: gs.Tensor) -> Array:
+        maker = producer(tensor)
+        if maker and maker.op == "Cast" and maker.attrs["to"] in _SUB_BYTE_TYPES:
+            return self[maker.inputs[0]]  # onnxruntime hands back no such type
         if (values := constant(tensor)) is None:
             session = Session(self._builder.finish([], [tensor.name]), threads=1, plain=True)
             values = session.run({})[tensor.name]
-        sub_byte = "int" in values.dtype.name and values.dtype.kind == "V"
-        return values.astype(np.int8) if sub_byte else values
+        return values.astype(values.dtype.name[:-1] + "8") if is_sub_byte(values) else values
 
 
 def read_layers(graph: gs.Graph) -> Iterator[StoredLayer]:
@@ -79,6 +85,12 @@ def read_layers(graph: gs.Graph) -> Iterator[StoredLayer]:
                 if weight in constants and scale in constants:
                     values = constants[weight].swapaxes(1, 2)
                     yield StoredLayer(node, values, constants[scale].reshape(-1), None, True)
+        elif node.op == "com.microsoft.MatMulNBits":
+            if all(tensor in constants for tensor in node.inputs[1:3]):
+                packed, scales = (constants[tensor] for tensor in node.inputs[1:3])
+                rows = _split_bytes(packed, node.attrs.get("bits", 4))[:, : node.attrs["K"]]
+                integer = node.attrs.get("accuracy_level") == INT8_ACCURACY_LEVEL
+                yield StoredLayer(node, rows.T, scales.reshape(-1), None, integer)
         elif op_of(node).lookup:
             yield from _table(node, constants)
         elif not all(tensor in constants for tensor in node.inputs):
@@ -86,7 +98,8 @@ def read_layers(graph: gs.Graph) -> Iterator[StoredLayer]:
             for weight in (t for t in slots if t is not None and t in constants):
                 qparams = qparams_of(node.inputs[0], constants)
                 values, scales = _stored_weight(weight, constants)
-                integer = qparams is not None and _is_dequantizer(_maker(weight))
+                source = _maker(weight)
+                integer = _is_dequantizer(source) and bool(qparams or source.attrs.get("block_size"))
                 yield StoredLayer(node, values, scales, qparams, integer)
             yield from _operands(node, constants)
 
@@ -176,6 +189,9 @@ def _table(node: gs.Node, constants: Constants) -> Iterator[StoredLayer]:
     table, ids = node.inputs
     if table not in constants or ids in constants:
         return
+    if (reached := _block_dequantizer(node.outputs[0])) is not None:
+        yield from _block_table(node, *reached, constants)
+        return
     values, scales = _stored_weight(table, constants)
     quantized = values.dtype.kind != "f"
     if values.ndim < 2 or values.shape[-1] == 1 or (quantized and values.itemsize > 1):
@@ -185,6 +201,30 @@ def _table(node: gs.Node, constants: Constants) -> Iterator[StoredLayer]:
         if scaler.op == "Mul" and rows and op_of(rows).lookup and rows.inputs[0] in constants:
             scales = constants[rows.inputs[0]].reshape(-1) if quantized else None
     yield StoredLayer(node, values, scales, None, False)
+
+
+def _block_dequantizer(rows: gs.Tensor) -> tuple[gs.Node, gs.Tensor] | None:
+    """The DQ with blocks that a table's rows go to once they are unpacked, and what it reads."""
+    while len(after := readers(rows)) == 1 and after[0].op in _UNPACKERS:
+        rows = after[0].outputs[0]
+    found = len(after) == 1 and _is_dequantizer(after[0]) and after[0].attrs.get("block_size")
+    return (after[0], rows) if found else None
+
+
+def _block_table(
+    node: gs.Node, dq: gs.Node, rows: gs.Tensor, constants: Constants
+) -> Iterator[StoredLayer]:
+    """The tables of its scales and zero points are no layers."""
+    scaler, packed = producer(dq.inputs[1]), constants[node.inputs[0]]
+    if rows is dq.inputs[0] and packed.ndim == 3 and scaler and scaler.inputs[0] in constants:
+        values = _split_bytes(packed, 8 * packed.shape[-1] // dq.attrs["block_size"])
+        yield StoredLayer(node, values, constants[scaler.inputs[0]].reshape(-1), None, False)
+
+
+def _split_bytes(packed: Array, bits: int) -> Array:
+    """A row of values for each row of bytes, whose lowest bits come first."""
+    parts = [(packed >> shift) & (2**bits - 1) for shift in range(0, 8, max(bits, 1))]
+    return np.stack(parts, axis=-1).reshape(len(packed), -1)
 
 
 def _operands(node: gs.Node, constants: Constants) -> Iterator[StoredLayer]:
