@@ -3,7 +3,7 @@
     python -m benchmarks.scaling MODELS
 
 MODELS/resnet18 and MODELS/mobilenetv2 are used for the data. The rest is made up here, in a
-temporary folder that needs 5 GB. It writes the table in docs/benchmarks.md.
+temporary folder that needs 10 GB. It writes the table in docs/benchmarks.md.
 """
 
 import argparse
@@ -59,6 +59,10 @@ def rows(models, folder):
         "--effort",
         "fast",
     )
+    for depth in (5, 20):
+        make("decoder", folder, depth)
+        case = f"A decoder of {depth} layers of width 2048, `--weight-bits 4 --effort fast`"
+        yield row(case, *made, "--weight-bits", 4, "--effort", "fast")
 
 
 def main():

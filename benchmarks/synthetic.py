@@ -69,7 +69,7 @@ def large(folder, depth, width=4096):
 
 
 def decoder(folder, depth, width=2048, words=16384):
-    """A language model in standard ops, with a cache, a tied table, and 12 × width² weights a layer."""
+    """A language model with a cache, a tied table, and 12 × width² weights in each layer."""
     width, body, caches = int(width), "h0 = Gather(table, input_ids)", {"past": "", "present": ""}
     shapes = dict.fromkeys(["query", "key", "value", "out"], (width, width))
     shapes |= {"up": (width, 4 * width), "down": (4 * width, width)}
@@ -77,7 +77,9 @@ def decoder(folder, depth, width=2048, words=16384):
         tensors = [external(file, "table", normal(words, width, std=0.02))]
         for n in range(int(depth)):
             for name, shape in shapes.items():
-                tensors.append(external(file, f"{name}{n}", normal(*shape, std=shape[0] ** -0.5 / 2)))
+                tensors.append(
+                    external(file, f"{name}{n}", normal(*shape, std=shape[0] ** -0.5 / 2))
+                )
             tensors.append(numpy_helper.from_array(1 + normal(width, std=0.3), f"gain{n}"))
             for part in ("key", "value"):
                 shape = f"float[N, {width // 64}, P, 64]"
@@ -85,7 +87,8 @@ def decoder(folder, depth, width=2048, words=16384):
                 caches["present"] += f', {shape.replace("P", "S")} "present.{n}.{part}"'
             body += f"""
                 x{n} = RMSNormalization(h{n}, gain{n})
-                q{n} = MatMul(x{n}, query{n}) k{n} = MatMul(x{n}, key{n}) v{n} = MatMul(x{n}, value{n})
+                q{n} = MatMul(x{n}, query{n}) k{n} = MatMul(x{n}, key{n})
+                v{n} = MatMul(x{n}, value{n})
                 a{n}, "present.{n}.key", "present.{n}.value" =
                     Attention<is_causal=1, q_num_heads={width // 64}, kv_num_heads={width // 64}>
                     (q{n}, k{n}, v{n}, "", "past_key_values.{n}.key", "past_key_values.{n}.value")
@@ -94,7 +97,8 @@ def decoder(folder, depth, width=2048, words=16384):
                 u{n} = MatMul(y{n}, up{n}) g{n} = Gelu(u{n}) d{n} = MatMul(g{n}, down{n})
                 h{n + 1} = Add(m{n}, d{n})"""
     model = onnx.parser.parse_model(f"""<ir_version: 11, opset_import: ["": 23]>
-        decoder (int64[N, T] input_ids{caches["past"]}) => (float[N, T, {words}] logits{caches["present"]})
+        decoder (int64[N, T] input_ids{caches["past"]})
+            => (float[N, T, {words}] logits{caches["present"]})
         {{ {body} last = RMSNormalization(h{depth}, gain0)
            head = Transpose(table) logits = MatMul(last, head) }}""")
     model.graph.initializer.extend(tensors)
@@ -116,4 +120,6 @@ def repeated(out, source, times):
 
 
 if __name__ == "__main__":
-    {maker.__name__: maker for maker in (deep, large, decoder, images, repeated)}[sys.argv[1]](*sys.argv[2:])
+    {maker.__name__: maker for maker in (deep, large, decoder, images, repeated)}[sys.argv[1]](
+        *sys.argv[2:]
+    )

@@ -17,6 +17,8 @@ from onnxq.cli import main
 from onnxq.options.base import flag_name
 from onnxq.options.commands import COMMANDS, QuantizeOptions
 from onnxq.options.config import resolve
+from tests.data.forms import WORDS, tokenizer
+from tests.decoders import torch_decoder
 from tests.written import DIGITS, DIGITS_CALIB, DIGITS_EVAL, MODELS
 
 ROOT = Path(__file__).parents[1]
@@ -57,6 +59,10 @@ def users_files(tmp_path_factory):
     qdq = onnx.load(folder / "int8.onnx")
     qdq.producer_name = "another tool"
     onnx.save(qdq, folder / "qat.onnx")
+    onnx.save(torch_decoder(), folder / "decoder.onnx")
+    tokenizer(folder)
+    for name in ("calib.txt", "eval.txt"):
+        (folder / name).write_text(" ".join(np.random.default_rng(0).choice(WORDS[4:8], 5000)))
     (folder / "app.py").write_text(APP)
     (folder / "digits").mkdir()
     for index, pixels in enumerate(np.load(folder / "calib.npz")["image"]):

@@ -14,8 +14,7 @@ from onnxq.graph.builder import Builder
 from onnxq.graph.interface import fed_inputs
 from onnxq.graph.ops import op_named
 from onnxq.graph.paging import release_pages
-from onnxq.graph.program import raw_data
-from onnxq.graph.program import Program, bodies_of, model_graphs, model_nodes, op_name
+from onnxq.graph.program import Program, bodies_of, model_graphs, model_nodes, op_name, raw_data
 
 _PAGE = 4096  # external tensors start on a page, so that a runtime can map them
 
@@ -31,7 +30,7 @@ def save_model(
     source = original.proto.graph
     program = _compact(builder.finish(fed_inputs(source), source.output), builder.layer_nodes)
     _describe(program.proto, original.proto, metadata)
-    if not external and program.nbytes < limits.MAX_PROTO_BYTES:
+    if not (external and program.weights) and program.nbytes < limits.MAX_PROTO_BYTES:
         model = program.embedded()
     else:
         model = _with_external_data(program, path.with_name(f"{path.name}.data"))

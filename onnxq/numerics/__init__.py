@@ -39,7 +39,7 @@ class FitTuning:
     largest_token: float = 4.0  # times the median energy: the most that one token counts for
     narrow_smoothing: float = 0.12  # see `smoothing_power`
     wide_smoothing: float = 0.25
-    smoothing_limit: float = 2000.0  # on the ratio of variances that smoothing believes
+    smoothing_limit: float = 2000.0  # times the median: the largest variance that it believes
     vocabulary_ratio: int = 48  # channels per column, from which a layer gets a basis of its own
 
 

@@ -88,7 +88,7 @@ def block_smoothing(variance: Array, rows: Sequence[Array], bits: float) -> tupl
     energy: Array = np.sum([1 / (np.vecdot(r, r) + 1e-30) @ np.square(r) for r in rows], axis=0)
     variance, energy = map(_over_median, (variance, energy))
     # A channel that is huge on a few tokens must not take over its block.
-    ratio = np.clip(variance / energy, 1 / TUNING.smoothing_limit, TUNING.smoothing_limit)
+    ratio = np.clip(variance, 1 / TUNING.smoothing_limit, TUNING.smoothing_limit) / energy
     squares = ratio ** (-2 * smoothing_power(bits))
     reduction = variance.sum() * energy.sum() / ((variance @ squares) * (energy @ (1 / squares)))
     return np.sqrt(squares).astype(np.float32), float(reduction)

@@ -11,7 +11,7 @@ import numpy as np
 import onnx_graphsurgeon as gs
 
 from onnxq.errors import InputError
-from onnxq.graph.attention import has_attention, is_decoder
+from onnxq.graph.attention import has_attention
 from onnxq.graph.edit import producer
 from onnxq.graph.layers import Layer, StoredOperand
 from onnxq.graph.ops import op_of
@@ -45,16 +45,13 @@ def with_block_sizes(
     given: Plan,
     weight_bits: int | None,
     block_size: int | None,
-    even: bool = False,
+    decodes: bool = False,
 ) -> Plan:
     """An entry for each layer, with its block size or None. The plan comes before the option.
 
-    `even` says that no input has outliers, so that int8 kernels lose nothing against wide blocks.
+    `decodes` says that it runs on one token at a time, where wide weights are better in blocks too.
     """
-    widest = 0
-    if _scheme_obstacle(scheme) is None and has_attention(graph):
-        widest = TUNING.widest_outside_decoders
-    wide = bool(widest) and is_decoder(graph) and not even
+    widest = TUNING.widest_outside_decoders if has_attention(graph) else 0
 
     def size_of(layer: Layer, entry: LayerPlan) -> int | None:
         bits = entry.weight_bits or weight_bits or scheme.target.weights.bits
@@ -69,7 +66,7 @@ def with_block_sizes(
         if (asked := block_size if entry.block_size is None else entry.block_size) is not None:
             return asked
         # Cross-attention's keys and values are made from the encoder's whole output at once.
-        by_token = wide and (op_of(layer.node).lookup or producer(layer.input) is not None)
+        by_token = decodes and (op_of(layer.node).lookup or producer(layer.input) is not None)
         suits = (by_token or bits <= widest) and entry.input_bits is None and _suits_blocks(layer)
         return usual_block_size(bits) if suits else None
 

@@ -146,10 +146,13 @@ def default_choices(found: Calibration, scheme: Scheme, options: ConversionOptio
 
     # A budget may choose narrow weights, which are better in blocks whatever the inputs are.
     known = found.samples.count > 0 and not getattr(options, "budget", None)
-    even = known and has_even_inputs(found.statistics)
+    even = known and has_even_inputs(found.statistics)  # then int8 kernels lose nothing
+    decodes = bool(found.seen.decoder and found.seen.decoder.caches) and not even
 
     def completed(entries: Plan) -> Choices:
-        return complete_plan(graph, found.shapes, scheme, found.statistics, entries, *widths, even)
+        return complete_plan(
+            graph, found.shapes, scheme, found.statistics, entries, *widths, decodes
+        )
 
     needs_float = partial(_needs_float, scheme=scheme, statistics=None)
     choices = around_trained(found, scheme, given or {}, completed, needs_float)
@@ -176,12 +179,12 @@ def complete_plan(
     weight_bits: int | None = None,
     activation_bits: int | None = None,
     block_size: int | None = None,
-    even: bool = False,
+    decodes: bool = False,
 ) -> Choices:
     layers, first = find_layers(graph), _first_layers(graph)
     plan, reasons, open_arithmetic, open_weights, open_inputs = {}, {}, set(), set(), set()
     undecided = set[str]()
-    entries = with_block_sizes(graph, layers, scheme, given or {}, weight_bits, block_size, even)
+    entries = with_block_sizes(graph, layers, scheme, given or {}, weight_bits, block_size, decodes)
     for name, layer in layers.items():
         entry = entries[name]
         if layer.node.name in scheme.float_nodes:

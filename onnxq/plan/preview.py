@@ -11,6 +11,7 @@ from onnxq.backends.onnx.pairs import load_written
 from onnxq.backends.onnx.reader import StoredLayer, read_layers
 from onnxq.calibrate.bodies import example_shapes
 from onnxq.data.made_up import LARGEST_FEED, assumed_shapes
+from onnxq.graph.decoder import decoder_of
 from onnxq.graph.interface import InputSpec, input_specs
 from onnxq.graph.layers import find_layers
 from onnxq.graph.program import Program, Shape
@@ -79,7 +80,8 @@ def _preview_float(program: Program) -> Preview:
     reasons = {name: layer.weight_only for name, layer in layers.items()}
     others = dict(Counter(node.op for node in graph.nodes if node.domain))
     if shapes:
-        choices = complete_plan(graph, shapes, scheme)
+        decoder = decoder_of(program.proto, specs)
+        choices = complete_plan(graph, shapes, scheme, decodes=bool(decoder and decoder.caches))
         reasons = dict(choices.reasons)
         integer = {n: scheme.target.activations for n in layers if choices.plan[n].integer}
         others = float_ops(graph, place(graph, integer, shapes, scheme), shapes)

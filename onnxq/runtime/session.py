@@ -23,7 +23,7 @@ from onnxq.errors import InputError, brief
 from onnxq.graph.interface import Feed
 from onnxq.graph.ops import op_named
 from onnxq.graph.paging import LARGE_FILE, release_pages
-from onnxq.graph.program import Program, is_sub_byte, raw_data, model_graphs, model_nodes, op_name
+from onnxq.graph.program import Program, is_sub_byte, model_graphs, model_nodes, op_name, raw_data
 
 ort.disable_telemetry_events()
 
@@ -166,12 +166,14 @@ def _lend_weights(program: Program, options: ort.SessionOptions) -> list[object]
     options.add_external_initializers(list(whole), list(whole.values()))
     if packed:
         sizes = [data.nbytes for data in packed.values()]
-        options.add_external_initializers_from_files_in_memory(list(packed), list(packed.values()), sizes)
+        options.add_external_initializers_from_files_in_memory(
+            list(packed), list(packed.values()), sizes
+        )
     return [whole, packed]
 
 
 def _has_large_floats(model: Program | Path) -> bool:
-    """Whether they are so many that a session should read them where they lie, and not pack them."""
+    """Whether they are so many that a session should read them in place, and not pack them."""
     weights = model.weights.values() if isinstance(model, Program) else ()
     sizes = [values.nbytes for values in weights if values.dtype == np.float32]
     return sum(sizes) - max(sizes, default=0) > LARGE_FILE

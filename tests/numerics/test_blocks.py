@@ -16,7 +16,9 @@ def correlated(count, columns=96, seed=0):
 
 
 def moments(inputs, floats=None, size=32, centred=False):
-    return InputMoments.of(inputs.copy(), (inputs if floats is None else floats).copy(), size, centred)
+    return InputMoments.of(
+        inputs.copy(), (inputs if floats is None else floats).copy(), size, centred
+    )
 
 
 def rounded(rows, bits=4, size=32, spans=None):
@@ -59,7 +61,9 @@ def test_it_beats_the_range_of_each_block():
 def test_the_hessian_lowers_the_error_on_other_inputs(bits, columns):
     rows, unseen = normal(48, columns), correlated(500, columns, seed=1)
     spans = moments(correlated(2000, columns)).spans
-    plain, fitted = (sqnr(unseen @ rows.T, unseen @ rounded(rows, bits, 32, s).T) for s in (None, spans))
+    plain, fitted = (
+        sqnr(unseen @ rows.T, unseen @ rounded(rows, bits, 32, s).T) for s in (None, spans)
+    )
     assert fitted > plain + 2
 
 

@@ -5,6 +5,8 @@ com.microsoft ops are allowed it is written directly, since the fusion leaves th
 memory that it never uses again.
 """
 
+from collections.abc import Callable
+
 import numpy as np
 from numpy.typing import DTypeLike
 from onnx import TensorProto, helper
@@ -89,7 +91,8 @@ class BlockWriter:
         """Only the rows that are asked for are unpacked."""
         op, basis = self._builder.op, self._weights.basis
         values = self._bytes().op("Gather", ids, name=self._layer.name)
-        zeros, scales = (table.op("Gather", ids) for table in (self._zero_bytes(), self._scales()))
+        zeros = self._zero_bytes().op("Gather", ids)
+        scales = self._scales(lambda table: table.op("Gather", ids))
         values = self._as_rows(values, ids, self._layer.columns, self._size)
         zeros = self._as_rows(zeros, ids, self._zeros.shape[1], 8 // self._held)
         rows = values.op("DequantizeLinear", scales, zeros, axis=-1, block_size=self._size).name
@@ -124,10 +127,10 @@ class BlockWriter:
         if layer.shared or self._builder.in_body:
             values = self._as_matrix(self._bytes(), layer.columns, self._size)
             zeros = self._as_matrix(self._zero_bytes(), self._zeros.shape[1], 8 // self._held)
-            scales = self._scales().transpose(1, 0)
         else:
-            values, scales = self._narrow(self._values.T, dtype), self._scales(transposed=True)
+            values = self._narrow(self._values.T, dtype)
             zeros = self._zero_points(self._zeros.T, dtype)
+        scales = self._scales(lambda stored: stored.transpose(1, 0))
         # onnxruntime fuses no constants that two products read, and joins nodes that are alike.
         if turn := [n.name for n in layer.sharers if op_of(n.node).product].index(layer.name):
             values, scales = (t.slice({0: range(layer.columns + turn)}) for t in (values, scales))
@@ -184,11 +187,11 @@ class BlockWriter:
             return self._constant(zeros[:1, :1], dtype).expand(*zeros.shape)
         return self._constant(zeros, dtype)
 
-    def _scales(self, transposed: bool = False) -> Tensor:
-        """A byte for each block's M, and one for each channel's exponent."""
+    def _scales(self, read: Callable[[Tensor], Tensor] = lambda stored: stored) -> Tensor:
+        """A byte for each block's M, and one for each channel's exponent, as `read` takes them."""
 
         def stored(values: Array, dtype: DTypeLike) -> Tensor:
-            return self._floats(values.T if transposed else values, dtype)
+            return read(self._constant(values, dtype)).to(np.float32)
 
         scales = self._qparams.scales
         if self._scheme.scale_form.scales != "fixed":

@@ -27,7 +27,7 @@ _FUSED = {
 }
 _INTEGER_LSTM = "com.microsoft.DynamicQuantizeLSTM"  # which has two weights, each transposed
 _SUB_BYTE_TYPES = (TensorProto.INT2, TensorProto.UINT2, TensorProto.INT4, TensorProto.UINT4)
-_UNPACKERS = ("BitShift", "BitwiseAnd", "Reshape", "Slice", "Unsqueeze")  # of a table's rows
+_UNPACKERS = ("BitShift", "BitwiseAnd", "Cast", "Mul", "Pow", "Reshape", "Slice", "Unsqueeze")
 _CARRIERS = ("Identity", "Reshape", "Transpose")
 
 
@@ -87,10 +87,10 @@ def read_layers(graph: gs.Graph) -> Iterator[StoredLayer]:
                     yield StoredLayer(node, values, constants[scale].reshape(-1), None, True)
         elif node.op == "com.microsoft.MatMulNBits":
             if all(tensor in constants for tensor in node.inputs[1:3]):
-                packed, scales = (constants[tensor] for tensor in node.inputs[1:3])
+                packed, by_block = (constants[tensor] for tensor in node.inputs[1:3])
                 rows = _split_bytes(packed, node.attrs.get("bits", 4))[:, : node.attrs["K"]]
                 integer = node.attrs.get("accuracy_level") == INT8_ACCURACY_LEVEL
-                yield StoredLayer(node, rows.T, scales.reshape(-1), None, integer)
+                yield StoredLayer(node, rows.T, by_block.reshape(-1), None, integer)
         elif op_of(node).lookup:
             yield from _table(node, constants)
         elif not all(tensor in constants for tensor in node.inputs):
@@ -99,7 +99,9 @@ def read_layers(graph: gs.Graph) -> Iterator[StoredLayer]:
                 qparams = qparams_of(node.inputs[0], constants)
                 values, scales = _stored_weight(weight, constants)
                 source = _maker(weight)
-                integer = _is_dequantizer(source) and bool(qparams or source.attrs.get("block_size"))
+                integer = _is_dequantizer(source) and bool(
+                    qparams or source.attrs.get("block_size")
+                )
                 yield StoredLayer(node, values, scales, qparams, integer)
             yield from _operands(node, constants)
 
@@ -215,10 +217,9 @@ def _block_table(
     node: gs.Node, dq: gs.Node, rows: gs.Tensor, constants: Constants
 ) -> Iterator[StoredLayer]:
     """The tables of its scales and zero points are no layers."""
-    scaler, packed = producer(dq.inputs[1]), constants[node.inputs[0]]
-    if rows is dq.inputs[0] and packed.ndim == 3 and scaler and scaler.inputs[0] in constants:
+    if rows is dq.inputs[0] and (packed := constants[node.inputs[0]]).ndim == 3:
         values = _split_bytes(packed, 8 * packed.shape[-1] // dq.attrs["block_size"])
-        yield StoredLayer(node, values, constants[scaler.inputs[0]].reshape(-1), None, False)
+        yield StoredLayer(node, values, None, None, False)
 
 
 def _split_bytes(packed: Array, bits: int) -> Array:
