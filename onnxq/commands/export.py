@@ -2,6 +2,7 @@
 
 from typing import Any
 
+import numpy as np
 import onnx
 import onnx_graphsurgeon as gs
 
@@ -16,6 +17,7 @@ from onnxq.errors import InputError
 from onnxq.files import PathLike, check_output_folder, staged_folder
 from onnxq.graph.edit import Names, downstream
 from onnxq.graph.interface import Feed, InputSpec, input_specs, pin_inputs
+from onnxq.graph.ops import op_of
 from onnxq.graph.program import Program
 from onnxq.graph.read import ModelSource, model_files, read_model
 from onnxq.options.commands import ExportOptions
@@ -44,6 +46,8 @@ def export(
     program = pin_inputs(read_model(quantized), dict(chosen.input_shape))
     graph, short = load_written(program), ShortBiases.of(program.proto)
     _renumber(graph, {node.name for node in program.proto.graph.node})
+    if any(t.dtype == np.uint16 for n in graph.nodes if op_of(n).quantized for t in n.inputs):
+        raise InputError("export has no 16-bit activations. Quantize with --activation-bits 8.")
     check_layers(graph)
     feeds = [] if chosen.data is None else _feeds(program, chosen)
     example = feeds[0] if feeds else {spec.name: _ones(spec) for spec in input_specs(program.proto)}

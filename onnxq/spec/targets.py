@@ -64,7 +64,7 @@ _ONNXRUNTIME = Target(
 )
 _SYMMETRIC = Target(
     "int8-symmetric",
-    "TensorRT and NPU compilers",
+    "TensorRT, and others that want symmetric int8",
     activations=INT8,
     weight_widths=(8,),
     input_widths=(8,),

@@ -77,6 +77,8 @@ def training_strategy(model: ModelSource, options: TrainingOptions) -> tuple[Str
 def _train(job: Job, build: Build, options: TrainingOptions, checkpoint: Checkpoint) -> Selection:
     """Fit a model, train it, and select the best one on the held-out samples."""
     integer = isinstance(options, FinetuneOptions) and options.integer
+    if integer and any(entry.wide for entry in job.choices.plan.values()):
+        raise InputError("Training in integers has no 16-bit activations. Give 8 bits.")
     if integer:
         check_layers(job)
     run = start_run(job, options, checkpoint)

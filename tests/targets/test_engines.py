@@ -17,6 +17,7 @@ from tests.backends.integer.forms import (
     weights,
 )
 from tests.support import run, sqnr
+from tests.targets import on_tract
 from tests.targets.engines import ENGINES, compile_on_openvino
 
 
@@ -90,3 +91,13 @@ def test_openvino_does_not_saturate_on_an_odd_number_of_channels(tmp_path):
     onnxq.quantize(source, samples, file, target="openvino", all_integer=True, effort="fast")
     expected = run(source, {"x": samples})[0].reshape(8, -1)
     assert sqnr(expected, ENGINES["openvino"].outputs(file, samples)) > 35
+
+
+@pytest.mark.skipif(bool(on_tract.ABSENT), reason=on_tract.ABSENT or "")
+@pytest.mark.parametrize("target", ["onnxruntime", "int8-symmetric", "npu-pow2"])
+def test_tract_agrees_with_onnxruntime(target, tmp_path):
+    model, data = quantized_demo(target=target), digits(20)
+    onnx.save(model, tmp_path / "q.onnx")
+    assert (
+        sqnr(run(model, data)[0], on_tract.tract_outputs(tmp_path / "q.onnx", data["image"])) > 35
+    )

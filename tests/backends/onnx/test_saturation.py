@@ -60,3 +60,29 @@ def test_the_default_does_not_saturate_without_vnni(tmp_path):
 
     assert max(errors("safe", safe)) < 0.006  # one quantized value
     assert errors("unsafe", unsafe)[2] > 0.1
+
+
+MEASURER = """
+import pathlib, numpy as np
+from onnxq.backends.onnx import load_onnx
+np.save("y.npy", load_onnx(pathlib.Path("full.onnx"))({"x": np.load("x.npy")})["y"])
+"""
+
+
+def test_a_file_for_a_device_is_measured_without_saturation(tmp_path):
+    if not shutil.which("valgrind") or platform.machine() != "x86_64":
+        pytest.skip("needs valgrind on x86-64")
+    # Trained weights are kept, and these break the pair rule.
+    model = text_model(
+        """g (float[32,64] x) => (float[32,8] y) { w = DequantizeLinear(full, scale)
+            y = Gemm<transB=1>(x, w) }""",
+        full=np.full((8, 64), 127, np.int8),
+        scale=0.01,
+    )
+    x = np.random.default_rng(0).uniform(0.7, 1, (32, 64)).astype(np.float32)
+    result = onnxq.quantize(model, x, tmp_path / "full.onnx", target="rknn", force=True)
+    assert any("saturate" in note for note in result.notes)
+    np.save(tmp_path / "x.npy", x)
+    command = ["valgrind", "--tool=none", "-q", sys.executable, "-c", MEASURER]
+    subprocess.run(command, cwd=tmp_path, check=True, timeout=600)
+    np.testing.assert_allclose(np.load(tmp_path / "y.npy")[:, 0], 1.27 * x.sum(1), rtol=0.03)
