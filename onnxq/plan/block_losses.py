@@ -6,17 +6,19 @@ gradients, and their error counts at each token by that token's squared gradient
 
 from collections import defaultdict
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from itertools import groupby
 
 import numpy as np
 
+from onnxq.calibrate.bodies import sampled_scopes
 from onnxq.calibrate.probed import Probed, Tensors
 from onnxq.calibrate.samples import Samples
 from onnxq.fit.blocks import is_fitted_in_blocks, scores_a_vocabulary
 from onnxq.fit.layers import LayerForm
+from onnxq.graph.bodies import twin_layers
 from onnxq.graph.interface import Array
-from onnxq.graph.layers import Layer
+from onnxq.graph.layers import Layer, find_layers
 from onnxq.graph.ops import op_of
 from onnxq.numerics.block_fit import InputMoments, vocabulary_basis
 from onnxq.numerics.blocks import round_blocks
@@ -72,8 +74,23 @@ def block_losses(
 ) -> tuple[Tensors, dict[str, str]]:
     """Each layer's loss at its width in `lowered`, and the op in the way of blocked layers."""
     count = max(TUNING.values // max(samples.values, 1), TUNING.fewest_samples)
+    found, blocked, due = Tensors(), dict[str, str](), {layer.name for layer in layers}
+    # A layer is judged in the innermost body that has samples, by what that body returns.
+    for scope, own in sampled_scopes(lowered.graph, samples.first(count)):
+        if inside := [layer for name, layer in find_layers(scope).items() if name in due]:
+            losses, causes = _in_scope(replace(lowered, graph=scope), inside, own, scheme)
+            found, blocked = found | losses, blocked | causes
+            due -= {layer.name for layer in inside}
+    pairs = (pair for twins in twin_layers(lowered.graph) for pair in (twins, twins[::-1]))
+    found = {name: found[twin] for name, twin in pairs if twin in found} | found
+    return found, {name: cause for name, cause in blocked.items() if name not in found}
+
+
+def _in_scope(
+    lowered: Lowered, layers: Sequence[Layer], samples: Samples, scheme: Scheme
+) -> tuple[Tensors, dict[str, str]]:
     inputs = {layer.output.name: layer.input.name for layer in layers}
-    model = Probed(lowered.graph, samples.first(count), list(inputs), inputs)
+    model = Probed(lowered.graph, samples, list(inputs), inputs)
     found, shared = Tensors(), dict[str, _Errors]()
     for _, runs in groupby(model.runs("Weighing widths"), key=lambda run: run.segment):
         seen = defaultdict[Layer, _Seen](_Seen)

@@ -4,9 +4,10 @@ import pytest
 
 import onnxq
 from onnxq import pipeline
+from onnxq.graph.program import model_nodes
 from onnxq.plan import losses, within_budget
 from tests import decoders
-from tests.decoders import token_logs, token_rows
+from tests.decoders import DECODERS, token_logs, token_rows
 
 IDS = token_rows(16, 32)
 
@@ -23,27 +24,19 @@ def quietened(model, name):
     return model
 
 
-@pytest.mark.parametrize("make", [decoders.genai_decoder, decoders.torch_decoder])
+@pytest.mark.parametrize("make", DECODERS[:3])
 def test_the_layers_that_matter_least_get_the_fewest_bits(make):
     model = quietened(make(), "down0")
-    result = onnxq.quantize(model, IDS, average_bits=6.5)
-    widths = [entry.weight_bits for entry in result.plan.values()]
-    assert {(e.weight_bits, e.block_size) for e in result.plan.values()} <= {
-        (2, 32),
-        (4, 32),
-        (8, 64),
-    }
-    assert result.budget.reached <= 6.5
+    for node in model_nodes(model):
+        node.name = node.output[0]
+    result = onnxq.quantize(model, IDS, average_bits=5.7)
+    forms = {name: (entry.weight_bits, entry.block_size) for name, entry in result.plan.items()}
+    assert set(forms.values()) <= {(2, 32), (4, 32), (8, 64)}
+    quiet = {name for name in forms if name.startswith(("wide0", "narrow0"))}
+    others = [forms[name] for name in forms.keys() - quiet]
+    assert max(forms[name] for name in quiet) <= min(others) < max(others)
+    assert result.budget.reached <= 5.7
     assert not result.budget.blocked
-    products = [
-        n.input[1] for n in model.graph.node if n.op_type == "MatMul" and n.input[1][-1] in "01"
-    ]
-    narrowest = [
-        name
-        for name, bits in zip(products, widths[-len(products) - 1 :], strict=False)
-        if bits == 2
-    ]
-    assert set(narrowest) == {"up0", "down0"}
 
 
 def test_the_predicted_error_is_twice_the_divergence(monkeypatch):
