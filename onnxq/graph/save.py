@@ -16,7 +16,9 @@ from onnxq.graph.ops import op_named
 from onnxq.graph.paging import release_pages
 from onnxq.graph.program import Program, bodies_of, model_graphs, model_nodes, op_name, raw_data
 
-_PAGE = 4096  # external tensors start on a page, so that a runtime can map them
+# Large external tensors start on a page, as ONNX advises for mapping. For a decoder's hundreds of
+# small ones, that padding would be 1% of the file.
+_PAGE, _LARGE, _CACHE_LINE = 4096, 2**22, 64
 
 
 def save_model(
@@ -83,7 +85,9 @@ def _with_external_data(program: Program, file: Path) -> onnx.ModelProto:
         for tensor in program.proto.graph.initializer:
             if (values := program.weights.get(tensor.name)) is None:
                 continue
-            handle.write(bytes(-handle.tell() % _PAGE))
+            handle.write(
+                bytes(-handle.tell() % (_PAGE if values.nbytes >= _LARGE else _CACHE_LINE))
+            )
             data = raw_data(values)
             where = {"location": file.name, "offset": handle.tell(), "length": data.nbytes}
             del tensor.external_data[:]
