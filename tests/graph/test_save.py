@@ -65,5 +65,5 @@ def test_weights_past_the_protobuf_limit_go_to_one_file(tmp_path, monkeypatch):
     round_trip(described_model(), tmp_path / "m.onnx")
     sizes = {file.name: file.stat().st_size for file in tmp_path.iterdir()}
     assert sizes["m.onnx"] < 1000
-    assert sizes["m.onnx.data"] == 4096 + 3600
+    assert sizes["m.onnx.data"] == 3648 + 3600  # each tensor starts on a cache line
     assert ONNX.size(tmp_path / "m.onnx") == sum(sizes.values())
