@@ -24,8 +24,9 @@ from onnxq.verify.baseline import BaselineChange
 from onnxq.verify.compare import Comparison
 from onnxq.verify.decoding import SPEEDUPS
 from onnxq.verify.fidelity import RESHAPED
+from onnxq.verify.figures import Measurement
 from onnxq.verify.layers import Attribution, LayerError
-from onnxq.verify.metrics import Measurement, Sqnr
+from onnxq.verify.metrics import Sqnr
 
 ALL_FIGURES = "All figures"
 _HEADERS = ("#", "Layer", "Op", "Weights", "Weight bits", "Input bits", "Own SQNR", "Total SQNR")

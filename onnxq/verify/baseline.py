@@ -14,15 +14,9 @@ from onnxq.files import check_version, read_json, write_text
 from onnxq.verify.compare import Comparison, Subject
 from onnxq.verify.decoding import MEMORY, SPEEDUPS
 from onnxq.verify.fidelity import CHANNEL_SQNR, EQUAL, RESHAPED
+from onnxq.verify.figures import Figure, Measurement
 from onnxq.verify.limits import SLACK, check_labels_judge
-from onnxq.verify.metrics import (
-    METRICS,
-    Agreement,
-    Figure,
-    Measurement,
-    TokenDivergence,
-    UserMetric,
-)
+from onnxq.verify.metrics import METRICS, Agreement, TokenDivergence, UserMetric
 from onnxq.verify.scorer import Scorer
 
 _SIZE = Figure("bytes", "Size", " bytes", higher_is_better=False, tolerance=("size_percent", 1.0))

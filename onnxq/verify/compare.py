@@ -34,7 +34,8 @@ from onnxq.runtime.session import RuntimeFailure, count_kernels, has_random_ops,
 from onnxq.verify import TUNING
 from onnxq.verify.decoding import SPEEDUPS, Run, speeds_and_memory, token_scores, with_own_cache
 from onnxq.verify.fidelity import Fidelity, as_array, fidelity_of, real_rows, with_classes
-from onnxq.verify.metrics import Compared, Measurement, Outputs, Specs
+from onnxq.verify.figures import Measurement
+from onnxq.verify.metrics import Compared, Outputs, Specs
 from onnxq.verify.scorer import Scorer
 
 _DYNAMIC = "DynamicQuantizeLinear"

@@ -17,7 +17,8 @@ from onnxq.graph.program import Program
 from onnxq.runtime.resident import resident_bytes
 from onnxq.runtime.session import RuntimeFailure, Session, latencies
 from onnxq.verify import TUNING
-from onnxq.verify.metrics import Figure, Measurement, Outputs
+from onnxq.verify.figures import Figure, Measurement
+from onnxq.verify.metrics import Outputs
 from onnxq.verify.tokens import TokenScores, score_tokens
 
 Run = Callable[[Feed], dict[str, Any]]

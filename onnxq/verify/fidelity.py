@@ -12,13 +12,12 @@ from onnxq.data.labels import LabelTally, is_binary
 from onnxq.errors import LabelError
 from onnxq.graph.interface import Array
 from onnxq.graph.outputs import OutputKind, OutputSpec, are_probabilities
+from onnxq.verify.figures import Figure, Measurement
 from onnxq.verify.metrics import (
     METRICS,
     BoxesKept,
     Compared,
-    Figure,
     Files,
-    Measurement,
     Perplexity,
     Predictions,
     Specs,

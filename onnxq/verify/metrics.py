@@ -18,6 +18,7 @@ from onnxq.data.labels import IGNORED
 from onnxq.graph.interface import Array
 from onnxq.graph.outputs import OutputSpec
 from onnxq.verify.boxes import box_reader, count_kept
+from onnxq.verify.figures import Z_95, Figure, Measurement, paired_interval, share_interval
 from onnxq.verify.output_error import Noise, OutputError, kl_divergence
 from onnxq.verify.scorer import Scorer
 from onnxq.verify.tokens import TokenScores
@@ -26,7 +27,6 @@ Outputs = dict[str, Array]
 Specs = Mapping[str, OutputSpec]
 Files = tuple[Path | None, Path | None]  # of the float model and the quantized one
 
-_Z = 1.959964  # a two-sided 95% interval
 _WORST_KL = 1e9  # of a row that is not numbers, since JSON has no infinity
 _WORST_SQUARES = 1e80
 _WORST_LOSS = 30.0  # of a token, in nats
@@ -35,54 +35,6 @@ _NEARLY_BLIND, _FEWEST_TOKENS = 0.8, 32
 # Targets are not the model's if its correlation with them is within so many standard errors of 0,
 # and its squared error is so many times that of their mean. A weak model's is about the same.
 _CHANCE, _WORSE_THAN_MEAN, _FEWEST_TARGETS = 3.0, 1.2, 16
-
-
-@dataclass(frozen=True)
-class Figure:
-    """What a number is called, how it is printed, and which way is better."""
-
-    name: str  # its key in JSON and in baselines
-    title: str  # with {} for the output's name, where each output has its own
-    unit: str = ""
-    form: str = ".2f"
-    higher_is_better: bool = True
-    of_task: bool = False  # it scores each model on the task, and not one against the other
-    # Its key among a baseline's tolerances, and the default. A key in _percent is relative.
-    tolerance: tuple[str, float] | None = None
-    since: int = 1  # the first version of the baseline file that has it
-    remark: str = ""  # beside it in a table
-
-    def text(self, value: float) -> str:
-        return f"{value:{self.form}}{self.unit}"
-
-    @property
-    def worsened(self) -> str:
-        return "fell" if self.higher_is_better else "rose"
-
-    def difference_text(self, difference: float, sign: str = "") -> str:
-        if self.unit == "%":
-            return f"{difference:{sign}.2f} points"
-        return f"{difference:{sign}.4g}{self.unit}"
-
-
-@dataclass(frozen=True)
-class Measurement:
-    figure: Figure
-    value: float
-    float_value: float | None = None  # what the float model scores
-    interval: tuple[float, float] | None = None  # 95%, of the drop
-    output: str = ""
-
-    @property
-    def title(self) -> str:
-        return self.figure.title.format(self.output)
-
-    @property
-    def drop(self) -> float:
-        """How much worse than the float model this one is."""
-        assert self.float_value is not None
-        fall = self.float_value - self.value
-        return fall if self.figure.higher_is_better else -fall
 
 
 @dataclass(frozen=True)
@@ -206,7 +158,7 @@ class TargetError(Metric):
         before, after = (math.sqrt(sums[key] / sums["values"]) for key in ("before", "after"))
         # The values of one sample err together. A difference of squares is the rise times the sum.
         variance = max(sums["spread"] - (sums["after"] - sums["before"]) ** 2 / sums["rows"], 0)
-        margin = _Z * math.sqrt(variance) / sums["values"] / (before + after or 1)
+        margin = Z_95 * math.sqrt(variance) / sums["values"] / (before + after or 1)
         interval = after - before - margin, after - before + margin
         return Measurement(self.figure, after, before, interval)
 
@@ -361,7 +313,7 @@ class Perplexity(Metric):
         if not (count := self.sums["tokens"]):
             return None
         before, after, spread = (self.sums[key] / count for key in ("before", "after", "spread"))
-        margin = _Z * math.sqrt(max(spread - (after - before) ** 2, 0) / count)
+        margin = Z_95 * math.sqrt(max(spread - (after - before) ** 2, 0) / count)
         losses = np.minimum([before, after, after - margin, after + margin], _WORST_LOSS)
         own, value, low, high = np.exp(losses).tolist()
         return Measurement(self.figure, value, own, (low - own, high - own))
@@ -420,21 +372,6 @@ METRICS: tuple[type[Metric], ...] = (
     Sqnr,
     CacheSqnr,
 )
-
-
-def share_interval(share: float, count: int) -> tuple[float, float]:
-    """Wilson's interval, in percent."""
-    pull = _Z**2 / count
-    centre = (share + pull / 2) / (1 + pull)
-    margin = _Z * math.sqrt((share * (1 - share) + pull / 4) / count) / (1 + pull)
-    return 100 * max(centre - margin, 0), 100 * min(centre + margin, 1)
-
-
-def paired_interval(lost: float, gained: float, count: int) -> tuple[float, float]:
-    """Of lost − gained, both shares of the same samples, in percent (Bonett and Price 2012)."""
-    down, up = ((share * count + 1) / (count + 2) for share in (lost, gained))
-    margin = _Z * math.sqrt((down + up - (down - up) ** 2) / (count + 2))
-    return 100 * max(down - up - margin, -1), 100 * min(down - up + margin, 1)
 
 
 def _joined(batches: Sequence[Array]) -> Array | list[Array]:

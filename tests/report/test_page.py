@@ -15,8 +15,9 @@ from onnxq.report.charts import Point, curve_chart, decade_chart, layer_chart
 from onnxq.report.comparison import Checked
 from onnxq.report.html import command_line, write_page
 from onnxq.verify.fidelity import OutputScore
+from onnxq.verify.figures import Measurement
 from onnxq.verify.layers import LayerError
-from onnxq.verify.metrics import Measurement, Sqnr
+from onnxq.verify.metrics import Sqnr
 from tests.report.browser import ask
 from tests.train.tasks import classifier, labelled
 from tests.verify.models import LAYERS, network, samples, write_files

@@ -3,7 +3,8 @@
 import numpy as np
 
 from onnxq.verify.fidelity import fidelity_of
-from onnxq.verify.metrics import METRICS, Compared, Measurement, Predictions
+from onnxq.verify.figures import Measurement
+from onnxq.verify.metrics import METRICS, Compared, Predictions
 
 
 def measurements(**values):

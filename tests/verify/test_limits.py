@@ -4,8 +4,8 @@ from scipy.stats import binomtest
 
 from onnxq.errors import InputError
 from onnxq.verify.fidelity import Fidelity, OutputScore
+from onnxq.verify.figures import paired_interval
 from onnxq.verify.limits import Limits, drop_of
-from onnxq.verify.metrics import paired_interval
 from tests.verify.figures import classified, measurements, with_top1
 
 OUTPUTS = (OutputScore("a", 30.0, None), OutputScore("b", 12.0, None))
