@@ -113,11 +113,10 @@ def initializer(name: str, values: Array, outside: bool) -> onnx.TensorProto:
     """Where the values lie outside the protobuf, it stands for them without holding them."""
     if not outside:
         return onnx.numpy_helper.from_array(values, name)
-    file = name if is_sub_byte(values) else "weights"  # a session takes those as files of their own
     return onnx.TensorProto(
         name=name,
         data_type=onnx.helper.np_dtype_to_tensor_dtype(np.dtype(values.dtype)),
         dims=values.shape,
         data_location=onnx.TensorProto.EXTERNAL,
-        external_data=[onnx.StringStringEntryProto(key="location", value=file)],
+        external_data=[onnx.StringStringEntryProto(key="location", value="weights")],
     )

@@ -35,6 +35,7 @@ from onnxq.verify.layers import Attribution, attribute_errors
 
 _LIMITS = ("max_drop", "min_sqnr", "min_agreement", "max_kl")
 _MOST_NAMED = 5
+_MANY_IN_BLOCKS = 2**24  # weights, from which the memory that their fusion wastes is felt
 _SLOWER = 0.9  # past the noise of a timing
 
 
@@ -154,12 +155,15 @@ def _standing_notes(job: Job, model: QuantizedModel, measured: Comparison) -> li
 
 
 def _contrib_notes(job: Job) -> list[str]:
-    if not gains_from_contrib_ops(job.layers, job.choices.plan, job.shapes, job.scheme):
+    plan, scheme = job.choices.plan, job.scheme
+    blocked = sum(job.layers[name].weight.size for name, entry in plan.items() if entry.block_size)
+    if gains_from_contrib_ops(job.layers, plan, job.shapes, scheme):
+        gain = "the LSTM layers would run faster"
+    elif blocked > _MANY_IN_BLOCKS and not scheme.contrib_ops:
+        gain = "the model would load faster and take less memory"
+    else:
         return []
-    return [
-        "With --contrib-ops, the LSTM layers would run faster, on a com.microsoft op that only "
-        "onnxruntime has."
-    ]
+    return [f"With --contrib-ops, {gain}, on a com.microsoft op that only onnxruntime has."]
 
 
 def _shape_notes(target: Target, original: Program) -> list[str]:

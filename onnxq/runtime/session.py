@@ -110,7 +110,8 @@ class Session:
             options.enable_profiling = True
             options.profile_file_prefix = f"{profiled.folder}/{len(profiled.sessions)}"
         # Without an arena it runs only a few times, which does not pay for packing much.
-        if not arena and (plain or _has_large_floats(model)):
+        in_place = not arena and _has_large_floats(model)
+        if in_place or (plain and not arena):
             options.add_session_config_entry("session.disable_prepacking", "1")
         if plain:
             options.enable_mem_pattern = False  # planning one takes quadratic time in a large graph
@@ -125,9 +126,9 @@ class Session:
             model = _seeded(model)
         release_pages()  # the session makes its own copy of the weights
         with _explained("load"):
-            if isinstance(model, Program):
-                self._weights = _lend_weights(model, options)
-            source = model.proto.SerializeToString() if isinstance(model, Program) else str(model)
+            source, self._weights = (
+                _lend_weights(model, options, in_place) if isinstance(model, Program) else (str(model), None)
+            )
             self._session = ort.InferenceSession(
                 source, options, providers=["CPUExecutionProvider"], enable_fallback=False
             )
@@ -152,28 +153,37 @@ class Session:
         return False
 
 
-def _lend_weights(program: Program, options: ort.SessionOptions) -> list[object]:
-    """Returns what must stay alive for as long as the session does."""
+def _lend_weights(
+    program: Program, options: ort.SessionOptions, in_place: bool
+) -> tuple[bytes, object]:
+    """The model to load, and what must stay alive for as long as the session does.
+
+    The session copies a tensor, but can read a file in place, and takes 4-bit values only so.
+    """
     # It drops unused initializers first, and then fails to find them.
-    used = {name for node in model_nodes(program.proto) for name in node.input}
-    used |= {v.name for graph in model_graphs(program.proto) for v in graph.output}
-    whole, packed = {}, {}
-    for name, values in program.weights.items():
-        if name in used and is_sub_byte(values):
-            packed[name] = raw_data(values)
-        elif name in used:
-            whole[name] = ort.OrtValue.ortvalue_from_numpy(np.ascontiguousarray(values))
-    options.add_external_initializers(list(whole), list(whole.values()))
-    if packed:
-        sizes = [data.nbytes for data in packed.values()]
+    model, used = program.proto, {name for n in model_nodes(program.proto) for name in n.input}
+    used |= {v.name for graph in model_graphs(model) for v in graph.output}
+    weights = {name: values for name, values in program.weights.items() if name in used}
+    files = {n: raw_data(values) for n, values in weights.items() if in_place or is_sub_byte(values)}
+    tensors = {
+        name: ort.OrtValue.ortvalue_from_numpy(np.ascontiguousarray(values))
+        for name, values in weights.items()
+        if name not in files
+    }
+    options.add_external_initializers(list(tensors), list(tensors.values()))
+    if files:
+        model, places = copy.deepcopy(model), {name: str(n) for n, name in enumerate(files)}
+        for tensor in (tensor for tensor in model.graph.initializer if tensor.name in files):
+            tensor.external_data[0].value = places[tensor.name]
+        options.add_session_config_entry("session.use_external_initializer_file_buffers_directly", "1")
         options.add_external_initializers_from_files_in_memory(
-            list(packed), list(packed.values()), sizes
+            list(places.values()), list(files.values()), [data.nbytes for data in files.values()]
         )
-    return [whole, packed]
+    return model.SerializeToString(), (tensors, files)
 
 
 def _has_large_floats(model: Program | Path) -> bool:
-    """Whether they are so many that a session should read them in place, and not pack them."""
+    """Whether they are so many that a session should neither copy nor pack them."""
     weights = model.weights.values() if isinstance(model, Program) else ()
     sizes = [values.nbytes for values in weights if values.dtype == np.float32]
     return sum(sizes) - max(sizes, default=0) > LARGE_FILE

@@ -101,3 +101,13 @@ def test_a_saved_plan_replays_its_blocks(tmp_path):
 def test_what_cannot_have_blocks_is_refused(options, message):
     with pytest.raises(InputError, match=message):
         onnxq.quantize(dense(), {"x": normal(16, 4, 96)}, **options)
+
+
+def test_a_large_model_gives_the_same_file_from_disk(tmp_path, monkeypatch):
+    """Its weights are mapped, read in place, and go to temporary files once they are quantized."""
+    source, data = tmp_path / "model.onnx", {"ids": np.arange(320).reshape(32, 10) % 200}
+    onnx.save(tied(), source, save_as_external_data=True)
+    usual = onnxq.quantize(source, data, weight_bits=4, block_size=32).model
+    for name in ("graph.paging.LARGE_FILE", "graph.paging._LARGE_ARRAY", "runtime.session.LARGE_FILE"):
+        monkeypatch.setattr(f"onnxq.{name}", 64)
+    assert onnxq.quantize(source, data, weight_bits=4, block_size=32).model == usual
