@@ -126,9 +126,11 @@ class Session:
             model = _seeded(model)
         release_pages()  # the session makes its own copy of the weights
         with _explained("load"):
-            source, self._weights = (
-                _lend_weights(model, options, in_place) if isinstance(model, Program) else (str(model), None)
-            )
+            source: Path | bytes
+            if isinstance(model, Program):
+                source, self._weights = _lend_weights(model, options, in_place)
+            else:
+                source = model
             self._session = ort.InferenceSession(
                 source, options, providers=["CPUExecutionProvider"], enable_fallback=False
             )
@@ -164,7 +166,9 @@ def _lend_weights(
     model, used = program.proto, {name for n in model_nodes(program.proto) for name in n.input}
     used |= {v.name for graph in model_graphs(model) for v in graph.output}
     weights = {name: values for name, values in program.weights.items() if name in used}
-    files = {n: raw_data(values) for n, values in weights.items() if in_place or is_sub_byte(values)}
+    files = {
+        n: raw_data(values) for n, values in weights.items() if in_place or is_sub_byte(values)
+    }
     tensors = {
         name: ort.OrtValue.ortvalue_from_numpy(np.ascontiguousarray(values))
         for name, values in weights.items()
@@ -175,7 +179,9 @@ def _lend_weights(
         model, places = copy.deepcopy(model), {name: str(n) for n, name in enumerate(files)}
         for tensor in (tensor for tensor in model.graph.initializer if tensor.name in files):
             tensor.external_data[0].value = places[tensor.name]
-        options.add_session_config_entry("session.use_external_initializer_file_buffers_directly", "1")
+        options.add_session_config_entry(
+            "session.use_external_initializer_file_buffers_directly", "1"
+        )
         options.add_external_initializers_from_files_in_memory(
             list(places.values()), list(files.values()), [data.nbytes for data in files.values()]
         )

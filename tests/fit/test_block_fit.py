@@ -102,3 +102,17 @@ def test_raising_the_opset_keeps_each_op():
         run(model, feed), run(as_program(graph).embedded(), feed), strict=True
     ):
         np.testing.assert_allclose(got, expected, atol=1e-5)
+
+
+@pytest.mark.parametrize(
+    ("make", "options"),
+    [
+        (decoders.merged_decoder, {"weight_bits": 2, "force": True}),
+        (decoders.torch_decoder, {"weight_bits": 3, "scales": "float", "bias_bits": 8}),
+        (decoders.torch_decoder, {"weight_bits": 4, "quantize_outputs": True}),
+    ],
+)
+def test_blocks_stay_packed_beside_other_options(make, options):
+    result = onnxq.quantize(make(), IDS, **options)
+    assert block_sizes(result) == {32}
+    assert result.integer_kernels == sum("Gather" not in name for name in result.plan)

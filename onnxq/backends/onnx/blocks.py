@@ -31,11 +31,14 @@ PACKED_WIDTHS = tuple(_TYPES)
 _TWO_BIT_BLOCKS = (32, 64, 128)  # onnxruntime has no fast kernel for the others
 
 
-def held_bits(layer: Layer, spec: QuantSpec, scheme: Scheme) -> int:
-    """The width that the runtime holds the weights in. Others are unpacked to it at load."""
+def held_bits(layer: Layer, spec: QuantSpec, scheme: Scheme, typed: bool) -> int:
+    """The width that the runtime holds the weights in. Others are unpacked to it at load.
+
+    `typed` says that the layer may have a constant of a 2-bit type.
+    """
     # onnxruntime cannot fold a node that makes 2-bit values, and its fusion repacks them wrongly
     # unless each row of the matrix fills whole bytes.
-    fuses = scheme.contrib_ops or (layer.channels % 4 == 0 and not layer.shared)
+    fuses = scheme.contrib_ops or (typed and layer.channels % 4 == 0 and not layer.shared)
     two_bits = fuses and spec.block_size in _TWO_BIT_BLOCKS
     return min(bits for bits in _TYPES if bits >= spec.bits and (bits > 2 or two_bits))
 
@@ -43,7 +46,7 @@ def held_bits(layer: Layer, spec: QuantSpec, scheme: Scheme) -> int:
 def needed_opset(layer: Layer, spec: QuantSpec, scheme: Scheme) -> int:
     if op_of(layer.node).lookup:
         return _TYPES[8][1]
-    return 0 if scheme.contrib_ops else _TYPES[held_bits(layer, spec, scheme)][1]
+    return 0 if scheme.contrib_ops else _TYPES[held_bits(layer, spec, scheme, not layer.nested)][1]
 
 
 def block_bytes(weights: int, bits: int, block_size: int) -> float:
@@ -66,7 +69,11 @@ class BlockWriter:
         assert weights.blocks is not None
         self._builder, self._layer, self._weights, self._scheme = builder, layer, weights, scheme
         self._qparams, self._spec = weights.blocks, weights.blocks.spec
-        self._size, self._held = self._spec.block_size or 0, held_bits(layer, self._spec, scheme)
+        typed = builder.opset >= _TYPES[2][1] and not builder.in_body
+        self._size, self._held = (
+            self._spec.block_size or 0,
+            held_bits(layer, self._spec, scheme, typed),
+        )
         # Signed weights are stored from the middle of uint8, which is MatMulNBits's default.
         self._zeros = (self._qparams.zero_points.astype(np.int16) - self._spec.lowest).astype("u1")
         self._values = self._qparams.spread(self._zeros, layer.columns)

@@ -108,6 +108,10 @@ def test_a_large_model_gives_the_same_file_from_disk(tmp_path, monkeypatch):
     source, data = tmp_path / "model.onnx", {"ids": np.arange(320).reshape(32, 10) % 200}
     onnx.save(tied(), source, save_as_external_data=True)
     usual = onnxq.quantize(source, data, weight_bits=4, block_size=32).model
-    for name in ("graph.paging.LARGE_FILE", "graph.paging._LARGE_ARRAY", "runtime.session.LARGE_FILE"):
+    for name in (
+        "graph.paging.LARGE_FILE",
+        "graph.paging._LARGE_ARRAY",
+        "runtime.session.LARGE_FILE",
+    ):
         monkeypatch.setattr(f"onnxq.{name}", 64)
     assert onnxq.quantize(source, data, weight_bits=4, block_size=32).model == usual
