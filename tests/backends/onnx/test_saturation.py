@@ -11,7 +11,7 @@ import pytest
 from onnx.reference import ReferenceEvaluator
 
 import onnxq
-from tests.support import normal, text_model
+from tests.support import normal, op_types, run, sqnr, text_model
 from tests.written import dequantized_operands
 
 RUNNER = """
@@ -45,10 +45,21 @@ def test_the_default_does_not_saturate_without_vnni(tmp_path):
     for tensor in unsafe.graph.initializer:
         if tuple(tensor.dims) in full:
             tensor.raw_data = full[tuple(tensor.dims)].tobytes()
+    # Such weights keep their full range on the LSTM kernel, behind a guard.
+    lstm = text_model(
+        """g (float[N,5,6,6] x) => (float[N,1,1,128] y) {
+            steps = Reshape(x, shape) y = LSTM<hidden_size=128>(steps, w, r) }""",
+        shape=np.array([-1, 1, 180]),
+        w=np.abs(normal(1, 512, 180, std=0.4) + 1) / 400,
+        r=normal(1, 512, 128, std=0.05),
+    )
+    guarded = onnxq.quantize(lstm, [{"x": x}, {"x": x[::-1]}], contrib_ops=True).model
+    assert "If" in op_types(guarded)
     np.save(tmp_path / "x.npy", x)
-    for name, written in {"safe": safe, "unsafe": unsafe}.items():
+    models = {"safe": safe, "unsafe": unsafe, "guarded": guarded}
+    for name, written in models.items():
         onnx.save(written, tmp_path / f"{name}.onnx")
-    command = ["valgrind", "--tool=none", "-q", sys.executable, "-c", RUNNER, "safe", "unsafe"]
+    command = ["valgrind", "--tool=none", "-q", sys.executable, "-c", RUNNER, *models]
     subprocess.run(command, cwd=tmp_path, check=True, timeout=600)
 
     def errors(name, written):
@@ -60,6 +71,7 @@ def test_the_default_does_not_saturate_without_vnni(tmp_path):
 
     assert max(errors("safe", safe)) < 0.006  # one quantized value
     assert errors("unsafe", unsafe)[2] > 0.1
+    assert sqnr(run(lstm, {"x": x})[0], np.load(tmp_path / "guarded.npz")["arr_0"]) > 30
 
 
 MEASURER = """
