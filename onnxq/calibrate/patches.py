@@ -56,6 +56,8 @@ def gather_samples(
             positions = draw_positions(layer, shape, quota, samples.rng(batch))
         zero = held.zero_point if held else 0
         patches = patches_at(layer, tensor, positions, zero, windows_for(tensor.shape))
+        if read and read != held:
+            patches = read.quantize(held.dequantize(patches) if held else patches)
         count = max(math.prod(shape) // channels, 1)
         sample = positions * samples.counts[batch] // count if len(shape) > 2 else positions
         return patches, sample, aligned
@@ -72,8 +74,7 @@ def gather_samples(
     def fill(batches: range) -> bool:
         """Whether their values are usable."""
         own = by_group(layer, np.concatenate([patches[batch] for batch in batches]))
-        own = held.dequantize(own) if held else own
-        own = read.dequantize(read.quantize(own)) if read and read != held else own
+        own = rounding.dequantize(own) if (rounding := read or held) else own
         place = np.s_[:, starts[batches.start] : starts[batches.stop]]
         values[place], parts = own, [own]
         if outputs and wanted is not None:

@@ -134,6 +134,7 @@ def _fit_scope(
         seen = gather_samples(layer, stream.input_of(layer, own.batches), own, outputs, held, read)
         form = LayerForm.within(model, layer, scheme)
         encodings.layers[layer.name] = fit_layer(form, seen, thorough)
+        del seen  # or two layers' patches would be in memory at once
     leaders |= {n.role: LayerForm.within(model, n, scheme) for n in reached if n.shared}
 
 
