@@ -25,6 +25,7 @@ class VerifyTuning:
     # The float model's outputs wait in memory, then on disk. Past the second size it runs again.
     kept_in_memory: int = 2**26
     kept_in_all: int = 2**31
+    side_by_side_bytes: int = 2**30  # a larger float model is not loaded beside the quantized one
     # A rewritten float graph is the same from this SQNR on. Float rounding leaves 90 dB or more in
     # most models. Offsets and cancellation leave less of a channel's own variation.
     same_db: float = 60.0

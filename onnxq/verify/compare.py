@@ -1,6 +1,6 @@
 """Running two models side by side."""
 
-from collections import defaultdict
+from collections import defaultdict, deque
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
@@ -199,8 +199,12 @@ class Evaluation:
         if (decoder := self.data.decoder) and decoder.takes_text and candidate.backend is ONNX:
             models = self.reference.runnable, candidate.runnable
             with suppress(RuntimeFailure):
-                return speeds_and_memory(decoder, feed[decoder.tokens.name], models)
+                return speeds_and_memory(decoder, feed[decoder.tokens.name], models, self._is_huge)
         return []
+
+    @cached_property
+    def _is_huge(self) -> bool:
+        return self.reference.bytes > TUNING.side_by_side_bytes
 
     def _as_used(self, run: Run) -> Run:
         decoder = self.data.decoder
@@ -227,13 +231,15 @@ class Evaluation:
         return max(min(most, fitting), self._batch_size)
 
     def _side_by_side(self, candidate: Subject) -> Iterator[Compared]:
-        run, done = self._as_used(candidate.runner()), 0
         from_table = all(part.label_column for part in self.data.parts)
         # A dynamic scale is shared by its batch, so a large one would cost accuracy.
         dynamic = any(node.op_type == _DYNAMIC for node in model_nodes(candidate.interface))
         size = self._batch_size if dynamic else self._large_batch_size
         if candidate.backend is not ONNX:  # its shapes are fixed
             size = 1
+        if self._is_huge and self.keeps_outputs and size not in self._kept:
+            deque(self._float_outputs(size), maxlen=0)
+        run, done = self._as_used(candidate.runner()), 0
         for batch, expected in self._float_outputs(size):
             announce("Comparing with float", done, len(self.data))
             outputs = run(batch.feed)

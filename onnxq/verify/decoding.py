@@ -92,22 +92,37 @@ def token_scores(
 
 
 def speeds_and_memory(
-    decoder: Decoder, text: Array, models: Sequence[Program | Path]
+    decoder: Decoder, text: Array, models: Sequence[Program | Path], apart: bool = False
 ) -> list[Measurement]:
-    """Of the float model and the quantized one, on a prompt that is made of these tokens."""
+    """Of the float model and the quantized one, on a prompt that is made of these tokens.
+
+    With `apart`, only one of them is loaded at a time.
+    """
     name, length = decoder.tokens.name, row_length(decoder, TUNING.prompt_tokens)
     ids = np.resize(text, (*text.shape[:-1], length))
-    sessions = [Session(model, threads=1, arena=True) for model in models]
+    groups = [[model] for model in models] if apart else [models]
+    speeds = [_speeds(decoder, ids, group) for group in groups]
+    found = [
+        Measurement(figure, speeds[-1][figure][-1], own[0]) for figure, own in speeds[0].items()
+    ]
+    first = decoder.completed({name: ids[..., : row_length(decoder, 1)]})
+    held, now = (resident_bytes(m, first) if isinstance(m, Path) else None for m in models)
+    return found + ([Measurement(MEMORY, now / 1e6, held and held / 1e6)] if now else [])
+
+
+def _speeds(
+    decoder: Decoder, ids: Array, models: Sequence[Program | Path]
+) -> dict[Figure, list[float]]:
+    """Each model's tokens per second. They take turns."""
+    name, sessions = (
+        decoder.tokens.name,
+        [Session(model, threads=1, arena=True) for model in models],
+    )
     feeds = {PROMPT: decoder.completed({name: ids})}
     if decoder.caches and not decoder.fixed_length:
         cache = decoder.left_by(sessions[0].run(decoder.completed({name: ids[..., :-1]})))
         feeds[DECODING] = decoder.completed({name: ids[..., -1:]} | cache)
-    found = []
-    for figure, feed in feeds.items():
-        seconds = latencies(*(partial(session.run, feed) for session in sessions))
-        before, after = (feed[name].size / time for time in seconds)
-        found.append(Measurement(figure, after, before))
-    del sessions
-    first = decoder.completed({name: ids[..., : row_length(decoder, 1)]})
-    held, now = (resident_bytes(m, first) if isinstance(m, Path) else None for m in models)
-    return found + ([Measurement(MEMORY, now / 1e6, held and held / 1e6)] if now else [])
+    return {
+        figure: [feed[name].size / t for t in latencies(*(partial(s.run, feed) for s in sessions))]
+        for figure, feed in feeds.items()
+    }

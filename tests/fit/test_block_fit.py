@@ -116,3 +116,11 @@ def test_blocks_stay_packed_beside_other_options(make, options):
     result = onnxq.quantize(make(), IDS, **options)
     assert block_sizes(result) == {32}
     assert result.integer_kernels == sum("Gather" not in name for name in result.plan)
+
+
+def test_a_huge_model_is_measured_apart_with_the_same_result(monkeypatch):
+    usual = onnxq.quantize(decoders.torch_decoder(1), IDS, weight_bits=4, effort="fast")
+    monkeypatch.setattr("onnxq.verify.compare.Evaluation._is_huge", True)
+    apart = onnxq.quantize(decoders.torch_decoder(1), IDS, weight_bits=4, effort="fast")
+    assert apart.measurements == usual.measurements
+    assert [m.figure for m in apart.running] == [m.figure for m in usual.running]
