@@ -2,8 +2,8 @@
 
     python -m benchmarks.training MODELS
 
-MODELS holds resnet8/ with model.onnx, train.npz and eval.npz, and mobilenetv2/ with model.onnx,
-calib.npz and eval.npz. The comparison of steps needs torch.
+MODELS holds resnet8/ and mobilenetv2_cifar/ with model.onnx, train.npz and eval.npz, and
+mobilenetv2/ with model.onnx, calib.npz and eval.npz. The comparison of steps needs torch.
 """
 
 import argparse
@@ -18,6 +18,7 @@ from benchmarks.process import absolute, markdown, measured, onnxq, publish
 
 MEMORY_SIZES = (1000, 10000)
 FINETUNED = {"8x8": "", "integer": "--integer", "4x4": "--weight-bits 4 --activation-bits 4"}
+LAST_THIRD = "*blocks.4.2/*", "*blocks.[56]/*", "/conv_head/*", "Gemm"  # 17 of 53 layers
 # These run in processes of their own: a child's peak memory starts from what its parent held.
 CUT = """
 import sys, numpy as np
@@ -45,9 +46,9 @@ def judged(work, folder, data, name, verb, *options):
     model, written = folder / "model.onnx", work / f"{folder.name}-{name}.onnx"
     figures = written.with_suffix(".json")
     if not figures.exists():
-        onnxq(verb, model, "--data", folder / data, "-o", written, *options)
+        _, made = onnxq(verb, model, "--data", folder / data, "-o", written, *options)
         _, checked = onnxq("check", model, written, "--data", folder / "eval.npz")
-        figures.write_text(json.dumps(checked))
+        figures.write_text(json.dumps(checked | {"step_memory": made.get("step_memory")}))
     return json.loads(figures.read_text())
 
 
@@ -77,6 +78,20 @@ def accuracy(given):
         got = judged(given.work, given.models / "resnet8", "train.npz", name, *line)
         top1 = f"{got['top1']:.1f} ({got['float_top1']:.1f})"
         yield [f"`{' '.join(line)}`", top1, got["float_kernels"]]
+
+
+def transfer(given):
+    folder = given.models / "mobilenetv2_cifar"
+    third = [word for pattern in LAST_THIRD for word in ("--train", pattern)]
+    runs = {
+        "`finetune`": [],
+        "`finetune --integer`": ["--integer"],
+        "The same, with `--train` on the last third": ["--integer", *third],
+    }
+    yield ["Command", "Top-1", "Step's peak, MB"]
+    for number, (label, options) in enumerate(runs.items()):
+        got = judged(given.work, folder, "train.npz", number, "finetune", "--epochs", 1, *options)
+        yield [label, f"{got['top1']:.1f}", f"{got['step_memory']['peak_bytes'] / 1e6:.0f}"]
 
 
 def device(given):
@@ -120,7 +135,9 @@ def unlabelled(given):
 
 
 # Each gives its table's headers, and then the rows. The step comes last, since it loads torch.
-PARTS = {part.__name__: part for part in (memory, accuracy, device, seeds, unlabelled, step)}
+PARTS = {
+    part.__name__: part for part in (memory, accuracy, transfer, device, seeds, unlabelled, step)
+}
 
 
 def main():

@@ -28,6 +28,10 @@ class TrainTuning:
     gain_lr_factor: float = 2.0
     range_lr_factor: float = 3.0
     offset_lr_factor: float = 0.7
+    # The trial step moves all layers the same way, so their effects add up. On labels the gains
+    # keep doing that, while the weights' later steps are mostly unrelated. So past this many layers
+    # the gains' steps shrink with the depth, and the rate grows with its square root.
+    shallow_layers: int = 10
     # Runs are short, and after drift the gradient changes fast. So Adam soon forgets its size, and
     # a share of each step follows the newest gradient, where momentum alone would overshoot.
     adam_beta2: float = 0.95

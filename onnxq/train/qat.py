@@ -89,6 +89,7 @@ class TrainableLayer:
     qparams: WeightQParams  # at a gain of zero
     stats: LayerStats
     biased: bool
+    gain_lr_factor: float = TUNING.gain_lr_factor
 
     @classmethod
     def of(cls, form: LayerForm, fitted: QuantizedWeights, stats: LayerStats | None) -> Self:
@@ -169,7 +170,7 @@ class TrainableLayer:
         size = np.sqrt(np.square(state[self.keys[0]]).mean(-1, keepdims=True))
         latent, gain, offset = (updates.get(key, np.zeros_like(size)) for key in self.keys)
         offset = TUNING.offset_lr_factor * self.stats.output_std * offset
-        return size * latent, TUNING.gain_lr_factor * gain, offset
+        return size * latent, self.gain_lr_factor * gain, offset
 
     def updated(self, state: State, updates: State, decay: float) -> State:
         changes = zip(self.keys, self.changes(state, updates), strict=True)
@@ -217,10 +218,11 @@ class QatTrainer:
     @cached_property
     def layers(self) -> dict[str, TrainableLayer]:
         model, trainable = self.origin.model, {}
-        layers = find_layers(model.lowered.graph)
+        layers, depth = find_layers(model.lowered.graph), _depth(self.run, model)
         for name, fitted in model.encodings.layers.items():
             form = LayerForm.within(model, layers[name], self.run.job.scheme)
-            trainable[name] = TrainableLayer.of(form, fitted, self.origin.stats.get(name))
+            own = TrainableLayer.of(form, fitted, self.origin.stats.get(name))
+            trainable[name] = replace(own, gain_lr_factor=TUNING.gain_lr_factor / depth)
         return trainable
 
     @cached_property
@@ -311,6 +313,13 @@ class QatTrainer:
         return gradient, mean / (1 - beta1**count), np.sqrt(square / (1 - beta2**count))
 
 
+def _depth(run: TrainingRun, model: QuantizedModel) -> float:
+    """As a multiple of a shallow model's. The integer step has no gains, and its own factor."""
+    counts = run.objective.labelled and not getattr(run.options, "integer", False)
+    learning = sum(map(run.trains.weights, model.encodings.layers))
+    return max(learning / TUNING.shallow_layers, 1) if counts else 1
+
+
 def starting_point(run: TrainingRun, fitted: QuantizedModel) -> StartingPoint:
     """Its state gives the fitted model, with a regressor's last layer fitted to the targets."""
     model = with_room_for_labels(run, fitted)
@@ -352,6 +361,7 @@ def measure_lr(run: TrainingRun, origin: StartingPoint) -> float:
         moved += distance.measure(second, replace(batch, expected=first)) / len(data)
     full_rate = _TRIAL_LR * math.sqrt(max(found.loss, 0) / moved) if moved > 0 else 0.0
     share = TUNING.lr_share_with_labels if objective.labelled else TUNING.lr_share_without_labels
+    share *= math.sqrt(_depth(run, origin.model))
     lr = share * full_rate * math.sqrt(min(run.batch_size / TUNING.lr_samples, 1))
     return min(lr, TUNING.highest_lr) if math.isfinite(lr) else 0.0
 

@@ -25,7 +25,7 @@ from onnxq.graph.edit import (
     variables,
 )
 from onnxq.graph.interface import Array
-from onnxq.graph.ops import Kernel, op_of, ops_where
+from onnxq.graph.ops import IDLE_FLOOR, Kernel, op_of, ops_where
 from onnxq.graph.windows import pad_amounts, slice_positions
 from onnxq.prepare.regions import Region, is_scalar_function, tabulate
 from onnxq.train.integer.builder import Clamp, StepBuilder, refusal
@@ -180,6 +180,10 @@ def _pieces(step: StepBuilder, node: gs.Node, argument: gs.Tensor) -> tuple[Arra
     return np.rint((table[:-3] * 2**_DERIVATIVE_BITS - rises * knots[:-1]) * 2**_VALUE_BITS), rises
 
 
+def _idle(step: StepBuilder, node: gs.Node) -> None:
+    step.activations[node.outputs[0].name] = step.read(node)
+
+
 def _reshape(step: StepBuilder, node: gs.Node) -> None:
     x, made = step.read(node), step.shape(node.outputs[0])
     forward, back = (lambda v, _: v.reshape(-1, *made)), (lambda g, _: g.reshape(-1, *x.shape))
@@ -276,4 +280,5 @@ _OPS: dict[str, Callable[[StepBuilder, gs.Node], None]] = {
     "Slice": _slice,
     "Split": _split,
     "Concat": _concat,
+    IDLE_FLOOR: _idle,
 }

@@ -11,10 +11,11 @@ from onnxq import InputError
 from onnxq.autodiff import Backprop
 from onnxq.graph.builder import Builder, value_info
 from onnxq.graph.layers import find_layers
+from onnxq.graph.ops import IDLE_FLOOR
 from onnxq.train.integer.fixed_point import LEARNED_MULTIPLIERS
 from onnxq.train.integer.state import Structure
 from tests.random_graphs import random_models
-from tests.support import op_types, run
+from tests.support import normal, op_types, run
 from tests.train.integer.harness import Run, model_of, samples_for
 
 STEM = "a = Conv<pads=[1,1,1,1]>(x, w0, b0)"
@@ -317,3 +318,12 @@ def test_a_label_outside_the_classes_stops_the_step():
     for label in (-1, 3):
         with pytest.raises(Exception, match="out of data bounds"):
             run(trainer.program.embedded(), feed | {"labels": ints(label)})
+
+
+def test_factors_that_pass_through_a_gate_are_trained_as_they_are_written():
+    sizes = np.geomspace(0.3, 60, 16).reshape(-1, 1, 1, 1)
+    weights = {"w0": normal(16, 4, 1, 1, std=0.5) * sizes, "w1": normal(16, 1, 3, 3) / sizes}
+    model = model_of("c = Conv(x, w0) h = HardSwish(c) y = Conv<group=16>(h, w1)", **weights)
+    run = Run.of(model, samples_for(model, classes=0), target="tflite", effort="normal")
+    assert IDLE_FLOOR in {node.op for node in run.start.lowered.graph.nodes}
+    assert run.step()[1] == pytest.approx(written_loss(run, run.trainer.start()), rel=0.2)
