@@ -11,7 +11,7 @@ import numpy as np
 import onnx_graphsurgeon as gs
 
 from onnxq.backends.onnx.blocks import block_bytes
-from onnxq.backends.onnx.weights import UNPACK_BYTES
+from onnxq.backends.onnx.packing import UNPACK_BYTES
 from onnxq.graph.edit import all_nodes, constant
 from onnxq.graph.interface import Array
 from onnxq.graph.layers import Layer, find_layers, is_bulky

@@ -14,6 +14,7 @@ import numpy as np
 import onnx
 from pydantic import BaseModel, Field, ValidationError
 
+from onnxq.backends.onnx.packing import spread_over_passes
 from onnxq.backends.onnx.writer import emit
 from onnxq.errors import InputError
 from onnxq.files import check_version
@@ -111,6 +112,7 @@ def write_onnx(
     layers = model.encodings.layers
     scales = {name: e.short_bias_scale for name, e in layers.items() if e.short_bias_scale}
     builder, metadata = emit(model, scheme), dict(metadata)
+    spread_over_passes(builder)
     if scheme.bias_bits and scales:
         metadata |= ShortBiases(bits=scheme.bias_bits, steps=scales).to_metadata()
     if scheme.target.as_written:

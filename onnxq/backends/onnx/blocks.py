@@ -12,7 +12,7 @@ from numpy.typing import DTypeLike
 from onnx import TensorProto, helper
 
 from onnxq.autodiff.tensor import Tensor
-from onnxq.backends.onnx.weights import UNPACK_BYTES, unpacked
+from onnxq.backends.onnx.packing import UNPACK_BYTES, unpacked
 from onnxq.graph.builder import Builder, Operand
 from onnxq.graph.edit import rank
 from onnxq.graph.interface import Array

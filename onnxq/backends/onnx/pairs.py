@@ -13,6 +13,7 @@ import onnx_graphsurgeon as gs
 from numpy.typing import DTypeLike
 from onnx import TensorProto, helper
 
+from onnxq.backends.onnx.packing import drop_delays
 from onnxq.graph.builder import Builder, tensor_info
 from onnxq.graph.edit import Editor, constant, node_pass, nodes_inside, producer
 from onnxq.graph.load import load_graph
@@ -73,9 +74,10 @@ class PairGuard:
 
 
 def load_written(program: Program) -> gs.Graph:
-    """The graph of a quantized file, with the int8 weights in place of each such If."""
+    """The graph of a quantized file, with the int8 weights in place of each such If, and no delays."""
     graph = load_graph(program)
     _take_fast_branch(graph)
+    drop_delays(graph)
     return graph
 
 

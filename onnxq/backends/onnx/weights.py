@@ -6,7 +6,7 @@ onnxruntime folds these nodes when it loads the model, and then finds an ordinar
 import numpy as np
 from onnx import TensorProto
 
-from onnxq.autodiff.tensor import Tensor, concat
+from onnxq.backends.onnx.packing import write_packed
 from onnxq.backends.onnx.pairs import PairGuard
 from onnxq.graph.builder import Builder
 from onnxq.graph.interface import Array
@@ -14,9 +14,6 @@ from onnxq.graph.layers import Layer
 from onnxq.graph.ops import op_of
 from onnxq.spec.model import Lowered, QuantizedWeights
 from onnxq.spec.targets import Target
-
-# What the nodes of one unpacking add to the file. A tiny layer is smaller as plain int8.
-UNPACK_BYTES = 320
 
 
 class WeightWriter:
@@ -119,86 +116,3 @@ class WeightWriter:
             return self._builder.constant(scales)
         widened = self._builder.op("Expand", scales[::phases, None], np.array([1, phases]))
         return self._builder.op("Reshape", widened, np.array([-1]))
-
-
-def pack_bits(values: Array, bits: int) -> Array:
-    """Numbers below 2^bits as uint8 [bits, N / 8], with zeros added to reach a multiple of 8.
-
-    The numbers are laid out as [8, N / 8]. Each column is joined into one number, with row k at bit
-    k × bits, and stored as its `bits` bytes, lowest first.
-    """
-    rows = np.pad(values.reshape(-1), (0, -values.size % 8)).reshape(8, -1)
-    joined = np.zeros(rows.shape[1], "<u8")
-    for k, row in enumerate(rows):
-        joined |= row.astype(np.uint64) << np.uint64(k * bits)
-    return np.ascontiguousarray(joined.view(np.uint8).reshape(-1, 8)[:, :bits].T)
-
-
-def write_packed(builder: Builder, layer: Layer, weights: QuantizedWeights) -> str:
-    """The layer's quantized weights as an int8 tensor of the weight's shape."""
-    bits = layer.rows(weights.bits).reshape(layer.channels, -1)
-    widths = np.unique(bits[:, 0] if weights.strides is None else bits)
-    if len(widths) == 1:
-        return _signed(builder, weights.quantized, int(widths[0])).name
-    if weights.quantized.size - bits.sum(dtype=np.int64) / 8 < UNPACK_BYTES * (len(widths) + 1):
-        return builder.constant(weights.quantized)
-    rows, order = layer.rows(weights.quantized).reshape(bits.shape), layer.view_order
-    if weights.strides is None:
-        joined = _by_channel(builder, rows, bits[:, 0])
-    else:
-        joined = _by_weight(builder, rows, bits, weights.strides)
-    moved = joined.reshape(*(layer.view_shape[axis] for axis in order))
-    return moved.op("Transpose", perm=np.argsort(order).tolist()).reshape(*layer.weight.shape).name
-
-
-def _by_channel(builder: Builder, rows: Array, widths: Array) -> Tensor:
-    parts = [_signed(builder, rows[widths == width], int(width)) for width in np.unique(widths)]
-    places = np.argsort(np.argsort(widths, kind="stable"))
-    indices = parts[0].constant(places, np.min_scalar_type(places.max())).to(np.int32)
-    return concat(parts, 0).op("Gather", indices)
-
-
-def _by_weight(builder: Builder, rows: Array, bits: Array, strides: Array) -> Tensor:
-    """Two streams of values, and a one-bit mask that says from which each weight comes."""
-    high, spacing = (bits == bits.max()).reshape(-1), strides.astype(np.uint8)[:, None]
-    compact = np.where(high, rows.reshape(-1), (rows // spacing).reshape(-1)).astype(np.int8)
-    highs = _signed(builder, compact[high], int(bits.max()))
-    stored = concat([highs, _signed(builder, compact[~high], int(bits.min()))], 0)
-    mask = unpacked(builder, high.astype(np.uint8), 1).to(np.int32)
-    is_high = mask.equals(1)
-    highs_before = mask.op("CumSum", np.int32(0), exclusive=1)
-    lows_before = (1 - mask).op("CumSum", np.int32(0), exclusive=1)
-    places = highs_before.where(is_high, lows_before + high.sum())
-    picked = stored.op("Gather", places).to(np.int32).reshape(*rows.shape)
-    factors = mask.like(1).where(is_high.reshape(*rows.shape), mask.constant(spacing, np.uint8))
-    return (picked * factors).to(np.int8)
-
-
-def _signed(builder: Builder, quantized: Array, bits: int) -> Tensor:
-    if quantized.size * (8 - bits) / 8 < UNPACK_BYTES:
-        return Tensor(builder, builder.constant(quantized), np.int8)
-    offset = 2 ** (bits - 1)
-    return unpacked(builder, (quantized + np.int8(offset)).view(np.uint8), bits, offset)
-
-
-def unpacked(builder: Builder, values: Array, bits: int, offset: int = 0) -> Tensor:
-    """Undoes `pack_bits`, to int8: each row's number starts in one byte and may end in the next.
-
-    onnxruntime 1.20 and older can shift bytes, but neither add nor subtract them. Only those two
-    steps are in int32, since the runtime holds every step's result while it loads the model.
-    """
-    packed = Tensor(builder, builder.constant(pack_bits(values, bits)), np.uint8)
-
-    def part(indices: Array, by: Array, direction: str) -> Tensor:
-        moved = packed.op("Gather", indices).op("BitShift", by, direction=direction)
-        return (moved % 2**bits).to(np.int32)
-
-    byte, shift = np.divmod(np.arange(8, dtype=np.int32) * bits, 8)
-    shift = shift.astype(np.uint8)[:, None]
-    numbers = part(byte, shift, "RIGHT")
-    if 8 % bits:
-        numbers += part(np.minimum(byte + 1, bits - 1), np.minimum(8 - shift, 7), "LEFT")
-    numbers = (numbers - offset).to(np.int8)
-    if values.size % 8:
-        numbers = numbers.reshape(-1).op("Slice", np.array([0]), np.array([values.size]))
-    return numbers.reshape(*values.shape)

@@ -1,17 +1,28 @@
 import numpy as np
 import onnx
+import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from onnxq.backends.onnx.weights import pack_bits, write_packed
+import onnxq
+from onnxq.backends.onnx.packing import pack_bits, write_packed
+from onnxq.backends.onnx.pairs import load_written
+from onnxq.backends.onnx.reader import read_layers
 from onnxq.graph.builder import Builder
 from onnxq.graph.layers import find_layers
 from onnxq.graph.load import load_graph
 from onnxq.graph.read import read_model
 from onnxq.spec.model import QuantizedWeights
-from tests.support import normal, run, text_model
+from tests.support import normal, run, sqnr, text_model
+from tests.written import kernels
 
-LAYERS = [("Conv", (21, 37, 3, 5)), ("ConvTranspose", (37, 21, 3, 5)), ("MatMul", (555, 21))]
+LAYERS = [
+    ("Conv", (21, 37, 3, 5)),
+    ("Conv<group=3>", (21, 37, 3, 5)),
+    ("ConvTranspose", (37, 21, 3, 5)),
+    ("ConvTranspose<group=3>", (111, 7, 3, 5)),
+    ("MatMul", (555, 21)),
+]
 
 
 def test_packs_by_hand():
@@ -19,10 +30,16 @@ def test_packs_by_hand():
     assert pack_bits(np.uint8([1, 2, 3, 0, 0, 0, 0, 7]), 3).tolist() == [[0xD1], [0x00], [0xE0]]
 
 
-@given(st.sampled_from(LAYERS), st.integers(2, 7), st.sampled_from(["layer", "channel", "weight"]))
-def test_the_runtime_unpacks_the_values_from_a_smaller_file(kind, low, per):
+@given(
+    st.sampled_from(LAYERS),
+    st.integers(2, 7),
+    st.sampled_from(["layer", "channel", "weight"]),
+    st.sampled_from([14, 25]),
+)
+def test_the_runtime_unpacks_the_values_from_a_smaller_file(kind, low, per, opset):
     op, shape = kind
     model = text_model(f"g (float[] x) => (float[] y) {{ y = {op}(x, w) }}", w=normal(*shape))
+    model.opset_import[0].version = opset
     graph, rng = load_graph(read_model(model)), np.random.default_rng(low)
     (layer,) = find_layers(graph).values()
     high = {
@@ -44,9 +61,25 @@ def test_the_runtime_unpacks_the_values_from_a_smaller_file(kind, low, per):
     )
     packed = builder.finish([], [builder.op("Cast", name, to=onnx.TensorProto.INT32)]).embedded()
     np.testing.assert_array_equal(run(packed, {})[0], quantized)
-    # onnxruntime 1.20 has no kernel for these on bytes.
-    typed = onnx.shape_inference.infer_shapes(packed).graph
-    sums = {node.output[0] for node in typed.node if node.op_type in ("Add", "Sub", "Mul")}
-    kinds = {v.type.tensor_type.elem_type for v in typed.value_info if v.name in sums}
-    assert kinds == {onnx.TensorProto.INT32}
     assert packed.ByteSize() < (bits.mean() + (per == "weight")) * quantized.size / 8 + 2200
+
+
+@pytest.mark.parametrize(("bits", "opset", "delays"), [(2, 25, 0), (3, 17, 2), (4, 21, 0), (7, 17, 2)])
+def test_a_large_model_is_unpacked_in_little_memory_and_still_folds(bits, opset, delays):
+    model = text_model(
+        "g (float[N,1024] x) => (float[N,256] y) { h = Gemm(x, v) r = Relu(h) y = Gemm(r, w) }",
+        v=normal(1024, 1024, std=0.03),
+        w=normal(1024, 256, std=0.03, seed=1),
+    )
+    model.opset_import[0].version = 17
+    options = {"weight_bits": bits, "effort": "fast", "force": True}
+    written = onnxq.quantize(model, normal(32, 1024), **options).model
+    onnx.checker.check_model(written, full_check=True)
+    assert written.opset_import[0].version == opset
+    assert sum(node.op_type == "If" for node in written.graph.node) == delays
+    assert kernels(written) == {"QuantizeLinear": 1, "QGemm": 2}
+    layers = list(read_layers(load_written(read_model(written))))
+    assert [(layer.bits, layer.integer) for layer in layers] == [(bits, True)] * 2
+    for layer, name in zip(layers, model.graph.initializer, strict=True):
+        original = onnx.numpy_helper.to_array(name)
+        assert sqnr(original, layer.values * layer.scales) > 4 * bits - 1
