@@ -16,6 +16,7 @@ FAKE_QUANTIZE, STEP = f"{NOTE}FakeQuantize", f"{NOTE}step"  # a Clip that rounds
 CONTRIB_DOMAIN = "com.microsoft"  # of onnxruntime's own ops
 # A Max whose readers give the same without it. It narrows a range, and no file has it.
 IDLE_FLOOR = f"{NOTE}IdleFloor"
+EXACT = f"{NOTE}exact"  # marks a Mul whose constant loses nothing in 8 bits
 
 
 class Kernel(Enum):

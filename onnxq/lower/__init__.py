@@ -6,6 +6,7 @@ from functools import partial
 import onnx_graphsurgeon as gs
 
 from onnxq.backends.onnx.blocks import needed_opset
+from onnxq.backends.onnx.packing import opset_for_casts
 from onnxq.calibrate.bodies import example_shapes
 from onnxq.graph.bodies import twin_layers
 from onnxq.graph.edit import Editor, tidy
@@ -23,6 +24,7 @@ from onnxq.lower.compilers import (
     untie_weights,
 )
 from onnxq.lower.equalize import equalize, normalize_outputs
+from onnxq.lower.gates import equalize_before_float_gates
 from onnxq.lower.lowering import Lowering
 from onnxq.lower.reshaping import pad_before_pools, pad_depthwise, pad_inputs, transposed_as_conv
 from onnxq.place import place
@@ -41,6 +43,7 @@ PASSES: list[tuple[Callable[[Lowering], bool], Callable[[Job], bool]]] = [
     (fuse_gelus, lambda job: job.scheme.target.fully_integer),
     (multiply_squares, lambda job: job.scheme.target.fully_integer),
     (equalize, lambda job: True),
+    (equalize_before_float_gates, lambda job: True),
     # The scores of classes share their unit already.
     (normalize_outputs, lambda job: not all(s.is_classes for s in job.samples.specs.values())),
     (pad_depthwise, lambda job: job.scheme.target.reshape_layers),
@@ -82,7 +85,8 @@ def _unlowered(job: Job, plan: Plan) -> Lowered:
         for name in lowered.blocked
     )
     wide = any(spec.wide for spec in lowered.input_specs.values())
-    raise_opset(lowered.graph, max([_WIDE_OPSET if wide else 0, *needs]))
+    casts = opset_for_casts(lowered) if job.scheme.target.packing else 0
+    raise_opset(lowered.graph, max([_WIDE_OPSET if wide else 0, casts, *needs]))
     return lowered
 
 

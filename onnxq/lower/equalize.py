@@ -14,6 +14,7 @@ from onnxq.graph.edit import (
     norm_operands,
     operand,
     pads_with_zeros,
+    producer,
     readers,
     variables,
 )
@@ -21,11 +22,12 @@ from onnxq.graph.interface import Array, Shapes
 from onnxq.graph.layers import Layer, layers_of
 from onnxq.graph.ops import op_of
 from onnxq.graph.trained import has_trained_weights
-from onnxq.lower.gates import gate_input, gate_ties, pass_through, with_exact_inverse
-from onnxq.lower.lowering import TUNING, Lowering, may_move_channels
+from onnxq.lower.gates import gate_input, gate_ties, is_worth_passing, pass_through, with_exact_inverse
+from onnxq.lower.lowering import TUNING, Lowering, deviation_of, is_known, may_move_channels
 from onnxq.numerics.channels import Channels
 from onnxq.numerics.equalization import Reader, best_equalization, block_smoothing
 from onnxq.numerics.qparams import UINT8
+from onnxq.place import size
 from onnxq.prepare.regions import TiedGroup, tied_group
 
 
@@ -131,17 +133,14 @@ def _factors(
         return None
     inputs, outputs = work.statistics.inputs, work.statistics.outputs
     seen = [side.get(user.name) for side in (inputs, outputs) for user in users]
-    known = (s and s.count >= TUNING.fewest_values and np.isfinite(s.variance).all() for s in seen)
-    if not users or not all(known):
+    if not users or not all(map(is_known, seen)):
         return None
     if all(work.lowered.weight_specs.get(n.name, UINT8).block_size for n in users):
         return _block_factors(work, users, folds=bool(makers))
     swings = [outputs[node.name].early_absmax for node in makers if node.name in outputs]
     peaks = [inputs[user.name].early_absmax for user in users]
     peaks += [TUNING.dormant_share * swing for swing in swings]
-    # Unseen samples may go this many times further in a channel than the seen ones did.
-    values = min(inputs[user.name].count for user in users)
-    leeway = 1 + 2 / work.statistics.samples + 20 / math.sqrt(values)
+    leeway = work.leeway(min(inputs[user.name].count for user in users))
     own = [_reader(work, user) for user in users]
     largest = own[int(np.argmax([inputs[user.name].count for user in users]))]
     before = [gate_input(work, gate, largest) for gate in gates]
@@ -149,7 +148,7 @@ def _factors(
     best = best_equalization([*own, *before], np.max(peaks, axis=0), leeway)
     reduction = best.noise_reduction
     if gates:
-        worth = reduction >= TUNING.worth_a_gate
+        worth = is_worth_passing(work, gates, best)
     elif makers:
         worth = reduction >= TUNING.worth_folding
     elif users[0].name in work.lowered.input_specs and users[0].input.inputs:
@@ -164,18 +163,16 @@ def _factors(
 
 def _block_factors(work: Lowering, users: list[Layer], folds: bool) -> Array | None:
     seen = work.statistics.inputs[users[0].name]
-    size = seen.variance + np.square(seen.absmax / TUNING.block_reach)
+    spread = seen.variance + np.square(seen.absmax / TUNING.block_reach)
     bits = min(work.lowered.weight_specs[user.name].bits for user in users)
-    factors, reduction = block_smoothing(size, [user.rows()[0] for user in users], bits)
+    factors, reduction = block_smoothing(spread, [user.rows()[0] for user in users], bits)
     return factors if reduction >= (TUNING.worth_folding if folds else TUNING.worth_a_mul) else None
 
 
 def _reader(work: Lowering, layer: Layer) -> Reader:
     seen, made = work.statistics.inputs[layer.name], work.statistics.outputs[layer.name]
-    # An output that hardly varies is mostly its bias, and its noise matters no more for that.
-    deviation = np.sqrt(made.variance + 0.01 * np.square(made.absmax) + 1e-30).astype(np.float32)
     weights = layer.rows().reshape(layer.groups, -1, layer.taps, layer.columns // layer.taps)
-    weights = np.abs(weights) / deviation.reshape(layer.groups, -1, 1, 1)
+    weights = np.abs(weights) / deviation_of(made).reshape(layer.groups, -1, 1, 1)
     bits, spec = work.lowered.weight_bits.get(layer.name), work.lowered.input_specs.get(layer.name)
     return Reader(
         peaks=weights.max(2),
@@ -195,11 +192,7 @@ def _apply(work: Lowering, factors: Array, users: list[Layer], makers: list[gs.N
         if user.name in (means := work.lowered.input_means):
             means[user.name] = means[user.name] * factors
     if not makers:
-        first = users[0]
-        scaled = work.add("Mul", first.input, first.per_channel(factors))
-        work.shapes[scaled.name] = work.shapes[first.input.name]
-        for user in users:
-            user.node.inputs[0] = scaled
+        _multiply_input(work, users, users[0].per_channel(factors))
     for node in makers:
         slots = op_of(node).gain_and_offset
         if layer := work.editable(node):
@@ -208,6 +201,21 @@ def _apply(work: Lowering, factors: Array, users: list[Layer], makers: list[gs.N
         for slot in slots:
             if (values := constant(operand(node, slot))) is not None:
                 work.set_operand(node, slot, values * factors)
+
+
+def _multiply_input(work: Lowering, users: list[Layer], factors: Array) -> None:
+    """Where the input is itself a product with one value per channel, those take the factors."""
+    source, nodes = users[0].input, [user.node for user in users]
+    maker = producer(source)
+    alone = not work.escapes(source) and all(node in nodes for node in readers(source))
+    if alone and maker is not None and maker.op == "Mul":
+        each = [t for t in variables(maker.inputs) if work.shapes.get(t.name, ())[1:] == factors.shape]
+        if each and size(each[0], work.shapes) < size(source, work.shapes):
+            source, nodes = each[0], [maker]
+    scaled = work.add("Mul", source, factors)
+    work.shapes[scaled.name] = work.shapes[source.name]
+    for node in nodes:
+        node.inputs = [scaled if tensor is source else tensor for tensor in node.inputs]
 
 
 def normalize_outputs(work: Lowering) -> bool:

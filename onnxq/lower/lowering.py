@@ -1,14 +1,16 @@
 """What the lowering passes share: the graph that they edit, and what is known about it."""
 
+import math
 from dataclasses import dataclass
 
+import numpy as np
 import onnx_graphsurgeon as gs
 
 from onnxq.graph.bodies import own_layers
 from onnxq.graph.edit import Editor, all_graphs, constant, operand, pad_widths
-from onnxq.graph.interface import Shapes
+from onnxq.graph.interface import Array, Shapes
 from onnxq.graph.layers import Layer
-from onnxq.numerics.channels import Statistics
+from onnxq.numerics.channels import Channels, Statistics
 from onnxq.place import place
 from onnxq.prepare.regions import TiedGroup
 from onnxq.spec.model import Lowered
@@ -24,6 +26,10 @@ class LowerTuning:
     worth_folding: float = 1.1  # where the factors fold into a layer, and so cost no time
     worth_a_mul: float = 1.5  # where they need a Mul of their own
     worth_a_gate: float = 2.0  # where they pass a HardSwish or a SiLU, which then takes longer
+    worth_a_timed_gate: float = 4.0  # the same, where the layers could be float instead
+    gate_price: float = 0.6  # the least noise there, for each share of the model's activations
+    dearest_gate: float = 0.05  # the largest share that counts: more noise is always worth it
+    bypassed_share: float = 0.25  # of the noise on a residual branch, that counts
     worth_a_float_mul: float = 4.0  # where that Mul is before a float layer or on an input
     least_averted_noise: float = 1e-3  # by such a Mul
     # A channel that a Relu kept shut may open on other samples, by this share of its swing.
@@ -76,9 +82,22 @@ class Lowering(Editor):
         plain = layer and layer.node is node and not (layer.weight_only or layer.batched)
         return layer if layer and plain and not layer.shared else None
 
+    def leeway(self, values: int) -> float:
+        """How many times further unseen samples may go in a channel than its seen values did."""
+        return 1 + 2 / self.statistics.samples + 20 / math.sqrt(values)
+
     def is_exposed(self, group: TiedGroup) -> bool:
         """Whether the caller feeds or receives one of the tensors."""
         return any(not t.inputs or self.is_output(t) for t in group.tensors.values())
+
+
+def is_known(seen: Channels | None) -> bool:
+    return bool(seen and seen.count >= TUNING.fewest_values and np.isfinite(seen.variance).all())
+
+
+def deviation_of(made: Channels) -> Array:
+    """An output that hardly varies is mostly its bias, and its noise matters no more for that."""
+    return np.sqrt(made.variance + 0.01 * np.square(made.absmax) + 1e-30).astype(np.float32)
 
 
 def may_move_channels(node: gs.Node) -> bool:

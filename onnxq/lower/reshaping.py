@@ -9,7 +9,7 @@ import onnx_graphsurgeon as gs
 from onnxq.graph.edit import Editor, constants, operand, variables
 from onnxq.graph.interface import Array, fixed_sizes
 from onnxq.graph.layers import Layer
-from onnxq.graph.ops import Kernel, op_of
+from onnxq.graph.ops import EXACT, IDLE_FLOOR, Kernel, op_of
 from onnxq.graph.program import is_large
 from onnxq.graph.trained import note_scales, trained_scales
 from onnxq.graph.windows import Window, layer_windows
@@ -36,6 +36,10 @@ def pad_depthwise(work: Lowering) -> bool:
         depthwise = [work.layers[name] for name in group.inner if name in work.layers]
         for widened in [*depthwise, *(work.layers[name] for name in group.makers)]:
             _pad(work, widened, 0, extra)
+        for node in filter(_serves_a_gate, group.inner.values()):
+            values = node.inputs[1].values
+            widths = [(0, extra)] + [(0, 0)] * (values.ndim - 1)
+            work.set_operand(node, 1, np.pad(values, widths, "edge"))
         for name in group.users:
             _pad(work, work.layers[name], 1, extra)
         changed = True
@@ -68,13 +72,20 @@ def _ties(work: Lowering, channels: int, node: gs.Node) -> list[gs.Tensor]:
         layer = work.editable(node)
         return [layer.input, layer.output] if layer and layer.depthwise else []
     op, tensors = op_of(node), variables([*node.inputs, *node.outputs])
-    if op.elementwise or op.rounds:
+    if _serves_a_gate(node):
+        alone = True
+    elif op.elementwise or op.rounds:
         alone = all(values.size == 1 for values in constants(node.inputs))
     else:
         alone = op.homogeneous and node.op != "Resize" and not may_move_channels(node)
     shapes = [work.shapes.get(tensor.name, ()) for tensor in tensors]
     alike = all(len(shape) == len(shapes[0]) and shape[1:2] == (channels,) for shape in shapes)
     return tensors if op.kernel is not Kernel.FLOAT and alone and alike else []
+
+
+def _serves_a_gate(node: gs.Node) -> bool:
+    """Whether equalization added it, with a constant for each channel."""
+    return node.op == IDLE_FLOOR or EXACT in node.attrs
 
 
 def _pad(work: Lowering, layer: Layer, axis: int, extra: int) -> None:

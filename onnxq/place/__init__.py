@@ -25,7 +25,7 @@ from onnxq.graph.edit import (
 )
 from onnxq.graph.interface import Shapes
 from onnxq.graph.layers import layers_of
-from onnxq.graph.ops import Kernel, Writes, op_of
+from onnxq.graph.ops import EXACT, IDLE_FLOOR, Kernel, Writes, op_of
 from onnxq.graph.trained import Grid
 from onnxq.numerics.qparams import QuantSpec
 from onnxq.prepare.regions import elementwise_region, lowest_value, rounds_away
@@ -223,7 +223,7 @@ def _integer_nodes(
         )
         # A Conv quantizes its output in any case, and more finely if only what is kept counts.
         after_conv = any(maker.op == "Conv" for maker in node.inputs[0].inputs)
-        if wanted or (after_conv and op_of(node).kernel is Kernel.CLAMPS):
+        if wanted or (after_conv and (op_of(node).kernel is Kernel.CLAMPS or node.op == IDLE_FLOOR)):
             chosen.add(node.name)
     return {node.name: node for node in graph.nodes if node.name in chosen}
 
@@ -380,7 +380,7 @@ def _has_kernel(node: gs.Node, shapes: Shapes, scheme: Scheme, returned: set[str
         return bounds is not None and bounds[0] <= 0 <= bounds[1]
     match node.op:
         case "Mul":  # one scale would lose the small ones among several factors
-            return all(values.size == 1 for values in fixed)
+            return EXACT in node.attrs or all(values.size == 1 for values in fixed)
         case "Add":
             return not any(map(rounds_away, fixed))
         case "AveragePool":

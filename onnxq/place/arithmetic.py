@@ -4,7 +4,7 @@ The figures are fixed, and nothing is timed, so that a model converts the same w
 """
 
 import math
-from collections.abc import Mapping, Sequence, Set
+from collections.abc import Iterable, Mapping, Sequence, Set
 from dataclasses import dataclass
 
 import numpy as np
@@ -45,11 +45,16 @@ class PlaceTuning:
     per_other_value: Cost
     conversion: float  # a Q or a DQ, per value
     relayout: float  # float and integer convolutions keep their channels in different places
+    unfused: float = 0.0  # what a float HardSwish adds where no float Conv before it takes it in
+    # A float Mul by one value per channel leaves the Convs' layout: for each value, and channel.
+    around_broadcast: tuple[float, float] = (0.0, 0.0)
     # An integer Conv over three axes copies each tap of each position.
     per_volume_tap: Cost = Cost(0.0, 2.5)
     per_scattered_output: Cost = Cost(2.0, 1.0)  # of a ConvTranspose
     start: float = 2000.0  # of a conversion's nodes
     start_share: float = 0.001  # its most, of the model's time: in a tiny one the call hides it
+    # What an integer matrix product adds to every call: in all, and for each channel's scale.
+    per_call: tuple[float, float] = (0.0, 0.0)
     per_row: float = 100.0  # that gets a dynamic scale of its own
     # Each step of a recurrent node in integers: on a kernel of its own, and as the nodes of a Scan.
     per_step: tuple[float, float] = (1000.0, 18000.0)
@@ -62,11 +67,11 @@ TUNING = {
     # Between what x86 gives with and without VNNI.
     "native": PlaceTuning(
         per_mac=Cost(0.024, 0.010),
-        per_depthwise_mac=Cost(0.05, 0.07),
+        per_depthwise_mac=Cost(0.055, 0.065),
         per_weight=Cost(0.05, 0.015),
         per_output=Cost(0.1, 0.2),
         per_value={
-            "Sigmoid": Cost(0.35, 0.45),
+            "Sigmoid": Cost(0.1, 0.48),  # as with AVX-512, where a float SiLU is one quick pass
             "LeakyRelu": Cost(0.05, 0.5),
             "HardSwish": Cost(0.1, 0.47),
             "HardSigmoid": Cost(0.05, 0.0),
@@ -75,7 +80,10 @@ TUNING = {
         },
         per_other_value=Cost(0.2, 0.1),
         conversion=0.2,
-        relayout=0.6,
+        relayout=0.45,
+        unfused=0.45,
+        around_broadcast=(0.22, 22.0),
+        per_call=(550.0, 6.5),
     ),
     # On WebAssembly, integer products are quick, but rescaling and depthwise sums are slow.
     "wasm": PlaceTuning(
@@ -130,7 +138,17 @@ def _node_cost(node: gs.Node, shapes: Shapes, rates: PlaceTuning) -> Cost:
         depth = shapes.get(node.inputs[0].name, (0,))[-1:]
         return rates.per_mac * (size(node.outputs[0], shapes) * math.prod(depth))
     values = max((size(t, shapes) for t in variables([*node.inputs, *node.outputs])), default=0)
-    return rates.per_value.get(node.op, rates.per_other_value) * values
+    cost = rates.per_value.get(node.op, rates.per_other_value) * values
+    if _scales_channels(node, shapes):
+        channels = min(size(tensor, shapes) for tensor in node.inputs)
+        cost += Cost(float(np.dot(rates.around_broadcast, (values, channels))), 0)
+    return cost
+
+
+def _scales_channels(node: gs.Node, shapes: Shapes) -> bool:
+    """Whether it multiplies a feature map by one computed value per channel, as squeeze-excite."""
+    own = sorted((shapes.get(tensor.name, ()) for tensor in variables(node.inputs)), key=math.prod)
+    return node.op == "Mul" and len(own) == 2 and own[0] != own[1] and own[0][2:] == (1, 1)
 
 
 def _layer_cost(layer: Layer, shapes: Shapes, rates: PlaceTuning) -> Cost:
@@ -231,20 +249,31 @@ class ArithmeticChoice:
         chosen = (name for name in self.layers if integer[self.vertex.get(name, _FLOAT)])
         return Split(frozenset(chosen), self.float_time / max(time, 1e-9))
 
+    def pays_for_one_row(self, products: Iterable[Layer]) -> bool:
+        """Whether these integer layers gain more than they add to a call. A batch shares that."""
+        added = sum(np.dot(self.rates.per_call, (1, layer.channels)) for layer in products)
+        return bool(self.float_time * (1 - 1 / self.best().speedup) >= added)
+
     def _add_conversions(self, tensor: gs.Tensor, shapes: Shapes, returned: bool) -> None:
         maker, users = producer(tensor), value_readers(tensor)
         convolved = len(shapes[tensor.name]) > 3 and shapes[tensor.name][-1] > 1
         convolved &= not any(node is not None and node.op == "MatMul" for node in [maker, *users])
+        convolved &= maker is None or not _scales_channels(maker, shapes)  # that has paid for it
         targets = [self.vertex.get(node.name, _FLOAT) for node in users] + [_FLOAT] * returned
         per_value = self.rates.conversion + self.rates.relayout * convolved
         start = min(self.rates.start, self.rates.start_share * self.float_time)
         cost = (start + size(tensor, shapes) * per_value) / max(len(targets), 1)
         # A matrix product writes floats at no extra cost, and a MatMul writes nothing else.
         source = _FLOAT if maker is None or maker.op == "MatMul" else self.vertex[maker.name]
+        unfused = self.rates.unfused * convolved * any(node.op == "HardSwish" for node in users)
+        extra = unfused * size(tensor, shapes) / max(len(targets), 1)
+        for user in (node for node in users if convolved and _scales_channels(node, shapes)):
+            # It is integer only where its feature map is, so it pays the other readers' shares too.
+            self.edges.append((self.vertex[user.name], source, cost * (len(targets) - 1)))
         for target in targets:
             self.edges.append((target, source, cost))
             if maker is not None and maker.op != "Gemm":
-                self.edges.append((source, target, cost))
+                self.edges.append((source, target, cost + extra))
 
 
 def _integer_side(edges: list[tuple[int, int, float]], vertices: int) -> Array:

@@ -60,7 +60,12 @@ class Target:
 
 
 _ONNXRUNTIME = Target(
-    "onnxruntime", "onnxruntime on x86 and ARM CPUs", blocks=True, contrib_ops=True, was_run=True
+    "onnxruntime",
+    "onnxruntime on x86 and ARM CPUs",
+    gate_factors=True,
+    blocks=True,
+    contrib_ops=True,
+    was_run=True,
 )
 _SYMMETRIC = Target(
     "int8-symmetric",
@@ -190,6 +195,11 @@ class Scheme:
     contrib_ops: bool = False  # com.microsoft ops may be written
     widens: bool = False  # the fallback gives a layer 16-bit activations, in place of float
     float_bodies: bool = False  # the layers in an If, Loop or Scan get only small weights
+
+    @property
+    def gate_factors(self) -> bool:
+        """Training and the options for firmware keep to the model's own ops, where they can."""
+        return self.target.gate_factors and (self.target.fully_integer or not self.all_integer)
 
     @property
     def integer_gates(self) -> bool:

@@ -1,9 +1,11 @@
 import itertools
 
 import numpy as np
+import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+import onnxq
 from onnxq.calibrate.samples import float_shapes
 from onnxq.graph.layers import find_layers
 from onnxq.graph.read import read_model
@@ -11,7 +13,7 @@ from onnxq.place.arithmetic import ArithmeticChoice
 from onnxq.prepare import prepare
 from onnxq.spec.targets import Scheme
 from tests.support import normal, text_model
-from tests.written import convert, noise, weight, wide_share
+from tests.written import convert, kernels, noise, weight, wide_share
 
 
 def chain(widths):
@@ -55,3 +57,25 @@ def test_thin_layers_keep_float_arithmetic_with_small_weights():
 def test_all_integer_overrules_the_rule():
     result, _ = convert(chain([16, 4, 16]), noise(2, 16, 16, 16, name="x0"), all_integer=True)
     assert (result.integer_kernels, result.float_kernels) == (2, 0)
+
+
+@pytest.mark.parametrize(
+    ("width", "data", "integer"),
+    [
+        (64, normal(64, 20), 0),
+        (64, [{"x": normal(1, 20, seed=seed)} for seed in range(64)], 0),
+        (64, [{"x": normal(8, 20, seed=seed)} for seed in range(8)], 3),
+        (512, normal(64, 20), 3),
+    ],
+)
+def test_a_small_mlp_stays_float_unless_it_is_fed_batches(width, data, integer):
+    model = text_model(
+        """g (float[N,20] x) => (float[N,5] y) {
+            a = Gemm(x, u) b = Relu(a) c = Gemm(b, v) d = Relu(c) y = Gemm(d, w) }""",
+        u=weight(width, 20).T,
+        v=weight(width, width, seed=1),
+        w=weight(5, width, seed=2).T,
+    )
+    written = onnxq.quantize(model, data, effort="fast").model
+    assert kernels(written)["QGemm"] == integer
+    assert integer or kernels(written) == kernels(model)

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterable, Sequence
-from functools import cache, partial
+from functools import cache
 
 import numpy as np
 import onnx_graphsurgeon as gs
@@ -339,7 +339,7 @@ class _Barriers:
 
     def __init__(self, builder: Builder, placement: Placement, target: Target) -> None:
         self._builder, self._placement, self._target = builder, placement, target
-        self._behind_sum = cache(partial(builder.op, "Sum"))
+        self._made = cache(builder.op)
 
     def operands(self, node: gs.Node, values: Sequence[str]) -> list[str]:
         """What a float node is to read, given the values of its inputs."""
@@ -350,7 +350,15 @@ class _Barriers:
 
     def operand(self, node: gs.Node, tensor: gs.Tensor, value: str) -> str:
         hide = self._must_hide_dq(node, tensor) or self._must_hide_gemm(node, tensor)
-        return self._behind_sum(value) if hide else value
+        if not hide:
+            return value
+        # A Sum copies the values. A Flatten and a Reshape do not, but they need the sizes.
+        sizes = fixed_sizes((tensor.shape or ())[1:])
+        by_value = all(op_of(reader).elementwise for reader in value_readers(tensor))
+        if by_value and sizes is not None and len(sizes) > 1:
+            shape = self._builder.constant(np.pad(sizes, (1, 0)))
+            return self._made("Reshape", self._made("Flatten", value), shape)
+        return self._made("Sum", value)
 
     def _behind_reshape(self, tensor: gs.Tensor, value: str) -> str:
         """No layout passes a Flatten. A Reshape alone is dropped where the sizes are known."""
