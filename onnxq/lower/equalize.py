@@ -22,7 +22,13 @@ from onnxq.graph.interface import Array, Shapes
 from onnxq.graph.layers import Layer, layers_of
 from onnxq.graph.ops import op_of
 from onnxq.graph.trained import has_trained_weights
-from onnxq.lower.gates import gate_input, gate_ties, is_worth_passing, pass_through, with_exact_inverse
+from onnxq.lower.gates import (
+    gate_input,
+    gate_ties,
+    is_worth_passing,
+    pass_through,
+    with_exact_inverse,
+)
 from onnxq.lower.lowering import TUNING, Lowering, deviation_of, is_known, may_move_channels
 from onnxq.numerics.channels import Channels
 from onnxq.numerics.equalization import Reader, best_equalization, block_smoothing
@@ -209,7 +215,9 @@ def _multiply_input(work: Lowering, users: list[Layer], factors: Array) -> None:
     maker = producer(source)
     alone = not work.escapes(source) and all(node in nodes for node in readers(source))
     if alone and maker is not None and maker.op == "Mul":
-        each = [t for t in variables(maker.inputs) if work.shapes.get(t.name, ())[1:] == factors.shape]
+        each = [
+            t for t in variables(maker.inputs) if work.shapes.get(t.name, ())[1:] == factors.shape
+        ]
         if each and size(each[0], work.shapes) < size(source, work.shapes):
             source, nodes = each[0], [maker]
     scaled = work.add("Mul", source, factors)

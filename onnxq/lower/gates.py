@@ -45,7 +45,8 @@ def _is_gate(work: Lowering, node: gs.Node) -> bool:
 def equalize_before_float_gates(work: Lowering) -> bool:
     """Bring the channels of an integer Conv to one range, and give a float gate their own again."""
     changed, placement = False, work.placement
-    for gate in [n for n in work.graph.nodes if n.name not in placement.reads and _is_gate(work, n)]:
+    floats = (node for node in work.graph.nodes if node.name not in placement.reads)
+    for gate in [node for node in floats if _is_gate(work, node)]:
         layer = work.editable(gate.inputs[0].inputs[0])
         if not layer or layer.output.name not in placement.quantized or has_trained_weights(layer):
             continue

@@ -36,6 +36,8 @@ def pad_depthwise(work: Lowering) -> bool:
         depthwise = [work.layers[name] for name in group.inner if name in work.layers]
         for widened in [*depthwise, *(work.layers[name] for name in group.makers)]:
             _pad(work, widened, 0, extra)
+        for tensor in (t for t in group.tensors.values() if t.shape):
+            tensor.shape = (tensor.shape[0], depthwise[0].channels, *tensor.shape[2:])
         for node in filter(_serves_a_gate, group.inner.values()):
             values = node.inputs[1].values
             widths = [(0, extra)] + [(0, 0)] * (values.ndim - 1)

@@ -223,7 +223,8 @@ def _integer_nodes(
         )
         # A Conv quantizes its output in any case, and more finely if only what is kept counts.
         after_conv = any(maker.op == "Conv" for maker in node.inputs[0].inputs)
-        if wanted or (after_conv and (op_of(node).kernel is Kernel.CLAMPS or node.op == IDLE_FLOOR)):
+        narrows = op_of(node).kernel is Kernel.CLAMPS or node.op == IDLE_FLOOR
+        if wanted or (after_conv and narrows):
             chosen.add(node.name)
     return {node.name: node for node in graph.nodes if node.name in chosen}
 

@@ -74,6 +74,20 @@ def test_even_channels_get_no_factors_and_a_float_silu_no_copy(converted):
     assert not found.keys() & {"Mul", "Sum"}
 
 
+def test_a_float_silu_takes_the_channels_that_padding_adds(converted):
+    model = text_model(
+        f"""g (float[N,16,8,8] x) => (float[N,16,6,6] y) {{
+            [wide] b = Conv(x, v) [depth] a = Conv<group={CHANNELS}>(b, k)
+            {GATES["silu"]} [narrow] y = Conv(h, u) }}""",
+        v=weight(CHANNELS, 16, 1, 1),
+        k=weight(CHANNELS, 1, 3, 3, seed=1),
+        u=weight(16, CHANNELS, 1, 1, seed=2),
+    )
+    written, db = converted(model, 8, keep_float=["Sigmoid"])
+    assert db > 28
+    assert any(tensor.dims == [80, 1, 3, 3] for tensor in written.graph.initializer)
+
+
 def test_factors_after_a_float_squeeze_excite_go_into_its_gate():
     sizes = np.geomspace(0.02, 50, 32).astype(np.float32)
     model = text_model(

@@ -74,7 +74,7 @@ class PairGuard:
 
 
 def load_written(program: Program) -> gs.Graph:
-    """The graph of a quantized file, with the int8 weights in place of each such If, and no delays."""
+    """A quantized file's graph, with the int8 weights in place of each such If, and no delays."""
     graph = load_graph(program)
     _take_fast_branch(graph)
     drop_delays(graph)

@@ -64,7 +64,9 @@ def test_the_runtime_unpacks_the_values_from_a_smaller_file(kind, low, per, opse
     assert packed.ByteSize() < (bits.mean() + (per == "weight")) * quantized.size / 8 + 2200
 
 
-@pytest.mark.parametrize(("bits", "opset", "delays"), [(2, 25, 0), (3, 17, 2), (4, 21, 0), (7, 17, 2)])
+@pytest.mark.parametrize(
+    ("bits", "opset", "delays"), [(2, 25, 0), (3, 17, 2), (4, 21, 0), (7, 17, 2)]
+)
 def test_a_large_model_is_unpacked_in_little_memory_and_still_folds(bits, opset, delays):
     model = text_model(
         "g (float[N,1024] x) => (float[N,256] y) { h = Gemm(x, v) r = Relu(h) y = Gemm(r, w) }",
