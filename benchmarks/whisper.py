@@ -28,15 +28,23 @@ from scipy.signal import ShortTimeFFT, get_window, resample_poly
 from benchmarks.process import absolute, markdown, measured, onnxq, publish
 
 PARTS = ("encoder_model", "decoder_model_merged")
-VOICES = {"calib": ["en-us", "en-gb+f3"], "eval": ["en-gb", "en-us+f4", "en-us+m3"]}
+VOICES = {"calib": ["en-us", "en-gb+f3", "en-gb-x-rp+m2"], "eval": ["en-gb", "en-us+f4", "en-us+m3"]}
 SPEECH = {
     "calib": [
-        "The old ferry carried seven green boxes across the river before dawn.",
+        "The old ferry carried seven green boxes across the river before dawn. Nobody on the shore "
+        "knew what was in them, and the captain would not say.",
         "Please send me the yearly budget by half past nine on Tuesday.",
-        "Nobody knew why the northern bridge was painted yellow last winter.",
-        "A quiet student asked twice for a jar of honey and some bread.",
+        "Nobody knew why the northern bridge was painted yellow last winter. Some thought that it "
+        "was a mistake, and others rather liked the new color.",
+        "A quiet student asked twice for a jar of honey and some bread. The baker looked up from "
+        "his newspaper and pointed at the shelf behind the door.",
         "When the rain stops, we can walk to the station together.",
-        "The doctor said that she should drink more water and sleep longer.",
+        "The doctor said that she should drink more water and sleep longer. She followed his "
+        "advice for three weeks, and then she felt much better.",
+        "Each spring the farmers bring their horses to the market square. Buyers come from far "
+        "away, and the hotels are full for a whole month. In the evening there is music.",
+        "Turn left at the second traffic light, and drive on until you see a church. Our house is "
+        "the one with the red roof and the tall white fence.",
     ],
     "eval": [
         "My brother works in a small office near the center of the city. He takes the bus every "
