@@ -28,7 +28,10 @@ from scipy.signal import ShortTimeFFT, get_window, resample_poly
 from benchmarks.process import absolute, markdown, measured, onnxq, publish
 
 PARTS = ("encoder_model", "decoder_model_merged")
-VOICES = {"calib": ["en-us", "en-gb+f3", "en-gb-x-rp+m2"], "eval": ["en-gb", "en-us+f4", "en-us+m3"]}
+VOICES = {
+    "calib": ["en-us", "en-gb+f3", "en-gb-x-rp+m2"],
+    "eval": ["en-gb", "en-us+f4", "en-us+m3"],
+}
 SPEECH = {
     "calib": [
         "The old ferry carried seven green boxes across the river before dawn. Nobody on the shore "

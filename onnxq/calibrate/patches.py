@@ -53,7 +53,9 @@ def gather_samples(
         if outputs and aligned:
             positions = outputs.positions[layer.name, batch]
         else:
-            positions = draw_positions(layer, shape, quota, samples.rng(batch))
+            positions = draw_positions(
+                layer, shape, quota, samples.rng(batch), samples.unpadded(batch)
+            )
         zero = held.zero_point if held else 0
         patches = patches_at(layer, tensor, positions, zero, windows_for(tensor.shape))
         if read and read != held:
@@ -135,9 +137,15 @@ def position_count(layer: Layer, output_shape: tuple[int, ...]) -> int:
 
 
 def draw_positions(
-    layer: Layer, output_shape: tuple[int, ...], wanted: int, rng: np.random.Generator
+    layer: Layer,
+    output_shape: tuple[int, ...],
+    wanted: int,
+    rng: np.random.Generator,
+    unpadded: Array | None = None,
 ) -> Array:
     """Sorted output positions, numbered over the batch and every axis but the channels."""
+    if unpadded is not None and layer.channel_axis == -1 and output_shape[:-1] == unpadded.shape:
+        return np.sort(rng.permutation(np.flatnonzero(unpadded))[:wanted])
     if (count := position_count(layer, output_shape)) <= wanted:
         return np.arange(count)
     return np.sort(rng.choice(count, wanted, replace=False))

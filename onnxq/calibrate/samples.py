@@ -20,6 +20,7 @@ from onnxq.calibrate.tuning import TUNING
 from onnxq.data import Dataset
 from onnxq.data.stored import Spool, Stored
 from onnxq.graph.builder import Builder, as_program, tensor_info, value_info
+from onnxq.graph.decoder import MASK
 from onnxq.graph.edit import all_nodes
 from onnxq.graph.interface import Array, Feed, Shapes
 from onnxq.graph.outputs import OutputSpec, pinned_tensors, watched_tensors
@@ -91,6 +92,7 @@ class Samples:
     specs: Mapping[str, OutputSpec] = field(default_factory=dict)  # of the watched tensors
     # The watched tensors on the first few batches, from which the specs were read.
     outputs: dict[int, dict[str, Array]] = field(default_factory=dict, compare=False)
+    mask: str | None = None  # the input whose zeros mark padding that no output depends on
     # What `observe` keeps between plans. A copy, as `first` makes, starts with none.
     observations: dict[Hashable, Any] = field(default_factory=dict, init=False, compare=False)
 
@@ -125,6 +127,7 @@ class Samples:
                 for index, batch in enumerate(data.batches(batch_size))
             )
             specs = output_specs(tensors, runs, kinds, data.decoder)
+            read = replace(read, mask=_padding_mask(session, read.feed(0), read.outputs[0]))
         return replace(read, specs=specs or {})
 
     @classmethod
@@ -152,6 +155,10 @@ class Samples:
         values = {name: column[batch] for name, column in self.inputs.items()}
         return {name: value for name, value in values.items() if value is not None}
 
+    def unpadded(self, batch: int) -> Array | None:
+        """[samples, tokens]: the positions that count, where some do not."""
+        return None if self.mask is None else self.inputs[self.mask][batch] != 0
+
     def first(self, count: int) -> "Samples":
         """The batches that hold the first `count` samples."""
         batches = np.searchsorted(np.cumsum(self.counts), count) + 1
@@ -159,6 +166,23 @@ class Samples:
 
     def rng(self, *purpose: int) -> np.random.Generator:
         return np.random.default_rng([self.seed % 2**64, *purpose])
+
+
+def _padding_mask(session: Session, feed: Feed, outputs: Mapping[str, Array]) -> str | None:
+    """A mask is told by its name, and believed if other values under its zeros change nothing."""
+    arrays = {name: values for name, values in feed.items() if isinstance(values, np.ndarray)}
+    masks = (name for name, values in arrays.items() if MASK.search(name) and values.ndim == 2)
+    if (mask := next(masks, None)) is None:
+        return None
+    padded, changed = arrays.pop(mask) == 0, {}
+    for name, values in arrays.items():
+        if values.shape[:2] == padded.shape and padded.any() and not padded.all():
+            changed[name] = values.copy()
+            changed[name][padded] = np.resize(values[~padded], values[padded].shape)
+    if all(np.array_equal(values, feed[name]) for name, values in changed.items()):
+        return None
+    found = session.run(feed | changed)
+    return mask if all(np.array_equal(found[n], outputs[n]) for n in outputs) else None
 
 
 def declare(name: str, value: Array | list[Array]) -> onnx.ValueInfoProto:

@@ -122,7 +122,9 @@ def sample_tensors(
                 quota = drawn[name].histogram_quota
                 parts[name][batch] = Histogram.sampled(value, quota, rng, weights)
             if layer := making.get(name):
-                positions = draw_positions(layer, value.shape, quotas[name], rng)
+                positions = draw_positions(
+                    layer, value.shape, quotas[name], rng, samples.unpadded(batch)
+                )
                 outputs.add(layer, batch, value, positions)
 
     announce("Observing the float model")
