@@ -82,6 +82,7 @@ def row(folder, batch, work):
     feed["labels"] = np.arange(batch) % 2  # what is learned does not change the time
     np.savez(work / "batch.npz", **feed)
     options = {"integer": True, "epochs": 0, "effort": "fast", "max_samples": 4, "lr": RATE}
+    options["new_task"] = True
     try:
         onnxq.finetune(folder / "model.onnx", feed, export_step=work / "integer", **options)
     except onnxq.InputError as error:
