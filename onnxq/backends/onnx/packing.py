@@ -89,14 +89,15 @@ def _by_weight(builder: Builder, layer: Layer, weights: QuantizedWeights, stride
     quantized, wide, half = weights.quantized.astype(np.int16), weights.bits == high, 2 ** (low - 1)
     digits = np.where(wide, quantized % 2**low - half, quantized // layer.per_weight(strides))
     narrow = _signed(builder, digits.astype(np.int8).reshape(layer.view_shape), low)
-    places = unpacked(builder, wide.astype(np.uint8).reshape(-1), 1).to(np.bool_)
-    places = places.op("NonZero").reshape(-1)
-    upper = _signed(builder, (quantized[wide] >> low).astype(np.int8), high - low)
-    lower = narrow.reshape(-1).op("Gather", places)
-    # 2^7 is -128 as an int8, and the products wrap around to the same values.
-    whole = upper * upper.constant(np.uint8(2**low).view(np.int8), np.int8) + lower + half
+    mask = unpacked(builder, wide.astype(np.uint8).reshape(layer.view_shape), 1)
+    # A NonZero would need less memory, but onnxruntime does not fold it.
+    places = mask.reshape(-1).to(np.int32).op("CumSum", np.int32(0), exclusive=1)
+    upper = _signed(builder, np.pad(quantized[wide] >> low, (0, 1)).astype(np.int8), high - low)
+    # Sums and products of bytes wrap around, and so 2^7 may stand as -128.
+    upper = upper * upper.constant(np.uint8(2**low).view(np.int8), np.int8) + half
+    whole = upper.op("Gather", places).reshape(*layer.view_shape) + narrow
     spaced = narrow * narrow.constant(layer.along_channels(strides), np.int8)
-    return spaced.reshape(-1).op("ScatterElements", places, whole).reshape(*quantized.shape)
+    return (spaced + (whole - spaced) * mask).reshape(*quantized.shape)
 
 
 def _signed(builder: Builder, quantized: Array, bits: int) -> Tensor:

@@ -61,6 +61,7 @@ def test_the_runtime_unpacks_the_values_from_a_smaller_file(kind, low, per, opse
     )
     packed = builder.finish([], [builder.op("Cast", name, to=onnx.TensorProto.INT32)]).embedded()
     np.testing.assert_array_equal(run(packed, {})[0], quantized)
+    assert not kernels(packed), "every node folds"
     assert packed.ByteSize() < (bits.mean() + (per == "weight")) * quantized.size / 8 + 2200
 
 
