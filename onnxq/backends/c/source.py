@@ -39,7 +39,6 @@ def write_source(
 ) -> Footprint:
     """The test program is written if there are expected outputs. `names` must be safe in C."""
     plan = schedule(network)
-    results = list(network.results.values())
     environment = jinja2.Environment(
         loader=jinja2.PackageLoader(__package__),
         extensions=["jinja2.ext.do"],
@@ -55,7 +54,7 @@ def write_source(
         alignment=ALIGNMENT,
         plan=plan,
         names=names,
-        results=results,
+        results=network.results,
         expected=lambda operation: np.stack(expected[operation]),
         c_array=c_array,
         view_of=lambda values: View.of(values.dtype, values.shape),

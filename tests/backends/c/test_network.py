@@ -172,6 +172,16 @@ def test_names_stay_when_a_model_is_quantized_again(tmp_path):
     assert names() == names(weight_bits=5)
 
 
+@needs_cc
+def test_the_header_has_the_prefix_as_given_and_the_outputs_names(tmp_path):
+    model = quantized(FORMS["residual"], **SHIFTS)
+    model.graph.output[0].name = model.graph.node[-1].output[0] = "y */ 名"
+    onnxq.export(model, tmp_path / "c", prefix="net")
+    assert ', "y \\u002a/ \\u540d": ' in (tmp_path / "c/net_run.h").read_text()
+    (tmp_path / "main.c").write_text(FILTER.format(prefix="net", PREFIX="net"))
+    output_of("cc", *STRICT, "-fsyntax-only", "-I", tmp_path / "c", tmp_path / "main.c")
+
+
 def test_a_users_own_c_file_is_not_replaced(tmp_path):
     model = quantized_demo(**SHIFTS)
     onnxq.export(model, tmp_path, digits(1))
