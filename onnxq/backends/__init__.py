@@ -7,6 +7,7 @@ import os
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -59,32 +60,41 @@ ONNX = Backend(
     timed_onnx,
     count_kernels,
 )
-_TFLITE = Backend(
-    "LiteRT",
-    write_tflite,
-    files=lambda path: [Path(path)],
-    read=lambda path: TFLiteFile(Path(path)).interface(),
-    held=Path.read_bytes,
-    load=lambda path: TFLiteFile(path).run,
-    timed=lambda path, feed: TFLiteFile(path).timed(feed),
-    kernels=lambda path: TFLiteFile(path).kernels(),
-    notes=lambda path: TFLiteFile(path).notes(),
-    require=import_litert,
-    check=check_tflite,
-)
-BACKENDS = {"onnx": ONNX, "tflite": _TFLITE}  # by the suffix of their files
+
+
+def _tflite(original: ModelProto | None = None) -> Backend:
+    opened = partial(TFLiteFile, original=original)
+    return Backend(
+        "LiteRT",
+        write_tflite,
+        files=lambda path: [Path(path)],
+        read=lambda path: opened(Path(path)).interface(),
+        held=Path.read_bytes,
+        load=lambda path: opened(path).run,
+        timed=lambda path, feed: opened(path).timed(feed),
+        kernels=lambda path: opened(path).kernels(),
+        notes=lambda path: opened(path).notes(),
+        require=import_litert,
+        check=check_tflite,
+    )
+
+
+BACKENDS = {"onnx": ONNX, "tflite": _tflite()}  # by the suffix of their files
 
 
 def backend_for(target: Target) -> Backend:
     return BACKENDS[target.backend]
 
 
-def backend_of(source: ModelSource) -> Backend:
-    """By what a file holds. What is wrong with one that cannot be read, ONNX's reader says."""
+def backend_of(source: ModelSource, original: ModelProto | None = None) -> Backend:
+    """By what a file holds. What is wrong with one that cannot be read, ONNX's reader says.
+
+    The `original` that it was made from tells how to call a file that does not say so itself.
+    """
     if isinstance(source, str | os.PathLike) and Path(source).is_file():
         with suppress(OSError), Path(source).open("rb") as file:
             if file.read(4 + len(IDENTIFIER))[4:] == IDENTIFIER:
-                return _TFLITE
+                return _tflite(original)
     return ONNX
 
 

@@ -42,7 +42,8 @@ def run_check(
     inputs = [*files_of(float_model), *files_of(quantized), *chosen.inputs, held]
     check_outputs([(rewritten, BASELINE), (chosen.report, REPORT)], inputs, chosen.overwrite)
     earlier = Baseline.read(rewritten) if rewritten and BASELINE.is_in(rewritten) else None
-    reference, candidate = Subject.of(float_model), Subject.of(quantized)
+    reference = Subject.of(float_model)
+    candidate = Subject.of(quantized, original=reference.interface)
     if reference.backend is not ONNX:
         raise InputError("The first model is not an ONNX model. Give the float model first.")
     if (
@@ -117,9 +118,9 @@ def _judge(
     changes = baseline.changes(found) if baseline and not found.faults else ()
     failures = [miss.message for miss in limits.missed_by(found)]
     failures += [change.message for change in changes if change.regressed]
-    notes = tuple(
-        filter(None, (samples.doubt, found.label_note, found.label_doubt, found.text_doubt))
-    )
+    of_file = candidate.backend.notes(candidate.path) if candidate.path else []
+    doubts = samples.doubt, found.label_note, found.label_doubt, found.text_doubt
+    notes = (*of_file, *filter(None, doubts))
     result = Checked(**vars(found), changes=changes)
     return replace(
         result, failures=tuple(failures), notes=notes, has_limits=bool(limits or baseline)

@@ -16,6 +16,7 @@ from onnxq.numerics.qparams import QParams, QuantSpec
 from onnxq.runtime.session import RuntimeFailure
 
 _STDERR = 2
+_UNLOADABLE = "Copy or convert it again, and give it as it was before Vela or another compiler."
 
 
 @dataclass(frozen=True)
@@ -44,7 +45,7 @@ class LiteRT:
 
     def __init__(self, path: Path) -> None:
         module = import_litert()
-        with _explained(f"load {path.name}"), _without_log():
+        with _explained(f"load {path.name}", _UNLOADABLE), _without_log():
             self._interpreter = own = module.Interpreter(
                 model_content=path.read_bytes(), num_threads=1
             )
@@ -52,7 +53,7 @@ class LiteRT:
             self.inputs, self.outputs = (_ports(own, side) for side in ("input", "output"))
 
     def run(self, feed: Feed) -> dict[str, Array]:
-        with _explained("run the model"):
+        with _explained("run the model", "Convert it again."):
             for name, port in self.inputs.items():
                 self._interpreter.set_tensor(port.index, feed[name])
             self._interpreter.invoke()
@@ -69,11 +70,12 @@ def _ports(interpreter: Any, side: str) -> dict[str, Port]:
 
 
 @contextmanager
-def _explained(action: str) -> Iterator[None]:
+def _explained(action: str, remedy: str) -> Iterator[None]:
     try:
         yield
     except (OSError, RuntimeError, ValueError) as error:
-        raise RuntimeFailure(f"LiteRT cannot {action}: {brief(error, 400)}") from error
+        cause = brief(error, 400).rstrip(".")
+        raise RuntimeFailure(f"LiteRT cannot {action}: {cause}. {remedy}") from error
 
 
 @contextmanager

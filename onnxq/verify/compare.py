@@ -52,8 +52,13 @@ class Subject:
     backend: Backend = ONNX
 
     @classmethod
-    def of(cls, source: ModelSource, program: Program | None = None) -> "Subject":
-        backend = backend_of(source)
+    def of(
+        cls,
+        source: ModelSource,
+        program: Program | None = None,
+        original: onnx.ModelProto | None = None,
+    ) -> "Subject":
+        backend = backend_of(source, original)
         program = program or backend.read(source)
         if isinstance(source, onnx.ModelProto):
             return cls(program, program.proto, source.ByteSize())

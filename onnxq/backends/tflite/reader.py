@@ -1,20 +1,20 @@
 """A written TFLite file, seen as the float model is: by names, in floats, with channels first."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-from onnx import helper
+from onnx import ModelProto, helper
 
 from onnxq.backends.onnx import MetadataEntry
 from onnxq.backends.tflite.flatbuffer import schema
 from onnxq.backends.tflite.subgraph import Order, port_order
 from onnxq.errors import first_few
 from onnxq.graph.builder import tensor_info
-from onnxq.graph.interface import Feed
-from onnxq.graph.program import Program
-from onnxq.runtime.litert import LiteRT
+from onnxq.graph.interface import Feed, input_specs, port_spec
+from onnxq.graph.program import Program, Shape
+from onnxq.runtime.litert import LiteRT, Port
 from onnxq.runtime.session import RuntimeFailure
 
 _MOST_NAMED = 12
@@ -36,7 +36,7 @@ class Layout(MetadataEntry):
 
 
 class TFLiteFile:
-    def __init__(self, path: Path) -> None:
+    def __init__(self, path: Path, original: ModelProto | None = None) -> None:
         self._runtime = runtime = LiteRT(path)  # first, since it refuses a damaged file
         self._model = model = schema().ModelT.InitFromPackedBuf(path.read_bytes())
         stored = ((e.name, model.buffers[e.buffer].data) for e in model.metadata or ())
@@ -45,10 +45,15 @@ class TFLiteFile:
             for name, content in stored
             if name and content is not None
         }
+        layout, wanted = Layout.read(self._metadata), dict[str, Shape | None]()
+        if original and not layout:  # another tool's file, or one that has lost its metadata
+            inputs = {spec.name: spec.shape for spec in input_specs(original)}
+            outputs = {value.name: port_spec(value).shape for value in original.graph.output}
+            runtime.inputs = _renamed(runtime.inputs, inputs)
+            runtime.outputs, wanted = _renamed(runtime.outputs, outputs), inputs | outputs
         self._ports = runtime.inputs | runtime.outputs
-        # Other tools do not say, and have their images so.
-        images = [name for name, port in self._ports.items() if len(port.shape) == 4]
-        self._turned = (Layout.read(self._metadata) or Layout(channels_last=images)).channels_last
+        guessed = [name for name, p in self._ports.items() if _seems_turned(p, wanted.get(name))]
+        self._turned = layout.channels_last if layout else guessed
 
     def interface(self) -> Program:
         """A model without nodes, which takes and gives what `run` does."""
@@ -124,3 +129,29 @@ class TFLiteFile:
             ]
         runs = max(map(len, split.values()))
         return [{n: pieces[i % len(pieces)] for n, pieces in split.items()} for i in range(runs)]
+
+
+def _fits(port: Port, shape: Shape | None, turned: bool) -> bool:
+    """Whether it may stand for a tensor of the ONNX model, whatever their batch sizes."""
+    if shape is None or len(shape) != len(port.shape):
+        return shape is None
+    sizes = zip((shape[axis] for axis in port_order(len(shape), turned)), port.shape, strict=True)
+    return all(size == own or not isinstance(size, int) for size, own in list(sizes)[1:])
+
+
+def _seems_turned(port: Port, shape: Shape | None) -> bool:
+    """Where the sizes do not tell, it has its channels last if it has an image's four axes."""
+    plain, turned = _fits(port, shape, False), _fits(port, shape, True)
+    return len(port.shape) == 4 if plain == turned else turned
+
+
+def _renamed(ports: dict[str, Port], shapes: Mapping[str, Shape | None]) -> dict[str, Port]:
+    """Converters make up names. The ONNX model's take their place, if the shapes leave no doubt."""
+
+    def candidates(port: Port) -> list[str]:
+        free = (name for name in shapes if name not in ports)
+        return [n for n in free if _fits(port, shapes[n], False) or _fits(port, shapes[n], True)]
+
+    found = [[name] if name in shapes else candidates(port) for name, port in ports.items()]
+    named = {own[0]: p for own, p in zip(found, ports.values(), strict=True) if len(own) == 1}
+    return named if len(named) == len(ports) else ports

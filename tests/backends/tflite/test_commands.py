@@ -4,9 +4,11 @@ import json
 import sys
 from functools import partial
 
+import flatbuffers
 import numpy as np
 import pytest
 from ai_edge_litert.interpreter import Interpreter
+from onnx.shape_inference import infer_shapes
 
 import onnxq
 from onnxq import InputError
@@ -92,8 +94,36 @@ def test_check_has_its_limits_baselines_and_reports(demo, tmp_path, capsys):
 
 def test_a_damaged_file_is_refused(demo, tmp_path):
     (cut := tmp_path / "cut.tflite").write_bytes(demo.output.read_bytes()[:2000])
-    with pytest.raises(InputError, match=r"LiteRT cannot load cut\.tflite"):
+    with pytest.raises(InputError, match=r"LiteRT cannot load cut\.tflite.*convert it again"):
         onnxq.check(DIGITS, cut, digits())
+
+
+@pytest.mark.parametrize(
+    ("shape", "before", "kernel"),
+    [
+        ((3, 8, 6), "Identity", (3, 3)),
+        ((3, 3, 3), "Identity", (1, 1)),  # the sizes do not tell
+        ((3, 9), "Identity", (3,)),
+        ((8, 6, 3), "Transpose <perm = [0, 3, 1, 2]>", (3, 3)),
+    ],
+)
+def test_check_takes_a_file_with_other_names_and_no_metadata(shape, before, kernel, tmp_path):
+    source = text_model(
+        f"""g (float[N, {str(shape)[1:-1]}] x) => (float[N, {", ".join("?" * len(shape))}] y,
+        float[N, 4] z) {{ t = {before} (x)  y = Conv(t, w)  p = GlobalMaxPool(y)  z = Flatten(p) }}""",
+        w=weight(4, 3, *kernel),
+    )
+    source, data = infer_shapes(source), {"x": normal(16, *shape)}
+    own = onnxq.quantize(source, data, tmp_path / "own.tflite", effort="fast").output
+    model, builder = parsed(own.read_bytes()), flatbuffers.Builder()
+    model.metadata = model.signatureDefs = None
+    for number, tensor in enumerate(model.subgraphs[0].tensors):
+        tensor.name = f"PartitionedCall:{number}"
+    builder.Finish(model.Pack(builder), b"TFL3")
+    (other := tmp_path / "other.tflite").write_bytes(builder.Output())
+    ours, theirs = (onnxq.check(source, path, data) for path in (own, other))
+    assert theirs.sqnr_db == ours.sqnr_db > 25 and theirs.notes == ours.notes
+    assert theirs.notes[0].startswith("The file has fixed shapes")
 
 
 def test_integer_io_has_int8_ports_and_no_conversions(tmp_path):
