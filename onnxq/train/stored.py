@@ -43,8 +43,8 @@ def plain(value: Any) -> Any:
         return value.name
     if isinstance(value, Mapping):
         return {key: plain(item) for key, item in value.items()}
-    if isinstance(value, frozenset | tuple | list):
-        return list(map(plain, sorted(value) if isinstance(value, frozenset) else value))
+    if isinstance(value, Set | tuple | list):
+        return list(map(plain, sorted(value) if isinstance(value, Set) else value))
     return value.item() if isinstance(value, np.generic) else value
 
 
