@@ -16,6 +16,7 @@ from onnxq.numerics import Array as Array
 
 Feed = dict[str, Any]  # an array per input, or a list of arrays for a sequence
 Shapes = Mapping[str, tuple[int, ...]]  # of every float32 tensor, in one real run
+Pins = Mapping[str, tuple[int | None, ...]]  # None leaves a batch free
 
 
 @dataclass(frozen=True)
@@ -67,7 +68,7 @@ def port_spec(value: onnx.ValueInfoProto) -> InputSpec:
     return InputSpec(value.name, declared_dtype(tensor), declared_shape(tensor), sequence, optional)
 
 
-def pin_inputs(program: Program, shapes: Mapping[str, tuple[int, ...]]) -> Program:
+def pin_inputs(program: Program, shapes: Pins) -> Program:
     """A copy whose inputs have these shapes. The name "" stands for a model's only input."""
     if not shapes:
         return program
@@ -88,13 +89,14 @@ def pin_inputs(program: Program, shapes: Mapping[str, tuple[int, ...]]) -> Progr
         pairs = zip(declared, shape, strict=False)
         if len(declared) != len(shape) or any(isinstance(d, int) and d != n for d, n in pairs):
             raise InputError(
-                f"--input-shape gives {name!r} the shape {_text(shape)}, but the model declares "
-                f"{_text(declared)}. Give every axis, and keep the sizes that are already fixed."
+                f"--input-shape gives {name!r} the shape {shape_text(shape)}, but the model "
+                f"declares {shape_text(declared)}. Give every axis, and keep the sizes that are "
+                "already fixed."
             )
     return _with_shapes(program, pinned)
 
 
-def _text(shape: Shape) -> str:
+def shape_text(shape: Shape) -> str:
     return "x".join(str(size) if isinstance(size, int) else "?" for size in shape) or "a scalar"
 
 
@@ -114,12 +116,13 @@ def narrowed(spec: InputSpec, other: onnx.ModelProto) -> InputSpec:
     return replace(spec, shape=tuple(sizes))
 
 
-def _with_shapes(program: Program, shapes: Mapping[str, tuple[int, ...]]) -> Program:
+def _with_shapes(program: Program, shapes: Pins) -> Program:
     model = copy.deepcopy(program.proto)
     for value in [*model.graph.input, *model.graph.output]:
         if value.name in shapes:
             dims = value.type.tensor_type.shape.dim
+            batch = next((dim.dim_param for dim in dims), "") or "N"
             del dims[:]
             for size in shapes[value.name]:
-                dims.add(dim_value=size)
+                dims.add(dim_value=size, dim_param=batch if size is None else None)
     return replace(program, proto=model)

@@ -52,6 +52,7 @@ class Op:
     writes: Writes = Writes.QUANTIZED
     quantized: bool = False  # found only in models that are already quantized
     rounds: bool = False  # it stands for a quantizer that the model came with
+    quantized_gain: bool = False  # a normalization whose kernel reads its gain as weights
     # What it does to values
     elementwise: bool = False
     averages: bool = False  # a pool that takes the mean of its window
@@ -130,7 +131,8 @@ ROWS = {
     "ReduceMax ReduceMin": Op(reduces=True, picks=True),
     "ReduceMean ReduceSum ReduceSumSquare": Op(reduces=True),
     "BatchNormalization": Op(affine=True, norm_axis=1),
-    "LayerNormalization": Op(norm_axis=-1),
+    "InstanceNormalization": Op(quantized_gain=True),
+    "LayerNormalization": Op(norm_axis=-1, quantized_gain=True),
     "RMSNormalization SimplifiedLayerNormalization": Op(norm_axis=-1),
     "com.microsoft.SkipLayerNormalization": Op(norm_axis=-1, gain_and_offset=(2, 3)),
     "com.microsoft.SkipSimplifiedLayerNormalization": Op(norm_axis=-1, gain_and_offset=(2,)),

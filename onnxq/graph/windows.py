@@ -1,4 +1,4 @@
-"""Where convolutions, pools, slices and pads take their values from, given the tensors' shapes."""
+"""Where convolutions, pools, slices, pads and resizes read their values, given the shapes."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -9,6 +9,8 @@ import numpy as np
 
 from onnxq.graph.interface import Array
 from onnxq.graph.layers import Layer
+
+_TOLERANCE = 1e-3  # of a position, which onnxruntime works out in float32
 
 
 @dataclass(frozen=True)
@@ -95,17 +97,29 @@ def window_attributes(windows: Sequence[Window]) -> dict[str, Any]:
     }
 
 
+def is_same(windows: Sequence[Window]) -> bool:
+    """Whether TFLite's SAME padding gives these windows."""
+    return all(
+        w.count == -(-w.size // w.stride) and w.before == max(w.before + w.after, 0) // 2
+        for w in windows
+    )
+
+
 def pool_divisors(attrs: Mapping[str, Any], windows: Sequence[Window]) -> Array:
     """What an AveragePool divides by, at each output position."""
+    return np.maximum(reduce(np.multiply.outer, pool_counts(attrs, windows)), 1)
+
+
+def pool_counts(attrs: Mapping[str, Any], windows: Sequence[Window]) -> list[Array]:
+    """Along each axis, how many taps of each window an AveragePool counts."""
     same = attrs.get("auto_pad", "").startswith("SAME")
     # With ceil_mode, a window may reach past the stated padding, and that part never counts.
     stated = (window_attributes(windows) if same else attrs).get("pads", [0] * 2 * len(windows))
     counted = np.reshape(stated, (2, -1)).T * attrs.get("count_include_pad", 0)
-    counts = [
+    return [
         ((w.positions >= -before) & (w.positions < w.size + after)).sum(0)
         for w, (before, after) in zip(windows, counted, strict=True)
     ]
-    return np.maximum(reduce(np.multiply.outer, counts), 1)
 
 
 def slice_positions(
@@ -136,3 +150,26 @@ def pad_positions(shape: Sequence[int], amounts: Array, mode: Any) -> dict[int, 
         for axis, size in enumerate(shape)
         if cuts[:, axis].any() or copies[:, axis].any()
     }
+
+
+def reads_as_kernel(
+    taps: Mapping[int, tuple[Array, Array]],
+    shape: Sequence[int],
+    mode: str,
+    aligned: bool,
+    centred: bool,
+) -> bool:
+    """Whether a Resize equals the kernel of TFLite and of NPUs, which knows only the two sizes.
+
+    `taps` has the indices and the weights, both [outputs, taps], for each axis that changes.
+    """
+
+    def agrees(size: int, at: Array, weights: Array) -> bool:
+        count = len(at)
+        step = np.float32((size - 1) / (count - 1) if aligned and count > 1 else size / count)
+        own = (np.arange(count, dtype=np.float32) + np.float32(centred / 2)) * step
+        own = np.floor(own + aligned / 2) if mode == "nearest" else own - centred / 2
+        pairs = np.count_nonzero(weights > _TOLERANCE, 1).max() <= 2
+        return pairs and np.allclose(own.clip(0, size - 1), (at * weights).sum(1), 0, _TOLERANCE)
+
+    return mode != "cubic" and all(agrees(shape[axis], *own) for axis, own in taps.items())

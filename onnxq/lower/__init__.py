@@ -27,6 +27,7 @@ from onnxq.lower.equalize import equalize, normalize_outputs
 from onnxq.lower.gates import equalize_before_float_gates
 from onnxq.lower.lowering import Lowering
 from onnxq.lower.reshaping import pad_before_pools, pad_depthwise, pad_inputs, transposed_as_conv
+from onnxq.lower.windows import simplify_windows
 from onnxq.place import place
 from onnxq.prepare.constants import merge_equal_constants
 from onnxq.prepare.opset import raise_opset
@@ -49,6 +50,7 @@ PASSES: list[tuple[Callable[[Lowering], bool], Callable[[Job], bool]]] = [
     (pad_depthwise, lambda job: job.scheme.target.reshape_layers),
     (transposed_as_conv, lambda job: job.scheme.target.reshape_layers),
     (pad_inputs, lambda job: job.scheme.target.reshape_layers),
+    (simplify_windows, lambda job: job.scheme.target.compiled),
     (pad_before_pools, lambda job: True),
     (pools_as_convs, lambda job: not job.scheme.target.global_pools),
     (limit_opset, lambda job: True),

@@ -45,7 +45,7 @@ def _add_mask(work: Lowering, where: gs.Node, slot: int) -> None:
 
 
 def multiply_squares(work: Lowering) -> bool:
-    return "Pow" not in work.scheme.target.integer_kernels and squares_as_products(work.graph)
+    return squares_as_products(work.graph)
 
 
 def fuse_gelus(work: Lowering) -> bool:
@@ -89,16 +89,17 @@ def pools_as_convs(work: Lowering) -> bool:
     """Each integer pool over a whole image becomes depthwise Convs, with scales of their own."""
     changed = False
     for node in list(work.graph.nodes):
-        sizes = fixed_sizes(node.inputs[0].shape) if op_of(node).averages else None
-        if sizes is None or len(sizes) != 4 or node.name not in work.placement.reads:
+        sizes = fixed_sizes((node.inputs[0].shape or ())[1:]) if op_of(node).averages else None
+        if sizes is None or len(sizes) != 3 or node.name not in work.placement.reads:
             continue
-        whole = node.attrs.get("kernel_shape", sizes[2:].tolist()) == sizes[2:].tolist()
+        channels, *sides = sizes.tolist()
+        whole = node.attrs.get("kernel_shape", sides) == sides
         padded = any(node.attrs.get("pads", ())) or "SAME" in node.attrs.get("auto_pad", "")
-        if whole and not padded and (kernels := _kernels(sizes[2:].tolist())):
+        if whole and not padded and (kernels := _kernels(sides)):
             source, output = node.inputs[0], work.detach(node)
             for kernel in kernels[:-1]:
-                source = _mean(work, source, int(sizes[1]), kernel, strides=kernel)
-            _mean(work, source, int(sizes[1]), kernels[-1], out=output)
+                source = _mean(work, source, channels, kernel, strides=kernel)
+            _mean(work, source, channels, kernels[-1], out=output)
             changed = True
     return changed
 

@@ -119,16 +119,26 @@ def _named(given: Any) -> tuple[tuple[str, Any], ...]:
 def _shapes(given: Any) -> Any:
     if isinstance(given, Mapping):
         return _named(given)
-    shapes = [(name, text.split("x")) for name, text in _named(given)]
-    if not all(size.isdecimal() for _, sizes in shapes for size in sizes):
+    shapes = [
+        (name, [None if size == "N" else size for size in text.split("x")])
+        for name, text in _named(given)
+    ]
+    if not all(size is None or size.isdecimal() for _, sizes in shapes for size in sizes):
         raise ValueError("it should be like image=1x3x224x224")
     if len(dict(shapes)) < len(shapes):
         raise ValueError("it should name each input once")
     return shapes
 
 
+def _only_batch_free(shape: tuple[int | None, ...]) -> tuple[int | None, ...]:
+    if None in shape[1:]:
+        raise ValueError("only the first size may be N, as in image=Nx3x224x224")
+    return shape
+
+
 _Size = Annotated[int, Field(gt=0)]
-_Shapes = Annotated[tuple[tuple[str, tuple[_Size, ...]], ...], BeforeValidator(_shapes)]
+_Shape = Annotated[tuple[_Size | None, ...], AfterValidator(_only_batch_free)]
+_Shapes = Annotated[tuple[tuple[str, _Shape], ...], BeforeValidator(_shapes)]
 _OutputKind = Literal["classes", "values", "auto"]
 _OutputKinds = Annotated[tuple[tuple[str, _OutputKind], ...], BeforeValidator(_named)]
 
@@ -258,7 +268,9 @@ class SchemeOptions(Options):
 
 class ShapeOptions(Options):
     input_shape: _Shapes = option(
-        "Pin an input's dynamic sizes, as image=1x3x224x224.", "NAME=SHAPE", ()
+        "Pin an input's dynamic sizes, as image=1x3x224x224. A batch of N stays free.",
+        "NAME=SHAPE",
+        (),
     )
 
 

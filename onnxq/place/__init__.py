@@ -157,7 +157,7 @@ def _place(
         """The tensor's own quantizer, or a branch for a node that reads other bits."""
         tensor, op = node.inputs[slot], op_of(node)
         # The second factor of a product is read as weights are, which never have 16 bits.
-        as_weights = slot > 0 and (op.product or op.norm_axis is not None)
+        as_weights = slot > 0 and (op.product or op.quantized_gain)
         own, spec = quantizers[tensor.name], usual if as_weights else specs.get(node.name, usual)
         if _shares(node) or (spec.bits >= own.spec.bits and spec.wide == own.spec.wide):
             return own
@@ -305,12 +305,12 @@ def size(tensor: gs.Tensor, shapes: Shapes) -> int:
 
 
 def _data_slots(node: gs.Node) -> range:
-    """Of the operands that an integer kernel reads quantized. A LayerNorm's gain is one."""
+    """Of the operands that an integer kernel reads quantized. A norm's gain is one."""
     op = op_of(node)
     if node.op == "Where":
         return range(1, 3)
     every = op.kernel is Kernel.COMPUTES or (op.kernel is Kernel.FLOAT and op.elementwise)
-    return range(len(node.inputs) if every else 1 + (op.norm_axis == -1))
+    return range(len(node.inputs) if every else 1 + op.quantized_gain)
 
 
 def _data_operands(node: gs.Node) -> list[gs.Tensor]:

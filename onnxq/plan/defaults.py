@@ -15,7 +15,7 @@ from onnxq.calibrate import Calibration
 from onnxq.errors import InputError, nearest
 from onnxq.graph.bodies import layer_scopes
 from onnxq.graph.edit import all_nodes, reads
-from onnxq.graph.interface import Shapes, fixed_sizes, input_specs
+from onnxq.graph.interface import Shapes, fixed_sizes, input_specs, shape_text
 from onnxq.graph.layers import Layer, all_layers_of, find_layers, layers_of
 from onnxq.graph.ops import CONTRIB_DOMAIN, op_of
 from onnxq.graph.program import Program, model_nodes
@@ -95,17 +95,18 @@ def with_fixed_shapes(options: ConversionOptions, shipped: Program) -> Conversio
     # A first axis is a batch if every input has one. In a lone vector it is more likely a length.
     ranks = [len(spec.shape or ()) for spec in specs]
     batched = min(ranks, default=0) > 0 and max(ranks) > 1
+    batch = None if any(None in shape for shape in given.values()) else 1  # free in all, or none
     for spec in specs:
         shape = spec.shape or ()
         if spec.name in given or spec.shape == () or fixed_sizes(shape) is not None:
             continue
         if not batched or (sizes := fixed_sizes((1, *shape[1:]))) is None:
-            form = "x".join(str(size) if isinstance(size, int) else "N" for size in shape or [None])
             raise InputError(
                 f"The target {target.name} needs fixed shapes, and that of {spec.name!r} is "
-                f"dynamic. Give --input-shape {spec.name}={form}, with a size for each N."
+                f"dynamic. Give --input-shape {spec.name}={shape_text(shape or (None,))}, with a "
+                "size for each question mark."
             )
-        given[spec.name] = tuple(sizes.tolist())
+        given[spec.name] = (batch, *sizes[1:].tolist())
     return options.model_copy(update={"input_shape": tuple(given.items())})
 
 

@@ -1,13 +1,13 @@
 """The prepare stage: any float model in, a clean float graph with the same function out."""
 
-from collections.abc import Iterator, Mapping, Set
+from collections.abc import Iterator, Set
 
 import numpy as np
 import onnx_graphsurgeon as gs
 
 from onnxq.errors import InputError
 from onnxq.graph.edit import Pass, all_nodes, constant, operand
-from onnxq.graph.interface import pin_inputs, pin_outputs
+from onnxq.graph.interface import Pins, pin_inputs, pin_outputs
 from onnxq.graph.layers import Layer, find_layers, layers_of
 from onnxq.graph.load import load_graph
 from onnxq.graph.ops import op_of
@@ -67,9 +67,7 @@ PASSES: list[tuple[int, list[Pass]]] = [
 ]  # fmt: skip
 
 
-def prepare_model(
-    shipped: Program, input_shapes: Mapping[str, tuple[int, ...]]
-) -> tuple[Program, gs.Graph]:
+def prepare_model(shipped: Program, input_shapes: Pins) -> tuple[Program, gs.Graph]:
     """The model with those shapes pinned, and its prepared graph, which has layers to quantize."""
     announce("Preparing the model")
     original = pin_inputs(shipped, input_shapes)

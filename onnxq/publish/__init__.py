@@ -172,8 +172,7 @@ def _shape_notes(target: Target, original: Program) -> list[str]:
         for spec in input_specs(original.proto)
         if spec.shape is None or not all(isinstance(size, int) for size in spec.shape)
     ]
-    # Another format fixes the batch by itself, and its own note says so.
-    if target.dynamic_shapes or not dynamic or backend_for(target) is not ONNX:
+    if target.dynamic_shapes or not dynamic or target.fully_integer:  # those have their own notes
         return []
     return [
         f"The target {target.name} wants fixed shapes with a batch of 1, and the shape of "

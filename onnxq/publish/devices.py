@@ -2,7 +2,7 @@
 
 from onnxq.errors import first_few
 from onnxq.graph.edit import downstream, reads, variables
-from onnxq.graph.interface import input_specs
+from onnxq.graph.interface import input_specs, shape_text
 from onnxq.graph.layers import layers_of
 from onnxq.graph.ops import op_of
 from onnxq.job import Job
@@ -16,9 +16,17 @@ def device_notes(job: Job, model: QuantizedModel) -> list[str]:
     if not target.compiled:
         return []
     before, after = input_specs(job.source.interface), input_specs(job.original.proto)
-    if pinned := [spec for spec in after if spec not in before]:
-        shapes = ", ".join(f"{s.name}={'x'.join(map(str, s.shape or ()))}" for s in pinned)
-        notes.append(f"The file takes only {shapes}. --input-shape gives it other sizes.")
+    if free := sorted({s.shape[0] for s in after if s.shape and isinstance(s.shape[0], str)}):
+        notes.append(
+            f"The batch size {first_few([*map(repr, free)], _MOST_NAMED)} is free. Fix it as you "
+            f"load the file on {target.name}, or nothing runs on the NPU."
+        )
+    elif pinned := [spec for spec in after if spec not in before]:
+        shapes = ", ".join(f"{s.name}={shape_text(s.shape or ())}" for s in pinned)
+        notes.append(
+            f"The file takes only {shapes}. --input-shape gives it other sizes, or with a batch "
+            "of N leaves that free."
+        )
     if job.scheme.widens and (wide := sum(spec.wide for spec in specs.values())):
         notes.append(
             f"For accuracy, {wide} of the {len(specs)} layers have 16-bit activations. "

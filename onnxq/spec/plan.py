@@ -20,7 +20,7 @@ from onnxq.graph.interface import Array
 from onnxq.graph.layers import Layer
 from onnxq.numerics.qparams import QuantSpec
 from onnxq.spec import BLOCK_SIZES, FLOAT_WIDTH, WIDE, WIDTHS
-from onnxq.spec.targets import Target
+from onnxq.spec.targets import TARGETS, Target
 
 Float = Literal["float"]
 FLOAT: Float = "float"
@@ -120,9 +120,13 @@ def check_widths(
     who: str, bits: WeightBits | InputBits | None, allowed: Sequence[int], target: Target
 ) -> None:
     if extra := sorted(widths_used(bits) - set(allowed)):
+        own = (
+            f"{allowed[0]} to {allowed[-1]}" if len(allowed) > 2 else " or ".join(map(str, allowed))
+        )
+        wide = " or ".join(name for name, t in TARGETS.items() if WIDE in t.input_widths)
         raise InputError(
             f"{who} {extra[0]} bits, which the target {target.name} does not have. "
-            f"Use {' or '.join(map(str, allowed))}, or another target."
+            f"Use {own}, or {f'--target {wide}' if extra[0] == WIDE else 'another target'}."
         )
 
 

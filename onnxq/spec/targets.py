@@ -97,10 +97,12 @@ _NPU = replace(
     dynamic_shapes=False,
     was_run=True,
 )
+# Not Pow: its exponent would be rounded, and a negative number has only whole powers.
 _QNN_KERNELS = (
     "Abs Add Div Elu Exp Gather Gelu GlobalMaxPool HardSigmoid HardSwish Identity "
-    "LayerNormalization Log LogSoftmax Max Min Mul Neg Pow PRelu Reciprocal ReduceMax ReduceMean "
-    "ReduceMin ReduceSum Resize Softmax Softplus SpaceToDepth Sqrt Sub Tanh Where"
+    "InstanceNormalization LayerNormalization Log LogSoftmax Max Min Mul Neg PRelu Reciprocal "
+    "ReduceMax ReduceMean ReduceMin ReduceSum Resize Softmax Softplus SpaceToDepth Sqrt Sub Tanh "
+    "Where"
 )
 _RKNN_KERNELS = (
     "Add Elu GlobalMaxPool HardSigmoid HardSwish Identity Mul PRelu ReduceMax ReduceMean Resize "

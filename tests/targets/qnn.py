@@ -41,13 +41,15 @@ def _provider():
     return devices, qnn.get_qnn_htp_path()
 
 
-def compile_on_htp(model):
+def compile_on_htp(model, **sizes):
     devices, backend = _provider()
     with tempfile.TemporaryDirectory() as folder:
         context, options = Path(folder) / "context.onnx", ort.SessionOptions()
         options.log_severity_level, options.intra_op_num_threads = 4, 1
         options.add_session_config_entry("ep.context_enable", "1")
         options.add_session_config_entry("ep.context_file_path", str(context))
+        for name, size in sizes.items():
+            options.add_free_dimension_override_by_name(name, size)
         settings = {"backend_path": backend, "offload_graph_io_quantization": "0"}
         dump = {"dump_json_qnn_graph": "1", "json_qnn_graph_dir": folder}
         options.add_provider_for_devices(devices, settings | dump)

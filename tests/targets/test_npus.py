@@ -201,13 +201,92 @@ def test_rknn_refuses_an_op_that_its_opset_lacks():
 def test_a_free_size_other_than_the_batch_must_be_given():
     source = form("4, H, 6", "y = Conv(x, w)", IMAGE, **weights(w=(4, 4, 1, 1)))
     samples = normal(8, 4, 5, 6)
-    with pytest.raises(onnxq.InputError, match="--input-shape x=Nx4xNx6"):
+    with pytest.raises(onnxq.InputError, match=r"--input-shape x=\?x4x\?x6"):
         onnxq.quantize(source, samples, target="qnn")
     result = onnxq.quantize(source, samples, target="qnn", input_shape="2x4x5x6", effort="fast")
     assert any("only x=2x4x5x6" in note for note in result.notes)
 
 
-@pytest.mark.parametrize(("target", "bits"), [("onnxruntime", 16), ("rknn", 16), ("qnn", 12)])
-def test_a_width_that_the_target_lacks_is_refused(target, bits):
-    with pytest.raises(onnxq.InputError, match=f"{bits} bits, which the target {target}"):
+@pytest.mark.parametrize("target", ["qnn", "rknn"])
+def test_a_batch_of_n_stays_free_in_every_input(target):
+    source = text_model(
+        """two (float[B, 4, H, 6] x, float[B, 4, 1, 1] gain) => (float[B, 4, 1, 1] y) {
+        a = Conv(x, w)  m = Mul(a, gain)  p = GlobalAveragePool(m)  y = Conv(p, w) }""",
+        **weights(w=(4, 4, 1, 1)),
+    )
+    samples = {"x": normal(16, 4, 5, 6), "gain": normal(16, 4, 1, 1)}
+    result = onnxq.quantize(source, samples, target=target, input_shape="x=Nx4x5x6", effort="fast")
+    assert sum("The batch size 'B' is free" in note for note in result.notes) == 1
+    assert sqnr(run(source, samples)[0], run(result.model, samples)[0]) > 20
+    assert ("GlobalAveragePool" in op_types(result.model)) == (target == "qnn")
+    if target == "qnn" and not ABSENT:
+        assert compile_on_htp(result.model, B=1).whole
+    with pytest.raises(onnxq.InputError, match="only the first size may be N"):
+        onnxq.quantize(source, samples, target=target, input_shape="x=1x4xNx6")
+
+
+@needs_qnn
+@pytest.mark.parametrize(
+    ("body", "bits"),
+    [
+        # Both constants are stored as 255.
+        ("s = Sigmoid(a)  m = Mul(s, three)  t = Tanh(m)  y = Add(t, half)", 8),
+        ("c = Clip(a, , half)  y = Sub(a, c)", 16),
+        ("y = Pad(a, border, three)", 8),
+        ("y = Pow(a, two)", 8),
+        ("y = InstanceNormalization(a, gain, offset)", 8),
+        ("y = InstanceNormalization(a, gain, offset)", 16),
+    ],
+)
+def test_qnn_gets_an_ops_constants_right(body, bits):
+    numbers = {"half": 0.5, "two": 2.0, "three": 3.0, "border": [0, 0, 1, 0, 0, 0, 0, 2]}
+    stored = weights(w=(4, 4, 1, 1), gain=(4,), offset=(4,))
+    source = form("4, 3, 3", f"a = Conv(x, w)  {body}", IMAGE, **stored, **numbers)
+    compiled = compile_on_htp(quantized(source, target="qnn", activation_bits=bits))
+    assert compiled.whole
+    assert_near_float(source, None, 22, compiled.outputs)
+
+
+def resizing(factor, mode="nearest", positions="half_pixel", rounding="round_prefer_floor"):
+    attributes = f'mode = "{mode}", coordinate_transformation_mode = "{positions}"'
+    node = f'Resize <{attributes}, nearest_mode = "{rounding}">'
+    return f"s = Constant <value_floats = [1.0, 1.0, {factor}, {factor}]> ()  h = {node} (a, , s)"
+
+
+@needs_qnn
+@pytest.mark.parametrize(
+    ("between", "gathers"),
+    [
+        ("h = AveragePool <kernel_shape = [3, 2], strides = [2, 2], ceil_mode = 1> (a)", 0),
+        (
+            "h = AveragePool <kernel_shape = [3, 3], strides = [2, 2], pads = [1, 1, 1, 1], "
+            "ceil_mode = 1, count_include_pad = 1> (a)",
+            6,
+        ),
+        ("h = AveragePool <kernel_shape = [5, 5], strides = [2, 2], pads = [0, 0, 1, 1]> (a)", 10),
+        (resizing(2.0), 0),
+        (resizing(2.0, "linear"), 0),
+        (resizing(2.0, rounding="floor"), 2),
+        (resizing(0.7, positions="align_corners"), 2),
+        (resizing(1.3, "linear"), 4),
+    ],
+)
+def test_qnn_reads_the_positions_that_onnxruntime_does(between, gathers):
+    source = convolutions(between)
+    model = quantized(source, target="qnn", activation_bits=8)
+    compiled = compile_on_htp(model)
+    assert compiled.whole and op_types(model).count("Gather") == gathers
+    assert_near_float(source, model, 25, compiled.outputs)
+
+
+@pytest.mark.parametrize(
+    ("target", "bits", "remedy"),
+    [
+        ("onnxruntime", 16, "2 to 8, or --target qnn"),
+        ("rknn", 16, "8, or --target qnn"),
+        ("qnn", 12, "8 or 16, or another target"),
+    ],
+)
+def test_a_width_that_the_target_lacks_is_refused(target, bits, remedy):
+    with pytest.raises(onnxq.InputError, match=f"{bits} bits, which the target {target}.*{remedy}"):
         quantized(GATES, target=target, activation_bits=bits)

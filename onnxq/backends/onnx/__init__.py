@@ -117,6 +117,8 @@ def write_onnx(
         metadata |= ShortBiases(bits=scheme.bias_bits, steps=scales).to_metadata()
     if scheme.target.as_written:
         metadata |= ForDevice(name=scheme.target.name).to_metadata()
+    if scheme.target.compiled:
+        _separate_readings(builder)
     if scheme.integer_io:
         original, ports = _expose_quantized(builder, original)
         metadata |= ports.to_metadata()
@@ -145,6 +147,18 @@ def load_onnx(model: Program | Path, plain: bool = False) -> Callable[[Feed], di
 def timed_onnx(model: Program | Path, feed: Feed) -> Callable[[], object]:
     session = Session(model, threads=1, arena=True)
     return partial(session.run, (IntegerIO.read(session.metadata) or IntegerIO()).encode(feed))
+
+
+def _separate_readings(builder: Builder) -> None:
+    """QNN gives a stored tensor one scale, so equal integers that differ in theirs get a copy."""
+    readings: dict[str, dict[tuple[str, ...], str]] = {}
+    for node in builder.nodes:
+        if node.op_type == "DequantizeLinear" and (stored := node.input[0]) in builder.constants:
+            names, key = readings.setdefault(stored, {}), tuple(node.input[1:])
+            if key not in names:
+                names[key] = builder.names.fresh("k") if names else stored
+                builder.constants[names[key]] = builder.constants[stored]
+            node.input[0] = names[key]
 
 
 def _expose_quantized(builder: Builder, original: Program) -> tuple[Program, IntegerIO]:

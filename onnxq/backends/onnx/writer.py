@@ -169,7 +169,7 @@ class Writer:
             self._dequantized(tensor, quantizers[i]) if i in quantizers else self.floats(tensor)
             for i, tensor in enumerate(node.inputs)
         ]
-        if op_of(node).norm_axis is not None and (offset := constant(operand(node, 2))) is not None:
+        if op_of(node).quantized_gain and (offset := constant(operand(node, 2))) is not None:
             # Like a layer's bias, it is added to the products of the input and the gain.
             scale = np.float32(math.prod(self._qparams[q].scale for q in quantizers.values()))
             sums = np.clip(np.rint(offset / scale), -(2**30), 2**30).astype(np.int32)
@@ -249,6 +249,13 @@ class Writer:
         if self.target.integer_ops or (idle and whole):
             integers = self._quantized(source, quantizer)
             integers = integers if idle else self._clip(integers, spec, low, high)
+            self._integers[result.name, quantizer] = integers
+        elif spec.wide and node.op == "Clip":  # which QNN would leave out
+            integers = self._quantized(source, quantizer)
+            for op, bound in (("Max", low), ("Min", high)):
+                operands = (integers, self.builder.constant(spec.dtype(bound)))
+                values = (self._dq(operand, self._qparams[quantizer]) for operand in operands)
+                integers = self._q(self.builder.op(op, *values), quantizer)
             self._integers[result.name, quantizer] = integers
         elif not whole and source.name in self._unrounded and len(value_readers(source)) == 1:
             # Compilers fuse a layer, its activation and the Q after them.

@@ -14,7 +14,7 @@ from onnxq.backends.tflite.subgraph import Value, channels_last
 from onnxq.graph.interface import Array
 from onnxq.graph.layers import Layer, layers_of
 from onnxq.graph.ops import op_of
-from onnxq.graph.windows import Window, pool_divisors, windows_of
+from onnxq.graph.windows import Window, is_same, pool_divisors, windows_of
 from onnxq.numerics.qparams import SMALLEST_SCALE, QParams
 
 _NHWC = channels_last(4)
@@ -58,7 +58,7 @@ def transposed_convolution(source: Source, node: gs.Node) -> Value:
         return spread.reshape(len(rows), *shape[2:4], -1)
 
     # Unless the padding is TFLite's own, all of the result is made, and then cut.
-    same = _is_same(windows)
+    same = is_same(windows)
     sizes = [w.size if same else w.before + w.size + max(w.after, 0) for w in windows]
     shape = [x.shape[0], *sizes, layer.channels]
     weights, bias = _operands(source, layer, x, dense)
@@ -115,7 +115,7 @@ def pool(source: Source, node: gs.Node) -> Value:
         return _depthwise(source, x, windows, weights, 0, source.written(node))
     if node.attrs.get("count_include_pad"):
         raise NoForm("it counts its padding, but not all that its windows overhang")
-    if _is_same(windows):
+    if is_same(windows):
         tensor = source.arranged(x, _NHWC)
         made = source.move("AVERAGE_POOL_2D", tensor, shape, padding="SAME", **options)
         return Value.of(made, _NHWC)
@@ -215,19 +215,11 @@ def _strides(windows: Sequence[Window]) -> dict[str, Any]:
     return {"strideH": windows[0].stride, "strideW": windows[1].stride}
 
 
-def _is_same(windows: Sequence[Window]) -> bool:
-    """Whether TFLite's SAME padding gives these windows."""
-    return all(
-        w.count == -(-w.size // w.stride) and w.before == max(w.before + w.after, 0) // 2
-        for w in windows
-    )
-
-
 def _with_padding(
     source: Source, x: Value, order: tuple[int, ...], windows: Sequence[Window], fill: float = 0.0
 ) -> tuple[Tensor, str]:
     """TFLite has SAME and VALID. Any other padding takes an operator of its own."""
     amounts = np.array([(0, 0), (0, 0), *((w.before, max(w.after, 0)) for w in windows)]).T
-    if amounts.any() and _is_same(windows):
+    if amounts.any() and is_same(windows):
         return source.arranged(x, order), "SAME"
     return padded(source, x, amounts, fill, order).tensor, "VALID"

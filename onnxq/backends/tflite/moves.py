@@ -15,10 +15,10 @@ from onnxq.graph.edit import value_readers
 from onnxq.graph.interface import Array
 from onnxq.graph.layers import layers_of
 from onnxq.graph.ops import op_of
+from onnxq.graph.windows import reads_as_kernel
 from onnxq.numerics.qparams import QParams
 
 _MOST_SLICED_AXES = 4  # on TFLite Micro
-_TOLERANCE = 1e-3  # of a position, which onnxruntime works out in float32
 
 
 def only_rearranges(node: gs.Node) -> bool:
@@ -124,23 +124,17 @@ def resize(source: Source, node: gs.Node) -> Value:
     """As whichever of TFLite's modes reads the same positions as onnxruntime does."""
     x, shape = source.read(node), source.traced.shape(node.outputs[0])
     taps = {axis: (at, weights) for axis, at, weights in resize_taps(source.traced, node)}
-    positions = {axis: (at * weights).sum(1) for axis, (at, weights) in taps.items()}
-    linear = all(
-        np.count_nonzero(weights > _TOLERANCE, 1).max() <= 2 for _, weights in taps.values()
-    )
-    linear &= node.attrs.get("mode") != "cubic"
-    rank = len(shape)
-    orders = [channels_last(rank), tuple(range(rank))] if rank in (3, 4) and linear else []
+    rank, mode = len(shape), node.attrs.get("mode", "nearest")
+    orders = [channels_last(rank), tuple(range(rank))] if rank in (3, 4) else []
     order = next((order for order in orders if taps.keys() <= set(order[1:-1])), None)
-    for aligned, centred in [(False, False), (False, True), (True, False)] if order else ():
-        ours = {a: _positions(x.shape[a], shape[a], aligned, centred, blends(node)) for a in taps}
-        if order and all(np.allclose(ours[a], positions[a], 0, _TOLERANCE) for a in taps):
+    for aligned, centred in [(False, False), (False, True), (True, False)]:
+        if order and reads_as_kernel(taps, x.shape, mode, aligned, centred):
             options = {"alignCorners": aligned, "halfPixelCenters": centred}
             made = _resized(source, x.transposed(order), np.take(shape, order), node, options)
             return made.transposed(np.argsort(order).tolist())
     if blends(node):
         raise NoForm("TFLite blends only linearly, over height and width, from corners or centres")
-    return taken(source, x, {axis: np.rint(at).astype(int) for axis, at in positions.items()})
+    return taken(source, x, {axis: at[weights > 0] for axis, (at, weights) in taps.items()})
 
 
 def _resized(
@@ -151,10 +145,3 @@ def _resized(
     code = "RESIZE_BILINEAR" if blends(node) else "RESIZE_NEAREST_NEIGHBOR"
     tensor = source.arranged(x.reshaped(given), (0, 1, 2, 3))
     return Value.of(source.move(code, tensor, made, made[1:3], **options)).reshaped(shape.tolist())
-
-
-def _positions(size: int, count: int, aligned: bool, centred: bool, blended: bool) -> Array:
-    """Where along one axis TFLite's kernels read each result."""
-    step = np.float32((size - 1) / (count - 1) if aligned and count > 1 else size / count)
-    at = (np.arange(count, dtype=np.float32) + np.float32(centred / 2)) * step
-    return np.clip(at - centred / 2 if blended else np.floor(at + aligned / 2), 0, size - 1)

@@ -110,7 +110,8 @@ def test_a_damaged_file_is_refused(demo, tmp_path):
 def test_check_takes_a_file_with_other_names_and_no_metadata(shape, before, kernel, tmp_path):
     source = text_model(
         f"""g (float[N, {str(shape)[1:-1]}] x) => (float[N, {", ".join("?" * len(shape))}] y,
-        float[N, 4] z) {{ t = {before} (x)  y = Conv(t, w)  p = GlobalMaxPool(y)  z = Flatten(p) }}""",
+        float[N, 4] z) {{
+        t = {before} (x)  y = Conv(t, w)  p = GlobalMaxPool(y)  z = Flatten(p) }}""",
         w=weight(4, 3, *kernel),
     )
     source, data = infer_shapes(source), {"x": normal(16, *shape)}
