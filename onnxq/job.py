@@ -1,15 +1,19 @@
 """What stays the same while a conversion tries its plans."""
 
+import os
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, contextmanager, suppress
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
-from onnxq.backends import backend_for
+import onnx
+
+from onnxq.backends import backend_for, files_of
 from onnxq.calibrate import Calibration
-from onnxq.files import staged
+from onnxq.errors import InputError
+from onnxq.files import check_writable, staged
 from onnxq.graph.layers import Layer, find_layers
 from onnxq.graph.program import Program
 from onnxq.options.groups import ConversionOptions
@@ -81,8 +85,18 @@ class Job(Calibration):
     def draft(self, model: QuantizedModel) -> Iterator[Subject]:
         """The model as a file that becomes the output, unless the block raises."""
         announce("Writing the model")
-        with drafted(self.options.output) as path:
-            yield self.written(model, path)
+        output, inputs = self.options.output, files_of(self.source.path) if self.source.path else []
+        earlier = _own_weights(output) if output else []
+        with drafted(output) as path:
+            written = self.written(model, path)
+            names = [file.name for file in files_of(path)[1:]]
+            weights = [Path(os.path.realpath(output)).with_name(n) for n in names] if output else []
+            check_writable(weights, inputs)
+            yield written
+        for file in earlier:
+            with suppress(OSError):
+                if not any(map(file.samefile, [*weights, *inputs])):
+                    file.unlink()
 
     @contextmanager
     def trial(self, model: QuantizedModel) -> Iterator[Subject]:
@@ -94,6 +108,15 @@ class Job(Calibration):
         backend = backend_for(self.scheme.target)
         backend.write(model, self.scheme, self.original, self.metadata, path)
         return Subject.of(path)
+
+
+def _own_weights(model: Path) -> list[Path]:
+    """The external data that onnxq wrote with an earlier model of this name."""
+    with suppress(InputError):  # it may be any file, or none
+        own = [file for file in files_of(model)[1:] if file.name == f"{model.name}.data"]
+        if own and onnx.load(model, "protobuf", load_external_data=False).producer_name == "onnxq":
+            return own
+    return []
 
 
 def drafted(output: Path | None) -> AbstractContextManager[Path]:
