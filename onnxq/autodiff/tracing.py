@@ -12,7 +12,7 @@ import onnx
 from onnxq.graph.builder import Builder, names_read
 from onnxq.graph.interface import Array, Feed
 from onnxq.graph.ops import op_named
-from onnxq.graph.program import op_name
+from onnxq.graph.program import is_sub_byte, op_name
 from onnxq.runtime.session import Session
 
 # Enough for the axes, bounds and sizes that ops take as inputs.
@@ -48,7 +48,7 @@ def tracer(
     for node in builder.nodes:
         if known.issuperset(node.input):
             known.update(node.output)
-            made = [name for name in node.output if name and name not in fed]
+            made = [name for name in node.output if name and name not in fed and not _packs(node)]
             (shaped if _makes_only_tensors(node) else whole).extend(made)
     end, start, stop = (builder.constant(np.array([size])) for size in (-1, 0, _KEPT_VALUES))
     heads = {
@@ -97,6 +97,12 @@ def sizing_tensors(builder: Builder, inputs: Inputs) -> list[str]:
         if not op.shape_only and not fed.isdisjoint(names_read(node)):
             fed.update(name for name in node.output if name)
     return sizing
+
+
+def _packs(node: onnx.NodeProto) -> bool:
+    """Whether it casts to a type of under a byte, which onnxruntime can neither slice nor return."""
+    kinds = (a.i for a in node.attribute if node.op_type == "Cast" and a.name == "to")
+    return any(is_sub_byte(np.empty(0, onnx.helper.tensor_dtype_to_np_dtype(k))) for k in kinds)
 
 
 def _makes_only_tensors(node: onnx.NodeProto) -> bool:

@@ -219,6 +219,9 @@ def _block_table(
     """The tables of its scales and zero points are no layers."""
     if rows is dq.inputs[0] and (packed := constants[node.inputs[0]]).ndim == 3:
         values = _split_bytes(packed, 8 * packed.shape[-1] // dq.attrs["block_size"])
+        cut = producer(rows)
+        if cut is not None and cut.op == "Slice":  # of what pads the last block
+            values = values[:, : constants[cut.inputs[2]][0]]
         yield StoredLayer(node, values, None, None, False)
 
 

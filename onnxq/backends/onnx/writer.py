@@ -188,7 +188,7 @@ class Writer:
         self._dynamic.product(layer.name, source, read, matrix, weights, result)
 
     def _block_layer(self, layer: Layer) -> None:
-        """A Q right after the product would keep it from being fused."""
+        """A Q, a Relu or a Clip right after the product would keep it from being fused."""
         builder, weights, (result,) = (
             self.builder,
             self._layers[layer.name],
@@ -197,9 +197,10 @@ class Writer:
         source = self._barriers.operand(layer.node, layer.input, self.floats(layer.input))
         builder.layer_nodes.add(layer.name)
         blocks = BlockWriter(builder, layer, weights, self.scheme)
+        clipped = any(node.op in ("Relu", "Clip") for node in value_readers(layer.output))
         if op_of(layer.node).lookup:
             blocks.look_up(source, result)
-        elif self.placement.reads or self.placement.quantized:
+        elif clipped or self.placement.reads or self.placement.quantized:
             blocks.product(source, product := builder.names.fresh("u"))
             builder.op("Sum", product, out=result)
         else:

@@ -115,3 +115,57 @@ def test_a_large_model_gives_the_same_file_from_disk(tmp_path, monkeypatch):
     ):
         monkeypatch.setattr(f"onnxq.{name}", 64)
     assert onnxq.quantize(source, data, weight_bits=4, block_size=32).model == usual
+
+
+@pytest.mark.parametrize("shape", ["N, 64", "N, T, 64", "3, 64", "1, 3, 64"])
+@pytest.mark.parametrize(
+    "after",
+    [
+        "r = Relu(m)",
+        "r = Clip(m, low, high)",
+        "a = Add(m, b) r = Relu(a)",
+        "r = Add(m, x)",
+        "r = Mul(m, high)",
+    ],
+)
+def test_no_op_after_a_product_keeps_it_from_the_packed_kernel(after, shape):
+    text = f"g (float[{shape}] x) => (float[{shape}] y) {{ m = MatMul(x, w) {after} y = Tanh(r) }}"
+    model = text_model(text, w=weight(64, 64), b=normal(64), low=-1.0, high=2.0)
+    found = kernels(onnxq.quantize(model, weight_bits=4, block_size=32).model)
+    assert (found["MatMulNBits"], found["DequantizeLinear"]) == (1, 0)
+
+
+def test_inspect_counts_no_padding_in_a_table():
+    written = onnxq.quantize(tied(width=75), weight_bits=4, block_size=32).model
+    assert [layer.weights for layer in onnxq.inspect(written).layers] == [200 * 75] * 2
+
+
+def test_the_weights_file_never_replaces_that_of_the_float_model(tmp_path):
+    source, weights = tmp_path / "float.onnx", tmp_path / "model.onnx.data"
+    onnx.save(dense(), source, save_as_external_data=True, location=weights.name)
+    before = weights.read_bytes()
+    with pytest.raises(InputError, match=r"model\.onnx\.data is an input"):
+        onnxq.quantize(source, output=tmp_path / "model.onnx", block_size=32, overwrite=True)
+    assert weights.read_bytes() == before
+    assert sorted(tmp_path.iterdir()) == [source, weights]
+
+
+def test_a_replaced_model_takes_only_its_own_weights_file_with_it(tmp_path):
+    source, output = tmp_path / "float.onnx", tmp_path / "q.onnx"
+    weights = tmp_path / "q.onnx.data"
+    onnx.save(dense(), source, save_as_external_data=True, location="float.data")
+    for size in (32, 32, 0, 32):
+        onnxq.quantize(source, output=output, block_size=size)
+        assert weights.exists() == bool(size)
+    weights.unlink()
+    onnx.save(dense(), output, save_as_external_data=True, location=weights.name)
+    onnxq.quantize(source, output=output, overwrite=True)
+    assert weights.exists()
+
+
+@pytest.mark.parametrize("bits", [3, 4])
+def test_check_finds_the_error_of_weights_that_are_unpacked_at_load(bits):
+    written = onnxq.quantize(tied(), weight_bits=bits, block_size=32).model
+    ids = np.arange(200).reshape(4, 50)
+    head = onnxq.check(tied(), written, ids, layers=True).layers[-1]
+    assert head.sqnr_db == pytest.approx(DB_PER_BIT * bits - 3, abs=4)
