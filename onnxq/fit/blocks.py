@@ -39,15 +39,14 @@ def fit_blocks(
     last, seen = None, None
     for layer in track(products, "Fitting layers"):
         form = LayerForm.of(layer, lowered, scheme, None)
-        size, vocabulary = form.rules.spec.block_size or 0, scores_a_vocabulary(layer)
-        centred = vocabulary or bool(layer.bias.any())
+        size, centred = form.rules.spec.block_size or 0, takes_up_the_mean(layer)
         if (key := (layer.input.name, size, centred)) != last:
             sides = sampled_inputs(layer, [stream.input_of(layer) for stream in streams], samples)
             last, seen = key, InputMoments.of(sides[0], sides[1], size, centred) if sides else None
         tables = _tied_tables(layer, lowered)
         if not seen:
             found[layer.name] = for_tables = fit_layer(form)
-        elif vocabulary:
+        elif scores_a_vocabulary(layer):
             found[layer.name], for_tables = _fit_vocabulary(form, seen)
         else:
             found[layer.name] = for_tables = fit_to_moments(form, seen, correcting=not tables)
@@ -74,6 +73,11 @@ def scores_a_vocabulary(layer: Layer) -> bool:
     """It has so many channels that a square matrix before it costs little."""
     narrow = layer.columns <= TUNING.hessian_columns
     return narrow and layer.channels >= TUNING.vocabulary_ratio * layer.columns
+
+
+def takes_up_the_mean(layer: Layer) -> bool:
+    """Whether it has a bias, or gets one, so that its inputs may be centred."""
+    return scores_a_vocabulary(layer) or bool(layer.bias.any())
 
 
 def fit_to_moments(form: LayerForm, seen: InputMoments, correcting: bool) -> QuantizedWeights:

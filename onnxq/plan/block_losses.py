@@ -14,7 +14,7 @@ import numpy as np
 from onnxq.calibrate.bodies import sampled_scopes
 from onnxq.calibrate.probed import Probed, Tensors
 from onnxq.calibrate.samples import Samples
-from onnxq.fit.blocks import is_fitted_in_blocks, scores_a_vocabulary
+from onnxq.fit.blocks import is_fitted_in_blocks, scores_a_vocabulary, takes_up_the_mean
 from onnxq.fit.layers import LayerForm
 from onnxq.graph.bodies import twin_layers
 from onnxq.graph.interface import Array
@@ -116,10 +116,7 @@ def _loss(form: LayerForm, seen: _Seen, fitted: bool, shared: dict[str, _Errors]
         return shares[None] @ np.square(errors(channels)) @ seen.by_column
     inputs, moments = np.concatenate(seen.inputs), None
     if fitted and inputs.any() and np.isfinite(np.vdot(inputs, inputs)):
-        centred, size = (
-            scores_a_vocabulary(layer) or bool(layer.bias.any()),
-            form.rules.spec.block_size or 0,
-        )
+        size, centred = form.rules.spec.block_size or 0, takes_up_the_mean(layer)
         moments = InputMoments.of(inputs.copy(), inputs.copy(), size, centred)
         inputs -= moments.centre
     errors = _rounding(form, moments)
