@@ -100,7 +100,7 @@ def sizing_tensors(builder: Builder, inputs: Inputs) -> list[str]:
 
 
 def _packs(node: onnx.NodeProto) -> bool:
-    """Whether it casts to a type of under a byte, which onnxruntime can neither slice nor return."""
+    """Whether it casts to a type of under a byte, which onnxruntime cannot slice or return."""
     kinds = (a.i for a in node.attribute if node.op_type == "Cast" and a.name == "to")
     return any(is_sub_byte(np.empty(0, onnx.helper.tensor_dtype_to_np_dtype(k))) for k in kinds)
 

@@ -13,7 +13,7 @@ import onnx
 import onnx_graphsurgeon as gs
 
 from onnxq.calibrate.bodies import example_shapes, with_body_shapes
-from onnxq.calibrate.decoders import enough_rows, find_decoder, for_calibration
+from onnxq.calibrate.decoders import enough_rows, find_decoder, for_calibration, with_longest_row
 from onnxq.calibrate.estimates import estimate_statistics
 from onnxq.calibrate.samples import (
     Samples,
@@ -130,7 +130,8 @@ def estimate(graph: gs.Graph, original: Program, made_up: Dataset) -> Calibratio
 def _made_up_data(original: Program) -> Dataset:
     session, specs = Session(original, plain=True), input_specs(original.proto)
     layers, failures = find_layers(load_graph(original)).values(), []
-    decoder = find_decoder(original.proto, specs, None)
+    if decoder := find_decoder(original.proto, specs, None):
+        decoder = with_longest_row(decoder, original.proto, original)
     specs = list(decoder.inputs) if decoder else specs
     for feeds in made_up_feeds([with_known_channels(spec, layers) for spec in specs]):
         data = open_data(feeds, specs, decoder=decoder)

@@ -14,15 +14,14 @@ from onnxq.graph.interface import Array, Feed
 
 ROW_TOKENS = 256
 # Each token has logits for the whole vocabulary, so longer rows of ids are cut.
-_LONGEST_ROW = 512
+LONGEST_ROW = 512
 _ROWS_PER_CACHED = 8
 
 
 def row_length(decoder: Decoder, wanted: int | None) -> int:
     """The model's own where it has one, and no more than it has positions for."""
-    positions = decoder.input(Role.POSITIONS)
     length = decoder.fixed_length or wanted or ROW_TOKENS
-    return min(length, (positions and positions.table_rows) or length)
+    return min(length, decoder.longest or length)
 
 
 def packed(
@@ -58,7 +57,7 @@ def _part(rows: Array, start: list[int], decoder: Decoder, origin: str) -> Part:
 
 def in_short_rows(parts: Iterable[Part], decoder: Decoder, wanted: int | None) -> Iterator[Part]:
     """Ids that come alone, such as a whole text's in one array, are cut where they are too long."""
-    name, longest = decoder.tokens.name, row_length(decoder, wanted or _LONGEST_ROW)
+    name, longest = decoder.tokens.name, row_length(decoder, wanted or LONGEST_ROW)
     for part in parts:
         first = part.read(0) if part.count else {}
         if list(first) != [name] or first[name].shape[-1] <= longest or part.labels is not None:

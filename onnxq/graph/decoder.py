@@ -11,7 +11,8 @@ import onnx
 
 from onnxq.errors import InputError
 from onnxq.graph.interface import Array, Feed, InputSpec, port_spec
-from onnxq.graph.program import declared_shape, model_graphs, model_nodes
+from onnxq.graph.ops import op_named
+from onnxq.graph.program import declared_shape, model_graphs, model_nodes, op_name
 
 MASK = re.compile(r"(attention|attn|input)_?mask|^mask\b", re.IGNORECASE)
 _CACHE = re.compile(r"past|cache", re.IGNORECASE)
@@ -77,6 +78,7 @@ class Decoder:
     caches: tuple[Cache, ...]
     cache_outputs: tuple[str, ...]
     logits: str  # the output that scores the next token; none in a model that gives embeddings
+    longest: int | None = None  # the most tokens that it has positions for, where that is known
 
     def input(self, role: Role) -> InputSpec | None:
         return next((spec for spec in self.inputs if self.roles.get(spec.name) is role), None)
@@ -161,7 +163,8 @@ def decoder_of(model: onnx.ModelProto, inputs: list[InputSpec]) -> Decoder | Non
         grows = all(c.output for c in caches) and any(c.length_axis is not None for c in caches)
         if grows or not caches:
             inputs = [replace(spec, filled=_can_fill(spec, roles)) for spec in inputs]
-    return Decoder(tuple(inputs), roles, caches, tuple(presents), logits)
+    tables = (s.table_rows for s in inputs if roles.get(s.name) is Role.POSITIONS)
+    return Decoder(tuple(inputs), roles, caches, tuple(presents), logits, next(tables, 0) or None)
 
 
 def _can_fill(spec: InputSpec, roles: Mapping[str, Role]) -> bool:
@@ -219,14 +222,19 @@ def _cache(model: onnx.ModelProto, spec: InputSpec, output: str, batch: int | st
 
 
 def _head_size(model: onnx.ModelProto, cache: str) -> int | None:
-    """From the width of what the attention op that reads the cache hands on."""
+    """From the width of what the attention op that the cache goes to hands on."""
     nodes, graphs = model_nodes(model), model_graphs(model)
-    for node in (node for node in nodes if cache in node.input):
+    reached = {cache}
+    for node in nodes:
+        if reached.isdisjoint(node.input) or op_named(op_name(node)).shape_only:
+            continue
+        reached.update(filter(None, node.output))
         heads = next((a.i for a in node.attribute if a.name in ("num_heads", "q_num_heads")), 0)
+        if not heads:
+            continue
         stated = (v for graph in graphs for v in graph.value_info if v.name == node.output[0])
         widths = [(declared_shape(v.type.tensor_type) or [None])[-1] for v in stated]
         weights = {n.input[1] for n in nodes if n.op_type == "MatMul" and node.output[0] in n.input}
         widths += [t.dims[0] for graph in graphs for t in graph.initializer if t.name in weights]
-        if heads and (width := next((n for n in widths if isinstance(n, int)), 0)):
-            return width // heads
+        return next((width // heads for width in widths if isinstance(width, int)), None)
     return None

@@ -11,6 +11,7 @@ from onnxq.backends.onnx.pairs import load_written
 from onnxq.backends.onnx.reader import StoredLayer, read_layers
 from onnxq.calibrate.bodies import example_shapes
 from onnxq.data.made_up import LARGEST_FEED, assumed_shapes
+from onnxq.errors import InputError
 from onnxq.graph.decoder import decoder_of
 from onnxq.graph.interface import InputSpec, input_specs
 from onnxq.graph.layers import find_layers
@@ -20,7 +21,6 @@ from onnxq.place import float_ops, place
 from onnxq.place.arithmetic import macs
 from onnxq.plan.defaults import complete_plan
 from onnxq.prepare import prepare
-from onnxq.runtime.session import RuntimeFailure
 from onnxq.spec.targets import Scheme
 
 
@@ -71,16 +71,18 @@ def preview(program: Program) -> Preview:
 
 def _preview_float(program: Program) -> Preview:
     graph, specs, scheme = prepare(program), input_specs(program.proto), Scheme()
-    assumed, shapes = assumed_shapes(specs), {}
+    assumed, shapes, decoder = assumed_shapes(specs), {}, decoder_of(program.proto, specs)
     if all(math.prod(shape) <= LARGEST_FEED for shape in assumed):
         feed = {s.name: np.ones(shape, s.dtype) for s, shape in zip(specs, assumed, strict=True)}
-        with suppress(RuntimeFailure):
+        with suppress(InputError):
+            if decoder and decoder.caches and decoder.takes_text:  # its sizes depend on each other
+                feed |= decoder.completed({decoder.tokens.name: feed[decoder.tokens.name]})
+                assumed = [feed[spec.name].shape for spec in specs]
             shapes = dict(example_shapes(graph, feed))
     layers = find_layers(graph)
     reasons = {name: layer.weight_only for name, layer in layers.items()}
     others = dict(Counter(node.op for node in graph.nodes if node.domain))
     if shapes:
-        decoder = decoder_of(program.proto, specs)
         choices = complete_plan(graph, shapes, scheme, decodes=bool(decoder and decoder.caches))
         reasons = dict(choices.reasons)
         integer = {n: scheme.target.activations for n in layers if choices.plan[n].integer}

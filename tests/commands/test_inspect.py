@@ -1,4 +1,5 @@
 import onnxq
+from tests.decoders import genai_decoder
 from tests.support import text_model
 from tests.written import DIGITS, dequantized_operands, digits, weight
 
@@ -31,3 +32,8 @@ def test_a_quantized_model_shows_its_bits_and_steps():
     assert [x.input_scale for x in layers] == [
         s for _, _, s in dequantized_operands(model, 0, digits())
     ]
+
+
+def test_a_decoders_macs_are_for_a_prompt_and_an_empty_cache():
+    layers = onnxq.inspect(genai_decoder(1)).layers
+    assert [layer.macs for layer in layers[1:]] == [64 * layer.weights for layer in layers[1:]]

@@ -152,3 +152,40 @@ def test_a_decoder_is_quantized_from_ids_and_keeps_its_ports(make, tmp_path):
     ids, heads = token_rows(seed=1), 2 if make is decoders.genai_decoder else HEADS
     p, q = token_logs(model, ids, heads), token_logs(output, ids, heads)
     assert (np.exp(p) * (p - q)).sum(-1).mean() < 0.02
+
+
+def with_shifted_positions(shift):
+    """As in OPT. Of its table's 300 rows, the first `shift` are for no position."""
+    model = decoders.torch_decoder(1)
+    (reader,) = (node for node in model.graph.node if "position_ids" in node.input)
+    reader.input[1] = "shifted"
+    model.graph.initializer.append(onnx.numpy_helper.from_array(np.array(shift), "shift"))
+    model.graph.node.insert(0, onnx.helper.make_node("Add", ["position_ids", "shift"], ["shifted"]))
+    return model
+
+
+def test_rows_end_where_the_positions_do():
+    model, ids = with_shifted_positions(230), token_rows(1, 600)
+    assert ids_of(samples(model, ids)) == ids[0, :560].reshape(8, 70).tolist()
+    for data in (ids, None):
+        assert onnxq.quantize(model, data, weight_bits=6).measured("prompt_speedup")
+
+
+def test_the_head_size_is_found_where_the_cache_is_joined_before_the_attention():
+    model = text_model(
+        """<ir_version: 10, opset_import: ["": 21, "com.microsoft": 1]>
+        g (int64[N, T] input_ids, float[N, 2, past_length, size] past_key)
+            => (float[N, T, 48] logits, float[N, 2, S, size] present_key) {
+            x = Gather(table, input_ids)
+            shape = Shape(past_key)
+            other = com.microsoft.RotaryEmbedding<num_heads=8>(x, shape, table, table)
+            present_key = Concat<axis=2>(past_key, other)
+            keys = Reshape(present_key, shape)
+            mixed = com.microsoft.MultiHeadAttention<num_heads=4>(x, keys, keys)
+            logits = MatMul(mixed, head)
+        }""",
+        table=normal(48, 64),
+        head=normal(64, 48),
+    )
+    (cache,) = decoder_of(model, input_specs(model)).caches
+    assert cache.empty(3).shape == (3, 2, 0, 16)
