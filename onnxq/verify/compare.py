@@ -21,7 +21,7 @@ from onnxq.calibrate.samples import Column, MemoryLimit, example_feed, takes_bat
 from onnxq.calibrate.specs import Kinds, check_kinds, output_specs
 from onnxq.data import Batch, Dataset
 from onnxq.data.parts import arrays_in
-from onnxq.errors import InputError, LabelError
+from onnxq.errors import InputError, LabelError, first_few
 from onnxq.graph.builder import Builder
 from onnxq.graph.edit import bodies
 from onnxq.graph.interface import Array, Feed, fed_inputs, input_specs
@@ -348,11 +348,13 @@ def reference_specs(reference: Subject, data: Dataset, kinds: Kinds = ()) -> dic
 
 
 def check_same_interface(reference: onnx.ModelProto, candidate: onnx.ModelProto) -> None:
-    inputs = [sorted(spec.name for spec in input_specs(model)) for model in (reference, candidate)]
-    outputs = [sorted(v.name for v in model.graph.output) for model in (reference, candidate)]
+    inputs = [{spec.name for spec in input_specs(model)} for model in (reference, candidate)]
+    outputs = [{v.name for v in model.graph.output} for model in (reference, candidate)]
     for side, (wanted, found) in {"inputs": inputs, "outputs": outputs}.items():
         if wanted != found:
+            own = (sorted(map(repr, names)) for names in (wanted - found, found - wanted))
+            missing, extra = (first_few(names, 4) or "none" for names in own)
             raise InputError(
-                f"The float model has the {side} {wanted}, and the quantized one {found}. "
-                "Give the float model that it was made from."
+                f"The models have different {side}. Only in the float one: {missing}. Only in the "
+                f"quantized one: {extra}. Give the float model that it was made from."
             )

@@ -69,7 +69,7 @@ def test_labels_outside_the_classes_are_refused():
 
 
 def test_models_with_other_outputs_are_refused():
-    with pytest.raises(InputError, match=r"outputs \['y'\], and the quantized one \['z'\]"):
+    with pytest.raises(InputError, match=r"outputs.*float one: 'y'.*quantized one: 'z'"):
         measure(linear(normal(4, 3)), linear(normal(4, 3), output="z"), {"x": normal(4, 4)})
 
 
