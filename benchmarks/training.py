@@ -111,12 +111,21 @@ def seeds(given):
     found = defaultdict(list)
     for seed in given.seeds:
         plan = given.work / f"plan-{seed}.json"
-        uniform = "--weight-bits", 3, "--activation-bits", 3
+        even = given.work / f"uniform-plan-{seed}.json"
+        uniform = "--weight-bits", 3, "--activation-bits", 3, "--save-plan", even
         runs = {
             "`quantize --bitops 3x3`": ["fit", "quantize", "--bitops", "3x3", "--save-plan", plan],
             "`finetune` at uniform widths": ["uniform", "finetune", *uniform],
             "`finetune` on the allocator's plan": ["planned", "finetune", "--plan", plan],
             "`search --bitops 3x3`": ["search", "search", "--bitops", "3x3"],
+            "`search` from uniform widths": [
+                "started",
+                "search",
+                "--bitops",
+                "3x3",
+                "--plan",
+                even,
+            ],
         }
         for label, line in runs.items():
             found[label].append(top1(seed, *line))

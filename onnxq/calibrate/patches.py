@@ -127,6 +127,7 @@ def patch_quota(layer: Layer, samples: Samples, correcting: bool) -> int:
     fewest, most = TUNING.convolution_patches if layer.channel_axis == 1 else TUNING.patches
     fewest = TUNING.depthwise_patches if layer.depthwise else fewest
     wanted = min(max(TUNING.patches_per_column * layer.columns, fewest), most)
+    wanted *= samples.patch_factor
     affordable = TUNING.patch_values // (layer.groups * layer.columns)
     count = max(min(wanted if correcting else TUNING.mean_patches, affordable), 256)
     return -(-count // samples.batches)

@@ -90,6 +90,7 @@ class Samples:
     seed: int
     values: int = 0  # how many the model computes for one sample
     specs: Mapping[str, OutputSpec] = field(default_factory=dict)  # of the watched tensors
+    patch_factor: int = 1  # a layer is fitted on this many times the usual patches
     # The watched tensors on the first few batches, from which the specs were read.
     outputs: dict[int, dict[str, Array]] = field(default_factory=dict, compare=False)
     mask: str | None = None  # the input whose zeros mark padding that no output depends on

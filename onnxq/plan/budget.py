@@ -155,10 +155,12 @@ class Losses:
 
     def _of(self, name: str, entry: LayerPlan) -> float:
         weights, inputs = self.weights.get(name, {}), self.inputs.get(name, {})
-        if isinstance(entry.weight_bits, tuple) and name in self.bands:
-            return float(self.bands[name].shares @ [weights[bits] for bits in entry.weight_bits])
-        sides = ((weights, entry.weight_bits), (inputs, entry.input_bits))
-        return sum(side[bits] for side, bits in sides if side and isinstance(bits, int))
+        bits, read = entry.weight_bits, entry.input_bits
+        loss = inputs[read] if inputs and isinstance(read, int) else 0.0
+        if weights and isinstance(bits, tuple):
+            shares = self.bands[name].shares if name in self.bands else None
+            return loss + float(np.average([weights[width] for width in bits], weights=shares))
+        return loss + (weights[bits] if weights and isinstance(bits, int) else 0.0)
 
 
 @dataclass(frozen=True)

@@ -188,14 +188,18 @@ def _out_of_reach(job: Job, budget: Budget, least: int) -> InputError:
     return InputError(f"{text} The nearest that can is {flag_name(budget.kind)} {nearest}.")
 
 
+def fixes_all(job: Job, options: BudgetOptions) -> bool:
+    """Whether --plan leaves the budget no width to choose."""
+    free = job.choices.open_weights or (options.bitops is not None and job.choices.open_inputs)
+    return bool(options.plan) and not free
+
+
 def _check_reachable(job: Job, options: BudgetOptions, budget: Budget) -> None:
     narrowest = extreme_plan(job.choices, budget, widest=False)
     least = budget.spent(narrowest)
     if budget.kind == "size" and least > 0.9 * budget.limit:  # too near to trust an estimate
         least = written_size(job, _sketch(job, narrowest))
-    choices, field = job.choices, options.budget
-    free = choices.open_weights or (budget.kind == "bitops" and choices.open_inputs)
-    fixed = options.plan and not free
+    field, fixed = options.budget, fixes_all(job, options)
     if field and fixed and (least > budget.limit or not options.overrules("plan", field)):
         raise options.refusal(
             f"--plan fixes every layer, so {flag_name(field)} has nothing to choose. Leave one of "

@@ -257,8 +257,9 @@ def _training_section(result: Trained) -> Section:
     before, after = result.first_score, result.score
     name = "Held-out loss" if result.held_back else "Loss of the written model"
     rows = [(name, f"{before.loss:.4g}", f"{after.loss:.4g}")]
-    if before.top1 is not None and after.top1 is not None:
-        rows.append(("Top-1", f"{before.top1:.2f}%", f"{after.top1:.2f}%"))
+    for title, figure in (("Top-1", "top1"), ("Agreement", "agreement")):
+        if None not in (shares := (getattr(before, figure), getattr(after, figure))):
+            rows.append((title, f"{shares[0]:.2f}%", f"{shares[1]:.2f}%"))
     blocks = (
         f"Trained for {result.steps} steps on {result.training_samples} samples{rate}.",
         f"Loss ({result.loss}): {first:.4g} in the first epoch, {last:.4g} in the last.",

@@ -48,7 +48,7 @@ class Lowered:
     def of(cls, graph: gs.Graph, plan: Plan, target: Target) -> "Lowered":
         """A copy of the graph that shares its weights, under a plan with every choice made."""
         nearest = frozenset(name for name, entry in plan.items() if entry.rounding)
-        lowered = cls(_copied(graph), nearest=nearest)
+        lowered = cls(copy_graph(graph), nearest=nearest)
         for name, layer in find_layers(lowered.graph).items():
             weights, inputs = plan[name].weight_bits, plan[name].input_bits
             if (bits := bits_per_weight(layer, weights)) is not None:
@@ -65,7 +65,7 @@ class Lowered:
         return lowered
 
 
-def _copied(graph: gs.Graph) -> gs.Graph:
+def copy_graph(graph: gs.Graph) -> gs.Graph:
     """`graph.copy()` gives each body constants of its own, which hides that a weight is shared."""
     copy, first = graph.copy(), dict[str, gs.Constant]()
     for node in all_nodes(copy):

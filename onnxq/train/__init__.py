@@ -46,14 +46,25 @@ class TrainTuning:
     mean_samples: int = 64  # that a layer's mean input is measured on
     mean_patches: int = 2048  # drawn from those
 
+    # Distilling from fewer colour images than these, a run sees random views of them.
+    enough_images: int = 1024
+    smallest_crop: float = 0.6  # of each side
+    most_mixed: float = 0.5  # the share of another image in a view
+    judging_images: int = 224  # views of the held-out images, in all
+    most_judging_views: int = 7  # of each
+    # Past this, a classifier without labels trains only gains, offsets and ranges.
+    most_weights_per_sample: int = 1000
+    temperature_gains: tuple[float, float] = (0.8, 1.5)
+
     searching_epochs: int = 3  # one epoch in this many searches bit widths
-    # Training makes up for much of the weights' rounding, which is the same in every sample, and
-    # for none of an input's. So a search counts only this share of what narrow weights lose.
-    lasting_share: float = 0.5
-    # A blend has finer levels than either of its bit widths. Weights that lean on those must learn
-    # again at whole ones, so a short search moves only as far as it takes to decide close calls.
-    least_bits_per_step: float = 0.003
-    least_bits_per_search: float = 0.4
+    # The fit makes up for much of the weights' rounding noise, and for none of an input's.
+    fitted_noise_share: float = 0.5
+    refitting_factor: int = 4  # the fit at the searched widths has this many times the samples
+    refitted_leeway: float = 0.8  # as `distilling_leeway`, for weights that have learned the labels
+    spare_input_bits: int = 2  # that inputs have while the weights train in float
+    bits_per_search: float = 8.0  # that a width can move, at the full learning rate
+    least_mixed_weights: int = 1024  # in a layer with two widths, under a budget of bit operations
+    bands: int = 8  # its channels are ranked into this many
 
 
 TUNING = TrainTuning()

@@ -36,9 +36,16 @@ class Score:
 
     loss: float
     top1: float | None = None  # percent, where labels are learned
+    agreement: float | None = None  # percent with the float model's class, where that is learned
+    agreement_error: float | None = None  # its standard error
 
     def beats(self, best: "Score", first: "Score") -> bool:
-        return self.loss < best.loss and (self.top1 or 0) >= (first.top1 or 0)
+        return self.loss < best.loss and self.is_as_right_as(first)
+
+    def is_as_right_as(self, first: "Score") -> bool:
+        """A loss also falls where a model only grows surer, or less sure, of worse answers."""
+        least = (first.agreement or 0) - (first.agreement_error or 0)
+        return (self.agreement or 0) >= least and (self.top1 or 0) >= (first.top1 or 0)
 
 
 @dataclass(frozen=True)
@@ -58,6 +65,7 @@ class Validator:
 
     score: Callable[[State], Score]
     first: Score  # of the model that training began with
+    checks_start: bool = False  # the phase begins from another model than that
 
     def validated(self, at: PhaseProgress) -> PhaseProgress:
         score = self.score(at.state)

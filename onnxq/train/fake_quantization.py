@@ -19,6 +19,8 @@ from onnxq.spec.model import Lowered, Placement, Quantizer
 from onnxq.train.loop import TrainingRun
 from onnxq.train.objective import TrainingBatch
 
+_PROBE = 2  # its place among the inputs of a rounding
+
 
 @dataclass(frozen=True)
 class FakeQuantValues:
@@ -29,7 +31,7 @@ class FakeQuantValues:
     # A quantizer with two qparams is the blend (1 − share) × lower + share × upper.
     quantizers: dict[Quantizer, list[QParams]] = field(default_factory=dict)
     shares: dict[Quantizer, float] = field(default_factory=dict)
-    gaps: dict[str, Array] = field(default_factory=dict)  # upper less lower, of blended weights
+    probed: tuple[Quantizer, ...] = ()  # those whose rounding noise a backward pass weighs
 
 
 class FakeQuantGraph:
@@ -48,6 +50,8 @@ class FakeQuantGraph:
         self.weights = {name: fresh("weight") for name in like.weights}
         self.biases = {name: fresh("bias") for name in like.biases}
         self.shares = {quantizer: fresh("share") for quantizer in like.shares}
+        # Nothing reads a probe. What comes back in place of its gradient is its quantizer's noise.
+        self.probes = {quantizer: fresh("probe") for quantizer in like.probed}
         self.activations = {  # for each qparams, the names of its scale and its two bounds
             quantizer: [[fresh("step"), fresh("low"), fresh("high")] for _ in each]
             for quantizer, each in like.quantizers.items()
@@ -70,6 +74,7 @@ class FakeQuantGraph:
                 ends = qparams.dequantize(np.array([qparams.spec.lowest, qparams.spec.highest]))
                 numbers = (np.array(number, np.float32) for number in (qparams.scale, *ends))
                 feed |= zip(names, numbers, strict=True)
+        feed |= dict.fromkeys(self.probes.values(), np.zeros((), np.float32))
         return feed | {self.shares[q]: np.array(s, np.float32) for q, s in values.shares.items()}
 
     def _write(self, node: gs.Node) -> None:
@@ -119,18 +124,22 @@ class FakeQuantGraph:
         return self._branches[name, quantizer]
 
     def _quantize(self, source: str, quantizer: Quantizer, out: str, relu: bool = False) -> None:
+        each, probe = self.activations[quantizer], self.probes.get(quantizer)
         if quantizer not in self.shares:
-            self._round(source, self.activations[quantizer][0], relu, out)
+            self._round(source, each[0], relu, out, probe)
             return
-        lower, upper = (self._round(source, names, relu) for names in self.activations[quantizer])
+        lower, upper = (self._round(source, names, relu) for names in each)
         moved = self.builder.op("Mul", self.builder.op("Sub", upper, lower), self.shares[quantizer])
         self.builder.op("Add", lower, moved, out=out)
 
-    def _round(self, source: str, qparams: list[str], relu: bool, out: str = "") -> str:
+    def _round(
+        self, source: str, qparams: list[str], relu: bool, out: str = "", probe: str | None = None
+    ) -> str:
         op, (scale, low, high) = self.builder.op, qparams
         clipped = op("Clip", source, np.float32(0) if relu else low, high)
         out = op("Mul", op("Round", op("Div", clipped, scale)), scale, out=out)
-        self.overrides[out] = CustomGradient([source, scale], partial(_lsq, clipped))
+        inputs = [source, scale, *([probe] if probe else [])]
+        self.overrides[out] = CustomGradient(inputs, partial(_lsq, clipped))
         return out
 
 
@@ -138,9 +147,12 @@ def _lsq(clipped_name: str, c: Call) -> Tensor:
     """The straight-through estimator for x, and LSQ (Esser et al. 2020) for the scale.
 
     The scale gets its logarithm's gradient, with both bounds moving along: dy/d(log scale) is y − x
-    inside the bounds, and y outside.
+    inside the bounds, and y outside. A probe gets Σ (gradient · rounding error)² over the samples.
     """
     clipped = Tensor(c.y.builder, clipped_name)
+    if c.at == _PROBE:
+        effects = (c.g * (c.y - clipped)).reshape(*c.y.shape[:1] or (1,), -1).sum([1])
+        return _dot(effects, effects)
     passed = c.g * c.inputs[0].equals(clipped)
     return passed if c.at == 0 else _dot(c.g, c.y) - _dot(passed, clipped)
 
@@ -159,7 +171,7 @@ class LossGradients:
     weights: dict[str, Array]
     biases: dict[str, Array]
     log_scales: Array  # in the order of the placement's quantizers
-    shares: dict[Quantizer, float]
+    noises: dict[Quantizer, float]  # of the probed ones, weighted by the Fisher information
 
     @property
     def layers(self) -> list[str]:
@@ -182,7 +194,7 @@ class BackwardPass:
             model.builder,
             [*model.inputs, *(tensor_info(name, np.float32) for name in self._targets)],
             [self._loss],
-            [*learned, *model.shares.values()],
+            [*learned, *model.probes.values()],
             run.objective.outputs,
             overrides=model.overrides,
             arena=True,
@@ -219,5 +231,5 @@ class BackwardPass:
 
         weights, biases = reached(model.weights), reached(model.biases)
         log_scales = np.array([of_range(quantizer) for quantizer in self._quantizers])
-        shares = {key: float(sums.get(name, 0)) for key, name in model.shares.items()}
-        return LossGradients(values, loss / (count or 1), weights, biases, log_scales, shares)
+        noises = {key: float(sums.get(name, 0)) for key, name in model.probes.items()}
+        return LossGradients(values, loss / (count or 1), weights, biases, log_scales, noises)

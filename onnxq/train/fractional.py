@@ -1,131 +1,50 @@
-"""Training at real-valued bit widths under a budget: FracBits (Yang and Jin 2021)."""
+"""Training while the bit widths move under a budget.
+
+Each step's gradients say what each quantizer's rounding noise would cost, and the widths follow
+that. With labels the weights train unrounded, and are fitted at the widths that were found: the fit
+rounds them better than straight-through gradients do.
+"""
 
 import json
-from bisect import bisect_right
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from itertools import product
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
-from onnxq.calibrate.samples import float_shapes
+from onnxq.calibrate.samples import Samples, float_shapes
 from onnxq.calibrate.sensitivity import Fisher
 from onnxq.calibrate.statistics import sample_tensors
 from onnxq.files import staged
+from onnxq.fit import FittedModel, fit
+from onnxq.graph.edit import Editor
 from onnxq.graph.interface import Array
+from onnxq.graph.layers import find_layers
 from onnxq.graph.save import save_model
 from onnxq.numerics.qparams import QParams
 from onnxq.numerics.ranges import search_qparams
 from onnxq.numerics.weights import choose_weight_qparams
 from onnxq.place import place
-from onnxq.plan.budget import Allocation, Budget, Losses, allocate
+from onnxq.plan.budget import Allocation, Bands, allocate
+from onnxq.plan.losses import TUNING as LOSS_TUNING
 from onnxq.plan.within_budget import shrink_to_fit
-from onnxq.spec.model import Encodings, Placement, QuantizedModel, Quantizer
-from onnxq.spec.plan import Choices, Plan, WeightBits, bits_per_weight, mean_bits
+from onnxq.spec.model import Encodings, Lowered, Placement, QuantizedModel, Quantizer, copy_graph
+from onnxq.spec.plan import Choices, Plan, WeightBits, bits_per_weight
 from onnxq.train import TUNING
 from onnxq.train.checkpoint import State
 from onnxq.train.fake_quantization import FakeQuantGraph, FakeQuantValues
 from onnxq.train.objective import TrainingBatch
-from onnxq.train.qat import QatTrainer, StartingPoint, TrainableLayer
+from onnxq.train.qat import QatTrainer, StartingPoint, TrainableLayer, starting_point
+from onnxq.train.widths import INPUT, WEIGHTS, SearchSpace, between
 
 FRACTIONAL_KEY, _FRACTIONAL_VERSION = "onnxq.fractional", 1  # in a model's metadata
 WIDTHS, _ANNEALED = "widths", "iteration"  # in a state: the searched ones, and annealing's count
-WEIGHTS, INPUT = "weight_bits", "input_bits"  # the sides of a layer, as a plan names them
-_HALVINGS = 40
-_PRICE_REACH = 1e6  # how far the price is sought, to either side of the gradients' own size
-
-
-def between(width: float, allowed: tuple[int, ...]) -> tuple[int, int, float]:
-    """The two neighbouring allowed bit widths, and the share of the way from lower to upper."""
-    above = min(bisect_right(allowed, width), len(allowed) - 1)  # the widest is an upper one
-    lower, upper = allowed[above - 1], allowed[above]
-    return lower, upper, (width - lower) / (upper - lower)
-
-
-@dataclass(frozen=True)
-class SearchSpace:
-    """`widths` is always an array with a value for each of `searched`. The rest is as in `plan`."""
-
-    searched: tuple[tuple[str, str], ...]  # each a layer and one of its sides
-    plan: Plan
-    budget: Budget
-    lasting_share: float = 1.0  # of the loss that narrow weights cause, beside narrow inputs
-
-    def layers(self, side: str) -> list[str]:
-        return [name for name, own in self.searched if own == side]
-
-    def allowed(self, side: str) -> tuple[int, ...]:
-        return self.budget.widths if side == WEIGHTS else self.budget.input_widths
-
-    def widths_in(self, plan: Plan) -> Array:
-        return np.array([mean_bits(getattr(plan[n], side)) for n, side in self.searched], float)
-
-    def by_layer(self, widths: Array) -> dict[str, dict[str, float]]:
-        layers: dict[str, dict[str, float]] = {}
-        for (name, side), width in zip(self.searched, widths.tolist(), strict=True):
-            layers.setdefault(name, {})[side] = width
-        return {name: layers[name] for name in self.plan if name in layers}
-
-    def cost(self, widths: Array) -> float:
-        found = self.by_layer(widths)
-        costs = (self.budget.cost(name, *self._both(name, found)) for name in self.budget.counts)
-        return self.budget.overhead + sum(costs)
-
-    def bit_costs(self, widths: Array) -> Array:
-        """What one more bit would cost for each, up to a common factor."""
-        found, costs = self.by_layer(widths), []
-        for name, side in self.searched:
-            weight_bits, input_bits = self._both(name, found)
-            other = input_bits if side == WEIGHTS else weight_bits
-            costs.append(self.budget.counts[name] * (other if self.budget.kind == "bitops" else 1))
-        return np.maximum(np.array(costs, np.float64), 1)
-
-    def moved(self, widths: Array, mean: Array, size: Array, lr: float) -> Array:
-        """One step down loss + price × cost, at the least price that keeps the budget.
-
-        That is the step for the penalty κ × max(cost − budget, 0) with κ large enough, so κ needs
-        no tuning. `mean` and `size` are the moments of the loss's gradient.
-        """
-        shares = np.where([side == WEIGHTS for _, side in self.searched], self.lasting_share, 1)
-        mean, size = shares * mean, shares * size
-        costs, free = self.bit_costs(widths), size > 0
-        narrowest, widest = ([self.allowed(s)[end] for _, s in self.searched] for end in (0, -1))
-
-        def at(price: float) -> Array:
-            uphill = (mean + price * costs) / np.where(free, size + price * costs, 1)
-            return np.clip(widths - lr * uphill * free, narrowest, widest)
-
-        if not free.any() or self.cost(at(0)) <= self.budget.limit:
-            return at(0)
-        low, high = size.sum() / costs.sum() * np.array([1 / _PRICE_REACH, _PRICE_REACH])
-        for _ in range(_HALVINGS):
-            middle = np.sqrt(low * high)
-            fits = self.cost(at(middle)) <= self.budget.limit
-            low, high = (low, middle) if fits else (middle, high)
-        return at(high)
-
-    def rounding_losses(self, widths: Array, measured: Losses) -> Losses:
-        """What the allocator needs to round the bit widths.
-
-        Where the search has settled, one more bit gains just what it costs, and each bit divides a
-        quantizer's noise by four. A blend has less noise than its bit width suggests, so many
-        settle near a half. The losses that were `measured` before training decide those: the result
-        is the geometric mean of the two estimates.
-        """
-        known, costs = {WEIGHTS: measured.weights, INPUT: measured.inputs}, self.bit_costs(widths)
-        sides: dict[str, dict[str, dict[int, float]]] = {WEIGHTS: {}, INPUT: {}}
-        for (name, side), width, cost in zip(self.searched, widths, costs, strict=True):
-            sides[side][name] = {
-                bits: np.sqrt(cost * 4 ** (width - bits) * max(known[side][name][bits], 0))
-                for bits in self.allowed(side)
-            }
-        return replace(measured, weights=sides[WEIGHTS], inputs=sides[INPUT])
-
-    def _both(self, name: str, found: Mapping[str, Mapping[str, float]]) -> list[float]:
-        own, entry = found.get(name, {}), self.plan[name]
-        return [own.get(side) or mean_bits(getattr(entry, side)) for side in (WEIGHTS, INPUT)]
+# Rounded at b bits, Gaussian weights err by about this × their mean square × 4^-b.
+_GAUSSIAN_NOISE = 2.5
+_LOOSE_BOUNDS = np.full((1, 1, 1), 8, np.uint8)  # bits, at a narrow width's scale
 
 
 @dataclass(frozen=True)
@@ -153,14 +72,15 @@ def qparams_by_width(base: QatTrainer, space: SearchSpace, fisher: Fisher) -> QP
 
 @dataclass(frozen=True)
 class FractionalTrainer(QatTrainer):
-    """Each searched quantizer is a blend of its two neighbouring bit widths.
+    """Inputs are rounded at whole widths near their real-valued ones, and probed there.
 
-    A state becomes a quantized model only by way of `at_whole_widths`.
+    A state becomes a quantized model only by way of `refitted` or `at_whole_widths`.
     """
 
     space: SearchSpace
     by_width: QParamsByWidth
     steps: int  # of the search
+    mixes: bool = False  # whether a layer's channels may differ in width
 
     @cached_property
     def inputs(self) -> dict[str, Quantizer]:
@@ -182,53 +102,113 @@ class FractionalTrainer(QatTrainer):
         quantized = {name: each for name, each in fitted.quantized.items() if not each.spec.narrow}
         return Placement(reads | {name: {0: own} for name, own in self.inputs.items()}, quantized)
 
+    @cached_property
+    def unrounded(self) -> dict[str, TrainableLayer]:
+        """The layers that train in float. Without labels, the float weights are right already."""
+        return {
+            name: replace(own, qparams=replace(own.qparams, bits=_LOOSE_BOUNDS))
+            for name, own in self.layers.items()
+            if self.run.objective.labelled and self.run.trains.bias(name)
+            if not (own.layer.shared or own.layer.nested)
+        }
+
     def start(self, **others: Array) -> State:
-        return super().start(**others, **{WIDTHS: self.space.widths_in(self.space.plan)})
+        floats = {own.keys[0]: own.layer.rows() for own in self.unrounded.values()}
+        return super().start(**others, **floats, **{WIDTHS: self.space.widths_in(self.space.plan)})
 
     def step(
         self, state: State, batches: Iterable[TrainingBatch], lr_factor: float
     ) -> tuple[State, float]:
-        found = self.backward.run(self.values(state), batches)
-        layers, gradients = {name: self.layer_at(name, None) for name in self.layers}, []
-        for (name, side), (lower, upper, _) in self._blends(state).items():
-            of_share = found.shares[self.inputs[name]] if side == INPUT else 0.0
-            if side == WEIGHTS and name in found.weights:
-                own = layers[name] = self.layer_at(name, upper)
-                gap = own.layer.rows(found.at.gaps[name])
-                of_share = float(np.vdot(own.centred(found)[0], gap))
-            gradients.append(of_share / (upper - lower))
-        state = self._adam_step(state, layers.values(), found, lr_factor * self.lr)
-        _, mean, size = self._add_to_moments(state, WIDTHS, np.array(gradients))
-        lr = lr_factor * max(TUNING.least_bits_per_step, TUNING.least_bits_per_search / self.steps)
-        return state | {WIDTHS: self.space.moved(state[WIDTHS], mean, size, lr)}, found.loss
+        found, noises = self.backward.run(self.values(state), batches), []
+        for name, side in self.space.searched:
+            if side == INPUT:
+                own = self.inputs[name]
+                noises.append(found.noises[own] * 4 ** found.at.quantizers[own][0].spec.bits)
+            elif name in found.weights:
+                squares = np.square(self.layers[name].centred(found)[0])
+                noises.append(self._channel_noises(state, name, squares).sum())
+            else:
+                noises.append(0.0)
+        layers = (self.layers | self.unrounded).values()
+        state = self._adam_step(state, layers, found, lr_factor * self.lr)
+        size = self._add_to_moments(state, WIDTHS, np.sqrt(noises))[-1].astype(np.float64)
+        reach = lr_factor * TUNING.bits_per_search / self.steps
+        return state | {WIDTHS: self.space.moved(state[WIDTHS], size**2, reach)}, found.loss
 
     def values(self, state: State) -> FakeQuantValues:
-        blends = self._blends(state)
         shared = self._grown(state, self.origin.model.encodings.activations)
-        values = FakeQuantValues(quantizers={key: [qparams] for key, qparams in shared.items()})
+        probed = tuple(self.inputs[name] for name in self.space.layers(INPUT))
+        # Weights that train in float learn faster from inputs with less noise.
+        wider = state[WIDTHS] + TUNING.spare_input_bits * bool(self.unrounded)
+        widths = dict(zip(self.space.searched, wider.tolist(), strict=True))
+        values = FakeQuantValues({}, {}, {key: [own] for key, own in shared.items()}, {}, probed)
         for name, layer in self.layers.items():
-            lower, upper, share = blends.get((name, WEIGHTS), (None, None, 0.0))
-            weight, bias = self.layer_at(name, lower).fake_quantized(state)
-            if upper:
-                upper_weight, upper_bias = self.layer_at(name, upper).fake_quantized(state)
-                values.gaps[name] = upper_weight - weight
-                weight = weight + share * values.gaps[name]
-                bias = bias + share * (upper_bias - bias)
-            values.weights[name] = weight
+            own = layer.reading(None)  # the input has no one scale, so the bias is real
+            real = _in_float if name in self.unrounded else TrainableLayer.fake_quantized
+            values.weights[name], bias = real(own, state)
             if layer.biased:
                 values.biases[name] = bias
         for name, quantizer in self.inputs.items():
-            widths = [quantizer.spec.bits]
-            if (name, INPUT) in blends:
-                *widths, values.shares[quantizer] = blends[name, INPUT]
-            values.quantizers[quantizer] = [self.input_at(state, name, bits) for bits in widths]
+            bits = quantizer.spec.bits
+            if (name, INPUT) in widths:
+                bits = min(self.space.allowed(INPUT), key=lambda b: abs(b - widths[name, INPUT]))
+            values.quantizers[quantizer] = [self.input_at(state, name, bits)]
         return values
 
+    def _blended(self, state: State) -> FakeQuantValues:
+        """Each searched quantizer between its two neighbouring widths, as in FracBits."""
+        values, blends = replace(self.values(state), probed=()), self._blends(state)
+        low, high = (self._fitted_values(state, end) for end in (0, 1))
+        for name in self.layers:
+            share = blends.get((name, WEIGHTS), (0, 0, 0.0))[-1]
+            values.weights[name] = (1 - share) * low.weights[name] + share * high.weights[name]
+            if name in values.biases:
+                values.biases[name] = (1 - share) * low.biases[name] + share * high.biases[name]
+        for name in self.space.layers(INPUT):
+            own = self.inputs[name]
+            lower, upper, values.shares[own] = blends[name, INPUT]
+            values.quantizers[own] = [self.input_at(state, name, bits) for bits in (lower, upper)]
+        return values
+
+    def _fitted_values(self, state: State, end: int) -> FakeQuantValues:
+        """With every width at its lower neighbour, for an `end` of 0, or at its upper one."""
+        plan = dict(self.space.plan)
+        for (name, side), widths in self._blends(state).items():
+            change: dict[str, Any] = {side: widths[end]}
+            plan[name] = replace(plan[name], **change)
+        fitted = self.refitted(state, plan, self.run.job.samples)
+        trainer = QatTrainer(self.run, starting_point(self.run, fitted, trained=True), 0)
+        return trainer.values(trainer.start())
+
+    @cached_property
+    def _mixed(self) -> set[str]:
+        """The layers that may have two widths. In a small one, that costs more than it saves."""
+        bitops, given = self.space.budget.kind == "bitops", self.run.job.layers
+        least = TUNING.least_mixed_weights if bitops else LOSS_TUNING.large_layer
+        return {
+            name
+            for name in self.space.layers(WEIGHTS)
+            if self.mixes
+            if (own := self.layers[name]).layer.weight.size >= least
+            and own.layer.groups == own.form.rules.tied == 1
+            and own.layer.channels == given[name].channels >= TUNING.bands
+        }
+
+    def _channel_noises(self, state: State, name: str, squares: Array) -> Array:
+        """Each channel's loss × 4^bits, from the squares of its weights' gradients."""
+        latent, gain, _ = (state[key] for key in self.layers[name].keys)
+        powers = np.vecdot(latent, latent) / latent.shape[-1] * np.exp(2 * gain[..., 0])
+        return _GAUSSIAN_NOISE * (squares.sum(-1, dtype=np.float64) * powers).ravel()
+
+    def _ranking(self, state: State, name: str) -> tuple[Array, Array]:
+        """Each channel's place, from the most sensitive one on, and its share of the loss."""
+        noises = self._channel_noises(state, name, state[f"square {self.layers[name].keys[0]}"])
+        noises = noises if noises.any() else np.ones_like(noises)
+        return np.argsort(np.argsort(-noises, kind="stable")), noises / noises.sum()
+
     def layer_at(self, name: str, bits: WeightBits | None) -> TrainableLayer:
-        """None stands for the fitted bit widths. The bias is real: the input has no one scale."""
-        own = self.layers[name].reading(None)
-        if (by_weight := bits_per_weight(own.layer, bits)) is None:
-            return own
+        own, by_weight = self.layers[name], bits_per_weight(self.layers[name].layer, bits)
+        assert by_weight is not None
         fitted = own.qparams
         widths, scales = own.layer.rows(by_weight)[..., :1], fitted.scales
         for width in np.unique(widths[widths != fitted.bits]).tolist():
@@ -244,8 +224,8 @@ class FractionalTrainer(QatTrainer):
         return self._grown(state, {own: qparams})[own]
 
     def save(self, state: State, path: Path) -> None:
-        """Write the model as it stands, in float arithmetic."""
-        job, values = self.run.job, self.values(state)
+        """Write the model at its real-valued widths, in float arithmetic."""
+        job, values = self.run.job, self._blended(state)
         model = FakeQuantGraph(self.origin.model.lowered.graph, self.placement, values)
         model.builder.constants |= model.feed(values)
         record = {"version": _FRACTIONAL_VERSION, "layers": self.space.by_layer(state[WIDTHS])}
@@ -255,7 +235,9 @@ class FractionalTrainer(QatTrainer):
 
     def rounded(self, state: State, first: Allocation) -> Choices:
         """The whole bit widths nearest to the searched ones that keep the budget."""
-        losses = self.space.rounding_losses(state[WIDTHS], first.losses)
+        rankings = {name: self._ranking(state, name) for name in self._mixed}
+        bands = {n: Bands(at * TUNING.bands // len(at), own) for n, (at, own) in rankings.items()}
+        losses = replace(self.space.rounding_losses(state[WIDTHS], first.losses), bands=bands)
         weights, inputs = frozenset(self.space.layers(WEIGHTS)), frozenset(self.space.layers(INPUT))
         searched = replace(first.choices, open_weights=weights, open_inputs=inputs)
         job = replace(self.run.job, choices=searched)
@@ -267,23 +249,39 @@ class FractionalTrainer(QatTrainer):
         allocation = Allocation(allocate(job, first.budget, losses), first.budget, losses)
         return shrink_to_fit(job, allocation, with_searched_weights)[0].choices
 
+    def refitted(self, state: State, plan: Plan, samples: Samples) -> FittedModel:
+        """A new fit, of the weights that trained in float."""
+        job, lowered = self.run.job, self._lowered(plan)
+        lowered = replace(lowered, graph=copy_graph(lowered.graph))
+        editor, layers = Editor(lowered.graph), find_layers(lowered.graph)
+        for name, own in self.unrounded.items():
+            weight, bias = _in_float(own, state)
+            editor.set_operand(layers[name].node, own.layer.slot, weight)
+            if own.biased:
+                editor.set_operand(layers[name].node, 2, bias)
+        shapes = float_shapes(lowered.graph, job.example)
+        placement = place(lowered.graph, lowered.input_specs, shapes, job.scheme)
+        return fit(lowered, placement, samples, job.scheme, job.thorough, shapes)
+
+    def _lowered(self, plan: Plan) -> Lowered:
+        """`plan` differs from the first only where it was searched."""
+        first = self.origin.model.lowered
+        bits, inputs = dict(first.weight_bits), dict(first.input_specs)
+        for name in self.space.layers(WEIGHTS):
+            bits[name] = self.layer_at(name, plan[name].weight_bits).form.bits
+        for name in self.space.layers(INPUT):
+            inputs[name] = inputs[name].with_bits(int(plan[name].input_bits or 0))
+        specs = {n: spec.with_bits(int(bits[n].max())) for n, spec in first.weight_specs.items()}
+        return replace(first, weight_specs=specs, weight_bits=bits, input_specs=inputs)
+
     def at_whole_widths(self, state: State, plan: Plan) -> StartingPoint:
-        """To go on from `state`. `plan` differs from the first only where it was searched."""
-        job, fitted = self.run.job, self.origin.model
-        weights, input_specs = dict(fitted.encodings.layers), dict(fitted.lowered.input_specs)
+        """To go on from `state`, with each weight rounded to the nearest value."""
+        job, fitted, lowered = self.run.job, self.origin.model, self._lowered(plan)
+        weights, input_specs = dict(fitted.encodings.layers), lowered.input_specs
         for name in self.space.layers(WEIGHTS):
             own = self.layer_at(name, plan[name].weight_bits)
             scales = own.qparams.scales.ravel()
             weights[name] = replace(weights[name], scales=scales, bits=own.form.bits)
-        for name in self.space.layers(INPUT):
-            input_specs[name] = input_specs[name].with_bits(int(plan[name].input_bits or 0))
-        specs = fitted.lowered.weight_specs.items()
-        lowered = replace(
-            fitted.lowered,
-            weight_specs={n: spec.with_bits(int(weights[n].bits.max())) for n, spec in specs},
-            weight_bits={name: own.bits for name, own in weights.items()},
-            input_specs=input_specs,
-        )
         shapes = float_shapes(lowered.graph, job.example)
         placement = place(lowered.graph, input_specs, shapes, job.scheme)
         # Where layers come to share a quantizer, the first one's qparams hold.
@@ -303,21 +301,28 @@ class FractionalTrainer(QatTrainer):
         return {(n, side): between(width, self.space.allowed(side)) for (n, side), width in widths}
 
 
+def _in_float(layer: TrainableLayer, state: State) -> tuple[Array, Array]:
+    """Its weight and bias, with nothing rounded."""
+    latent, gain, offset = (state[key] for key in layer.keys)
+    rows = latent * np.exp(gain)
+    return layer.layer.from_rows(rows), (offset - rows @ layer.stats.input_mean).reshape(-1)
+
+
 def first_searcher(
-    base: QatTrainer, first: Allocation, lasting_share: float, fisher: Fisher, steps: int
+    base: QatTrainer, first: Allocation, fisher: Fisher, steps: int, mixes: bool
 ) -> FractionalTrainer:
     """For what the user left open. Weights that do not train keep their first bit widths."""
-    run, budget, layers, given = base.run, first.budget, base.run.job.layers, base.run.job.choices
-    sides = {
-        WEIGHTS: {n for n in given.open_weights if len(budget.widths) > 1 and not layers[n].shared},
-        INPUT: given.open_inputs if len(budget.input_widths) > 1 else (),
-    }
-    searched = tuple((n, side) for n in layers for side in sides if n in sides[side])
-    searched = tuple((n, side) for n, side in searched if run.trains.weights(n))
-    space = SearchSpace(searched, first.choices.plan, budget, lasting_share)
+    run = base.run
+    space = SearchSpace.of(run.job, first.choices.plan, first.budget)
+    searched = tuple(
+        (name, side)
+        for name, side in space.searched
+        if run.trains.weights(name) and not (side == WEIGHTS and run.job.layers[name].shared)
+    )
+    space = replace(space, searched=searched, weight_share=TUNING.fitted_noise_share)
     measure = partial(qparams_by_width, base, space, fisher)
     by_width = run.checkpoint.kept("by_width", QParamsByWidth, measure)
-    return FractionalTrainer(run, base.origin, base.lr, space, by_width, steps)
+    return FractionalTrainer(run, base.origin, base.lr, space, by_width, steps, mixes)
 
 
 def _identity(quantizer: Quantizer) -> tuple[object, ...]:
@@ -327,7 +332,7 @@ def _identity(quantizer: Quantizer) -> tuple[object, ...]:
 
 @dataclass(frozen=True)
 class AnnealingTrainer:
-    """Moves the bit widths evenly to whole ones, so that the weights can follow."""
+    """Moves the bit widths evenly to whole ones, while the weights settle."""
 
     searcher: FractionalTrainer
     found: State

@@ -1,8 +1,9 @@
-"""Before training on labels: changes to the model's end that small steps would not reach."""
+"""Before training: changes to the model's end that small steps would not reach."""
 
 from dataclasses import dataclass, replace
 
 import numpy as np
+from scipy.optimize import minimize_scalar
 
 from onnxq.data.labels import IGNORED
 from onnxq.graph.edit import producer
@@ -48,7 +49,7 @@ def _widened(run: TrainingRun, qparams: QParams) -> QParams:
 
 @dataclass(frozen=True)
 class HeadFit:
-    """For each channel of a regressor's last layer: targets ≈ gain × it + shift."""
+    """For each channel of the last layer: targets ≈ gain × it + shift."""
 
     layer: str
     gains: Array
@@ -56,11 +57,33 @@ class HeadFit:
 
 
 def fit_head(run: TrainingRun, model: QuantizedModel) -> HeadFit | None:
-    """Targets in other units lie further off than all the steps of a run reach."""
-    objective, name = run.objective, run.objective.outputs[0]
-    head = _last_layer(model, name) if objective.on_targets and run.options.epochs else None
+    head = _last_layer(model, run.objective.outputs[0]) if run.options.epochs else None
     if head is None or head.name not in model.encodings.layers or not run.trains.bias(head.name):
         return None
+    if run.keeps_rounding and not head.shared:
+        return _temperature(run, model, head)
+    return _to_targets(run, head) if run.objective.on_targets else None
+
+
+def _temperature(run: TrainingRun, model: QuantizedModel, head: Layer) -> HeadFit:
+    """Rounding in a deep model shrinks all logits. One gain undoes that.
+
+    It comes from held-out samples: on those that the fit has seen, the logits hardly shrink.
+    """
+    objective, name, session = run.objective, run.objective.outputs[0], run.session(model)
+    batches = objective.batches(run.judging.take(TUNING.head_samples))
+    runs = [(session.run(batch.feed), replace(batch, feed={})) for batch in batches]
+
+    def loss(gain: float) -> float:
+        return sum(objective.measure(got | {name: gain * got[name]}, batch) for got, batch in runs)
+
+    gain = minimize_scalar(loss, bounds=TUNING.temperature_gains, options={"xatol": 0.01}).x
+    return HeadFit(head.name, np.full(head.channels, gain), np.zeros(head.channels))
+
+
+def _to_targets(run: TrainingRun, head: Layer) -> HeadFit:
+    """Targets in other units lie further off than all the steps of a run reach."""
+    objective = run.objective
     sums = np.zeros((6, head.channels))
     for outputs, targets in objective.answers(run.data.take(TUNING.head_samples)):
         x, y = (_by_channel(head, values, len(outputs)) for values in (outputs, targets))

@@ -5,6 +5,7 @@ import math
 import time
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Protocol
 
 import numpy as np
@@ -19,7 +20,8 @@ from onnxq.progress import announce
 from onnxq.runtime.session import RuntimeFailure, Session, peak_bytes
 from onnxq.spec.model import QuantizedModel
 from onnxq.train import TUNING
-from onnxq.train.checkpoint import Checkpoint, PhaseProgress, Score, State, Validator
+from onnxq.train.augment import Views, are_photographs
+from onnxq.train.checkpoint import LAST_PHASE, Checkpoint, PhaseProgress, Score, State, Validator
 from onnxq.train.objective import LossSpec, Objective, Teacher, TrainingBatch
 from onnxq.train.trainable import Trainable
 
@@ -61,6 +63,26 @@ class TrainingRun:
     def steps_per_epoch(self) -> int:
         return math.ceil(len(self.data) / self.batch_size)
 
+    @cached_property
+    def augments(self) -> bool:
+        """Never with labels, which another view of a sample may not have."""
+        few = len(self.data) < TUNING.enough_images and not self.objective.labelled
+        return few and are_photographs(self.job.example)
+
+    @cached_property
+    def keeps_rounding(self) -> bool:
+        """Whether a classifier's answers on these samples say too little to round weights anew."""
+        objective, weights = self.objective, sum(n.weight.size for n in self.job.layers.values())
+        scant = weights > TUNING.most_weights_per_sample * len(self.data)
+        answers = objective.classes is not None and not objective.labelled
+        # An integer step has no gains to train in the weights' place.
+        free = self.trains.layers is None and not getattr(self.options, "integer", False)
+        return scant and answers and free
+
+    def viewed(self, data: Dataset, seed: int = 0) -> Dataset:
+        """As training sees them."""
+        return Views.of(data, self.options.seed + seed) if self.augments else data
+
     def samples_by_step(self, first: int) -> Iterator[Dataset]:
         """From the run's step `first` on. Phases share the epochs, so no sample is seen more."""
         begun, skipped = divmod(first, self.steps_per_epoch)
@@ -68,15 +90,27 @@ class TrainingRun:
             seed = int(generator(self.options.seed, f"Training {epoch}").integers(2**62))
             data = self.data.shuffled(seed)
             for start in range(skipped * self.batch_size, len(data), self.batch_size):
-                yield replace(data, order=data.order[start : start + self.batch_size])
+                samples = replace(data, order=data.order[start : start + self.batch_size])
+                yield self.viewed(samples, seed)
             skipped = 0
 
+    def session(self, model: QuantizedModel) -> Session:
+        """As it would be written, up to the tensors that the loss reads."""
+        builder = emit(model, self.job.scheme)
+        program = builder.finish(self.job.samples.declared, self.objective.outputs)
+        return Session(program, arena=True)
+
+    @property
+    def judging(self) -> Dataset:
+        """The held-out samples, and views of them if they are few."""
+        data = self.job.judging
+        views = min(TUNING.judging_images // len(data), TUNING.most_judging_views)
+        return Views.of(data, self.options.seed, views, True, False) if self.augments else data
+
     def score(self, model: QuantizedModel) -> Score:
-        """On the held-out samples, as it would be written. One that cannot run is the worst."""
-        job, objective = self.job, self.objective
-        program = emit(model, job.scheme).finish(job.samples.declared, objective.outputs)
+        """A model that cannot run is the worst."""
         try:
-            return objective.score(Session(program, arena=True), job.judging)
+            return self.objective.score(self.session(model), self.judging)
         except RuntimeFailure:  # a diverged run's scales can be past a kernel's range
             return Score(math.inf)
 
@@ -117,25 +151,30 @@ def step_memory(run: TrainingRun, trainer: Trainer) -> StepMemory | None:
     return StepMemory(computed + sum(array.nbytes for array in held), len(samples))
 
 
-def lr_factor_at(step: int, earlier: int, total: int) -> float:
-    """Half a cosine down towards zero over all phases, and a warm-up at the start of each."""
+def lr_factor_at(step: int, total: int) -> float:
+    """A warm-up, and half a cosine down towards zero."""
     rise = min(1.0, (step + 1) / (TUNING.warm_up * total))
-    return rise * (1 + math.cos(math.pi * (earlier + step) / total)) / 2
+    return rise * (1 + math.cos(math.pi * step / total)) / 2
 
 
 def run_phase(
     run: TrainingRun, trainer: Trainer, phases: Phases, name: str, validator: Validator | None
 ) -> PhaseProgress:
     """Take the named phase's steps, or those that the checkpoint lacks."""
-    steps, total, per_epoch = phases[name], sum(phases.values()), run.steps_per_epoch
+    steps, per_epoch = phases[name], run.steps_per_epoch
     earlier = sum(list(phases.values())[: list(phases).index(name)])
+    # The last phase begins from a fit, for which the weights before it must have settled.
+    others = sum(phases.values()) - phases.get(LAST_PHASE, 0)
+    begun, total = (0, steps) if name == LAST_PHASE else (earlier, others)
     at = run.checkpoint.progress(name, trainer.start(), steps, validator)
+    if validator and validator.checks_start and not at.step:
+        at = validator.validated(at)
     between_validations = per_epoch * math.ceil(steps / per_epoch / TUNING.most_validations)
     saved, samples = time.monotonic(), run.samples_by_step(earlier + at.step)
     while at.step < steps:
         epoch, index = divmod(at.step, per_epoch)
         batches = run.objective.batches(next(samples))
-        state, loss = trainer.step(at.state, batches, lr_factor_at(at.step, earlier, total))
+        state, loss = trainer.step(at.state, batches, lr_factor_at(begun + at.step, total))
         mean = at.losses[epoch] + (loss - at.losses[epoch]) / (index + 1) if index else loss
         at = replace(at, step=at.step + 1, state=state, losses=(*at.losses[:epoch], mean))
         due = at.step == steps or at.step % between_validations == 0

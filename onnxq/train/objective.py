@@ -153,13 +153,18 @@ class Objective(LossSpec):
             got = model.run(batch.feed)
             total += self.measure(got, batch)
             weight += self.weight(batch)
-            if self.labelled and self.classes and batch.labels is not None:
-                first = real_rows(got[self.outputs[0]], batch)
-                hits += int(self.classes.hits(first, batch.labels).sum())
-                decisions += int((batch.labels != IGNORED).sum())
+            if self.classes:
+                first, truth = real_rows(got[self.outputs[0]], batch), batch.labels
+                if truth is None or not self.labelled:
+                    truth = self.classes.top(real_rows(batch.expected[self.outputs[0]], batch))
+                hits += int(self.classes.hits(first, truth).sum())
+                decisions += int((truth != IGNORED).sum())
         if math.isnan(total):  # which would be neither better nor worse than another
             return Score(math.inf)
-        return Score(total / (weight or 1), 100 * hits / decisions if decisions else None)
+        loss, share = total / (weight or 1), 100 * hits / decisions if decisions else None
+        if self.labelled or share is None:
+            return Score(loss, share)
+        return Score(loss, None, share, math.sqrt(share * (100 - share) / decisions))
 
     def weight(self, batch: TrainingBatch) -> float:
         """The samples that `measure` sums over, less the share of their labels that is ignored."""

@@ -290,11 +290,19 @@ class QatTrainer:
         for layer in moving:
             gradients = layer.gradients(found).items()
             updates = {key: -lr * self._uphill(state, key, gradient) for key, gradient in gradients}
-            state |= layer.updated(state, updates, lr * self.run.options.weight_decay)
+            decay = lr * self.run.options.weight_decay
+            state |= layer.updated(state, self.learned(layer, updates), decay)
         if state[RANGES].size:
             change = TUNING.range_lr_factor * lr * self._uphill(state, RANGES, found.log_scales)
             state[RANGES] = np.clip(state[RANGES] - change, -_WIDEST_LOG, _WIDEST_LOG)
         return state
+
+    def learned(self, layer: TrainableLayer, updates: State) -> State:
+        """Those that are made. A last layer would learn that most classes never occur."""
+        if not self.run.keeps_rounding:
+            return updates
+        last = layer.layer.name == next(reversed(self.layers))
+        return {} if last else {key: own for key, own in updates.items() if key != layer.keys[0]}
 
     def _uphill(self, state: State, name: str, gradient: Array) -> Array:
         """Adam's direction, about 1 in size where the gradient is steady."""
@@ -320,16 +328,19 @@ def _depth(run: TrainingRun, model: QuantizedModel) -> float:
     return max(learning / TUNING.shallow_layers, 1) if counts else 1
 
 
-def starting_point(run: TrainingRun, fitted: QuantizedModel) -> StartingPoint:
-    """Its state gives the fitted model, with a regressor's last layer fitted to the targets."""
+def starting_point(
+    run: TrainingRun, fitted: QuantizedModel, trained: bool = False
+) -> StartingPoint:
+    """Its state gives the fitted model, with the last layer adjusted unless it is `trained`."""
     model = with_room_for_labels(run, fitted)
     stats, state = measure_stats(model, run.job.samples), State()
     start = StartingPoint(model, stats, state)
-    leeway = 1.0 if run.objective.labelled else TUNING.distilling_leeway
+    with_labels = TUNING.refitted_leeway if trained else 1.0
+    leeway = with_labels if run.objective.labelled else TUNING.distilling_leeway
     layers = QatTrainer(run, start, 0).layers
     for name, layer in layers.items():
         state |= layer.start(model.encodings.layers[name], leeway)
-    if head := fit_head(run, model):
+    if head := None if trained else fit_head(run, model):
         own = layers[head.layer]
         _, gain, offset = own.keys
         gains, shifts = (
@@ -349,7 +360,7 @@ def first_trainer(run: TrainingRun, fitted: QuantizedModel) -> QatTrainer:
 def measure_lr(run: TrainingRun, origin: StartingPoint) -> float:
     """A share of the rate at which a step moves the outputs as far as their targets are."""
     trainer, objective = QatTrainer(run, origin, _TRIAL_LR), run.objective
-    data, declared = run.data.take(TUNING.lr_samples), run.job.samples.declared
+    data, declared = run.viewed(run.data.take(TUNING.lr_samples)), run.job.samples.declared
     found = trainer.backward.run(trainer.values(trainer.start()), objective.batches(data))
     before, after = replace(found.at, quantizers={}), _after_trial_step(trainer, found)
     graph = FakeQuantGraph(origin.model.lowered.graph, Placement({}, {}), before, declared)
@@ -372,7 +383,7 @@ def _after_trial_step(trainer: QatTrainer, found: LossGradients) -> FakeQuantVal
     for name in found.layers:
         own = trainer.layers[name]
         updates = {key: -trainer.lr * np.sign(slope) for key, slope in own.gradients(found).items()}
-        latent, gain, offset = own.changes(trainer.origin.state, updates)
+        latent, gain, offset = own.changes(trainer.origin.state, trainer.learned(own, updates))
         change = latent * np.exp(trainer.origin.state[own.keys[1]]) + gain * own.layer.rows(
             weights[name]
         )

@@ -6,6 +6,7 @@ from contextlib import suppress
 from dataclasses import replace
 from functools import cache, partial
 
+from onnxq.calibrate.samples import Samples
 from onnxq.calibrate.sensitivity import Fisher
 from onnxq.errors import InputError
 from onnxq.fit import FittedModel
@@ -16,11 +17,19 @@ from onnxq.lower import lower_and_place
 from onnxq.options.commands import FORM_OPTIONS, FinetuneOptions, SearchOptions, TrainingOptions
 from onnxq.plan.budget import Allocation
 from onnxq.plan.judge import Build, Selection, Strategy
-from onnxq.plan.within_budget import allocate_bits, outcome_of, shrink_to_fit, written_size
+from onnxq.plan.within_budget import (
+    allocate_bits,
+    fixes_all,
+    may_mix_widths,
+    outcome_of,
+    shrink_to_fit,
+    written_size,
+)
 from onnxq.progress import announce
 from onnxq.spec.model import QuantizedModel
 from onnxq.spec.plan import Choices
 from onnxq.train import TUNING
+from onnxq.train.augment import Views, are_photographs
 from onnxq.train.checkpoint import (
     LAST_PHASE,
     VERSION,
@@ -47,6 +56,7 @@ from onnxq.train.qat import QatTrainer, StartingPoint, first_trainer, starting_p
 from onnxq.train.restore import Setup, resumed_job
 from onnxq.train.stored import StoredModel
 from onnxq.train.verdict import Ending, conclude
+from onnxq.train.widths import nearest_to_plan, with_open_widths
 
 _SEARCHING, _ROUNDING = "Searching widths", "Rounding widths"
 
@@ -167,19 +177,23 @@ def _recipe(job: Job) -> Recipe:
 
 def _search(run: TrainingRun, options: SearchOptions, build: Build) -> Selection:
     """Learn the bit widths, round them, and train at whole ones."""
+    if starts_at_plan := fixes_all(run.job, options):
+        run = replace(run, job=with_open_widths(run.job))
     job, kept = run.job, run.checkpoint.kept
-    share = kept("lasting_share", float, lambda: TUNING.lasting_share)
+    share = kept("lasting_share", float, lambda: 1.0)  # 0.2.0 allocated with less
 
     @cache
     def fit() -> tuple[Allocation, FittedModel]:
         allocation = allocate_bits(job, options, share)
+        allocation = nearest_to_plan(job, allocation) if starts_at_plan else allocation
         return shrink_to_fit(job, allocation, lambda choices: build(job, choices.plan))
 
     first = kept("allocation", Allocation, lambda: fit()[0])
     fitted, first_score = _first_model(run, lambda: fit()[1])
     base, phases = first_trainer(run, fitted), kept("phases", dict[str, int], lambda: _phases(run))
 
-    searcher = first_searcher(base, first, share, fitted.fisher, phases[_SEARCHING])
+    mixes = may_mix_widths(job, options)
+    searcher = first_searcher(base, first, fitted.fisher, phases[_SEARCHING], mixes)
     memory = step_memory(run, searcher)
     found = run_phase(run, searcher, phases, _SEARCHING, None)
     if options.save_fractional:
@@ -192,10 +206,15 @@ def _search(run: TrainingRun, options: SearchOptions, build: Build) -> Selection
 
     def origins() -> Iterator[tuple[Choices, StartingPoint]]:
         """With few samples, a fit may beat training, and the allocator may beat the search."""
-        yield rounded, searcher.at_whole_widths(annealed.state, rounded.plan)
+        if not run.keeps_rounding:
+            yield rounded, searcher.at_whole_widths(annealed.state, rounded.plan)
         yield first.choices, base.origin
-        if rounded.plan != first.choices.plan:
-            yield rounded, starting_point(run, build(job, rounded.plan))
+        samples, trained = _ample_samples(job), run.objective.labelled
+        if trained:
+            refitted = searcher.refitted(annealed.state, rounded.plan, samples)
+        else:
+            refitted = build(replace(job, samples=samples), rounded.plan)
+        yield rounded, starting_point(run, refitted, trained)
 
     def score(model: QuantizedModel) -> Score:
         """Equal numbers are stored once, so training can add bytes. Past the limit, it loses."""
@@ -208,7 +227,7 @@ def _search(run: TrainingRun, options: SearchOptions, build: Build) -> Selection
 
     choices, origin = kept("best", tuple[Choices, StartingPoint], lambda: min(origins(), key=rank))
     trainer = replace(base, origin=origin)
-    validator = Validator(lambda state: score(trainer.model_of(state)), first_score)
+    validator = Validator(lambda state: score(trainer.model_of(state)), first_score, True)
     end = run_phase(run, trainer, phases, LAST_PHASE, validator)
 
     def ending() -> Ending:
@@ -222,10 +241,22 @@ def _search(run: TrainingRun, options: SearchOptions, build: Build) -> Selection
     return conclude(run, fitted, first_score, [found, annealed, end], ended)
 
 
+def _ample_samples(job: Job) -> Samples:
+    """A fit of narrow weights learns a few samples by heart. Views of images can stand in."""
+    own, factor = job.samples, TUNING.refitting_factor
+    if job.options.max_samples or not job.thorough:
+        return own
+    data = job.seen.take(factor * own.count)
+    if are_photographs(job.example):
+        data = Views.of(data, own.seed, factor * own.count // len(data) - 1, originals=True)
+    samples = Samples.read(job.graph, job.shapes, data, max(own.counts), own.seed, specs=own.specs)
+    return replace(samples, patch_factor=factor)
+
+
 def _phases(run: TrainingRun) -> dict[str, int]:
     """The steps of each. The first and the last get a whole epoch at least."""
     epochs, per_epoch = run.options.epochs, run.steps_per_epoch
     searching = max(epochs // TUNING.searching_epochs, 1) * per_epoch
     left = max(epochs * per_epoch - searching, per_epoch)
-    annealing = min(searching // 2, left - per_epoch)
+    annealing = 0 if run.keeps_rounding else min(searching // 2, left - per_epoch)
     return {_SEARCHING: searching, _ROUNDING: annealing, LAST_PHASE: left - annealing}

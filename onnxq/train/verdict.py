@@ -37,7 +37,7 @@ class Ending:
     lr: float
     blocked: Mapping[str, str]  # the layers that no gradient reached, each with the op in the way
     budget: Outcome | None = None
-    search_lost: bool = False  # the allocator's bit widths scored better than the searched ones
+    search_lost: bool = False  # the starting bit widths scored better than the searched ones
     fractional_widths: WidthsByLayer | None = None
     step_memory: StepMemory | None = None
 
@@ -127,7 +127,7 @@ def _notes(run: TrainingRun, ending: Ending, first: Score, end: PhaseProgress) -
             f"passes {', '.join(sorted(set(blocked.values())))}."
         )
     if ending.search_lost:
-        notes.append("The allocator's widths scored better than the searched ones, and were kept.")
+        notes.append("The starting widths scored better than the searched ones, and were kept.")
     size_limited = ending.budget is not None and ending.budget.kind == "size"
     advice = end.scores and progress_note(first, end, layers > len(blocked), size_limited)
     return [*notes, advice] if advice else notes
@@ -159,11 +159,13 @@ def progress_note(first: Score, end: PhaseProgress, can_learn: bool, size_limite
 
 def _why_none_was_kept(first: Score, scores: Sequence[Score]) -> str:
     lowest = min(scores, key=lambda score: score.loss)
-    if lowest.loss < first.loss and lowest.top1 is not None and first.top1 is not None:
+    if lowest.loss < first.loss:
+        name, figure = ("agreement", "agreement") if first.top1 is None else ("top-1", "top1")
+        before, after = getattr(first, figure), getattr(lowest, figure)
         return (
-            f"Training lowered the loss from {first.loss:.4g} to {lowest.loss:.4g}, but also top-1 "
-            f"from {first.top1:.1f}% to {lowest.top1:.1f}%, {_FITTED_KEPT} Give more samples or "
-            "more --epochs."
+            f"Training lowered the loss from {first.loss:.4g} to {lowest.loss:.4g}, but also "
+            f"{name} from {before:.1f}% to {after:.1f}%, {_FITTED_KEPT} Give more samples or more "
+            "--epochs."
         )
     if all(score == first for score in scores):
         return (

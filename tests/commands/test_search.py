@@ -7,7 +7,7 @@ import pytest
 import onnxq
 from onnxq.cli import main
 from onnxq.spec.plan import LayerPlan, save_plan
-from tests.support import normal, text_model
+from tests.support import normal, run, sqnr, text_model
 from tests.train.tasks import classifier, labelled, top1
 
 MACS = {"first": 216 * 16, "second": 576 * 16, "last": 128}
@@ -55,6 +55,41 @@ def test_a_plan_and_the_bit_choices_limit_the_search(tmp_path):
         "second",
     ]
     assert result.steps == 2 * 6, "each phase sees every sample"
+
+
+def uneven_model():
+    """Half of the channels of `wide` hardly matter, and nothing of `idle` does."""
+    text = """net (float[N,32] x) => (float[N,4] y) {
+        [wide] a = Gemm(x, w1)
+        [idle] c = Gemm(x, w2)
+        s = Add(a, c)
+        r = Tanh(s)
+        [last] y = Gemm(r, w3) }"""
+    w3 = normal(32, 4) * np.repeat([1, 0.02], 16)[:, None]
+    return text_model(text, w1=normal(32, 32, std=0.2), w2=normal(32, 32, std=0.002, seed=1), w3=w3)
+
+
+@pytest.mark.parametrize("start", [(4, 4, 4), (2, 6, 2), (8, 8, 8)])
+def test_a_full_plan_is_where_the_search_starts(start, tmp_path):
+    names, data = ("wide", "idle", "last"), {"x": normal(256, 32)}
+    save_plan({n: LayerPlan(b, 8) for n, b in zip(names, start, strict=True)}, tmp_path / "p.json")
+    result = onnxq.search(uneven_model(), data, average_bits=4, plan=tmp_path / "p.json")
+    allocated = onnxq.quantize(uneven_model(), data, average_bits=4, all_integer=True)
+    assert result.average_bits <= 4 and result.plan["idle"].weight_bits == 2
+    assert result.fractional_widths["wide"]["weight_bits"] > 5
+    assert result.score.loss < 0.5 * result.first_score.loss
+    unseen = {"x": normal(500, 32, seed=1)}
+    expected, *got = (run(m, unseen)[0] for m in (uneven_model(), result.model, allocated.model))
+    assert sqnr(expected, got[0]) > sqnr(expected, got[1]) - 0.5
+
+
+def test_the_channels_that_matter_get_more_bits(tmp_path):
+    """The budget leaves 2.5 bits for `wide`."""
+    x = normal(256, 32)
+    data = {"x": x, "labels": run(uneven_model(), {"x": x})[0].argmax(1)}
+    save_plan({"idle": LayerPlan(2), "last": LayerPlan(8, 8)}, plan := tmp_path / "plan.json")
+    bits = onnxq.search(uneven_model(), data, bitops=45056, plan=plan).plan["wide"].weight_bits
+    assert bits == (3,) * 16 + (2,) * 16
 
 
 def test_a_size_is_a_hard_limit(tmp_path):

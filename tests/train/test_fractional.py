@@ -1,18 +1,15 @@
 import numpy as np
 import onnx
 import pytest
+from scipy.special import softmax
 
 from onnxq.pipeline import build
 from onnxq.plan.budget import Budget
 from onnxq.spec import WIDTHS
 from onnxq.spec.plan import LayerPlan
-from onnxq.train.fractional import (
-    AnnealingTrainer,
-    FractionalTrainer,
-    SearchSpace,
-    qparams_by_width,
-)
+from onnxq.train.fractional import AnnealingTrainer, FractionalTrainer, qparams_by_width
 from onnxq.train.qat import QatTrainer, starting_point
+from onnxq.train.widths import SearchSpace
 from tests.support import normal, run, text_model
 from tests.train.tasks import after_steps, classifier, labelled, started
 
@@ -43,58 +40,65 @@ def test_the_saved_model_is_the_interpolation_formula(one_layer, tmp_path):
     state = trainer.start() | {"widths": np.array([2.25, 4.6])}
     trainer.save(state, tmp_path / "f.onnx")
     onnx.checker.check_model(tmp_path / "f.onnx", full_check=True)
-    x, latent = normal(16, 24, seed=1, std=1.5), state["latent only"][0]
+    x = normal(16, 24, seed=1, std=1.5)
 
-    def weights(bits):
-        scales, half = trainer.layer_at("only", bits).qparams.scales[0], 2 ** (bits - 1)
-        return np.clip(np.rint(latent / scales), -half, half - 1) * scales
+    def fitted(*bits):
+        model = trainer.refitted(state, {"only": LayerPlan(*bits)}, trainer.run.job.samples)
+        own = model.encodings.layers["only"]
+        scale = model.encodings.input_qparams(model.placement, "only").scale
+        assert np.abs(own.quantized + 0.5).max() < 2 ** (bits[0] - 1)
+        return np.c_[own.quantized, own.bias * scale] * own.scales[:, None]
 
     def inputs(bits):
         qparams = trainer.input_at(state, "only", bits)
         levels = np.clip(np.rint(x / qparams.scale) + qparams.zero_point, 0, 2**bits - 1)
         return (levels - qparams.zero_point) * qparams.scale
 
-    mean = trainer.layers["only"].stats.input_mean.reshape(-1)
-    read, used = 0.4 * inputs(4) + 0.6 * inputs(5), 0.75 * weights(2) + 0.25 * weights(3)
-    expected = (read - mean) @ used.T + state["offset only"].reshape(-1)
+    read, used = 0.4 * inputs(4) + 0.6 * inputs(5), 0.75 * fitted(2, 4) + 0.25 * fitted(3, 5)
+    expected = read @ used[:, :-1].T + used[:, -1]
     np.testing.assert_allclose(run(tmp_path / "f.onnx", {"x": x})[0], expected, atol=1e-4)
 
 
-def test_the_widths_gradient_is_that_of_the_loss(one_layer):
+def test_an_inputs_noise_is_its_effect_on_each_samples_loss(one_layer):
     trainer, training = one_layer
-    batches = list(training.objective.batches(training.data))
-
-    def stepped(widths):
-        return trainer.step(trainer.start() | {"widths": widths}, batches, 1.0)
-
-    widths = np.array([2.5, 3.5])
-    gradient = stepped(widths)[0]["mean widths"] / (1 - 0.9) / len(training.data)
-    differences = [
-        (stepped(widths + h)[1] - stepped(widths - h)[1]) / 0.04 for h in 0.02 * np.eye(2)
-    ]
-    np.testing.assert_allclose(gradient, differences, rtol=0.02)
+    values = trainer.values(trainer.start())
+    (batch,) = training.objective.batches(training.data.take(16))
+    ((quantizer, noise),) = trainer.backward.run(values, [batch]).noises.items()
+    (qparams,), weight, x = values.quantizers[quantizer], values.weights["only"], batch.feed["x"]
+    read = qparams.dequantize(qparams.quantize(x))
+    ends = qparams.dequantize(np.array([qparams.spec.lowest, qparams.spec.highest]))
+    slopes = softmax(read @ weight.T + values.biases["only"], 1) - np.eye(4)[batch.labels]
+    effects = (slopes @ weight * (read - x.clip(*ends))).sum(1)
+    assert noise == pytest.approx(np.square(effects).sum(), rel=1e-3)
 
 
-@pytest.mark.parametrize("widths", [[3] * 6, [2, 8, 7, 8, 5, 2], [6, 4, 2, 5, 4, 8]])
-def test_whole_widths_go_on_from_the_same_model(widths):
+def test_a_refit_at_8_bits_is_the_model_that_trained_in_float():
     trainer, training = searcher(classifier(), labelled(48))
-    state = after_steps(trainer, training) | {"widths": np.array(widths, float)}
+    state = after_steps(trainer, training, 12) | {"widths": np.full(6, 8.0)}
+    plan = dict.fromkeys(trainer.space.plan, LayerPlan(8, 8))
+    model = trainer.refitted(state, plan, training.job.samples)
+    loss = trainer.backward.run(
+        trainer.values(state), training.objective.batches(training.job.judging)
+    )
+    assert training.score(model).loss == pytest.approx(loss.loss, abs=0.03)
+    assert loss.loss < 0.7 * training.score(trainer.origin.model).loss
+
+
+@pytest.mark.parametrize("widths", [[3] * 6, [2, 8, 7, 8, 5, 2]])
+def test_whole_widths_round_the_weights_that_trained(widths):
+    trainer, training = searcher(classifier(), labelled(48))
+    state = after_steps(trainer, training)
     plan = {n: LayerPlan(*widths[2 * at : 2 * at + 2]) for at, n in enumerate(trainer.space.plan)}
     fixed = QatTrainer(training, trainer.at_whole_widths(state, plan), 0)
     before, after = trainer.values(state), fixed.values(fixed.start())
     encodings = fixed.model_of(fixed.start()).encodings
     for name, entry in plan.items():
-        qparams, blend = (
-            encodings.input_qparams(fixed.origin.model.placement, name),
-            before.quantizers[trainer.inputs[name]],
-        )
-        assert qparams.spec.bits == entry.input_bits
-        # At 8 bits, a layer reads the quantizer that its input shares with other readers.
-        assert qparams == blend[0] or qparams.spec.bits == 8
-        np.testing.assert_allclose(after.weights[name], before.weights[name], atol=1e-6)
-        rounding = qparams.scale * encodings.layers[name].scales / 2
-        assert (np.abs(after.biases[name] - before.biases[name]) <= rounding + 1e-6).all()
-        assert np.abs(encodings.layers[name].quantized + 0.5).max() < 2 ** (entry.weight_bits - 1)
+        read = encodings.input_qparams(fixed.origin.model.placement, name)
+        assert read.spec.bits == entry.input_bits
+        own, half = encodings.layers[name], 2 ** (entry.weight_bits - 1)
+        assert np.abs(own.quantized + 0.5).max() < half
+        errors = np.abs(after.weights[name] - before.weights[name])
+        assert (errors[np.abs(own.quantized + 0.5) < half - 1] <= 0.51 * own.scales.max()).all()
 
 
 def test_widths_by_channel_take_each_channel_from_its_own_width(one_layer):

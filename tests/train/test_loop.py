@@ -69,8 +69,19 @@ def test_the_best_state_is_kept_if_it_is_no_worse_than_the_first(training, score
     assert (end.best and end.best["steps"]) == kept
 
 
-def test_the_learning_rate_rises_and_then_falls_through_both_phases():
-    whole = [lr_factor_at(step, 0, 100) for step in range(100)]
+def test_the_learning_rate_rises_and_then_falls():
+    whole = [lr_factor_at(step, 100) for step in range(100)]
     assert whole[0] == 0.2 and np.argmax(whole) == 4 and 0 < whole[-1] < 0.001
     assert whole[50] == pytest.approx(0.5)
-    assert [lr_factor_at(step, 30, 100) for step in range(4, 70)] == whole[34:]
+
+
+def test_a_start_that_training_only_worsens_is_kept(training):
+    validator = Validator(lambda state: Score(0.5 + state["steps"] / 100), Score(1.0), True)
+    end = train(training, Counter(), 6, validator)
+    assert end.best["steps"] == 0 and end.checks == (0, 3, 6)
+
+
+@pytest.mark.parametrize(("agreement", "kept"), [(85.0, True), (78.5, True), (77.5, False)])
+def test_a_lower_loss_does_not_excuse_a_fall_in_agreement(agreement, kept):
+    first = Score(1.0, None, 80.0, 2.0)
+    assert Score(0.5, None, agreement, 2.0).beats(first, first) == kept

@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 from onnxq.plan.budget import Budget, Losses
 from onnxq.spec import WIDTHS
 from onnxq.spec.plan import LayerPlan
-from onnxq.train.fractional import SearchSpace, between
+from onnxq.train.widths import SearchSpace, between
 
 PLAN = {"a": LayerPlan(4, 4), "b": LayerPlan(4, 4)}
 SPACE = SearchSpace(
@@ -33,11 +33,10 @@ def test_the_cost_of_fractional_widths():
     assert SPACE.cost(np.array([2.5, 4, 3, 7.5])) == 100 * 2.5 * 4 + 300 * 3 * 7.5
 
 
-@given(st.lists(st.floats(-100, 100), min_size=4, max_size=4))
-def test_a_step_keeps_the_budget_and_its_rate(gradient):
-    mean = np.array(gradient)
-    moved = SPACE.moved(SPACE.widths_in(PLAN), mean, np.abs(mean) + 1e-3, 0.1)
-    assert SPACE.cost(moved) <= SPACE.budget.limit
+@given(st.lists(st.floats(1e-9, 1e9), min_size=4, max_size=4))
+def test_a_step_keeps_the_budget_and_its_reach(noises):
+    moved = SPACE.moved(SPACE.widths_in(PLAN), np.array(noises), 0.1)
+    assert 0.999 * SPACE.budget.limit < SPACE.cost(moved) <= SPACE.budget.limit
     assert np.abs(moved - 4).max() <= 0.1 + 1e-9
 
 
@@ -46,17 +45,14 @@ def test_widths_settle_where_the_loss_is_least():
     budget = Budget("average_bits", 800, {"a": 100, "b": 100}, WIDTHS)
     space = SearchSpace((("a", "weight_bits"), ("b", "weight_bits")), PLAN, budget)
     widths = space.widths_in(PLAN)
-    for _ in range(100):
-        gradient = -np.array([64, 1]) * 4.0**-widths
-        widths = space.moved(widths, gradient, -gradient, 0.2)
+    for _ in range(10):
+        widths = space.moved(widths, np.array([64.0, 1]), 0.2)
     np.testing.assert_allclose(widths, [5.5, 2.5], atol=0.01)
 
 
 def test_a_width_with_no_gradient_stays():
-    moved = SPACE.moved(
-        SPACE.widths_in(PLAN), np.array([-9.0, 0, -1, -1]), np.array([9.0, 0, 1, 1]), 0.1
-    )
-    assert moved[0] > 4 == moved[1] > moved[2]
+    moved = SPACE.moved(SPACE.widths_in(PLAN), np.array([9.0, 0, 1, 1]), 0.1)
+    assert moved[0] > 4 == moved[1] > moved[3]
 
 
 @pytest.mark.parametrize(
