@@ -40,6 +40,7 @@ class Budget:
     overhead: int = 0  # the bytes of a file that are not weights
     block_widths: tuple[int, ...] = ()  # in place of `widths`, for block-wise layers
     block_size: int | None = None  # if the user gave one
+    padded_rows: Mapping[str, int] = field(default_factory=dict)  # see `block_bytes`
 
     def with_bits(self, entry: LayerPlan, bits: WeightBits | None) -> LayerPlan:
         """Blocks of the usual size for their width get the usual size for the new one."""
@@ -61,7 +62,8 @@ class Budget:
         bits = entry.weight_bits
         exact = self.cost(name, mean_bits(bits), mean_bits(entry.input_bits))
         if self.kind == "size" and entry.block_size and isinstance(bits, int) and exact:
-            exact = block_bytes(self.counts[name], bits, entry.block_size)
+            row = self.padded_rows.get(name, 0)
+            exact = block_bytes(self.counts[name], bits, entry.block_size, row)
         if self.kind == "size" and (mixed := len(widths_used(bits))) > 1:
             # More nodes, and a mask or two bytes for each channel's place.
             places = 2 * len(bits) if isinstance(bits, tuple) else self.counts[name] / 8

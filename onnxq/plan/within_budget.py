@@ -10,7 +10,7 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from onnxq.backends.onnx.blocks import PACKED_WIDTHS
+from onnxq.backends.onnx.blocks import PACKED_WIDTHS, pads_rows
 from onnxq.errors import InputError
 from onnxq.fit import fit
 from onnxq.fit.blocks import scores_a_vocabulary
@@ -95,7 +95,8 @@ def budget_for(job: Job, options: BudgetOptions) -> Budget:
         budget = open_to("average_bits", limit, counts)
     else:
         lowered = find_layers(lower(job, choices.plan)[0].graph)
-        bare = open_to("size", 0, stored_weights(lowered, choices.plan))
+        rows = {name: n.columns for name, n in lowered.items() if pads_rows(n, job.scheme)}
+        bare = open_to("size", 0, stored_weights(lowered, choices.plan), padded_rows=rows)
         widest = extreme_plan(choices, bare, widest=True)
         if _is_calculated(job):
             size = bare.spent(widest) + _calculated_overhead(job)

@@ -65,3 +65,9 @@ def test_a_large_model_is_fitted_once_and_fills_its_size(monkeypatch, tmp_path):
 def test_sensitivity_ranks_a_decoders_layers():
     result = onnxq.sensitivity(decoders.genai_decoder(), IDS)
     assert all(layer.value > 0 and not layer.no_gradient for layer in result.layers)
+
+
+def test_a_size_is_filled_where_blocks_are_padded(tmp_path):
+    output = tmp_path / "q.onnx"
+    onnxq.quantize(decoders.genai_decoder(), IDS, output, size="170kB", block_size=256)
+    assert 155_000 < output.stat().st_size <= 170_000

@@ -49,8 +49,18 @@ def needed_opset(layer: Layer, spec: QuantSpec, scheme: Scheme) -> int:
     return 0 if scheme.contrib_ops else _TYPES[held_bits(layer, spec, scheme, not layer.nested)][1]
 
 
-def block_bytes(weights: int, bits: int, block_size: int) -> float:
-    """What so many weights take in the file, with their scales and zero points."""
+def pads_rows(layer: Layer, scheme: Scheme) -> bool:
+    """Whether its weights are stored by channel, and so in whole blocks."""
+    return scheme.contrib_ops or layer.shared or layer.nested or op_of(layer.node).lookup
+
+
+def block_bytes(weights: int, bits: int, block_size: int, padded_row: int = 0) -> float:
+    """What so many weights take in the file, with their scales and zero points.
+
+    `padded_row` is the length of the rows, where each is padded to whole blocks.
+    """
+    if padded_row:
+        weights += weights // padded_row * (-padded_row % block_size)
     zero_point_bits = 0 if bits == 8 else min(held for held in _TYPES if held >= bits)
     nodes = 0 if bits in _TYPES else UNPACK_BYTES
     return weights * (bits + (8 + zero_point_bits) / block_size) / 8 + nodes
