@@ -1,17 +1,16 @@
 """Which layers get block-wise weights, and in blocks of what size.
 
 Blocks stay packed in memory and need no calibrated input, but a long input runs little faster than
-in float. So they suit a decoder, whose time goes into reading its weights, and narrow weights.
+in float. So they suit a decoder, whose time goes into reading its weights, and not an encoder.
 """
 
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 
 import numpy as np
-import onnx_graphsurgeon as gs
 
 from onnxq.errors import InputError
-from onnxq.graph.attention import has_attention
+from onnxq.graph.decoder import Decoder
 from onnxq.graph.edit import producer
 from onnxq.graph.layers import Layer, StoredOperand
 from onnxq.graph.ops import op_of
@@ -26,7 +25,7 @@ from onnxq.spec.targets import Scheme
 class BlockTuning:
     narrow_size: int = 32
     wide_size: int = 64  # at 8 bits, where longer blocks are faster and lose little
-    widest_outside_decoders: int = 4  # bits. Wider weights are better served by int8 kernels.
+    narrow_bits: int = 4  # up to which a decoder's weights need blocks, however it is run
     # An input that reaches no further than this many times its usual deviation has no outliers.
     even_reach: float = 16.0
 
@@ -38,20 +37,22 @@ def usual_block_size(bits: int) -> int:
     return TUNING.wide_size if bits == 8 else TUNING.narrow_size
 
 
+def widest_in_blocks(decoder: Decoder | None, even_inputs: bool = False) -> int:
+    """The most bits at which weights get blocks by default. Even inputs suit int8 kernels."""
+    if decoder is None:
+        return 0
+    return 8 if decoder.caches and not even_inputs else TUNING.narrow_bits
+
+
 def with_block_sizes(
-    graph: gs.Graph,
     layers: Mapping[str, Layer],
     scheme: Scheme,
     given: Plan,
     weight_bits: int | None,
     block_size: int | None,
-    decodes: bool = False,
+    widest: int,
 ) -> Plan:
-    """An entry for each layer, with its block size or None. The plan comes before the option.
-
-    `decodes` says that it runs on one token at a time, where wide weights are better in blocks too.
-    """
-    widest = TUNING.widest_outside_decoders if has_attention(graph) else 0
+    """An entry for each layer, with its block size or None. The plan comes before the option."""
 
     def size_of(layer: Layer, entry: LayerPlan) -> int | None:
         bits = entry.weight_bits or weight_bits or scheme.target.weights.bits
@@ -66,8 +67,9 @@ def with_block_sizes(
         if (asked := block_size if entry.block_size is None else entry.block_size) is not None:
             return asked
         # Cross-attention's keys and values are made from the encoder's whole output at once.
-        by_token = decodes and (op_of(layer.node).lookup or producer(layer.input) is not None)
-        suits = (by_token or bits <= widest) and entry.input_bits is None and _suits_blocks(layer)
+        by_token = op_of(layer.node).lookup or producer(layer.input) is not None
+        most = widest if by_token else min(widest, TUNING.narrow_bits)
+        suits = bits <= most and entry.input_bits is None and _suits_blocks(layer)
         return usual_block_size(bits) if suits else None
 
     entries = {name: given.get(name, LayerPlan()) for name in layers}

@@ -27,7 +27,7 @@ from onnxq.options.base import flag_name
 from onnxq.options.commands import TrainingOptions
 from onnxq.options.groups import BudgetOptions, ConversionOptions, SchemeOptions
 from onnxq.place.arithmetic import ArithmeticChoice
-from onnxq.plan.blocks import check_block_size, has_even_inputs, with_block_sizes
+from onnxq.plan.blocks import check_block_size, has_even_inputs, widest_in_blocks, with_block_sizes
 from onnxq.plan.dynamic import FLOAT_IS_FASTER, dynamic_obstacle, with_dynamic_layers
 from onnxq.plan.trained import around_trained, check_keeps_trained
 from onnxq.spec import WIDE
@@ -148,11 +148,11 @@ def default_choices(found: Calibration, scheme: Scheme, options: ConversionOptio
     # A budget may choose narrow weights, which are better in blocks whatever the inputs are.
     known = found.samples.count > 0 and not getattr(options, "budget", None)
     even = known and has_even_inputs(found.statistics)  # then int8 kernels lose nothing
-    decodes = bool(found.seen.decoder and found.seen.decoder.caches) and not even
+    widest = widest_in_blocks(found.seen.decoder, even)
 
     def completed(entries: Plan) -> Choices:
         return complete_plan(
-            graph, found.shapes, scheme, found.statistics, entries, *widths, decodes
+            graph, found.shapes, scheme, found.statistics, entries, *widths, widest
         )
 
     needs_float = partial(_needs_float, scheme=scheme, statistics=None)
@@ -180,12 +180,12 @@ def complete_plan(
     weight_bits: int | None = None,
     activation_bits: int | None = None,
     block_size: int | None = None,
-    decodes: bool = False,
+    widest_blocks: int = 0,
 ) -> Choices:
     layers, first = find_layers(graph), _first_layers(graph)
     plan, reasons, open_arithmetic, open_weights, open_inputs = {}, {}, set(), set(), set()
     undecided = set[str]()
-    entries = with_block_sizes(graph, layers, scheme, given or {}, weight_bits, block_size, decodes)
+    entries = with_block_sizes(layers, scheme, given or {}, weight_bits, block_size, widest_blocks)
     for name, layer in layers.items():
         entry = entries[name]
         if layer.node.name in scheme.float_nodes:

@@ -19,6 +19,7 @@ from onnxq.graph.program import Program, Shape
 from onnxq.graph.read import is_quantized
 from onnxq.place import float_ops, place
 from onnxq.place.arithmetic import macs
+from onnxq.plan.blocks import widest_in_blocks
 from onnxq.plan.defaults import complete_plan
 from onnxq.prepare import prepare
 from onnxq.spec.targets import Scheme
@@ -83,7 +84,7 @@ def _preview_float(program: Program) -> Preview:
     reasons = {name: layer.weight_only for name, layer in layers.items()}
     others = dict(Counter(node.op for node in graph.nodes if node.domain))
     if shapes:
-        choices = complete_plan(graph, shapes, scheme, decodes=bool(decoder and decoder.caches))
+        choices = complete_plan(graph, shapes, scheme, widest_blocks=widest_in_blocks(decoder))
         reasons = dict(choices.reasons)
         integer = {n: scheme.target.activations for n in layers if choices.plan[n].integer}
         others = float_ops(graph, place(graph, integer, shapes, scheme), shapes)

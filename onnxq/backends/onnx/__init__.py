@@ -27,7 +27,6 @@ from onnxq.runtime.session import Session
 from onnxq.spec.model import QuantizedModel
 from onnxq.spec.targets import Scheme
 
-_MANY_WEIGHTS = 2**26
 _Scale = Annotated[float, Field(gt=0, allow_inf_nan=False)]
 
 
@@ -122,17 +121,9 @@ def write_onnx(
     if scheme.integer_io:
         original, ports = _expose_quantized(builder, original)
         metadata |= ports.to_metadata()
-    save_model(builder, original, path, metadata, _gets_external_data(model, original))
-
-
-def _gets_external_data(model: QuantizedModel, original: Program) -> bool:
-    """The runtime maps such a file, and so keeps no second copy of the blocks that it packs.
-
-    A single file stays one, unless many narrow weights show that memory is what the user is after.
-    """
-    blocked = [weights for weights in model.encodings.layers.values() if weights.blocks]
-    narrow = sum(w.quantized.size for w in blocked if w.blocks and w.blocks.spec.narrow)
-    return bool(blocked) and (original.external or narrow > _MANY_WEIGHTS)
+    # The runtime maps external data, and so keeps no second copy of the blocks that it packs.
+    blocked = any(weights.blocks for weights in model.encodings.layers.values())
+    save_model(builder, original, path, metadata, blocked and original.external)
 
 
 def load_onnx(model: Program | Path, plain: bool = False) -> Callable[[Feed], dict[str, Any]]:
