@@ -168,7 +168,22 @@ def default_choices(found: Calibration, scheme: Scheme, options: ConversionOptio
     check_block_size(options, scheme, choices.plan)
     if options.all_integer:
         _check_all_integer(graph, scheme, found.statistics)
-    return choices
+    return _float_if_tiny(found, scheme, choices)
+
+
+def _float_if_tiny(found: Calibration, scheme: Scheme, choices: Choices) -> Choices:
+    """A small MLP is faster in float on one row, unless its data shows that it gets batches."""
+    parts, shapes = found.seen.parts, found.shapes
+    layers = [n for name, n in find_layers(found.graph).items() if choices.plan[name].integer]
+    in_batches = len(parts) > 1 and any(part.count > 1 for part in parts)
+    one_row = all(shapes.get(layer.input.name) == (1, layer.columns) for layer in layers)
+    fixed = scheme.quantize_outputs or {layer.name for layer in layers} != choices.movable
+    if not layers or in_batches or not one_row or fixed or scheme.widens:
+        return choices
+    if arithmetic_choice(found.graph, shapes, scheme, choices).pays_for_one_row(layers):
+        return choices
+    reason = "float is faster on one row; for large batches, give --all-integer"
+    return choices.with_float(dict.fromkeys(sorted(choices.movable), reason))
 
 
 def complete_plan(

@@ -58,22 +58,7 @@ Attempter = Callable[[Choices], Attempt]
 
 def default_strategy(job: Job, build: Build) -> Selection:
     """The default plan, with as little float as the aim and the limits need."""
-    return select(job, with_fallback(job, _float_if_tiny(job), partial(attempt, job, build)))
-
-
-def _float_if_tiny(job: Job) -> Choices:
-    """A small MLP is faster in float on one row, unless its data shows that it gets batches."""
-    choices, parts = job.choices, job.seen.parts
-    layers = [job.layers[name] for name, entry in choices.plan.items() if entry.integer]
-    in_batches = len(parts) > 1 and any(part.count > 1 for part in parts)
-    one_row = all(job.shapes.get(layer.input.name) == (1, layer.columns) for layer in layers)
-    fixed = job.scheme.quantize_outputs or {layer.name for layer in layers} != choices.movable
-    if not layers or in_batches or not one_row or fixed or job.scheme.widens:
-        return choices
-    if arithmetic_choice(job.graph, job.shapes, job.scheme, choices).pays_for_one_row(layers):
-        return choices
-    reason = "float is faster on one row; for large batches, give --all-integer"
-    return choices.with_float(dict.fromkeys(sorted(choices.movable), reason))
+    return select(job, with_fallback(job, job.choices, partial(attempt, job, build)))
 
 
 @dataclass(frozen=True)
