@@ -1,7 +1,8 @@
 """Weights below 8 bits: packed bytes, and the nodes that unpack them when the model is loaded.
 
 onnxruntime folds constants in passes, and holds every node's result until a pass ends. So the nodes
-here are few and work on bytes, and a large model is unpacked over several passes.
+here are few, and a large model is unpacked over several passes. Sums and products are in int32,
+since onnxruntime 1.20 and older have none for bytes.
 """
 
 from collections import Counter, defaultdict
@@ -93,11 +94,10 @@ def _by_weight(builder: Builder, layer: Layer, weights: QuantizedWeights, stride
     # A NonZero would need less memory, but onnxruntime does not fold it.
     places = mask.reshape(-1).to(np.int32).op("CumSum", np.int32(0), exclusive=1)
     upper = _signed(builder, np.pad(quantized[wide] >> low, (0, 1)).astype(np.int8), high - low)
-    # Sums and products of bytes wrap around, and so 2^7 may stand as -128.
-    upper = upper * upper.constant(np.uint8(2**low).view(np.int8), np.int8) + half
-    whole = upper.op("Gather", places).reshape(*layer.view_shape) + narrow
-    spaced = narrow * narrow.constant(layer.along_channels(strides), np.int8)
-    return (spaced + (whole - spaced) * mask).reshape(*quantized.shape)
+    narrow, upper = narrow.to(np.int32), upper.to(np.int32) * 2**low + half
+    whole = upper.op("Gather", places.reshape(*layer.view_shape)) + narrow
+    spaced = narrow * narrow.constant(layer.along_channels(strides), np.uint8).to(np.int32)
+    return whole.where(mask.to(np.bool_), spaced).to(np.int8).reshape(*quantized.shape)
 
 
 def _signed(builder: Builder, quantized: Array, bits: int) -> Tensor:
@@ -122,14 +122,14 @@ def unpacked(builder: Builder, values: Array, bits: int, offset: int = 0) -> Ten
     byte, shift = np.divmod(np.arange(8, dtype=np.int32) * bits, 8)
     shift = shift.astype(np.uint8)[:, None]
     if 8 % bits:
-        numbers = packed.op("Gather", byte).op("BitShift", shift, direction="RIGHT")
+        first = packed.op("Gather", byte).op("BitShift", shift, direction="RIGHT")
         rest = packed.op("Gather", np.minimum(byte + 1, bits - 1))
-        numbers += rest.op("BitShift", np.minimum(8 - shift, 7), direction="LEFT")
-        numbers %= 2**bits
+        rest = rest.op("BitShift", np.minimum(8 - shift, 7), direction="LEFT")
+        numbers = (first % 2**bits).to(np.int32) + (rest % 2**bits).to(np.int32)
     else:  # two shifts are faster than a Mod
         numbers = packed.op("BitShift", 8 - bits - shift[: 8 // bits], direction="LEFT")
         numbers = numbers.op("BitShift", np.uint8(8 - bits), direction="RIGHT")
-    numbers = numbers.to(np.int8) - offset
+    numbers = (numbers.to(np.int32) - offset if offset else numbers).to(np.int8)
     if values.size % 8:
         numbers = numbers.reshape(-1).op("Slice", np.array([0]), np.array([values.size]))
     return numbers.reshape(*values.shape)
