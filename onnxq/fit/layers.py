@@ -42,7 +42,7 @@ def fits_to_data(layer: Layer, lowered: Lowered) -> bool:
     users = layer.sharers
     plain = layer.weight_only is None and not layer.batched and len(lowered.sharers(layer)) == 1
     plain &= not layer.nested and len(users) == len(layer.weight_tensor.outputs)
-    plain &= all(n.layout == layer.layout and n.name not in lowered.nearest for n in users)
+    plain &= all(n.role == layer.role and n.name not in lowered.nearest for n in users)
     plain &= not lowered.weight_specs[layer.name].block_size
     return plain and not has_trained_weights(layer)
 

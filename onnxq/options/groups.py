@@ -19,8 +19,7 @@ from pydantic import (
 from onnxq.errors import InputError
 from onnxq.external import function_file
 from onnxq.options.base import Options, flag_name, option
-from onnxq.spec import FLOAT_WIDTH, WIDE, WIDTHS
-from onnxq.spec.plan import BlockSize
+from onnxq.spec import FLOAT_WIDTH, WIDE, WIDTHS, BlockSize
 from onnxq.spec.targets import TARGETS
 
 Bits = Annotated[int, Field(ge=WIDTHS[0], le=WIDTHS[-1])]

@@ -72,7 +72,8 @@ class Quantized(Comparison, Result):
         }
 
     def document(self, attribution: Attribution | None = None) -> Document:
-        origin = self.learned_how or f"Calibrated on {self.calibration_samples} samples"
+        count = self.calibration_samples
+        origin = self.learned_how or f"Calibrated on {count} sample{'s' * (count != 1)}"
         measured = f"{self.held_back} held-out samples" if self.held_back else "the same samples"
         heading = f"{origin}. Measured on {self.runtime}, on {measured}"
         if not self.samples:

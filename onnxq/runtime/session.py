@@ -34,7 +34,7 @@ _INTEGER_KERNELS = {
 }  # fmt: skip
 _FLOAT_KERNELS = {
     "Attention", "Conv", "ConvTranspose", "Einsum", "FusedConv", "FusedGemm", "FusedMatMul", "Gemm",
-    "MatMul", "MatMulNBits",
+    "GRU", "LSTM", "MatMul", "MatMulNBits", "RNN",
 }  # fmt: skip
 INT8_ACCURACY_LEVEL = 4  # at which MatMulNBits multiplies in integers
 _CGROUP = Path("/sys/fs/cgroup")

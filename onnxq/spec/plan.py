@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Annotated, Any, Literal
 
 import numpy as np
-from pydantic import AfterValidator, BaseModel, Field, ValidationError
+from pydantic import BaseModel, Field, ValidationError
 
 from onnxq.archive import read_archive
 from onnxq.errors import InputError, brief, nearest
@@ -19,7 +19,7 @@ from onnxq.files import check_version, read_json, staged
 from onnxq.graph.interface import Array
 from onnxq.graph.layers import Layer
 from onnxq.numerics.qparams import QuantSpec
-from onnxq.spec import BLOCK_SIZES, FLOAT_WIDTH, WIDE, WIDTHS
+from onnxq.spec import BLOCK_SIZE_FORM, FLOAT_WIDTH, WIDE, WIDTHS, BlockSize
 from onnxq.spec.targets import TARGETS, Target
 
 Float = Literal["float"]
@@ -37,7 +37,6 @@ _Width = Annotated[int, Field(ge=WIDTHS[0], le=WIDTHS[-1], strict=True)]
 _A_WIDTH = f"a width from {WIDTHS[0]} to {WIDTHS[-1]}"
 _MaskReader = Callable[[Path], Mapping[str, Array]]
 _SPARE_BYTES = 2**26  # of a masks file, beyond a byte for each weight
-BLOCK_SIZE_FORM = f"a power of two from {BLOCK_SIZES[0]} to {BLOCK_SIZES[-1]}, or 0 for no blocks"
 _FORMS = {
     "weight_bits": f'{_A_WIDTH}, a list with one per channel, or "float"',
     "input_bits": f'{_A_WIDTH}, {WIDE}, "{DYNAMIC}", "{DYNAMIC_PER_ROW}" or "float"',
@@ -177,15 +176,6 @@ class Choices:
             for n in reasons
         }
         return replace(self, plan={**self.plan, **changed}, reasons={**self.reasons, **reasons})
-
-
-def _valid_block_size(size: int) -> int:
-    if size and size not in BLOCK_SIZES:
-        raise ValueError(f"give {BLOCK_SIZE_FORM}")
-    return size
-
-
-BlockSize = Annotated[int, AfterValidator(_valid_block_size)]
 
 
 class _Masked(BaseModel, extra="forbid"):

@@ -206,7 +206,7 @@ def test_random_draws_and_choices_are_not_taken_for_damage():
         top, at = TopK(m, k) picked = GatherElements<axis=1>(s, at) y = MatMul(picked, w2)""",
         k=np.int64([80]),
     )
-    result, again = (onnxq.quantize(model, normal(64, 80)) for _ in range(2))
+    result, again = (onnxq.quantize(model, normal(64, 80), all_integer=True) for _ in range(2))
     assert result.integer_kernels == 3
     assert result.weakest_part.sqnr_db > 28
     assert result.model == again.model

@@ -200,7 +200,7 @@ def test_a_tied_table_is_stored_once_and_multiplies_in_integers(head, bits):
         table=TABLE,
         **{name: values for name, values in constants.items() if name in HEADS[head]},
     )
-    result, db = convert(model, tokens, weight_bits=bits)
+    result, db = convert(model, tokens, weight_bits=bits, block_size=0)
     assert large_tensors(result.model, 4000) == [TABLE.size * bits // 8]
     ops = kernels(result.model)
     assert (ops["QGemm"], ops["DequantizeLinear"]) == (1, 0)

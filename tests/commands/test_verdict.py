@@ -270,7 +270,7 @@ def test_a_rewrite_that_changes_the_result_is_left_out(stage, monkeypatch):
 
 @pytest.mark.parametrize("options", [{}, {"min_sqnr": 20}, {"weight_bits": 4}])
 def test_the_verdict_is_on_the_written_file(options, monkeypatch):
-    def save_another(model, original, path, metadata):
+    def save_another(model, original, path, metadata, external):
         onnx.save(dense(seed=1), path)
 
     monkeypatch.setattr("onnxq.backends.onnx.save_model", save_another)

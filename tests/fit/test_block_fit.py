@@ -55,7 +55,7 @@ def test_which_models_get_blocks_without_data():
     assert block_sizes(onnxq.quantize(decoders.torch_decoder(), target="openvino")) == {None}
     encoder = decoders.cacheless_model(causal=False)
     assert block_sizes(onnxq.quantize(encoder)) == {None}
-    assert block_sizes(onnxq.quantize(encoder, weight_bits=4)) == {32}
+    assert block_sizes(onnxq.quantize(encoder, weight_bits=4)) == {None}
 
 
 def test_an_outlier_channel_is_smoothed_into_the_norm():

@@ -10,4 +10,5 @@ def test_no_op_is_in_two_rows():
 
 
 def test_every_op_without_a_domain_is_a_standard_one():
-    assert [name for name in NAMES if "." not in name and not onnx.defs.has(name)] == []
+    others = [name for name in NAMES if "." not in name and not onnx.defs.has(name)]
+    assert others == ["SimplifiedLayerNormalization"]  # onnxruntime puts it in ONNX's domain

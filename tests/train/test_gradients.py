@@ -27,7 +27,7 @@ TWO_OUTPUTS = {"head": "y = Identity(z)\n u = Tanh(c)", "result": "float[N,4] y,
 def test_the_gradient_is_that_of_the_reported_loss(model, data, loss):
     trainer, training, _ = qat_trainer(model, data, weight_bits=2, loss=loss, effort="fast")
     values = replace(trainer.values(trainer.start()), quantizers={})
-    smooth = BackwardPass(training, trainer.origin.model.lowered.graph, Placement({}, {}), values)
+    smooth = BackwardPass(training, trainer.origin.model.lowered, Placement({}, {}), values)
     batches = in_pieces(training, training.data.take(10), 4)
     # The last piece of a fixed batch is two samples, twice each.
     found = smooth.run(values, batches)

@@ -125,7 +125,7 @@ def test_a_config_cannot_rewrite_the_baseline(tmp_path):
         onnxq.check(model, model, ROWS, config=config)
 
 
-@pytest.mark.parametrize("labels", [np.arange(200), np.arange(2000).reshape(200, 10) % 2])
+@pytest.mark.parametrize("labels", [np.arange(200), np.arange(2000).reshape(200, 10) % 3])
 def test_labels_that_do_not_fit_stop_only_a_check_that_needs_them(labels):
     model, data = dense("y = Identity(p)"), {"x": ROWS, "labels": labels}
     found = onnxq.check(model, model, data, min_sqnr=20)
