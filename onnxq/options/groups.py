@@ -20,7 +20,6 @@ from onnxq.errors import InputError
 from onnxq.external import function_file
 from onnxq.options.base import Options, flag_name, option
 from onnxq.spec import FLOAT_WIDTH, WIDE, WIDTHS, BlockSize
-from onnxq.spec.targets import TARGETS
 
 Bits = Annotated[int, Field(ge=WIDTHS[0], le=WIDTHS[-1])]
 InputBits = Annotated[int, Field(ge=WIDTHS[0], le=WIDE)]
@@ -300,6 +299,8 @@ class ConversionOptions(MeasuringOptions, ShapeOptions, SchemeOptions, SampleOpt
     @classmethod
     def _target_of_output(cls, given: Any) -> Any:
         """A format that has one target stands for it, as -o model.tflite does."""
+        from onnxq.spec.targets import TARGETS  # it imports numpy, which --help does without
+
         suffix = Path(str(given.get("output", ""))).suffix.lower()
         named = [name for name, target in TARGETS.items() if f".{target.backend}" == suffix]
         return {"target": named[0], **given} if len(named) == 1 else given

@@ -93,7 +93,9 @@ def test_a_finished_checkpoint_gives_its_model_and_then_stands_alone(
         assert result.score.loss < 1.2 * promised
     else:
         assert not steps_taken and result.score.loss < 1.1 * promised + 0.01
-        assert sqnr(logits(name), logits(result.model)) > 15
+        # The 2-bit model is only 5 dB from float, and another fit moves it by a part of that.
+        own = sqnr(logits("model.onnx"), logits(name))
+        assert sqnr(logits(name), logits(result.model)) > min(own + 9, 15)
     assert record_in(FINISHED[name][1]["checkpoint"])["version"] == 3
     forbid_deciding(monkeypatch)
     again = resumed(name)

@@ -125,10 +125,16 @@ def test_a_config_cannot_rewrite_the_baseline(tmp_path):
         onnxq.check(model, model, ROWS, config=config)
 
 
-@pytest.mark.parametrize("labels", [np.arange(200), np.arange(2000).reshape(200, 10) % 3])
-def test_labels_that_do_not_fit_stop_only_a_check_that_needs_them(labels):
+@pytest.mark.parametrize(
+    "labels, note",
+    [
+        (np.arange(200), "Top-1 was not measured"),
+        (np.arange(2000).reshape(200, 10) % 2, "The float model gets 50.8% of the labels right"),
+    ],
+)
+def test_labels_that_do_not_fit_stop_only_a_check_that_needs_them(labels, note):
     model, data = dense("y = Identity(p)"), {"x": ROWS, "labels": labels}
     found = onnxq.check(model, model, data, min_sqnr=20)
-    assert found.passed and found.notes[0].startswith("Top-1 was not measured")
+    assert found.passed and found.notes[0].startswith(note)
     with pytest.raises(onnxq.InputError, match="label"):
         onnxq.check(model, model, data, max_drop=1)
