@@ -42,6 +42,7 @@ class FallbackTuning:
     past_aim: tuple[float, float] = (120.0, 1.5)
     # Some layers are as fast in float, but 16 bits always cost time, so less is asked of them.
     past_aim_wide: tuple[float, float] = (30.0, 1.5)
+    least_gain_db: float = 0.5  # that a slower model must show, to be kept
     # What 8-bit weights are taken to leave, until a build shows it: 33 dB, or 15% of the noise.
     weight_noise: float = 5e-4
     weight_share: float = 0.15
@@ -197,7 +198,8 @@ def _trade_speed_for_accuracy(job: Job, first: Attempt, try_plan: Attempter, aim
         if (chosen := _pick(later, benefits_db, current, missing, job.scheme.widens)) is None:
             break
         tried = try_plan(_moved(job, first.choices, chosen, noises))
-        if tried.misses or tried.weakest.error >= best.weakest.error:
+        # Where the weights make the noise, the estimate promises more than a build gives.
+        if tried.misses or tried.weakest.error_db < best.weakest.error_db + TUNING.least_gain_db:
             break
         removed = 1 - tried.weakest.error / max(first.weakest.error, 1e-30)
         share = float(np.clip(removed / max(1 - chosen.share, 1e-3), 0.2, 0.9999))

@@ -1,9 +1,11 @@
 import json
+from dataclasses import replace
 
 import numpy as np
 import pytest
 
 import onnxq
+from onnxq.plan import fallback
 from tests.support import normal, run, sqnr, text_model
 from tests.written import convert, noise, weight, wide_share
 
@@ -138,3 +140,19 @@ def test_a_range_that_moves_gets_a_dynamic_scale_in_place_of_float(loud, kind):
     result, db = convert(model, draw)
     assert [entry.input_bits for entry in result.plan.values()] == [kind, 8]
     assert db > 30
+
+
+@pytest.mark.parametrize("gain_db, kept", [(0.2, 0), (3.0, 1)])
+def test_a_slower_model_is_kept_only_if_it_shows_a_gain(monkeypatch, gain_db, kept):
+    plans, attempt = [], fallback.attempt
+
+    def measured(job, build, choices):
+        """Just over the aim at first, and better by `gain_db` in every later build."""
+        tried, error = attempt(job, build, choices), 10 ** -((20.5 + gain_db * bool(plans)) / 10)
+        plans.append(choices.plan)
+        return replace(tried, parts=[replace(tried.weakest, error=error, noise=error)], misses=())
+
+    monkeypatch.setattr(fallback, "attempt", measured)
+    result = onnxq.quantize(fragile(10), [DRAW(seed) for seed in range(16)], force=True)
+    assert plans[0] != plans[1]
+    assert result.plan == plans[kept]
