@@ -13,7 +13,7 @@ from onnxq.calibrate.samples import Samples
 from onnxq.calibrate.sensitivity import Fisher, gradient_fisher, measured_fisher
 from onnxq.calibrate.statistics import observe
 from onnxq.calibrate.stream import Stream, in_parallel
-from onnxq.fit.blocks import fit_blocks
+from onnxq.fit.blocks import fit_blocks, fit_vocabularies
 from onnxq.fit.layers import (
     LayerForm,
     fit_layer,
@@ -67,6 +67,8 @@ def fit(
     encodings = Encodings({q: q.trained for q in placement.quantizers if q.trained}, {})
     model = FittedModel(lowered, placement, encodings, {}, Fisher({}, {}))
     if not samples.count:  # then the plan has no scale to calibrate
+        encodings.layers.update(fit_vocabularies(lowered, layers, scheme))
+        layers = [layer for layer in layers if layer.name not in encodings.layers]
         for layer in track(layers, "Rounding weights"):
             form, mean = LayerForm.within(model, layer, scheme), lowered.input_means.get(layer.name)
             plain = layer.name in lowered.nearest or has_trained_weights(layer)

@@ -54,6 +54,20 @@ def fit_blocks(
     return found
 
 
+def fit_vocabularies(
+    lowered: Lowered, layers: Sequence[Layer], scheme: Scheme
+) -> dict[str, QuantizedWeights]:
+    """Without data: the block-wise layers that score a vocabulary, and the tables they share."""
+    found: dict[str, QuantizedWeights] = {}
+    for layer in (n for n in layers if is_fitted_in_blocks(n, lowered) and not n.nested):
+        if scores_a_vocabulary(layer) and not op_of(layer.node).lookup:
+            form = LayerForm.of(layer, lowered, scheme, None)
+            implied = InputMoments.implied_by(layer.rows()[0], form.rules.spec.block_size or 0)
+            found[layer.name], for_tables = _fit_vocabulary(form, implied)
+            found |= {n.name: replace(for_tables, bias=None) for n in _tied_tables(layer, lowered)}
+    return found
+
+
 def is_fitted_in_blocks(layer: Layer, lowered: Lowered) -> bool:
     """Weights that several products share are rounded without data, as is a table of its own."""
     spec = lowered.weight_specs[layer.name]

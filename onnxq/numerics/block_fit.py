@@ -54,6 +54,19 @@ class InputMoments:
             corrections.append(move + np.eye(columns, dtype=np.float32))
         return cls(spans, corrections, centre, centre + mean_drift, tokens)
 
+    @classmethod
+    def implied_by(cls, rows: Array, block_size: int) -> "InputMoments":
+        """Of a vocabulary's input, without data. It can be large only where the words are alike."""
+        columns, some = rows.shape[1], rows[:: -(-len(rows) // _ROWS_AT_ONCE)]
+        mean = some.mean(0, dtype=np.float64)
+        moments = _power(np.cov(some.T), -1)
+        # Scores may all be far from zero, since a softmax does not mind.
+        common = moments @ mean / max(np.sqrt(mean @ moments @ mean), _TINY)
+        moments += columns * np.outer(common, common)
+        hessian = _ordered(moments.astype(np.float32), TUNING.damping, block_size)
+        zeros, unmoved = np.zeros(columns, np.float32), np.eye(columns, dtype=np.float32)
+        return cls([(slice(0, columns), hessian)], [unmoved], zeros, zeros, zeros[None])
+
     def corrected(self, rows: Array) -> Array:
         pairs = zip(self.spans, self.corrections, strict=True)
         return np.concatenate([matrix.T @ rows[:, span].T for (span, _), matrix in pairs]).T
