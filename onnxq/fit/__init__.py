@@ -121,7 +121,11 @@ def _fit_scope(
         encodings.activations.setdefault(quantizer, QParams(1.0, 0, quantizer.spec))
     recurrent = [layer for layer in reached if fits_to_steps(layer, lowered)]
     encodings.layers.update(fit_recurrent(model, recurrent, samples, scheme, thorough))
-    encodings.layers.update(fit_blocks(lowered, reached, scheme, samples) if thorough else {})
+    encodings.layers.update(
+        fit_blocks(lowered, reached, scheme, samples)
+        if thorough
+        else fit_vocabularies(lowered, reached, scheme)
+    )
     for layer in (n for n in layers if not (n.name in encodings.layers or n in fitted)):
         form, leader = LayerForm.within(model, layer, scheme), leaders.get(layer.role)
         same = leader and follow(form, leader, encodings.layers[leader.layer.name])

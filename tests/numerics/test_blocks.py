@@ -89,3 +89,13 @@ def test_a_table_with_a_common_direction_rounds_better_in_its_basis():
     plain, better = rounded(rows, spans=seen.spans), rounded(turned, spans=spans) @ matrix
     assert sqnr(inputs @ rows.T, inputs @ better.T) > sqnr(inputs @ rows.T, inputs @ plain.T) + 4
     assert sqnr(rows, better) > sqnr(rows, plain) + 4
+
+
+def test_without_data_a_table_spares_the_directions_in_which_its_words_are_alike():
+    """As in GPT-2: a few channels of the input are huge, and all scores are far from zero."""
+    spread = np.where(np.arange(64) < 3, 0.002, 0.1).astype(np.float32)
+    rows = normal(4000, 64) * spread + normal(1, 64, std=0.1)
+    inputs = normal(200, 64, seed=1) / spread / 8 - 30 * rows.mean(0)
+    matrix, turned, spans = vocabulary_basis(rows, InputMoments.implied_by(rows, 32), 4, 32)
+    plain, better = rounded(rows), rounded(turned, spans=spans) @ matrix
+    assert sqnr(inputs @ rows.T, inputs @ better.T) > sqnr(inputs @ rows.T, inputs @ plain.T) + 10

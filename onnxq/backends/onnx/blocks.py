@@ -142,8 +142,8 @@ class BlockWriter:
         layer, dtype = self._layer, helper.tensor_dtype_to_np_dtype(_TYPES[self._held][0])
         # In a body, onnxruntime fails unless the operands are the body's own, as folded ones are.
         if layer.shared or self._builder.in_body:
-            values = self._as_matrix(self._bytes(), layer.columns, self._size)
-            zeros = self._as_matrix(self._zero_bytes(), self._zeros.shape[1], 8 // self._held)
+            values = self._as_matrix(self._bytes(), 3, layer.columns, self._size)
+            zeros = self._as_matrix(self._zero_bytes(), 2, self._zeros.shape[1], 8 // self._held)
         else:
             values = self._narrow(self._values.T, dtype)
             zeros = self._zero_points(self._zeros.T, dtype)
@@ -162,11 +162,12 @@ class BlockWriter:
         rows = self._split(joined.op("Unsqueeze", np.array([-1])), (-1,)).op("Reshape", shape)
         return rows.slice({-1: range(count)} if count % multiple else {})
 
-    def _as_matrix(self, joined: Tensor, count: int, multiple: int) -> Tensor:
-        """The same, as a column for each channel."""
-        channels = self._layer.channels
-        matrix = self._split(joined.reshape(channels, 1, -1).transpose(2, 1, 0), (-1, 1))
-        return matrix.reshape(-1, channels).slice({0: range(count)} if count % multiple else {})
+    def _as_matrix(self, joined: Tensor, axes: int, count: int, multiple: int) -> Tensor:
+        """The same, as a column for each channel. Each node leaves a copy behind at load."""
+        order = [*range(1, axes), 0] if self._held == 8 else [*range(2, axes + 1), 0, 1]
+        matrix = self._split(joined, (-1, *[1] * axes)).transpose(*order)
+        matrix = matrix.reshape(-1, self._layer.channels)
+        return matrix.slice({0: range(count)} if count % multiple else {})
 
     def _split(self, joined: Tensor, along: tuple[int, ...]) -> Tensor:
         """Each byte's values, along the axis that is -1 in this shape."""
