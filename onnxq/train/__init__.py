@@ -49,6 +49,7 @@ class TrainTuning:
     # Distilling from fewer colour images than these, a run sees random views of them.
     enough_images: int = 1024
     smallest_crop: float = 0.6  # of each side
+    smallest_crop_pixels: int = 64  # a smaller one would be enlarged to a blur
     most_mixed: float = 0.5  # the share of another image in a view
     judging_images: int = 224  # views of the held-out images, in all
     most_judging_views: int = 7  # of each
@@ -59,8 +60,12 @@ class TrainTuning:
     searching_epochs: int = 3  # one epoch in this many searches bit widths
     # The fit makes up for much of the weights' rounding noise, and for none of an input's.
     fitted_noise_share: float = 0.5
-    refitting_factor: int = 4  # the fit at the searched widths has this many times the samples
-    refitted_leeway: float = 0.8  # as `distilling_leeway`, for weights that have learned the labels
+    # The fit at the searched widths takes as many samples as compute these values, but within these
+    # multiples of the first fit's.
+    refitting_values: int = 2**31
+    refitting_factors: tuple[int, int] = (4, 32)
+    refitting_views: int = 3  # of each image at most, where there are too few
+    refitted_leeway: float = 0.9  # as `distilling_leeway`, for weights that have learned the labels
     spare_input_bits: int = 2  # that inputs have while the weights train in float
     bits_per_search: float = 8.0  # that a width can move, at the full learning rate
     least_mixed_weights: int = 1024  # in a layer with two widths, under a budget of bit operations

@@ -59,7 +59,8 @@ def _viewed(images: Array, random: np.random.Generator, mixed: bool) -> Array:
 
 def _cropped(image: Array, sides: tuple[int, int], random: np.random.Generator) -> Array:
     """A random part, enlarged by linear interpolation, and half of the time mirrored."""
-    zoom = random.uniform(TUNING.smallest_crop, 1)
+    sharp = TUNING.smallest_crop_pixels / min(image.shape[side] for side in sides)
+    zoom = random.uniform(np.clip(sharp, TUNING.smallest_crop, 1), 1)
     for side in sides:
         last, moved = image.shape[side] - 1, np.moveaxis(image, side, 0)
         places = last * (random.uniform(0, 1 - zoom) + np.linspace(0, zoom, last + 1))

@@ -243,14 +243,16 @@ def _search(run: TrainingRun, options: SearchOptions, build: Build) -> Selection
 
 def _ample_samples(job: Job) -> Samples:
     """A fit of narrow weights learns a few samples by heart. Views of images can stand in."""
-    own, factor = job.samples, TUNING.refitting_factor
+    own, (least, most) = job.samples, TUNING.refitting_factors
     if job.options.max_samples or not job.thorough:
         return own
-    data = job.seen.take(factor * own.count)
+    affordable = TUNING.refitting_values // max(own.values * own.count, 1)
+    data = job.seen.take(wanted := min(max(affordable, least), most) * own.count)
     if are_photographs(job.example):
-        data = Views.of(data, own.seed, factor * own.count // len(data) - 1, originals=True)
+        views = min(wanted // len(data) - 1, TUNING.refitting_views)
+        data = Views.of(data, own.seed, views, originals=True)
     samples = Samples.read(job.graph, job.shapes, data, max(own.counts), own.seed, specs=own.specs)
-    return replace(samples, patch_factor=factor)
+    return replace(samples, patch_factor=samples.count // own.count)
 
 
 def _phases(run: TrainingRun) -> dict[str, int]:

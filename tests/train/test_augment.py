@@ -9,10 +9,14 @@ from hypothesis import strategies as st
 from scipy.special import log_softmax
 
 import onnxq
+from onnxq.data import open_data
+from onnxq.graph.interface import input_specs
 from onnxq.train import TUNING, loop
-from onnxq.train.augment import are_photographs
+from onnxq.train.augment import Views, are_photographs
 from tests.support import normal, run, text_model
 from tests.train.tasks import after_steps, qat_trainer, started
+
+ANY_IMAGE = "g (float[N,3,H,W] x) => (float[N,3,H,W] y) { y = Relu(x) }"
 
 
 def model():
@@ -63,7 +67,17 @@ def test_a_view_is_new_and_has_the_float_models_own_targets(training, step):
     np.testing.assert_array_equal(views, again.feed["x"])
     np.testing.assert_allclose(batch.expected["y"], run(model(), batch.feed)[0], atol=1e-4)
     assert given.min() <= views.min() and views.max() <= given.max()
-    assert np.abs(views[:, None] - given).max((2, 3, 4)).min() > 0
+    assert np.abs(views[:, None] - given).max((2, 3, 4)).min(1).max() > 0.01
+
+
+@pytest.mark.parametrize(("side", "least"), [(32, 1.0), (80, 0.8), (128, 0.6)])
+def test_a_crop_of_a_ramp_is_a_flatter_ramp(side, least):
+    ramps = np.broadcast_to(np.arange(side, dtype=np.float32), (16, 3, side, side))
+    data = open_data({"x": ramps}, input_specs(text_model(ANY_IMAGE)))
+    (batch,) = Views.of(data, 0, mixed=False).batches(16)
+    slopes = np.diff(batch.feed["x"]).reshape(16, -1)
+    assert np.ptp(slopes, axis=1).max() < 1e-3 and slopes.min() < 0 < slopes.max()
+    assert least - 1e-3 < np.abs(slopes).min() < least + 0.1
 
 
 def test_labelled_samples_are_seen_as_they_are():
