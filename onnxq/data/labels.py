@@ -84,6 +84,11 @@ def target_reader(stored: Stored, count: int) -> Callable[[int], Array] | None:
 
 
 def bad_labels(stored: Stored, count: int, origin: str) -> str:
+    if stored.dtype.kind == "f" and not all(np.isfinite(block).all() for block in stored.blocks()):
+        return (
+            f"The labels in {origin} hold NaN or infinity. Write {IGNORED} for a label or target "
+            "that is not known."
+        )
     return (
         f"The labels in {origin} ({stored.dtype}, shape {list(stored.shape)}) do not give classes "
         f"for each of its {count} samples. Give whole numbers, one-hot rows or an integer for each "

@@ -13,6 +13,9 @@ from onnxq.graph.outputs import ending_of
 from onnxq.verify.fidelity import Classes, matches_each
 
 _LARGEST_MEAN = 2**8  # in deviations: beside a larger one, the integer loss could not count errors
+_LEAST_CORRELATION = 0.25
+_LEAST_PEAK = 0.8  # of a one-hot row, after label smoothing
+_NEAR_A_WHOLE = 0.25  # how far from 1 the outputs of a model of shares may sum
 
 
 def truth_of(batch: Batch) -> Array | None:
@@ -40,15 +43,34 @@ def are_targets(data: Dataset, output: Array, batch: Batch) -> bool:
     )
 
 
+def are_class_rows(batches: Sequence[Batch], outputs: Sequence[Array], may_be_soft: bool) -> bool:
+    """Whether float rows that sum to 1 name a class, and are no regressor's shares of a whole."""
+    first = batches[0]
+    if first.labels is None or first.targets is None or first.labels.size == first.targets.size:
+        return False
+    if all(_rows(batch).max(1).min() >= _LEAST_PEAK for batch in batches):
+        return True
+    totals = np.concatenate([values.reshape(len(values), -1).sum(1) for values in outputs])
+    return may_be_soft and np.abs(totals - 1).mean() > _NEAR_A_WHOLE
+
+
 def target_power(batches: Iterable[Batch]) -> float:
-    """The variance, so that the loss is the share of it that the model leaves unexplained."""
-    values = np.concatenate([np.asarray(truth_of(b)) for b in batches], axis=None).astype(
-        np.float64
-    )
-    counted = values[values != IGNORED]
-    return (
-        float(max(counted.var(), (counted.mean() / _LARGEST_MEAN) ** 2)) if counted.any() else 1.0
-    )
+    """The variance, so that the loss is the share of it that the model leaves unexplained.
+
+    Each value varies about its own mean, unless the samples differ in size.
+    """
+    rows = [_rows(batch) for batch in batches]
+    if len({each.shape[1] for each in rows}) > 1:
+        rows = [each.reshape(-1, 1) for each in rows]
+    values = np.ma.masked_equal(np.concatenate(rows), IGNORED)
+    if not values.filled(0).any():
+        return 1.0
+    variance = np.square(values - values.mean(0)).mean()
+    return float(max(variance, np.square(values).mean() / _LARGEST_MEAN**2))
+
+
+def _rows(batch: Batch) -> Array:
+    return np.asarray(truth_of(batch), np.float64).reshape(batch.count, -1)
 
 
 def check_any_counts(data: Dataset) -> None:
@@ -61,9 +83,22 @@ def check_any_counts(data: Dataset) -> None:
 
 def check_known(classes: Classes, answers: Iterable[tuple[Array, Array]]) -> None:
     """Refuse labels that would undo what the model knows, given its scores beside them."""
-    tally = LabelTally()
+    tally, moments = LabelTally(), np.zeros((3, 3))
     for scores, labels in answers:
         if (top := classes.top(scores)).size == labels.size:  # or the loss refuses
-            tally.add(top, labels, classes.log_probabilities(scores))
-    if fault := tally.fault() or tally.merged_classes():
+            tally.add(top, labels, logs := classes.log_probabilities(scores))
+            if logs.shape[1] == 2:
+                terms = np.c_[np.ones(labels.size), logs[:, 1] - logs[:, 0], labels.ravel()]
+                counted = terms[labels.ravel() != IGNORED]
+                moments += counted.T @ counted
+    if (fault := tally.fault() or tally.merged_classes()) and not _ranks(moments):
         raise LabelError(f"{fault} If the model is to learn other classes, give --new-task.")
+
+
+def _ranks(moments: Array) -> bool:
+    """Whether the log odds of two classes follow the labels, wherever the threshold has drifted."""
+    if not (count := moments[0, 0]):
+        return False
+    (odds, both), (_, labels) = moments[1:, 1:] - np.outer(moments[0, 1:], moments[0, 1:]) / count
+    least = max(_LEAST_CORRELATION, 3 / np.sqrt(count))
+    return bool(both > 0 and both**2 > least**2 * odds * labels > 0)

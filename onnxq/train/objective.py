@@ -27,6 +27,7 @@ from onnxq.train import TUNING
 from onnxq.train.checkpoint import Score
 from onnxq.train.labels import (
     are_binary,
+    are_class_rows,
     are_targets,
     binary_classes,
     check_any_counts,
@@ -91,7 +92,11 @@ class LossSpec:
         seen = list(teacher.batches(data.take(_FIRST_LOOK), outputs))
         firsts = [real_rows(batch.expected[outputs[0]], batch) for batch in seen]
         (lone,), labels = teacher.batches(data.take(1), outputs), seen[0].labels
-        if loss in ("auto", "mse") and are_targets(data, firsts[0], seen[0]):
+        if (
+            loss in ("auto", "mse")
+            and are_targets(data, firsts[0], seen[0])
+            and not are_class_rows(seen, firsts, may_be_soft=loss == "auto")
+        ):
             powers = {outputs[0]: target_power(seen)}
             return cls("mse", outputs[:1], None, 0, powers, 0.0, {}, on_targets=True)
         if loss == "auto" and data.label_fault:
@@ -273,7 +278,8 @@ def _resolved(loss: str, classes: Classes | None, firsts: list[Array], data: Dat
     if loss == "distill":
         return _distillation_loss(classes, firsts)
     if loss == "cross-entropy" and not data.labelled:
-        raise InputError(f"{data.origin} has no labels. Add them, or leave out --loss.")
+        found = "float targets, and no classes" if data.has_targets else "no labels"
+        raise InputError(f"{data.origin} has {found}. Add them, or leave out --loss.")
     if loss != "mse" and classes is None:
         raise InputError(
             f"The loss {loss} needs an axis of classes, and the model's first output, of shape "

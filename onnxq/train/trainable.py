@@ -10,6 +10,7 @@ from onnxq.job import Job
 from onnxq.options.commands import TrainingOptions
 from onnxq.plan.defaults import matching_nodes
 from onnxq.spec.model import Lowered, Placement, Quantizer
+from onnxq.spec.plan import FLOAT
 
 
 @dataclass(frozen=True)
@@ -28,6 +29,11 @@ class Trainable:
                 raise InputError(
                     f"--train {pattern!r} matches no layer that has weights. `onnxq inspect` lists "
                     "the layers."
+                )
+            if all(job.choices.plan[name].weight_bits == FLOAT for name in own):
+                raise InputError(
+                    f"--train {pattern!r} matches only layers with float weights, which do not "
+                    "train. Give them a width, or name other layers."
                 )
             chosen |= own
         return cls(frozenset(chosen), options.train_biases)

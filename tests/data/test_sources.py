@@ -146,7 +146,7 @@ def poisoned(value):
         ({"x": SAMPLES[:0]}, "no samples"),
         ({"x": SAMPLES, "labels": LABELS[:5]}, "each of its 22 samples"),
         ({"x": SAMPLES, "labels": LABELS + 0.5}, "whole numbers"),
-        ({"x": SAMPLES, "labels": np.full((22, 4), np.nan)}, "one-hot"),
+        ({"x": SAMPLES, "labels": np.full((22, 4), np.nan)}, "hold NaN"),
     ],
 )
 def test_bad_arrays_are_refused_even_where_they_are_not_drawn(arrays, message, tmp_path):
@@ -255,5 +255,5 @@ def test_whole_floats_are_classes_and_targets_and_nan_is_neither():
     (batch,) = open_data((SAMPLES, LABELS * 1.0), IMAGE).batches(22)
     assert batch.labels.tolist() == batch.targets.tolist() == LABELS.tolist()
     assert not open_data((SAMPLES, LABELS), IMAGE).has_targets
-    with pytest.raises(InputError, match="do not give classes"):
+    with pytest.raises(InputError, match="hold NaN"):
         open_data((SAMPLES, LABELS * np.nan), IMAGE, or_targets=True)

@@ -65,6 +65,58 @@ def test_a_map_of_targets_gets_the_range_that_it_needs_and_leaves_marked_places_
     assert rms(outputs(result.model, x) - true) < 0.5 and result.rmse < 0.5
 
 
+@pytest.mark.parametrize("integer", [False, True])
+def test_targets_that_lie_far_apart_count_by_their_own_variance(integer):
+    model = network(2)
+    true = outputs(model, X) + 0.4 * X[:, :2] + [-100.5, 100]
+    result = onnxq.finetune(model, (X, true), integer=integer, **QUICK)
+    unexplained = rms(outputs(result.model, X) - true) ** 2 / true.var(0).mean()
+    assert 0.4 < result.score.loss / unexplained < 2.5
+
+
+@pytest.mark.parametrize(("end", "integer"), [("Identity", False), ("Softmax", True)])
+@pytest.mark.parametrize("smoothing", [0, 0.1])
+def test_one_hot_rows_of_floats_are_classes(end, integer, smoothing):
+    model = network(3, end)
+    classes = outputs(model, X[:128]).argmax(1)
+    rows = np.eye(3)[classes] * (1 - smoothing) + smoothing / 3
+    by_row, by_number = (
+        onnxq.finetune(model, (X[:128], labels), integer=integer, **QUICK)
+        for labels in (rows, classes)
+    )
+    assert by_row.loss == "cross-entropy" and by_row.model == by_number.model
+
+
+@pytest.mark.parametrize(
+    ("end", "given", "loss"),
+    [("Softmax", "auto", "mse"), ("Identity", "auto", "cross-entropy"), ("Identity", "mse", "mse")],
+)
+def test_soft_rows_are_targets_only_for_a_model_of_shares(end, given, loss):
+    shares = outputs(network(3, "Softmax"), X[:128])
+    result = onnxq.finetune(network(3, end), (X[:128], shares), loss=given, **QUICK)
+    assert (result.loss, result.on_labels) == (loss, True)
+
+
+def test_a_drifted_threshold_trains_and_swapped_labels_do_not():
+    model = network(1)
+    logits = outputs(model, X)
+    common = np.sign(np.median(logits))
+    labels = (logits > np.quantile(logits, 0.5 + 0.42 * common)).astype(int)
+    result = onnxq.finetune(model, (X, labels), effort="fast")
+    assert result.top1 > result.float_top1 + 20
+    with pytest.raises(onnxq.InputError, match="guessing would get"):
+        onnxq.finetune(model, (X, 1 - labels), **QUICK)
+
+
+@pytest.mark.parametrize(
+    ("first", "loss", "message"),
+    [(np.nan, "auto", "hold NaN .* Write -100"), (0.5, "cross-entropy", "has float targets")],
+)
+def test_targets_that_cannot_be_used_are_refused_with_the_cause(first, loss, message):
+    with pytest.raises(onnxq.InputError, match=message):
+        onnxq.finetune(network(1), (X, np.r_[first, X[1:, 0]]), loss=loss, **QUICK)
+
+
 def test_whole_numbers_are_a_regressors_targets_too():
     model = network(1)
     ages = np.rint(10 * outputs(model, X)[:, 0] + 40).astype(int)

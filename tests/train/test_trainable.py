@@ -53,6 +53,11 @@ def test_a_pattern_must_match_a_layer(pattern, message):
         onnxq.finetune(classifier(), labelled(), train=pattern, **QUICK)
 
 
+def test_a_pattern_of_only_float_layers_is_refused():
+    with pytest.raises(onnxq.InputError, match="only layers with float weights"):
+        onnxq.finetune(classifier(), labelled(), train="last", keep_float="last", **QUICK)
+
+
 @pytest.mark.parametrize("integer", [False, True])
 def test_a_step_that_trains_less_needs_less_memory(integer):
     whole, part = (
