@@ -163,6 +163,9 @@ def compare(folder):
     models = {"float": Transcriber(folder)}
     models |= {name: Transcriber(folder, f".{name}") for name in ("onnxq", "ort-dynamic")}
     words, seconds = {name: [] for name in models}, dict.fromkeys(models, 0.0)
+    for spectrogram in spoken("calib")[:3]:  # a session's first runs still allocate its memory
+        for model in models.values():
+            list(islice(model.tokens(spectrogram), 8))
     for spectrogram in spoken("eval"):
         steps = None
         for name, model in models.items():
