@@ -3,7 +3,7 @@
 from dataclasses import dataclass, replace
 
 import numpy as np
-from scipy.optimize import minimize_scalar
+import scipy  # it loads scipy.optimize, which is slow to import, on first use
 
 from onnxq.data.labels import IGNORED
 from onnxq.graph.edit import producer
@@ -77,7 +77,9 @@ def _temperature(run: TrainingRun, model: QuantizedModel, head: Layer) -> HeadFi
     def loss(gain: float) -> float:
         return sum(objective.measure(got | {name: gain * got[name]}, batch) for got, batch in runs)
 
-    gain = minimize_scalar(loss, bounds=TUNING.temperature_gains, options={"xatol": 0.01}).x
+    gain = scipy.optimize.minimize_scalar(
+        loss, bounds=TUNING.temperature_gains, options={"xatol": 0.01}
+    ).x
     return HeadFit(head.name, np.full(head.channels, gain), np.zeros(head.channels))
 
 
