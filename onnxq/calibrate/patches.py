@@ -122,9 +122,10 @@ def _room_for(layer: Layer, patches: int, width: int) -> Array:
     return np.empty((1, patches, width), np.float32)
 
 
-def patch_quota(layer: Layer, samples: Samples, correcting: bool) -> int:
+def patch_quota(layer: Layer, samples: Samples, correcting: bool, narrow: bool = False) -> int:
     """Patches per batch: enough to estimate the columns' covariance, or only their means."""
-    fewest, most = TUNING.convolution_patches if layer.channel_axis == 1 else TUNING.patches
+    enough = layer.channel_axis == 1 and not narrow
+    fewest, most = TUNING.convolution_patches if enough else TUNING.patches
     fewest = TUNING.depthwise_patches if layer.depthwise else fewest
     wanted = min(max(TUNING.patches_per_column * layer.columns, fewest), most)
     wanted *= samples.patch_factor

@@ -77,23 +77,26 @@ def observe(
     layers: Sequence[Layer],
     thorough: bool,
     head: Head,
+    narrow: bool = False,
 ) -> tuple[Fisher, dict[str, Histogram], LayerOutputs]:
     """All that the fit needs from the float model. Histograms are per batch, weighted by Fisher.
 
     `judged` names the tensors that need one, and where the error of each is judged.
+    Convolutions get more patches where some have `narrow` weights.
 
     The result is kept with the samples. It is used again only for the very same request, so that a
     plan gives one model, whatever plans were tried before it.
     """
     kept = samples.observations
     places = tuple((name, at.name) for name, at in judged.items())
-    key = _digest(graph), places, tuple(layer.name for layer in layers), thorough, head
+    key = _digest(graph), places, tuple(layer.name for layer in layers), thorough, head, narrow
     if (observed := kept.pop(key, None)) is None:
         if len(kept) >= TUNING.kept_observations:
             del kept[next(iter(kept))]
         fisher = gradient_fisher(graph, list(judged.values()) if thorough else [], samples)
         weights = {name: fisher.of[at] for name, at in places if at in fisher.of}
-        observed = fisher, *sample_tensors(graph, samples, judged, weights, layers, thorough, head)
+        sampled = sample_tensors(graph, samples, judged, weights, layers, thorough, head, narrow)
+        observed = fisher, *sampled
     kept[key] = observed  # as the most recent
     return observed
 
@@ -106,13 +109,16 @@ def sample_tensors(
     layers: Sequence[Layer] = (),
     correcting: bool = False,
     head: Head | None = None,
+    narrow: bool = False,
 ) -> tuple[dict[str, Histogram], LayerOutputs]:
     """One float pass, for the named tensors' histograms and the layers' outputs."""
     making, outputs = {layer.output.name: layer for layer in layers}, LayerOutputs()
     parts: dict[str, dict[int, Histogram]] = {name: {} for name in names}
     head = head or Head()
     drawn = {name: head.samples_for(name, samples) for name in [*parts, *making]}
-    quotas = {name: patch_quota(layer, drawn[name], correcting) for name, layer in making.items()}
+    quotas = {
+        name: patch_quota(layer, drawn[name], correcting, narrow) for name, layer in making.items()
+    }
 
     def watch(batch: int, values: Mapping[str, Array]) -> None:
         rng = samples.rng(batch)

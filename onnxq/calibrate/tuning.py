@@ -26,7 +26,7 @@ class CalibrationTuning:
     # Input patches of a layer: for GPTQ, by its columns but within bounds; for its means alone.
     patches_per_column: int = 16
     patches: tuple[int, int] = (4096, 12288)
-    convolution_patches: tuple[int, int] = (3072, 6144)  # more would mostly overlap
+    convolution_patches: tuple[int, int] = (3072, 6144)  # at 8 bits, more would add little
     depthwise_patches: int = 1024  # the fewest
     block_patches: int = 2**15  # the most, for block-wise weights
     mean_patches: int = 512

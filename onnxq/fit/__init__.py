@@ -100,7 +100,8 @@ def _fit_scope(
     fitted = [layer for layer in reached if fits_to_data(layer, lowered)]
     judged = _judged_tensors(graph, placement)
     head = Head.of(graph, shapes, samples)
-    fisher, histograms, outputs = observe(graph, samples, judged, fitted, thorough, head)
+    narrow = any(lowered.weight_specs[n.name].narrow for n in fitted if n.channel_axis == 1)
+    fisher, histograms, outputs = observe(graph, samples, judged, fitted, thorough, head, narrow)
     model.fisher.of.update(fisher.of)
     model.fisher.blocked.update(fisher.blocked)
 
