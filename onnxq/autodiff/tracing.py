@@ -48,8 +48,9 @@ def tracer(
     for node in builder.nodes:
         if known.issuperset(node.input):
             known.update(node.output)
-            made = [name for name in node.output if name and name not in fed and not _packs(node)]
-            (shaped if _makes_only_tensors(node) else whole).extend(made)
+            if not _packs(node):
+                made = (name for name in node.output if name and name not in fed)
+                (shaped if _makes_only_tensors(node) else whole).extend(made)
     end, start, stop = (builder.constant(np.array([size])) for size in (-1, 0, _KEPT_VALUES))
     heads = {
         name: builder.op("Slice", builder.op("Reshape", name, end), start, stop)

@@ -26,7 +26,7 @@ Watcher = Callable[[int, Mapping[str, Array]], None]  # gets a batch's number an
 
 _LIVE_BYTES = 288 * 2**20  # in memory; the rest goes to disk
 _SEGMENT_WEIGHT_BYTES = 128 * 2**20  # a session holds its own copy of the weights
-_SEGMENT_OUTPUTS = 1000  # a run's time grows with the square of their number
+_SEGMENT_OUTPUTS = 1000  # planning a run's memory takes quadratic time in a long segment
 _WORKERS = 4  # at most, since each holds one batch's tensors
 
 
@@ -135,9 +135,8 @@ class Stream:
         nodes = [node for node in due if not any(t.name in self._declared for t in node.outputs)]
         made = {t.name: t for t in variables(tensor for node in nodes for tensor in node.outputs)}
         needed = variables([*(tensor for node in nodes for tensor in reads(node)), *watched])
-        given = [
-            *{t.name: t for t in needed if t.name in self._live and t.name not in made}.values()
-        ]
+        earlier = (t for t in needed if t.name in self._live and t.name not in made)
+        given = list({tensor.name: tensor for tensor in earlier}.values())
         lasting = [tensor for name, tensor in made.items() if self._last_read.get(name, 0) >= stop]
         kept = {
             tensor.name: self._live.get(tensor.name, Column(self._memory)) for tensor in lasting
