@@ -89,7 +89,8 @@ def gather_samples(
     if not all(in_parallel(fill, [every[first : first + step] for first in every[::step]])):
         return None
     changes = np.flatnonzero(np.diff(np.concatenate(numbers))) + 1
-    return LayerSamples(values, wanted, np.union1d(changes, starts[starts < starts[-1]]))
+    firsts = np.union1d(changes, starts[starts < starts[-1]])
+    return LayerSamples(values, wanted, firsts, layer.taps)
 
 
 def sampled_inputs(layer: Layer, models: Sequence[Column], samples: Samples) -> list[Array]:

@@ -85,7 +85,7 @@ def _tied_tables(layer: Layer, lowered: Lowered) -> list[Layer]:
 
 def scores_a_vocabulary(layer: Layer) -> bool:
     """It has so many channels that a square matrix before it costs little."""
-    narrow = layer.columns <= TUNING.hessian_columns
+    narrow = layer.columns <= TUNING.block_hessian_columns
     return narrow and layer.channels >= TUNING.vocabulary_ratio * layer.columns
 
 

@@ -19,8 +19,7 @@ class FitTuning:
     response_points: int = 4096  # in the table of the activation function after a quantizer
     damping: float = 0.01  # of the Hessian
     damping_per_column: float = 0.3  # times columns / samples: few say little about correlations
-    hessian_columns: int = 4608  # a wider Hessian is cut into diagonal blocks
-    rough_columns: int = 1152  # the same, for a trial rounding
+    hessian_columns: int = 1152  # a wider Hessian is cut into diagonal blocks
     patches_per_sample: int = 64  # patches of one sample are alike: more of them add little
     mean_groups: int = 32  # samples are pooled into this many, to see how much a mean varies
     # How far weights move towards the least-squares answer, which cancels earlier layers' error.
@@ -30,6 +29,7 @@ class FitTuning:
     sweeps: int = 2  # of fitting narrow weights and their scales to each other
     # Block-wise weights. Their damping is high, since text of another kind than the samples'
     # excites directions that those left quiet.
+    block_hessian_columns: int = 4608
     block_damping: float = 0.2
     block_correction: float = 0.7  # the share of the least-squares move that holds on other text
     block_scales: int = 12  # that are tried for each block

@@ -43,7 +43,7 @@ class InputMoments:
         inputs *= factors
         drift *= factors
         spans, corrections = [], []
-        for span in column_spans(inputs.shape[1], block_size):
+        for span in column_spans(inputs.shape[1], TUNING.block_hessian_columns, block_size):
             own = inputs[:, span]
             count, columns = own.shape
             share = TUNING.block_damping + TUNING.damping_per_column * columns / count

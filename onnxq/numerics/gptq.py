@@ -27,6 +27,8 @@ from onnxq.numerics.weights import (
 _BLOCK = 64  # columns whose errors are passed on in one matrix product
 _SILENT = 1e-30
 
+Block = slice | Array  # some of a layer's columns
+
 
 @dataclass(frozen=True)
 class Hessian:
@@ -154,6 +156,7 @@ class LayerSamples:
     inputs: Array  # [groups, patches, columns]
     outputs: Array | None  # [groups, patches, channels]; None where the two cannot be lined up
     sample_starts: Array  # the first patch of each sample
+    taps: int = 1  # the columns are each input channel at the first tap, then at the second...
 
 
 def fit_rows(
@@ -168,17 +171,16 @@ def fit_rows(
 ) -> tuple[Array, WeightQParams, Array]:
     """The quantized rows, their qparams, and the corrected bias. Centres `samples.inputs`.
 
-    A `rough` fit, which is enough to compare widths, cuts the Hessian finer and makes one sweep.
+    A `rough` fit, which is enough to compare widths, makes one sweep.
     """
     inputs, starts = samples.inputs, samples.sample_starts
     sizes, means = group_means(inputs, starts)
     centre = trusted_mean(sizes, means)
     inputs -= centre  # before multiplying: float32 cancellation would make H indefinite
     independent = min(inputs.shape[1], len(starts) * TUNING.patches_per_sample)
-    widest = TUNING.rough_columns if rough else TUNING.hessian_columns
     hessians = [
-        (block, Hessian.of(inputs[..., block], independent))
-        for block in (column_spans(rows.shape[-1], widest=widest) if correcting else ())
+        (block, Hessian.of(_columns(inputs, block), independent))
+        for block in (column_blocks(rows.shape[-1], samples.taps) if correcting else ())
     ]
     moved = rows
     if samples.outputs is not None:
@@ -186,8 +188,10 @@ def fit_rows(
         bias = bias + trusted_mean(sizes, residuals).mT
         if correcting:
             outputs = samples.outputs - (centre @ rows.mT + bias.mT)
-            trust = TUNING.correction * independent / (independent + rows.shape[-1])
-            moved = _towards_outputs(rows, inputs, outputs, hessians, trust)
+            if len(hessians) == 1:
+                moved = _towards_outputs(rows, inputs, outputs, hessians[0][1], independent)
+            else:
+                moved = _remixed(rows, inputs, outputs, independent)
 
     power = np.einsum("gpc,gpc->gc", inputs, inputs)[:, None]
     importance = power + power.mean(-1, keepdims=True) * (0.01 + 4 / independent)
@@ -203,29 +207,31 @@ def fit_rows(
 
 
 def _towards_outputs(
-    rows: Array, inputs: Array, outputs: Array, hessians: list[tuple[slice, Hessian]], trust: float
+    rows: Array, inputs: Array, outputs: Array, hessian: Hessian, independent: float
 ) -> Array:
-    """The rows, moved by the share `trust` to the least-squares answer, one block at a time.
+    """The rows, moved part of the way to the least-squares answer, which is damped towards them."""
+    best = hessian.solve(outputs.mT @ inputs / inputs.shape[1] + rows * hessian.damping)
+    return rows + TUNING.correction * independent / (independent + rows.shape[-1]) * (best - rows)
 
-    The damping pulls that answer towards the rows, so one block needs no residuals.
+
+def _remixed(rows: Array, inputs: Array, outputs: Array, independent: float) -> Array:
+    """The same among the mixtures of the rows, for a layer that is too wide for one Hessian.
+
+    Those hold nearly all of the gain, and have far fewer unknowns.
     """
-    moved, rest = rows.copy(), np.s_[..., hessians[0][0].stop :]
-    if len(hessians) > 1:
-        outputs = outputs - inputs[rest] @ rows[rest].mT
-    for index, (block, hessian) in enumerate(hessians):
-        own, seen = rows[..., block], inputs[..., block]
-        if index:  # the last block's share goes, and this one's comes back
-            last = hessians[index - 1][0]
-            outputs += seen @ own.mT - inputs[..., last] @ moved[..., last].mT
-        best = hessian.solve(outputs.mT @ seen / seen.shape[1] + own * hessian.damping)
-        moved[..., block] += trust * (best - own)
+    moved = np.empty_like(rows)
+    for span in column_spans(rows.shape[1], TUNING.hessian_columns):
+        own, made = rows[:, span], inputs @ rows[:, span].mT
+        unmixed, hessian = np.eye(own.shape[1], dtype=np.float32), Hessian.of(made, independent)
+        mixing = _towards_outputs(unmixed, made, outputs[..., span], hessian, independent)
+        moved[:, span] = mixing @ own
     return moved
 
 
 def _round(
     rows: Array,
     qparams: WeightQParams,
-    hessians: list[tuple[slice, Hessian]],
+    hessians: list[tuple[Block, Hessian]],
     rules: WeightRules,
     least_scales: Array | float,
     sweeps: int,
@@ -233,18 +239,21 @@ def _round(
     """Narrow weights and their scales are then fitted to each other in turn."""
 
     def sweep(qparams: WeightQParams, earlier: Array | None) -> Array:
-        parts = []
+        quantized = np.empty_like(rows)
         for block, hessian in hessians:
-            start = None if earlier is None else earlier[..., block]
+            start = None if earlier is None else _columns(earlier, block)
             own = qparams
             if qparams.bits.shape[-1] > 1:
                 own = replace(own, bits=own.bits[..., block], strides=own.strides[..., block])
-            parts.append(round_correcting(rows[..., block], own, hessian, start))
-        return np.concatenate(parts, axis=-1)
+            quantized[..., block] = round_correcting(_columns(rows, block), own, hessian, start)
+        return quantized
 
     def through(left: Array) -> Array:
         """left × H."""
-        return np.concatenate([hessian.apply(left[..., b]) for b, hessian in hessians], axis=-1)
+        made = np.empty_like(left)
+        for block, hessian in hessians:
+            made[..., block] = hessian.apply(_columns(left, block))
+        return made
 
     def product(left: Array, right: Array) -> Array:
         return tie(np.vecdot(left, right)[..., None], rules.tied, np.add)
@@ -290,8 +299,22 @@ def trusted_mean(sizes: Array, means: Array) -> Array:
     return (mean * np.maximum(own, pooled)).astype(np.float32)
 
 
-def column_spans(columns: int, multiple: int = 2, widest: int = 0) -> Iterator[slice]:
-    """The diagonal blocks of a wide Hessian. They split no pair, nor any such `multiple`."""
-    count = -(-columns // (widest or TUNING.hessian_columns))
+def column_blocks(columns: int, taps: int) -> list[Block]:
+    """The diagonal blocks of a wide Hessian. One channel's taps are most alike, and share one."""
+    channels, widest = columns // taps, TUNING.hessian_columns
+    if columns <= widest or taps == 1 or channels % 2:  # then pairs would straddle the taps
+        return list(column_spans(columns, widest))
+    numbers, each = np.arange(columns).reshape(taps, channels), max(widest // taps & ~1, 2)
+    return [numbers[:, span].reshape(-1) for span in column_spans(channels, each)]
+
+
+def _columns(values: Array, block: Block) -> Array:
+    """Indexing by an array would lay the result out by column."""
+    return values[..., block] if isinstance(block, slice) else values.take(block, axis=-1)
+
+
+def column_spans(columns: int, widest: int, multiple: int = 2) -> Iterator[slice]:
+    """Of equal width. They split no pair, nor any such `multiple`."""
+    count = -(-columns // widest)
     width = -(-columns // (multiple * count)) * multiple
     return (slice(start, start + width) for start in range(0, columns, width))

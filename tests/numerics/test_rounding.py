@@ -118,15 +118,33 @@ def test_narrow_weights_take_every_nth_value_of_their_channel():
     assert len(set(narrow)) >= 7
 
 
-@pytest.mark.parametrize("most_columns", [40, 14])
-def test_weights_move_to_the_damped_least_squares_answer(most_columns, monkeypatch):
-    monkeypatch.setattr(gptq, "TUNING", replace(gptq.TUNING, hessian_columns=most_columns))
+def test_weights_move_to_the_damped_least_squares_answer():
     rows, inputs, outputs = normal(1, 3, 40), correlated(1, 500, 40), normal(1, 500, 3, seed=1)
-    hessians = [(block, Hessian.of(inputs[..., block], 500)) for block in gptq.column_spans(40)]
-    expected = rows[0].astype(float)
-    for block, hessian in hessians:
-        seen, residual = inputs[0][:, block], outputs[0] - inputs[0] @ expected.T
-        damped = seen.T @ seen / 500 + np.diag(hessian.damping.ravel())
-        expected[:, block] += 0.7 * np.linalg.solve(damped, seen.T @ residual / 500).T
-    moved = gptq._towards_outputs(rows, inputs, outputs, hessians, 0.7)
-    assert moved[0] == pytest.approx(expected, abs=2e-3)
+    hessian, seen = Hessian.of(inputs, 500), inputs[0].astype(float)
+    damped = seen.T @ seen / 500 + np.diag(hessian.damping.ravel())
+    step = np.linalg.solve(damped, seen.T @ (outputs[0] - seen @ rows[0].T) / 500).T
+    moved = gptq._towards_outputs(rows, inputs, outputs, hessian, 500)
+    assert moved[0] == pytest.approx(rows[0] + 0.7 * 500 / 540 * step, abs=2e-3)
+
+
+@pytest.mark.parametrize(("groups", "channels"), [(1, 6), (2, 6), (1, 30)])
+def test_a_wide_layer_still_makes_up_for_earlier_error(groups, channels, monkeypatch):
+    monkeypatch.setattr(gptq, "TUNING", replace(gptq.TUNING, hessian_columns=12))
+    rows, bias = normal(groups, channels, 36), np.zeros((groups, channels, 1), np.float32)
+    seen, unseen = normal(groups, 4000, 36, seed=1), normal(groups, 500, 36, seed=2)
+    samples = LayerSamples(0.8 * seen, seen @ rows.mT, np.arange(4000), taps=3)
+    quantized, qparams, _ = fit_rows(rows, bias, widths(rows, 8), WeightRules(ScaleForm()), samples)
+    wanted, got = unseen @ rows.mT, 0.8 * unseen @ (quantized * qparams.scales).mT
+    # The inputs lost 0.2 of their size, and the weights make up for 0.7 of that.
+    assert np.std(got - wanted) / np.std(wanted) == pytest.approx(0.06, abs=0.01)
+
+
+@given(st.integers(1, 9), st.integers(1, 700))
+def test_hessian_blocks_hold_each_column_once_and_split_no_pair(taps, channels):
+    columns = np.arange(taps * channels)
+    blocks = [columns[block] for block in gptq.column_blocks(len(columns), taps)]
+    assert np.array_equal(np.sort(np.concatenate(blocks)), columns)
+    for block in blocks:
+        assert len(block) <= gptq.TUNING.hessian_columns
+        assert not (block[::2] % 2).any()
+        assert np.array_equal(block[1::2], block[:-1:2] + 1)
