@@ -4,7 +4,7 @@ from collections import deque
 from collections.abc import Callable, Container, Iterable, Mapping, Sequence, Sized
 from concurrent.futures import ThreadPoolExecutor
 from copy import deepcopy
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import pairwise
 from typing import TypeVar
 
@@ -73,7 +73,8 @@ class Stream:
     ) -> None:
         """It runs the batches of `samples`, but for the first `skipped`."""
         self._graph = graph = model.lowered.graph
-        self._model, self._scheme, self._batches = model, scheme, range(skipped, samples.batches)
+        self._model, self._batches = model, range(skipped, samples.batches)
+        self._scheme = replace(scheme, target=replace(scheme.target, packing=False))
         self._positions = {node.name: position for position, node in enumerate(graph.nodes)}
         self._names = Builder.beside(graph).names  # shared, so that no segment reuses one
         self._memory, self._position = MemoryLimit(_LIVE_BYTES), 0

@@ -6,7 +6,7 @@ from functools import partial
 import onnx_graphsurgeon as gs
 
 from onnxq.backends.onnx.blocks import needed_opset
-from onnxq.backends.onnx.packing import opset_for_casts
+from onnxq.backends.onnx.packing import opset_for_unpacking
 from onnxq.calibrate.bodies import example_shapes
 from onnxq.graph.bodies import twin_layers
 from onnxq.graph.edit import Editor, tidy
@@ -87,8 +87,8 @@ def _unlowered(job: Job, plan: Plan) -> Lowered:
         for name in lowered.blocked
     )
     wide = any(spec.wide for spec in lowered.input_specs.values())
-    casts = opset_for_casts(lowered) if job.scheme.target.packing else 0
-    raise_opset(lowered.graph, max([_WIDE_OPSET if wide else 0, casts, *needs]))
+    unpacking = opset_for_unpacking(lowered) if job.scheme.target.packing else 0
+    raise_opset(lowered.graph, max([_WIDE_OPSET if wide else 0, unpacking, *needs]))
     return lowered
 
 

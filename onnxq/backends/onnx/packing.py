@@ -6,7 +6,7 @@ since onnxruntime 1.20 and older have none for bytes.
 """
 
 from collections import Counter, defaultdict
-from functools import cache, partial
+from functools import cache, partial, reduce
 from itertools import compress
 
 import ml_dtypes
@@ -30,16 +30,19 @@ _PASSES = 8  # onnxruntime makes up to 10
 _SHRINKAGE = 0.93  # of each pass's share, since the results of those before it take up room
 # The widths that one Cast unpacks: their type, and the opset that has it.
 _NATIVE = {2: (ml_dtypes.int2, 25), 4: (ml_dtypes.int4, 21)}
-_WORTH_AN_OPSET = 2**20  # so many weights of one such width
+_WORTH_AN_OPSET = 2**20  # narrow weights
+_BITWISE_OPSET = 18
 _DELAY = "next_pass"  # the name of a delaying If's branches
 
 
-def opset_for_casts(lowered: Lowered) -> int:
-    """The opset with the types for those widths that many weights have, or else 0."""
+def opset_for_unpacking(lowered: Lowered) -> int:
+    """The opset with the leanest nodes for those widths that many weights have, or else 0."""
     counts = Counter[int]()
     for name in lowered.weight_specs.keys() - lowered.blocked:
-        counts[lowered.weight_specs[name].bits] += lowered.weight_bits[name].size
-    return max(opset * (counts[bits] >= _WORTH_AN_OPSET) for bits, (_, opset) in _NATIVE.items())
+        if (bits := lowered.weight_specs[name].bits) < 8:
+            counts[_NATIVE.get(bits, (None, _BITWISE_OPSET))[1]] += lowered.weight_bits[name].size
+    opsets = [opset for opset, count in counts.items() if count >= _WORTH_AN_OPSET]
+    return max(opsets, default=_BITWISE_OPSET * (counts.total() >= _WORTH_AN_OPSET))
 
 
 def pack_bits(values: Array, bits: int) -> Array:
@@ -55,28 +58,31 @@ def pack_bits(values: Array, bits: int) -> Array:
     return np.ascontiguousarray(joined.view(np.uint8).reshape(-1, 8)[:, :bits].T)
 
 
-def write_packed(builder: Builder, layer: Layer, weights: QuantizedWeights) -> str:
-    """The layer's quantized weights as an int8 tensor of the weight's shape."""
+def write_packed(builder: Builder, layer: Layer, weights: QuantizedWeights, tables: bool = False) -> str:
+    """The layer's quantized weights as an int8 tensor of the weight's shape.
+
+    With `tables`, unpacking takes a third of the memory, and the file up to 7 kB more.
+    """
     bits = layer.rows(weights.bits).reshape(layer.channels, -1)
     widths = np.unique(bits[:, 0] if weights.strides is None else bits)
     if len(widths) == 1:
-        return _signed(builder, weights.quantized, int(widths[0])).name
+        return _signed(builder, weights.quantized, int(widths[0]), tables).name
     if weights.quantized.size - bits.sum(dtype=np.int64) / 8 < UNPACK_BYTES * (len(widths) + 1):
         return builder.constant(weights.quantized)
     if weights.strides is not None:
         return _by_weight(builder, layer, weights, weights.strides).name
     if (axis := layer.view_order[1] - 1) == 0 or layer.groups == 1:
-        return _by_channel(builder, weights.quantized, bits[:, 0], axis).name
+        return _by_channel(builder, weights.quantized, bits[:, 0], axis, tables).name
     # The channels lie on two axes.
     order = layer.view_order
     rows = weights.quantized.reshape(layer.view_shape).transpose(order)
-    joined = _by_channel(builder, rows.reshape(bits.shape), bits[:, 0], 0).reshape(*rows.shape)
-    return joined.op("Transpose", perm=np.argsort(order).tolist()).reshape(*layer.weight.shape).name
+    joined = _by_channel(builder, rows.reshape(bits.shape), bits[:, 0], 0, tables)
+    return joined.reshape(*rows.shape).transpose(*np.argsort(order).tolist()).reshape(*layer.weight.shape).name
 
 
-def _by_channel(builder: Builder, quantized: Array, widths: Array, axis: int) -> Tensor:
+def _by_channel(builder: Builder, quantized: Array, widths: Array, axis: int, tables: bool) -> Tensor:
     parts = [
-        _signed(builder, quantized.compress(widths == width, axis), int(width))
+        _signed(builder, quantized.compress(widths == width, axis), int(width), tables)
         for width in np.unique(widths)
     ]
     places = np.argsort(np.argsort(widths, kind="stable"))
@@ -100,14 +106,40 @@ def _by_weight(builder: Builder, layer: Layer, weights: QuantizedWeights, stride
     return whole.where(mask.to(np.bool_), spaced).to(np.int8).reshape(*quantized.shape)
 
 
-def _signed(builder: Builder, quantized: Array, bits: int) -> Tensor:
+def _signed(builder: Builder, quantized: Array, bits: int, tables: bool = False) -> Tensor:
     if quantized.size * (8 - bits) / 8 < UNPACK_BYTES:
         return Tensor(builder, builder.constant(quantized), np.int8)
     if bits in _NATIVE and builder.opset >= _NATIVE[bits][1]:
         dtype = _NATIVE[bits][0]
         return Tensor(builder, builder.constant(quantized.astype(dtype)), dtype).to(np.int8)
+    if tables:
+        return _looked_up(builder, quantized, bits)
     offset = 2 ** (bits - 1)
     return unpacked(builder, (quantized + np.int8(offset)).view(np.uint8), bits, offset)
+
+
+def _looked_up(builder: Builder, quantized: Array, bits: int) -> Tensor:
+    """In planes of 1, 2 and 4 bits, lowest first. A table gives the values that each byte holds."""
+    padded = np.pad(quantized.reshape(-1), (0, -quantized.size % 8)).view(np.uint8)
+    pieces = []
+    for piece in np.split(padded, range(_PIECE, padded.size, _PIECE)):
+        planes, done = [], 0
+        for width in (width for width in (1, 2, 4) if bits & width):
+            shifts, mask = np.arange(0, 8, width, dtype=np.uint8), 2**width - 1
+            packed = ((piece >> done) & mask).reshape(-1, len(shifts)) @ (1 << shifts)
+            table = (np.arange(256, dtype=np.uint8)[:, None] >> shifts) & mask
+            spare = 8 - width if done + width == bits else 0  # the highest plane has the sign
+            table = (table << spare).view(np.int8) >> spare << done
+            axes = [2] * (width.bit_length() - 1)
+            indices = Tensor(builder, builder.constant(packed.reshape(-1, *axes)), np.uint8)
+            table = indices.constant(table.reshape(256, *[2] * (3 - len(axes))), np.int8)
+            planes.append(table.op("Gather", indices.to(np.int32)))
+            done += width
+        pieces.append(reduce(lambda low, high: low.op("BitwiseOr", high), planes))
+    values = concat(pieces, 0) if len(pieces) > 1 else pieces[0]
+    if quantized.size % 8:
+        values = values.reshape(-1).op("Slice", np.array([0]), np.array([quantized.size]))
+    return values.reshape(*quantized.shape)
 
 
 def unpacked(builder: Builder, values: Array, bits: int, offset: int = 0) -> Tensor:
@@ -138,15 +170,15 @@ def unpacked(builder: Builder, values: Array, bits: int, offset: int = 0) -> Ten
 def spread_over_passes(builder: Builder) -> None:
     """Make each share of a written model's packed weights wait for a later pass of folding.
 
-    The small operand of its first nodes goes through an Expand to the shape [1]. That changes
+    An operand of its first nodes goes through an Expand to the shape [1]. That changes
     nothing, but the runtime learns the shape only in that pass.
     """
     constants, nodes = builder.constants, builder.nodes
     firsts = defaultdict(list)
-    for node in (n for n in nodes if n.op_type in ("BitShift", "Gather")):
+    for node in (n for n in nodes if n.op_type in ("BitShift", "Gather", "Cast")):
         if constants.keys() >= set(node.input) and constants[node.input[0]].dtype == np.uint8:
             firsts[node.input[0]].append(node)
-    names = sorted(firsts, key=lambda name: -constants[name].size)
+    names = list(firsts)  # as they were written, so that a layer is finished before the next
     sizes = np.array([constants[name].size for name in names], np.int64)
     ends = np.cumsum(_SHRINKAGE ** np.arange(np.clip(sizes.sum() // _PASS_BYTES, 1, _PASSES)))
     passes = np.searchsorted(ends / ends[-1] * sizes.sum(), np.cumsum(sizes) - sizes / 2)
@@ -155,7 +187,7 @@ def spread_over_passes(builder: Builder) -> None:
         shape = _next_pass(builder, shape)
         delayed = cache(partial(builder.op, "Expand"))
         for node in (n for name in compress(names, passes == later) for n in firsts[name]):
-            node.input[1] = delayed(node.input[1], shape)
+            node.input[-1] = delayed(node.input[-1], shape)
     builder.nodes += nodes
 
 

@@ -3,10 +3,12 @@
 onnxruntime folds these nodes when it loads the model, and then finds an ordinary int8 layer.
 """
 
+from functools import cached_property
+
 import numpy as np
 from onnx import TensorProto
 
-from onnxq.backends.onnx.packing import write_packed
+from onnxq.backends.onnx.packing import opset_for_unpacking, write_packed
 from onnxq.backends.onnx.pairs import PairGuard
 from onnxq.graph.builder import Builder
 from onnxq.graph.interface import Array
@@ -101,8 +103,12 @@ class WeightWriter:
         if weights.zero_point is not None:
             return self._builder.constant((weights.quantized + weights.zero_point).astype(np.uint8))
         if self._target.packing:
-            return write_packed(self._builder, layer, weights)
+            return write_packed(self._builder, layer, weights, self._tables)
         return self._builder.constant(weights.quantized)
+
+    @cached_property
+    def _tables(self) -> bool:
+        return 0 < opset_for_unpacking(self._lowered) <= self._builder.opset
 
     def _shaped(self, layer: Layer, scales: Array) -> str:
         """A shared weight's scales are stored once, flat, as a DQ takes them."""

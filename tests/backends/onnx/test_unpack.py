@@ -34,7 +34,7 @@ def test_packs_by_hand():
     st.sampled_from(LAYERS),
     st.integers(2, 7),
     st.sampled_from(["layer", "channel", "weight"]),
-    st.sampled_from([14, 25]),
+    st.sampled_from([14, 18, 25]),
 )
 def test_the_runtime_unpacks_the_values_from_a_smaller_file(kind, low, per, opset):
     op, shape = kind
@@ -58,15 +58,17 @@ def test_the_runtime_unpacks_the_values_from_a_smaller_file(kind, low, per, opse
         builder,
         layer,
         QuantizedWeights(quantized.astype(np.int8), np.ones(21), bits, None, strides),
+        tables=opset == 18,
     )
     packed = builder.finish([], [builder.op("Cast", name, to=onnx.TensorProto.INT32)]).embedded()
     np.testing.assert_array_equal(run(packed, {})[0], quantized)
     assert not kernels(packed), "every node folds"
-    assert packed.ByteSize() < (bits.mean() + (per == "weight")) * quantized.size / 8 + 2200
+    spare = 2200 + 3600 * (opset == 18)
+    assert packed.ByteSize() < (bits.mean() + (per == "weight")) * quantized.size / 8 + spare
 
 
 @pytest.mark.parametrize(
-    ("bits", "opset", "delays"), [(2, 25, 0), (3, 17, 2), (4, 21, 0), (7, 17, 2)]
+    ("bits", "opset", "delays"), [(2, 25, 0), (3, 18, 2), (4, 21, 0), (7, 18, 6)]
 )
 def test_a_large_model_is_unpacked_in_little_memory_and_still_folds(bits, opset, delays):
     model = text_model(
