@@ -12,9 +12,11 @@ import onnx
 
 from onnxq.backends import backend_for, files_of
 from onnxq.calibrate import Calibration
+from onnxq.calibrate.specs import Kinds
 from onnxq.errors import InputError
 from onnxq.files import check_writable, staged
 from onnxq.graph.layers import Layer, find_layers
+from onnxq.graph.outputs import pinned_tensors
 from onnxq.graph.program import Program
 from onnxq.options.groups import ConversionOptions
 from onnxq.place.joins import with_float_joins
@@ -24,7 +26,6 @@ from onnxq.spec.plan import Choices
 from onnxq.spec.targets import Scheme
 from onnxq.verify.compare import Evaluation, Subject, reference_specs
 from onnxq.verify.equivalence import OutputCheck, Reference
-from onnxq.verify.metrics import Specs
 
 
 @dataclass(frozen=True)
@@ -36,6 +37,7 @@ class Job(Calibration):
     original: Program  # the same, with the shapes that the options pin
     reference: Reference  # what each rewritten float graph must still compute
     output_check: OutputCheck
+    evaluation: Evaluation
 
     @classmethod
     def of(
@@ -48,6 +50,8 @@ class Job(Calibration):
         reference: Reference,
     ) -> "Job":
         scheme = with_float_joins(scheme, calibration.graph, calibration.seen)
+        evaluation = _evaluation(calibration, source, options.output_kind)
+        _share_outputs(evaluation, calibration)
         return cls(
             **vars(calibration),
             options=options,
@@ -57,6 +61,7 @@ class Job(Calibration):
             original=reference.original,
             reference=reference,
             output_check=OutputCheck(calibration.graph, calibration.judging_samples, scheme),
+            evaluation=evaluation,
         )
 
     @property
@@ -66,20 +71,6 @@ class Job(Calibration):
     @cached_property
     def layers(self) -> dict[str, Layer]:
         return find_layers(self.graph)
-
-    @cached_property
-    def specs(self) -> Specs:
-        """Of the model's own outputs, which the output check may watch under other names."""
-        known = self.judging_samples.specs
-        if {tensor.name for tensor in self.graph.outputs} <= {*known, *self.seen.cache_outputs}:
-            return known
-        return {**reference_specs(self.source, self.seen, self.options.output_kind), **known}
-
-    @cached_property
-    def evaluation(self) -> Evaluation:
-        if not self.samples.count:
-            return Evaluation(self.source, self.seen, {}, made_up=True)
-        return Evaluation(self.source, self.judging, self.specs)
 
     @contextmanager
     def draft(self, model: QuantizedModel) -> Iterator[Subject]:
@@ -108,6 +99,28 @@ class Job(Calibration):
         backend = backend_for(self.scheme.target)
         backend.write(model, self.scheme, self.original, self.metadata, path)
         return Subject.of(path)
+
+
+def _evaluation(calibration: Calibration, source: Subject, kinds: Kinds) -> Evaluation:
+    seen, specs = calibration.seen, calibration.judging_samples.specs
+    if not calibration.samples.count:
+        return Evaluation(source, seen, {}, made_up=True)
+    # The output check may watch the model's own outputs under other names.
+    if not {tensor.name for tensor in calibration.graph.outputs} <= {*specs, *seen.cache_outputs}:
+        specs = {**reference_specs(source, seen, kinds), **specs}
+    return Evaluation(source, calibration.judging, specs)
+
+
+def _share_outputs(evaluation: Evaluation, calibration: Calibration) -> None:
+    """Where the output check watches only outputs, one float pass serves it and the evaluation."""
+    graph, samples, data = calibration.graph, calibration.judging_samples, evaluation.data
+    plain = {*samples.watched} <= {t.name for t in graph.outputs} and not pinned_tensors(graph)
+    if not plain or data.decoder or samples.outputs or samples.count != len(data):
+        return
+    if samples.keeps_outputs(calibration.shapes):
+        for index, (batch, outputs) in enumerate(evaluation.float_outputs(max(samples.counts))):
+            if not batch.padding:
+                samples.outputs[index] = {name: outputs[name].copy() for name in samples.watched}
 
 
 def _own_weights(model: Path) -> list[Path]:

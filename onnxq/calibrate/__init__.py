@@ -105,14 +105,12 @@ def calibrate(
     )
     batch_size = batch_size or choose_batch_size(graph, shapes, drawn)
     read = partial(Samples.read, graph, shapes, batch_size=batch_size, seed=options.seed)
-    samples = read(drawn, kinds=options.output_kind)
+    samples = read(drawn)
+    few = TUNING.channel_rows if data.token_rows and not small else TUNING.channel_samples
+    statistics = collect_statistics(graph, samples, few, samples.first(few).keeps_outputs(shapes))
+    samples = samples.described(graph, drawn, options.output_kind)
     judging = read(held_out.take(most), specs=samples.specs) if held_out else samples
     shapes = with_body_shapes(shapes, graph, samples)
-    statistics = collect_statistics(
-        graph,
-        samples,
-        TUNING.channel_rows if data.token_rows and not small else TUNING.channel_samples,
-    )
     metadata = data.preprocess.to_metadata() if data.preprocess else {}
     return Calibration(
         graph, example, shapes, seen, held_out, samples, judging, statistics, metadata

@@ -5,8 +5,9 @@ import math
 import sys
 import threading
 import weakref
-from collections.abc import Hashable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -17,17 +18,18 @@ import onnx_graphsurgeon as gs
 from onnxq.autodiff.tracing import tracer
 from onnxq.calibrate.specs import Kinds, output_specs
 from onnxq.calibrate.tuning import TUNING
-from onnxq.data import Dataset
+from onnxq.data import Batch, Dataset
 from onnxq.data.stored import Spool, Stored
 from onnxq.graph.builder import Builder, as_program, tensor_info, value_info
 from onnxq.graph.decoder import MASK
-from onnxq.graph.edit import all_nodes
+from onnxq.graph.edit import all_nodes, all_tensors
 from onnxq.graph.interface import Array, Feed, Shapes
 from onnxq.graph.outputs import OutputSpec, pinned_tensors, watched_tensors
 from onnxq.graph.program import Program
 from onnxq.runtime.session import Session
 
 _FEED_BYTES = 192 * 2**20  # in memory; the rest goes to disk
+_KEPT_VALUES = 2**23
 _FEWEST_UNSQUEEZED, _LARGEST_BUILT_IN = 4, 256  # batch sizes that a model may silently need
 
 
@@ -91,7 +93,7 @@ class Samples:
     values: int = 0  # how many the model computes for one sample
     specs: Mapping[str, OutputSpec] = field(default_factory=dict)  # of the watched tensors
     patch_factor: int = 1  # a layer is fitted on this many times the usual patches
-    # The watched tensors on the first few batches, from which the specs were read.
+    # The watched tensors on those batches that have been run already, where they are small.
     outputs: dict[int, dict[str, Array]] = field(default_factory=dict, compare=False)
     mask: str | None = None  # the input whose zeros mark padding that no output depends on
     # What `observe` keeps between plans. A copy, as `first` makes, starts with none.
@@ -105,7 +107,6 @@ class Samples:
         data: Dataset,
         batch_size: int,
         seed: int,
-        kinds: Kinds = (),
         specs: Mapping[str, OutputSpec] | None = None,
     ) -> "Samples":
         """`specs` are those of other samples, so that all of a run's are judged alike."""
@@ -118,18 +119,25 @@ class Samples:
             counts.append(batch.count)
         declared = [value_info(tensor) for tensor in graph.inputs]
         declared += [declare(name, inputs[name][0]) for name in pinned]
-        tensors = watched_tensors(graph, shapes, data.cache_outputs)
-        watched = [tensor.name for tensor in tensors]
-        read = cls(inputs, declared, tuple(counts), watched, seed, computed_values(graph, shapes))
-        if specs is None and watched:
-            session = Session(Builder.holding(graph).finish(declared, watched))
-            runs = (
-                (batch, read.outputs.setdefault(index, session.run(read.feed(index))))
-                for index, batch in enumerate(data.batches(batch_size))
-            )
-            specs = output_specs(tensors, runs, kinds, data.decoder)
-            read = replace(read, mask=_padding_mask(session, read.feed(0), read.outputs[0]))
-        return replace(read, specs=specs or {})
+        watched = [tensor.name for tensor in watched_tensors(graph, shapes, data.cache_outputs)]
+        values = computed_values(graph, shapes)
+        return cls(inputs, declared, tuple(counts), watched, seed, values, specs or {})
+
+    def described(self, graph: gs.Graph, data: Dataset, kinds: Kinds = ()) -> "Samples":
+        """With what the watched tensors hold, and any padding. `data` is what was read."""
+        if not self.watched:
+            return self
+        session = cache(lambda: Session(Builder.holding(graph).finish(self.declared, self.watched)))
+
+        def runs() -> Iterator[tuple[Batch, dict[str, Array]]]:
+            for index, batch in enumerate(data.batches(max(self.counts))):
+                if index not in self.outputs:
+                    self.outputs[index] = session().run(self.feed(index))
+                yield batch, self.outputs[index]
+
+        tensors = {tensor.name: tensor for tensor in all_tensors(graph)}
+        specs = output_specs([tensors[n] for n in self.watched], runs(), kinds, data.decoder)
+        return replace(self, specs=specs, mask=_padding_mask(session, self.feed(0)))
 
     @classmethod
     def of_feed(cls, graph: gs.Graph, feed: Feed) -> "Samples":
@@ -152,6 +160,11 @@ class Samples:
         """How many of a tensor's values to sample from each batch."""
         return max(TUNING.histogram_values // self.batches, 256)
 
+    def keeps_outputs(self, shapes: Shapes) -> bool:
+        """Whether the watched tensors are small enough for `outputs`."""
+        values = sum(math.prod(shapes[name]) for name in self.watched)
+        return values * self.count <= _KEPT_VALUES
+
     def feed(self, batch: int) -> Feed:
         values = {name: column[batch] for name, column in self.inputs.items()}
         return {name: value for name, value in values.items() if value is not None}
@@ -169,7 +182,7 @@ class Samples:
         return np.random.default_rng([self.seed % 2**64, *purpose])
 
 
-def _padding_mask(session: Session, feed: Feed, outputs: Mapping[str, Array]) -> str | None:
+def _padding_mask(session: Callable[[], Session], feed: Feed) -> str | None:
     """A mask is told by its name, and believed if other values under its zeros change nothing."""
     arrays = {name: values for name, values in feed.items() if isinstance(values, np.ndarray)}
     masks = (name for name, values in arrays.items() if MASK.search(name) and values.ndim == 2)
@@ -182,7 +195,7 @@ def _padding_mask(session: Session, feed: Feed, outputs: Mapping[str, Array]) ->
             changed[name][padded] = np.resize(values[~padded], values[padded].shape)
     if all(np.array_equal(values, feed[name]) for name, values in changed.items()):
         return None
-    found = session.run(feed | changed)
+    outputs, found = session().run(feed), session().run(feed | changed)
     return mask if all(np.array_equal(found[n], outputs[n]) for n in outputs) else None
 
 

@@ -27,16 +27,17 @@ from onnxq.progress import announce
 
 
 def collect_statistics(
-    graph: gs.Graph, samples: Samples, count: int = TUNING.channel_samples
+    graph: gs.Graph, samples: Samples, count: int = TUNING.channel_samples, keeping: bool = False
 ) -> Statistics:
     """Each channel's range and variance, at every layer's input and output, on `count` samples.
 
-    Twins get the same figures, so that lowering treats their one weight alike.
+    Twins get the same figures, so that lowering treats their one weight alike. With `keeping`,
+    the same pass fills in `samples.outputs`.
     """
     announce("Collecting channel statistics")
     inputs, outputs = dict[str, Channels](), dict[str, Channels]()
     for scope, own in sampled_scopes(graph, samples):
-        read, made = _channels(scope, own.first(count))
+        read, made = _channels(scope, own.first(count), keeping and scope is graph)
         inputs, outputs = inputs | read, outputs | made
     for side, twins in product((inputs, outputs), twin_layers(graph)):
         if all(name in side for name in twins):
@@ -46,7 +47,9 @@ def collect_statistics(
     return Statistics(inputs, outputs, samples.first(count).count)
 
 
-def _channels(graph: gs.Graph, samples: Samples) -> tuple[dict[str, Channels], dict[str, Channels]]:
+def _channels(
+    graph: gs.Graph, samples: Samples, keeping: bool
+) -> tuple[dict[str, Channels], dict[str, Channels]]:
     layers = [layer for layer in own_layers(graph).values() if layer.weight_only is None]
     inputs = {layer.name: (layer.input.name, layer.channel_axis) for layer in layers}
     outputs = {layer.name: (layer.output.name, layer.channel_axis) for layer in layers}
@@ -54,9 +57,12 @@ def _channels(graph: gs.Graph, samples: Samples) -> tuple[dict[str, Channels], d
     for name, axis in [*inputs.values(), *outputs.values()]:
         axes[name].add(axis)
     seen: list[dict[tuple[str, int], list[Array]]] = [{} for _ in range(samples.batches)]
+    kept = samples.watched if keeping else []
 
     def watch(batch: int, values: Mapping[str, Array]) -> None:
         for name, value in values.items():
+            if name in kept:
+                samples.outputs.setdefault(batch, {})[name] = value.copy()  # out of the arena
             for axis in axes[name] if value.size else ():
                 alone = samples.batches == 1 and value.ndim > 1 and len(value) > 1
                 pieces = np.array_split(value, 2) if alone else [value]
@@ -66,7 +72,7 @@ def _channels(graph: gs.Graph, samples: Samples) -> tuple[dict[str, Channels], d
         rows = {n: [row for batch in seen for row in batch.get(key, ())] for n, key in keys.items()}
         return {name: merge_summaries(summaries) for name, summaries in rows.items() if summaries}
 
-    watch_floats(graph, samples, axes, watch)
+    watch_floats(graph, samples, [*axes, *kept], watch)
     return merged(inputs), merged(outputs)
 
 

@@ -48,7 +48,7 @@ class _Trials:
         )
         data = plausible(data, original, job.graph, options)
         self.doubt = data.doubt
-        self._evaluation = Evaluation(job.source, data, job.specs, self._metric)
+        self._evaluation = Evaluation(job.source, data, job.evaluation.specs, self._metric)
         self.limit: float = options.require("max_drop")
         self.record: list[_Measured] = []
         if self._metric is None:  # what cannot be measured is refused before anything is built

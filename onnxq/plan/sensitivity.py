@@ -92,7 +92,9 @@ class Ranking:
 
 def rank_layers(graph: gs.Graph, data: Dataset, options: SensitivityOptions) -> Ranking:
     layers, shapes = find_layers(graph), float_shapes(graph, example_feed(data))
-    samples = Samples.read(graph, shapes, data, 1, options.seed, options.output_kind)
+    samples = Samples.read(graph, shapes, data, 1, options.seed).described(
+        graph, data, options.output_kind
+    )
     model = Probed(graph, samples, sorted({layer.weight_tensor.name for layer in layers.values()}))
     if not (outputs := model.outputs):
         raise InputError("The model has no float output to take a derivative of.")

@@ -38,7 +38,7 @@ _FLOAT_KERNELS = {
 }  # fmt: skip
 INT8_ACCURACY_LEVEL = 4  # at which MatMulNBits multiplies in integers
 _CGROUP = Path("/sys/fs/cgroup")
-_FEWEST_ROUNDS, _MOST_ROUNDS, _SECONDS = 3, 100, 0.4
+_FEWEST_ROUNDS, _MOST_ROUNDS, _SECONDS = 3, 100, 0.2
 _COLD_SECONDS = 0.07  # a longer run hardly gains from warm caches
 
 

@@ -146,7 +146,8 @@ def _measuring_job(restored: RestoredModel) -> Job:
     example, drawn = example_feed(data), data.shuffled(options.seed).take(SAMPLES)
     shapes = float_shapes(graph, example)
     batch_size = choose_batch_size(graph, shapes, drawn)
-    samples = Samples.read(graph, shapes, drawn, batch_size, options.seed, options.output_kind)
+    samples = Samples.read(graph, shapes, drawn, batch_size, options.seed)
+    samples = samples.described(graph, drawn, options.output_kind)
     calibration = Calibration(
         graph, example, shapes, data, data, samples, samples, NOTHING_SEEN, metadata
     )

@@ -239,13 +239,13 @@ class Evaluation:
         from_table = all(part.label_column for part in self.data.parts)
         # A dynamic scale is shared by its batch, so a large one would cost accuracy.
         dynamic = any(node.op_type == _DYNAMIC for node in model_nodes(candidate.interface))
-        size = self._batch_size if dynamic else self._large_batch_size
+        size = self._batch_size if dynamic else next(iter(self._kept), 0) or self._large_batch_size
         if candidate.backend is not ONNX:  # its shapes are fixed
             size = 1
         if self._is_huge and self.keeps_outputs and size not in self._kept:
-            deque(self._float_outputs(size), maxlen=0)
+            deque(self.float_outputs(size), maxlen=0)
         run, done = self._as_used(candidate.runner()), 0
-        for batch, expected in self._float_outputs(size):
+        for batch, expected in self.float_outputs(size):
             announce("Comparing with float", done, len(self.data))
             outputs = run(batch.feed)
             got = {name: real_rows(values, batch) for name, values in outputs.items()}
@@ -276,7 +276,7 @@ class Evaluation:
             )
             done += batch.count
 
-    def _float_outputs(self, size: int) -> Iterator[tuple[Batch, Outputs]]:
+    def float_outputs(self, size: int) -> Iterator[tuple[Batch, Outputs]]:
         """All batches are kept or none, since a model's random draws follow from earlier runs."""
         batches = enumerate(self.data.batches(size))
         if size in self._kept:

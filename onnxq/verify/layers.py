@@ -99,7 +99,7 @@ def _layer_errors(graph: gs.Graph, quantized: Program, data: Dataset) -> Iterato
     values = sum(math.prod(shapes[layer.output.name]) for layer in nodes)
     count = max(TUNING.layer_values // max(values, 1), TUNING.fewest_layer_samples)
     data = data.take(min(count, TUNING.most_layer_samples))
-    samples = Samples.read(graph, shapes, data, choose_batch_size(graph, shapes, data), 0, specs={})
+    samples = Samples.read(graph, shapes, data, choose_batch_size(graph, shapes, data), 0)
     ports = IntegerIO.of(quantized.proto)
     results = quantized_results(written, ports, nodes, shapes, example, samples)
     tapped = {layer.output.name: layer for layer in nodes if layer.output.name in results}

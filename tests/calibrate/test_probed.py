@@ -15,7 +15,8 @@ from tests.support import normal, run, text_model
 def prepared(model, source):
     graph = prepare(read_model(model))
     data = open_samples(source, QuantizeOptions(), [model])
-    return graph, Samples.read(graph, float_shapes(graph, example_feed(data)), data, 2, seed=0)
+    samples = Samples.read(graph, float_shapes(graph, example_feed(data)), data, 2, seed=0)
+    return graph, samples.described(graph, data)
 
 
 def all_gradients(graph, samples):

@@ -18,7 +18,8 @@ def test_both_kinds_of_fisher_match_the_value_worked_out_by_hand():
     )
     x, graph = normal(16, 50, 4), load_graph(read_model(model))
     shapes = float_shapes(graph, {"x": x})
-    samples = Samples.read(graph, shapes, open_data(x, input_specs(model)), 16, seed=0)
+    data = open_data(x, input_specs(model))
+    samples = Samples.read(graph, shapes, data, 16, seed=0).described(graph, data)
     # Half against the whole output's energy, and half against each channel's variance.
     by_channel = 1 / (4 * 800 * (x * FACTORS).var((0, 1)))
     expected = FACTORS**2 * (1 / np.square(x * FACTORS).sum() + by_channel) / 2

@@ -58,7 +58,9 @@ def pack_bits(values: Array, bits: int) -> Array:
     return np.ascontiguousarray(joined.view(np.uint8).reshape(-1, 8)[:, :bits].T)
 
 
-def write_packed(builder: Builder, layer: Layer, weights: QuantizedWeights, tables: bool = False) -> str:
+def write_packed(
+    builder: Builder, layer: Layer, weights: QuantizedWeights, tables: bool = False
+) -> str:
     """The layer's quantized weights as an int8 tensor of the weight's shape.
 
     With `tables`, unpacking takes a third of the memory, and the file up to 7 kB more.
@@ -77,10 +79,17 @@ def write_packed(builder: Builder, layer: Layer, weights: QuantizedWeights, tabl
     order = layer.view_order
     rows = weights.quantized.reshape(layer.view_shape).transpose(order)
     joined = _by_channel(builder, rows.reshape(bits.shape), bits[:, 0], 0, tables)
-    return joined.reshape(*rows.shape).transpose(*np.argsort(order).tolist()).reshape(*layer.weight.shape).name
+    return (
+        joined.reshape(*rows.shape)
+        .transpose(*np.argsort(order).tolist())
+        .reshape(*layer.weight.shape)
+        .name
+    )
 
 
-def _by_channel(builder: Builder, quantized: Array, widths: Array, axis: int, tables: bool) -> Tensor:
+def _by_channel(
+    builder: Builder, quantized: Array, widths: Array, axis: int, tables: bool
+) -> Tensor:
     parts = [
         _signed(builder, quantized.compress(widths == width, axis), int(width), tables)
         for width in np.unique(widths)
@@ -132,8 +141,8 @@ def _looked_up(builder: Builder, quantized: Array, bits: int) -> Tensor:
             table = (table << spare).view(np.int8) >> spare << done
             axes = [2] * (width.bit_length() - 1)
             indices = Tensor(builder, builder.constant(packed.reshape(-1, *axes)), np.uint8)
-            table = indices.constant(table.reshape(256, *[2] * (3 - len(axes))), np.int8)
-            planes.append(table.op("Gather", indices.to(np.int32)))
+            stored = indices.constant(table.reshape(256, *[2] * (3 - len(axes))), np.int8)
+            planes.append(stored.op("Gather", indices.to(np.int32)))
             done += width
         pieces.append(reduce(lambda low, high: low.op("BitwiseOr", high), planes))
     values = concat(pieces, 0) if len(pieces) > 1 else pieces[0]
