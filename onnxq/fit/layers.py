@@ -3,14 +3,13 @@
 from dataclasses import dataclass, replace
 
 import numpy as np
-from threadpoolctl import ThreadpoolController
 
 from onnxq.graph.interface import Array
 from onnxq.graph.layers import Layer, StoredOperand
 from onnxq.graph.paging import paged, release_pages
 from onnxq.graph.trained import has_trained_weights, trained_scales, trained_values
 from onnxq.numerics.blocks import BlockQParams, round_blocks
-from onnxq.numerics.gptq import LayerSamples, fit_rows, round_kernels
+from onnxq.numerics.gptq import BLAS, LayerSamples, fit_rows, round_kernels
 from onnxq.numerics.qparams import QuantSpec
 from onnxq.numerics.weights import (
     PAIR_LIMIT,
@@ -29,8 +28,7 @@ _LARGEST_BIAS = 2**23
 _SPARE_BIAS = 2**29  # what int32 has room for, and trained scales or 16-bit inputs may need
 # BLAS threads spin between calls. On small matrices, or on a busy machine, that is a loss.
 _WORK_FOR_THREADS = 2e9
-_BLAS = ThreadpoolController()
-_BLAS_THREADS = max((library["num_threads"] for library in _BLAS.info()), default=1)
+_BLAS_THREADS = max((library["num_threads"] for library in BLAS.info()), default=1)
 
 
 def fits_to_data(layer: Layer, lowered: Lowered) -> bool:
@@ -163,7 +161,7 @@ def fit_layer(
     bias = bias.reshape(layer.groups, -1, 1)
     work = samples.inputs[0].size * (layer.columns + 2 * rows.shape[1])
     large = correcting and work > _WORK_FOR_THREADS
-    with _BLAS.limit(limits=min(usable_cores(), _BLAS_THREADS) if large else 1):
+    with BLAS.limit(limits=min(usable_cores(), _BLAS_THREADS) if large else 1):
         fitted = fit_rows(rows, bias, form.row_bits, form.rules, samples, least, correcting)
     return quantized_weights(form, *fitted)
 

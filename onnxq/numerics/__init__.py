@@ -20,6 +20,7 @@ class FitTuning:
     damping: float = 0.01  # of the Hessian
     damping_per_column: float = 0.3  # times columns / samples: few say little about correlations
     hessian_columns: int = 1152  # a wider Hessian is cut into diagonal blocks
+    coarse_hessian_columns: int = 768  # of those blocks at 8 bits, and in a trial rounding
     patches_per_sample: int = 64  # patches of one sample are alike: more of them add little
     mean_groups: int = 32  # samples are pooled into this many, to see how much a mean varies
     # How far weights move towards the least-squares answer, which cancels earlier layers' error.

@@ -9,10 +9,12 @@ further sweep can then move each weight to its best value given the others, with
 """
 
 from collections.abc import Iterator
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, replace
 
 import numpy as np
 import scipy.linalg
+from threadpoolctl import ThreadpoolController
 
 from onnxq.numerics import TUNING, Array
 from onnxq.numerics.weights import (
@@ -26,8 +28,8 @@ from onnxq.numerics.weights import (
 
 _BLOCK = 64  # columns whose errors are passed on in one matrix product
 _SILENT = 1e-30
-
-Block = slice | Array  # some of a layer's columns
+_LAPACK_WORK_FOR_THREADS = 1e10
+BLAS = ThreadpoolController()
 
 
 @dataclass(frozen=True)
@@ -73,8 +75,10 @@ class Hessian:
         backwards = self.order[::-1]
         lower, sides = self.factor[:, ::-1, ::-1], right.take(backwards, axis=-1).mT
         if len(lower) == 1:
-            factor = lower[0], True
-            solved = scipy.linalg.cho_solve(factor, sides[0], overwrite_b=True, check_finite=False)
+            with _lapack_threads(right.size * len(backwards)):
+                solved = scipy.linalg.cho_solve(
+                    (lower[0], True), sides[0], overwrite_b=True, check_finite=False
+                )
         else:
             solved = np.linalg.solve(self.moments[:, ::-1, ::-1], sides)
         return solved.mT.take(np.argsort(backwards), axis=-1).reshape(right.shape)
@@ -86,7 +90,14 @@ def _upper_factor(moments: Array) -> Array:
     if len(moments) > 1:
         return np.linalg.cholesky(backwards)[:, ::-1, ::-1]
     # numpy would copy one large matrix twice, and work in float64.
-    return scipy.linalg.cholesky(backwards[0].T, lower=True, check_finite=False)[None, ::-1, ::-1]
+    with _lapack_threads(moments.shape[-1] ** 3 / 6):
+        lower = scipy.linalg.cholesky(backwards[0].T, lower=True, check_finite=False)
+    return lower[None, ::-1, ::-1]
+
+
+def _lapack_threads(products: float) -> AbstractContextManager[object]:
+    """scipy brings a BLAS of its own, whose threads and numpy's would spin in each other's way."""
+    return nullcontext() if products > _LAPACK_WORK_FOR_THREADS else BLAS.limit(limits=1)
 
 
 def round_correcting(
@@ -150,6 +161,23 @@ def round_kernels(rows: Array, qparams: WeightQParams, kernel: tuple[int, ...]) 
 
 
 @dataclass(frozen=True)
+class Block:
+    """Some of a layer's columns: a span of the input channels, at each tap."""
+
+    taps: int
+    channels: slice
+
+    def of(self, values: Array) -> Array:
+        return self._view(values).reshape(*values.shape[:-1], -1)
+
+    def fill(self, values: Array, own: Array) -> None:
+        self._view(values)[...] = own.reshape(*own.shape[:-1], self.taps, -1)
+
+    def _view(self, values: Array) -> Array:
+        return values.reshape(*values.shape[:-1], self.taps, -1)[..., self.channels]
+
+
+@dataclass(frozen=True)
 class LayerSamples:
     """What a layer reads in the quantized model, and what it gives in the float one."""
 
@@ -171,16 +199,18 @@ def fit_rows(
 ) -> tuple[Array, WeightQParams, Array]:
     """The quantized rows, their qparams, and the corrected bias. Centres `samples.inputs`.
 
-    A `rough` fit, which is enough to compare widths, makes one sweep.
+    A `rough` fit, which is enough to compare widths, cuts a wide Hessian finer and makes one sweep.
     """
     inputs, starts = samples.inputs, samples.sample_starts
     sizes, means = group_means(inputs, starts)
     centre = trusted_mean(sizes, means)
     inputs -= centre  # before multiplying: float32 cancellation would make H indefinite
     independent = min(inputs.shape[1], len(starts) * TUNING.patches_per_sample)
+    coarse = rough or bits.min() == rules.spec.storage_bits
+    widest = TUNING.coarse_hessian_columns if coarse else TUNING.hessian_columns
     hessians = [
-        (block, Hessian.of(_columns(inputs, block), independent))
-        for block in (column_blocks(rows.shape[-1], samples.taps) if correcting else ())
+        (block, Hessian.of(block.of(inputs), independent))
+        for block in (column_blocks(rows.shape[-1], samples.taps, widest) if correcting else ())
     ]
     moved = rows
     if samples.outputs is not None:
@@ -241,18 +271,18 @@ def _round(
     def sweep(qparams: WeightQParams, earlier: Array | None) -> Array:
         quantized = np.empty_like(rows)
         for block, hessian in hessians:
-            start = None if earlier is None else _columns(earlier, block)
+            start = None if earlier is None else block.of(earlier)
             own = qparams
             if qparams.bits.shape[-1] > 1:
-                own = replace(own, bits=own.bits[..., block], strides=own.strides[..., block])
-            quantized[..., block] = round_correcting(_columns(rows, block), own, hessian, start)
+                own = replace(own, bits=block.of(own.bits), strides=block.of(own.strides))
+            block.fill(quantized, round_correcting(block.of(rows), own, hessian, start))
         return quantized
 
     def through(left: Array) -> Array:
         """left × H."""
         made = np.empty_like(left)
         for block, hessian in hessians:
-            made[..., block] = hessian.apply(_columns(left, block))
+            block.fill(made, hessian.apply(block.of(left)))
         return made
 
     def product(left: Array, right: Array) -> Array:
@@ -299,18 +329,13 @@ def trusted_mean(sizes: Array, means: Array) -> Array:
     return (mean * np.maximum(own, pooled)).astype(np.float32)
 
 
-def column_blocks(columns: int, taps: int) -> list[Block]:
+def column_blocks(columns: int, taps: int, widest: int) -> list[Block]:
     """The diagonal blocks of a wide Hessian. One channel's taps are most alike, and share one."""
-    channels, widest = columns // taps, TUNING.hessian_columns
-    if columns <= widest or taps == 1 or channels % 2:  # then pairs would straddle the taps
-        return list(column_spans(columns, widest))
-    numbers, each = np.arange(columns).reshape(taps, channels), max(widest // taps & ~1, 2)
-    return [numbers[:, span].reshape(-1) for span in column_spans(channels, each)]
-
-
-def _columns(values: Array, block: Block) -> Array:
-    """Indexing by an array would lay the result out by column."""
-    return values[..., block] if isinstance(block, slice) else values.take(block, axis=-1)
+    if columns <= TUNING.hessian_columns:
+        return [Block(1, slice(None))]
+    taps = 1 if columns // taps % 2 else taps  # or pairs would straddle the taps
+    each = max(widest // taps & ~1, 2)
+    return [Block(taps, span) for span in column_spans(columns // taps, each)]
 
 
 def column_spans(columns: int, widest: int, multiple: int = 2) -> Iterator[slice]:

@@ -129,7 +129,7 @@ def test_weights_move_to_the_damped_least_squares_answer():
 
 @pytest.mark.parametrize(("groups", "channels"), [(1, 6), (2, 6), (1, 30)])
 def test_a_wide_layer_still_makes_up_for_earlier_error(groups, channels, monkeypatch):
-    monkeypatch.setattr(gptq, "TUNING", replace(gptq.TUNING, hessian_columns=12))
+    monkeypatch.setattr(gptq, "TUNING", replace(gptq.TUNING, hessian_columns=12, coarse_hessian_columns=12))
     rows, bias = normal(groups, channels, 36), np.zeros((groups, channels, 1), np.float32)
     seen, unseen = normal(groups, 4000, 36, seed=1), normal(groups, 500, 36, seed=2)
     samples = LayerSamples(0.8 * seen, seen @ rows.mT, np.arange(4000), taps=3)
@@ -142,7 +142,7 @@ def test_a_wide_layer_still_makes_up_for_earlier_error(groups, channels, monkeyp
 @given(st.integers(1, 9), st.integers(1, 700))
 def test_hessian_blocks_hold_each_column_once_and_split_no_pair(taps, channels):
     columns = np.arange(taps * channels)
-    blocks = [columns[block] for block in gptq.column_blocks(len(columns), taps)]
+    blocks = [block.of(columns) for block in gptq.column_blocks(len(columns), taps, 768)]
     assert np.array_equal(np.sort(np.concatenate(blocks)), columns)
     for block in blocks:
         assert len(block) <= gptq.TUNING.hessian_columns
