@@ -257,6 +257,8 @@ def _measured_losses(graph: gs.Graph, layers: Sequence[LayerTrials], samples: Sa
 def affordable(samples: Samples) -> Samples:
     """Large samples hold many positions, so few do. Each new shape needs a new backward pass."""
     fewest, most = TUNING.gradient_samples
+    if samples.values <= TUNING.small_model_values:
+        most = TUNING.small_model_gradient_samples
     count = min(max(TUNING.gradient_values // max(samples.values, 1), fewest), most)
     samples, shapes = samples.first(count), set()
     for batch in range(samples.batches):

@@ -31,7 +31,8 @@ class CalibrationTuning:
     block_patches: int = 2**15  # the most, for block-wise weights
     mean_patches: int = 512
     patch_values: int = 48 * 2**20  # the most, in all of a layer's patches
-    gradient_samples: tuple[int, int] = (3, 32)  # the fewest and the most, for the Fisher diagonal
+    gradient_samples: tuple[int, int] = (3, 16)  # the fewest and the most, for the Fisher diagonal
+    small_model_gradient_samples: int = 32  # the most, where each has few positions
     gradient_values: int = 2**29  # that the model may compute on those samples
     gradient_shapes: int = 3  # each shape of input needs a backward pass of its own
     # As a share of the mean: a channel that the gradients found idle may matter on other samples.

@@ -55,7 +55,7 @@ class LossTuning:
     tried_in_blocks: int = 4  # bits
     judging_share: int = 4  # one sample in so many is kept from the trial roundings
     # The samples to round on, to rank channels on and to judge on, where more would be slow.
-    trial_samples: tuple[int, int, int] = (64, 16, 32)
+    trial_samples: tuple[int, int, int] = (32, 8, 16)
     trial_values: int = 2**26  # that the model may compute on each of those, with more samples
     fall: float = 0.9  # one more bit leaves at most this share of a loss, whatever chance showed
     large_layer: int = 2**15  # weights; in a smaller one, a second width costs more than it saves
