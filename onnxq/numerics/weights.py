@@ -66,7 +66,8 @@ class WeightQParams:
 def snap(wanted: Array, low: Array, high: Array, strides: Array) -> Array:
     """The nearest multiple of the stride within the bounds."""
     if strides.size == 1 and strides.item() == 1:
-        return np.minimum(np.maximum(np.rint(wanted), low), high)
+        rounded: Array = np.rint(wanted)
+        return np.minimum(np.maximum(rounded, low, out=rounded), high, out=rounded)
     return np.clip(np.rint(wanted / strides), np.ceil(low / strides), high // strides) * strides
 
 
