@@ -129,7 +129,9 @@ def test_weights_move_to_the_damped_least_squares_answer():
 
 @pytest.mark.parametrize(("groups", "channels"), [(1, 6), (2, 6), (1, 30)])
 def test_a_wide_layer_still_makes_up_for_earlier_error(groups, channels, monkeypatch):
-    monkeypatch.setattr(gptq, "TUNING", replace(gptq.TUNING, hessian_columns=12, coarse_hessian_columns=12))
+    monkeypatch.setattr(
+        gptq, "TUNING", replace(gptq.TUNING, hessian_columns=12, coarse_hessian_columns=12)
+    )
     rows, bias = normal(groups, channels, 36), np.zeros((groups, channels, 1), np.float32)
     seen, unseen = normal(groups, 4000, 36, seed=1), normal(groups, 500, 36, seed=2)
     samples = LayerSamples(0.8 * seen, seen @ rows.mT, np.arange(4000), taps=3)
