@@ -68,7 +68,9 @@ def allocate_bits(job: Job, options: BudgetOptions, weight_share: float = 1.0) -
     first = Allocation(allocate(job, budget, losses, aim := _aim(job, budget)), budget, losses)
     if budget.kind != "size" or _is_calculated(job):
         return first
-    return shrink_to_fit(job, first, lambda choices: _sketch(job, choices.plan), limit=aim)[0]
+    # One trial file leaves the estimate within the margin, so that one real build is enough.
+    size = written_size(job, _sketch(job, first.choices.plan))
+    return first if size <= aim else _narrowed(job, first, size)
 
 
 def may_mix_widths(job: Job, options: BudgetOptions) -> bool:
@@ -112,26 +114,24 @@ def shrink_to_fit(
     allocation: Allocation,
     make: Callable[[Choices], Made],
     model_of: Callable[[Any], QuantizedModel] = lambda made: made,
-    limit: int | None = None,
 ) -> tuple[Allocation, Made]:
-    """What `make` gives for the allocation, or for a narrower one if that file is too large.
-
-    The narrowest file may pass a `limit` under the budget's own, but never the budget.
-    """
+    """What `make` gives for the allocation, or for a narrower one if that file is too large."""
     while True:
-        made, budget, plan = make(allocation.choices), allocation.budget, allocation.choices.plan
-        if budget.kind != "size":
+        made, budget = make(allocation.choices), allocation.budget
+        if budget.kind != "size" or (size := written_size(job, model_of(made))) <= budget.limit:
             return allocation, made
-        if (size := written_size(job, model_of(made))) <= (limit or budget.limit):
-            return allocation, made
-        # From now on, the plan costs what its file really did.
-        budget = replace(budget, overhead=budget.overhead + size - budget.spent(plan))
-        narrower = allocate(job, budget, allocation.losses, _aim(job, budget))
-        if narrower.plan == plan:
-            if size > budget.limit:
-                raise _out_of_reach(job, budget, size)
-            return allocation, made
-        allocation = Allocation(narrower, budget, allocation.losses)
+        if (narrower := _narrowed(job, allocation, size)).choices.plan == allocation.choices.plan:
+            raise _out_of_reach(job, narrower.budget, size)
+        allocation = narrower
+
+
+def _narrowed(job: Job, allocation: Allocation, size: int) -> Allocation:
+    """From now on, the allocation's plan costs the `size` that its file really had."""
+    budget, losses = allocation.budget, allocation.losses
+    budget = replace(
+        budget, overhead=budget.overhead + size - budget.spent(allocation.choices.plan)
+    )
+    return Allocation(allocate(job, budget, losses, _aim(job, budget)), budget, losses)
 
 
 def outcome_of(job: Job, allocation: Allocation, final: QuantizedModel) -> Outcome:
