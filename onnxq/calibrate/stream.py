@@ -5,6 +5,7 @@ from collections.abc import Callable, Container, Iterable, Mapping, Sequence, Si
 from concurrent.futures import ThreadPoolExecutor
 from copy import deepcopy
 from dataclasses import dataclass, replace
+from functools import partial
 from itertools import pairwise
 from typing import TypeVar
 
@@ -26,7 +27,7 @@ Watcher = Callable[[int, Mapping[str, Array]], None]  # gets a batch's number an
 
 _LIVE_BYTES = 288 * 2**20  # in memory; the rest goes to disk
 _SEGMENT_WEIGHT_BYTES = 128 * 2**20  # a session holds its own copy of the weights
-_SEGMENT_OUTPUTS = 1000  # planning a run's memory takes quadratic time in a long segment
+_SEGMENT_OUTPUTS = 1000  # the runtime takes more than linear time over a long segment
 _WORKERS = 4  # at most, since each holds one batch's tensors
 
 
@@ -157,7 +158,8 @@ class Stream:
         outputs = sorted(set(names.values()) - {value.name for value in inputs})
         threads = usable_cores() // _workers(batches)
         program, as_written = builder.finish(inputs, outputs), self._scheme.target.as_written
-        session = Session(program, threads, arena=True, as_written=as_written) if outputs else None
+        opened = partial(Session, arena=True, as_written=as_written, planned=False)
+        session = opened(program, threads) if outputs else None
 
         def run(batch: int) -> None:
             values = {names[tensor.name]: self._live[tensor.name][batch] for tensor in given}

@@ -86,7 +86,8 @@ def peak_bytes(work: Callable[[], object]) -> int:
 class Session:
     """A model on the CPU provider, with the default graph optimizations unless `plain`.
 
-    `as_written` leaves out only those that fuse Q and DQ nodes into integer kernels.
+    `as_written` leaves out only those that fuse Q and DQ nodes into integer kernels. A
+    `planned` one lays out its tensors after a first run, which pays only over many more.
     """
 
     def __init__(
@@ -97,6 +98,7 @@ class Session:
         save_optimized: Path | None = None,
         arena: bool = False,
         as_written: bool = False,
+        planned: bool = True,
     ) -> None:
         options = ort.SessionOptions()
         options.log_severity_level = 4
@@ -113,8 +115,8 @@ class Session:
         in_place = not arena and _has_large_floats(model)
         if in_place or (plain and not arena):
             options.add_session_config_entry("session.disable_prepacking", "1")
+        options.enable_mem_pattern = planned and not plain  # quadratic in a large graph's size
         if plain:
-            options.enable_mem_pattern = False  # planning one takes quadratic time in a large graph
             options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_DISABLE_ALL
         if save_optimized:
             options.optimized_model_filepath = str(save_optimized)
