@@ -225,7 +225,9 @@ def float_shapes(
 
 def choose_batch_size(graph: gs.Graph, shapes: Shapes, data: Dataset) -> int:
     """From the model's size alone, so that a conversion is the same on every machine."""
-    size = min(-(-TUNING.batch_values // max(computed_values(graph, shapes), 1)), TUNING.largest_batch)
+    size = min(
+        -(-TUNING.batch_values // max(computed_values(graph, shapes), 1)), TUNING.largest_batch
+    )
     return size if size > 1 and takes_batches(as_program(graph), data) else 1
 
 

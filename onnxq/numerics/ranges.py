@@ -93,13 +93,21 @@ def rounding_errors(
 
 def qparams_between(low: float, high: float, spec: QuantSpec, form: ScaleForm) -> QParams:
     """The smallest scale of this form whose range holds zero and both bounds."""
+    return _qparams_for(np.array([[low, high]], float), spec, form)[0]
+
+
+def _qparams_for(ranges: Array, spec: QuantSpec, form: ScaleForm) -> list[QParams]:
+    """The same for each row of bounds."""
+    low, high = ranges.T
     if spec.symmetric:
-        return QParams(float(form.snap(max(-low, high) / spec.highest)), 0, spec)
-    levels = spec.highest - spec.lowest
-    scale = float(form.snap((high - low) / levels))
-    zero_point = spec.lowest + min(round(-low / scale), levels)
-    # With shifts for rescaling, Add and Mul round exactly only about an even zero point.
-    return QParams(scale, zero_point & ~1 if form.scales == "pow2" else zero_point, spec)
+        scales, zeros = form.snap(np.maximum(-low, high) / spec.highest), np.zeros(len(low), int)
+    else:
+        levels = spec.highest - spec.lowest
+        scales = form.snap((high - low) / levels)
+        zeros = spec.lowest + np.minimum(np.rint(-low / scales), levels).astype(int)
+        # With shifts for rescaling, Add and Mul round exactly only about an even zero point.
+        zeros = zeros & ~1 if form.scales == "pow2" else zeros
+    return [QParams(*own, spec) for own in zip(scales.tolist(), zeros.tolist(), strict=True)]
 
 
 def search_qparams(
@@ -115,7 +123,7 @@ def search_qparams(
     bounds = extremes
     for moving in moves if extremes.all() and not spec.symmetric else moves[:1]:
         trials = np.vstack([bounds, np.where(moving, shares[:, None] * extremes, bounds)])
-        candidates = [qparams_between(low, high, spec, form) for low, high in trials]
+        candidates = _qparams_for(trials, spec, form)
         best = int(np.argmin(rounding_errors(candidates, histogram, response)))
         bounds = trials[best]
     return candidates[best]
