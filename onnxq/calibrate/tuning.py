@@ -10,9 +10,7 @@ class CalibrationTuning:
     small_model_values: int = 2**19
     small_model_samples: int = 1024
     decoder_tokens: int = 48 * 256  # in a decoder's rows, unless --max-samples says how many
-    batch_values: int = (
-        24 * 2**20
-    )  # about what the model computes for a batch, over all its tensors
+    batch_values: int = 24 * 2**20  # about what a model computes for a batch, over all its tensors
     largest_batch: int = 32
     channel_samples: int = 32  # for the channel statistics
     channel_rows: int = 8  # the same, of a decoder's long rows of tokens
