@@ -71,7 +71,9 @@ TUNING = {
         per_weight=Cost(0.05, 0.015),
         per_output=Cost(0.1, 0.2),
         per_value={
-            "Sigmoid": Cost(0.1, 0.48),  # as with AVX-512, where a float SiLU is one quick pass
+            # As with AVX-512, where a float SiLU is one quick pass. An integer one takes 0.48, and
+            # the rest is for its three roundings: a near tie goes to float.
+            "Sigmoid": Cost(0.1, 0.6),
             "LeakyRelu": Cost(0.05, 0.5),
             "HardSwish": Cost(0.1, 0.47),
             "HardSigmoid": Cost(0.05, 0.0),
