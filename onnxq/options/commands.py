@@ -75,6 +75,11 @@ class FinetuneOptions(TrainingOptions):
     export_step: FolderOutput | None = option(
         "With --integer, write one training step and its state here.", "DIR"
     )
+    state_size: Literal["auto", "full", "lean"] = option(
+        "With --integer, lean holds one byte for each weight. auto does with --train and classes.",
+        "auto|full|lean",
+        "auto",
+    )
     from_state: Path | None = option(
         "Write the model that a step's state holds, and train no further.", "FILE"
     )
@@ -83,6 +88,8 @@ class FinetuneOptions(TrainingOptions):
     def _fit_together(self) -> Self:
         if self.export_step and not self.integer:
             raise ValueError("--export-step writes the integer step. Add --integer.")
+        if self.state_size != "auto" and not self.integer:
+            raise ValueError("--state-size is that of the integer step. Add --integer.")
         if self.from_state and (self.export_step or self.checkpoint):
             raise ValueError(
                 "--from-state does not train. Leave out --export-step and --checkpoint."

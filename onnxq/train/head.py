@@ -6,30 +6,56 @@ import numpy as np
 import scipy  # it loads scipy.optimize, which is slow to import, on first use
 
 from onnxq.data.labels import IGNORED
-from onnxq.graph.edit import producer
 from onnxq.graph.interface import Array
-from onnxq.graph.layers import Layer, layers_of
-from onnxq.graph.ops import op_of
+from onnxq.graph.layers import Layer
 from onnxq.numerics.qparams import QParams
 from onnxq.numerics.ranges import qparams_between
 from onnxq.spec.model import Encodings, QuantizedModel
 from onnxq.train import TUNING
+from onnxq.train.ending import Head, head_of
+from onnxq.train.labels import truth_of
 from onnxq.train.loop import TrainingRun
 
+_LEAST_CORRELATION = 0.5  # that a gain is fitted for
+_LEAST_SPREAD = 2**-12  # of a constant target, beside its size
 
-def with_room_for_labels(run: TrainingRun, model: QuantizedModel) -> QuantizedModel:
-    """Widen the range of the first output, so that it holds the targets or a confident answer.
+
+@dataclass(frozen=True)
+class HeadFit:
+    """For each channel of the last layer: targets ≈ gain × it + shift."""
+
+    head: Head
+    gains: Array
+    shifts: Array
+
+
+def with_room_for_labels(
+    run: TrainingRun, model: QuantizedModel, fit: HeadFit | None
+) -> QuantizedModel:
+    """Give the first output a range that suits the targets, or holds a confident answer.
 
     A head that knows little of the labels has small logits. They outgrow their range faster than
     it can learn, and then tie at its ends.
     """
     activations, placement = dict(model.encodings.activations), model.placement
-    output = placement.quantized.get(run.objective.outputs[0])
     # A layer's bias counts in the scale of its input, so that scale must stay.
     read = {placement.reads[name][0] for name in model.lowered.input_specs}
-    if output and output not in read and not output.gate:
+    free = {each for each in placement.quantizers if each not in read and not each.gate}
+    if fit and run.objective.on_targets:
+        tensors = [fit.head.layer.output, *(node.outputs[0] for node in fit.head.between)]
+        for own in free.intersection(placement.quantized.get(t.name) for t in tensors):
+            activations[own] = _refitted(run, activations[own], fit)
+    elif (output := placement.quantized.get(run.objective.outputs[0])) in free:
         activations[output] = _widened(run, activations[output])
     return QuantizedModel(model.lowered, placement, Encodings(activations, model.encodings.layers))
+
+
+def _refitted(run: TrainingRun, qparams: QParams, fit: HeadFit) -> QParams:
+    form = run.job.scheme.scale_form
+    if fit.head.direct:
+        low, high = sorted(fit.head.sign * bound for bound in _target_bounds(run))
+        return qparams_between(low, high, qparams.spec, form)
+    return replace(qparams, scale=float(form.snap(qparams.scale * fit.gains.max())))
 
 
 def _widened(run: TrainingRun, qparams: QParams) -> QParams:
@@ -39,33 +65,32 @@ def _widened(run: TrainingRun, qparams: QParams) -> QParams:
         return (
             replace(qparams, scale=float(form.snap(finest))) if qparams.scale < finest else qparams
         )
-    low, high = qparams.dequantize(np.array([spec.lowest, spec.highest]))
-    for batch in objective.batches(run.data.take(TUNING.head_samples)):
-        (targets,) = batch.expected.values()
+    bounds = [*qparams.dequantize(np.array([spec.lowest, spec.highest])), *_target_bounds(run)]
+    return qparams_between(float(min(bounds)), float(max(bounds)), spec, form)
+
+
+def _target_bounds(run: TrainingRun) -> tuple[float, float]:
+    low = high = 0.0
+    for batch in run.data.take(TUNING.head_samples).batches(run.batch_size):
+        targets = np.asarray(truth_of(batch), np.float64)
         counted = targets[targets != IGNORED]
         low, high = counted.min(initial=low), counted.max(initial=high)
-    return qparams_between(float(low), float(high), spec, form)
-
-
-@dataclass(frozen=True)
-class HeadFit:
-    """For each channel of the last layer: targets ≈ gain × it + shift."""
-
-    layer: str
-    gains: Array
-    shifts: Array
+    return float(low), float(high)
 
 
 def fit_head(run: TrainingRun, model: QuantizedModel) -> HeadFit | None:
-    head = _last_layer(model, run.objective.outputs[0]) if run.options.epochs else None
-    if head is None or head.name not in model.encodings.layers or not run.trains.bias(head.name):
+    head = head_of(model.lowered.graph, run.objective.outputs[0])
+    if not (
+        head and head.layer.name in model.encodings.layers and run.trains.bias(head.layer.name)
+    ):
         return None
-    if run.keeps_rounding and not head.shared:
+    if run.keeps_rounding and head.direct and not head.layer.shared and run.options.epochs:
         return _temperature(run, model, head)
-    return _to_targets(run, head) if run.objective.on_targets else None
+    fits = run.objective.on_targets and (head.direct or head.private)
+    return _to_targets(run, head) if fits and run.options.epochs else None
 
 
-def _temperature(run: TrainingRun, model: QuantizedModel, head: Layer) -> HeadFit:
+def _temperature(run: TrainingRun, model: QuantizedModel, head: Head) -> HeadFit:
     """Rounding in a deep model shrinks all logits. One gain undoes that.
 
     It comes from held-out samples: on those that the fit has seen, the logits hardly shrink.
@@ -80,31 +105,31 @@ def _temperature(run: TrainingRun, model: QuantizedModel, head: Layer) -> HeadFi
     gain = scipy.optimize.minimize_scalar(
         loss, bounds=TUNING.temperature_gains, options={"xatol": 0.01}
     ).x
-    return HeadFit(head.name, np.full(head.channels, gain), np.zeros(head.channels))
+    return HeadFit(head, np.full(head.layer.channels, gain), np.zeros(head.layer.channels))
 
 
-def _to_targets(run: TrainingRun, head: Layer) -> HeadFit:
-    """Targets in other units lie further off than all the steps of a run reach."""
-    objective = run.objective
-    sums = np.zeros((6, head.channels))
-    for outputs, targets in objective.answers(run.data.take(TUNING.head_samples)):
-        x, y = (_by_channel(head, values, len(outputs)) for values in (outputs, targets))
+def _to_targets(run: TrainingRun, head: Head) -> HeadFit:
+    """Targets in other units lie further off than all the steps of a run reach.
+
+    Through a Relu or a pool, there is one gain for all channels, and no shift.
+    """
+    layer, sums = head.layer, np.zeros((6, head.layer.channels))
+    for outputs, targets in run.objective.answers(run.data.take(TUNING.head_samples)):
+        x, y = (
+            _by_channel(layer, v, len(outputs)) if head.direct else np.float64(v).reshape(1, -1)
+            for v in (outputs, targets)
+        )
         sums += [(term * (y != IGNORED)).sum(1) for term in (1, x, y, x * x, y * y, x * y)]
     x, y, xx, yy, xy = sums[1:] / np.maximum(sums[0], 1)
+    x, y = (mean * head.direct for mean in (x, y))
     with np.errstate(divide="ignore", invalid="ignore"):
-        slopes, spreads = (xy - x * y) / (xx - x * x), np.sqrt((yy - y * y) / (xx - x * x))
+        slopes = (xy - x * y) / (xx - x * x)
+        spreads = np.sqrt(np.maximum(yy - y * y, yy * _LEAST_SPREAD**2) / (xx - x * x))
     # Where the model follows the targets poorly, least squares would shrink it to nothing.
-    gains = np.median([slopes, spreads, np.ones_like(x)], axis=0)
-    free = np.isfinite(gains) & (gains > 0) & run.trains.weights(head.name) & (not head.shared)
+    gains = np.maximum(slopes, _LEAST_CORRELATION * spreads) if head.direct else spreads
+    free = np.isfinite(gains) & (gains > 0) & run.trains.weights(layer.name) & (not layer.shared)
     gains = np.where(free, gains, 1)
-    return HeadFit(head.name, gains, np.nan_to_num(y - gains * x))
-
-
-def _last_layer(model: QuantizedModel, output: str) -> Layer | None:
-    node = producer(model.lowered.graph.tensors()[output])
-    while node is not None and op_of(node).reshapes:
-        node = producer(node.inputs[0])
-    return next(iter(layers_of(node)), None) if node is not None and op_of(node).product else None
+    return HeadFit(head, gains, head.sign * np.nan_to_num(y - gains * x))
 
 
 def _by_channel(layer: Layer, values: Array, samples: int) -> Array:

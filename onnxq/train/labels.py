@@ -9,10 +9,11 @@ from onnxq.data import Batch, Dataset
 from onnxq.data.labels import IGNORED, LabelTally, is_binary
 from onnxq.errors import LabelError
 from onnxq.graph.interface import Array
-from onnxq.graph.outputs import ending_of
+from onnxq.graph.outputs import OutputKind, OutputSpec, ending_of
 from onnxq.verify.fidelity import Classes, matches_each
 
 _LARGEST_MEAN = 2**8  # in deviations: beside a larger one, the integer loss could not count errors
+_FINEST_SHARE = 1 / 32  # of the largest target: a few steps of an 8-bit output
 _LEAST_CORRELATION = 0.25
 _LEAST_PEAK = 0.8  # of a one-hot row, after label smoothing
 _NEAR_A_WHOLE = 0.25  # how far from 1 the outputs of a model of shares may sum
@@ -54,19 +55,28 @@ def are_class_rows(batches: Sequence[Batch], outputs: Sequence[Array], may_be_so
     return may_be_soft and np.abs(totals - 1).mean() > _NEAR_A_WHOLE
 
 
-def target_power(batches: Iterable[Batch]) -> float:
-    """The variance, so that the loss is the share of it that the model leaves unexplained.
+def target_variances(
+    answers: Iterable[tuple[Array, Array]], spec: OutputSpec, one_range: bool
+) -> Array:
+    """Of each channel's targets, given beside the model's outputs.
 
-    Each value varies about its own mean, unless the samples differ in size.
+    Shares and scores are in one unit, and get one variance. Where the channels have `one_range` of
+    8 bits, none counts as finer than that can show.
     """
-    rows = [_rows(batch) for batch in batches]
-    if len({each.shape[1] for each in rows}) > 1:
-        rows = [each.reshape(-1, 1) for each in rows]
-    values = np.ma.masked_equal(np.concatenate(rows), IGNORED)
-    if not values.filled(0).any():
-        return 1.0
-    variance = np.square(values - values.mean(0)).mean()
-    return float(max(variance, np.square(values).mean() / _LARGEST_MEAN**2))
+    sums, reach = np.zeros((3, 1)), 0.0
+    for outputs, targets in answers:
+        if targets.size == outputs.size:  # or the loss refuses
+            rows = spec.rows(targets.reshape(outputs.shape).astype(np.float64))
+            counted = rows != IGNORED
+            sums = sums + [(term * counted).sum(0) for term in (1, rows, rows * rows)]
+            reach = np.abs(rows[counted]).max(initial=reach)
+    mean, square = sums[1:] / np.maximum(sums[0], 1)
+    variances = np.maximum(square - mean * mean, square / _LARGEST_MEAN**2)
+    usual = variances.mean() or 1.0
+    if spec.scores or spec.kind is OutputKind.PROBABILITIES:
+        return np.full_like(variances, usual)
+    least = min(one_range * (reach * _FINEST_SHARE) ** 2, usual)
+    return np.where(variances > 0, np.maximum(variances, least), usual)
 
 
 def _rows(batch: Batch) -> Array:
@@ -78,6 +88,17 @@ def check_any_counts(data: Dataset) -> None:
         raise LabelError(
             f"Every label in {data.origin} is {IGNORED}, which marks one to ignore. Give real "
             "labels, or use --loss distill."
+        )
+
+
+def check_targets_vary(data: Dataset) -> None:
+    """Refuse targets that are the same for every sample."""
+    batches = data.batches(1)
+    first = _rows(next(batches))
+    if len(data) > 1 and all(np.array_equal(_rows(batch), first) for batch in batches):
+        raise LabelError(
+            f"Every sample in {data.origin} has the same targets, so the model would only learn to "
+            "ignore its input. Check the labels, or use --loss distill."
         )
 
 

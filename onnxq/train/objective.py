@@ -13,6 +13,7 @@ from onnxq.data.labels import IGNORED
 from onnxq.errors import InputError, LabelError
 from onnxq.graph.builder import Builder, as_program
 from onnxq.graph.interface import Array
+from onnxq.graph.ops import op_of
 from onnxq.graph.outputs import (
     LEAST_PROBABILITY,
     OutputSpec,
@@ -25,6 +26,7 @@ from onnxq.numerics.channels import ChannelMoments
 from onnxq.runtime.session import Session
 from onnxq.train import TUNING
 from onnxq.train.checkpoint import Score
+from onnxq.train.ending import head_of, tied_to
 from onnxq.train.labels import (
     are_binary,
     are_class_rows,
@@ -32,7 +34,8 @@ from onnxq.train.labels import (
     binary_classes,
     check_any_counts,
     check_known,
-    target_power,
+    check_targets_vary,
+    target_variances,
     truth_of,
 )
 from onnxq.verify.fidelity import Classes, real_rows
@@ -41,6 +44,8 @@ _FIRST_LOOK = 32  # the samples that the loss is chosen on
 _TALLIED = 4096  # those whose labels are checked: a few for each of a thousand classes
 # Half the mean squared error is what KL comes to where all classes are equally likely.
 _LOGIT_POWER = 2.0
+_TARGET_LOOK = 256  # the samples that the targets' variances come from
+_HOLD = 10.0  # the weight of an output that has no labels, beside one that has
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -92,13 +97,21 @@ class LossSpec:
         seen = list(teacher.batches(data.take(_FIRST_LOOK), outputs))
         firsts = [real_rows(batch.expected[outputs[0]], batch) for batch in seen]
         (lone,), labels = teacher.batches(data.take(1), outputs), seen[0].labels
+        batches = {name: [batch.expected[name] for batch in seen] for name in outputs}
+        found = {name: _emphasis(job.samples.specs[name], batches[name]) for name in outputs}
+        uneven = {name: factors for name, factors in found.items() if factors is not None}
+        # Beside labels, the other outputs are held to the float model's.
+        tied = tied_to(job.graph, outputs[0])
+        held = {name: _power(batches[name]) / _HOLD for name in outputs if name not in tied}
+        stressed = {name: factors for name, factors in uneven.items() if name in held}
         if (
             loss in ("auto", "mse")
             and are_targets(data, firsts[0], seen[0])
             and not are_class_rows(seen, firsts, may_be_soft=loss == "auto")
         ):
-            powers = {outputs[0]: target_power(seen)}
-            return cls("mse", outputs[:1], None, 0, powers, 0.0, {}, on_targets=True)
+            power, factors = _target_weights(job, teacher, outputs[0])
+            powers, emphasis = {outputs[0]: power} | held, factors | stressed
+            return cls("mse", tuple(powers), None, 0, powers, 0.0, emphasis, on_targets=True)
         if loss == "auto" and data.label_fault:
             raise LabelError(
                 f"{data.label_fault} Float targets need the shape of the model's first output, "
@@ -110,26 +123,29 @@ class LossSpec:
             classes = _steady_classes([*firsts, real_rows(lone.expected[outputs[0]], lone)], labels)
         if loss == "auto":
             loss = "cross-entropy" if data.labelled else "distill"
-        batches = {name: [batch.expected[name] for batch in seen] for name in outputs}
-        found = {name: _emphasis(job.samples.specs[name], batches[name]) for name in outputs}
-        if loss == "distill" and found[outputs[0]] is not None:
+        if loss == "distill" and outputs[0] in uneven:
             loss = "mse"
         loss = _resolved(loss, classes, firsts, data)
         classes = None if loss == "mse" else classes
-        count, finest = classes.last(firsts[0]).shape[-1] if classes else 0, 0.0
+        count = classes.last(firsts[0]).shape[-1] if classes else 0
         if classes and loss == "cross-entropy":
             data.check_labels(count)
-            outputs = outputs[:1]
             finest = 0.0 if classes.probabilities else TUNING.finest_logit_scale
+            return cls(loss, (outputs[0], *held), classes, count, held, finest, stressed)
         squared = outputs if loss == "mse" else outputs[1:]
         powers = {name: _power(batches[name]) for name in squared}
         powers |= {outputs[0]: _LOGIT_POWER} if loss == "kl+mse" else {}
-        emphasis = {name: factors for name in squared if (factors := found[name]) is not None}
-        return cls(loss, outputs, classes, count, powers, finest, emphasis)
+        emphasis = {name: factors for name, factors in uneven.items() if name in squared}
+        return cls(loss, outputs, classes, count, powers, 0.0, emphasis)
 
     @property
     def labelled(self) -> bool:
         return self.loss == "cross-entropy" or self.on_targets
+
+    @property
+    def held(self) -> tuple[str, ...]:
+        """The outputs that follow the float model's, while the first one learns labels."""
+        return self.outputs[1:] if self.labelled else ()
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -137,7 +153,7 @@ class Objective(LossSpec):
     teacher: Teacher
 
     def batches(self, data: Dataset) -> Iterator[TrainingBatch]:
-        batches = self.teacher.batches(data, () if self.labelled else self.outputs)
+        batches = self.teacher.batches(data, self.held if self.labelled else self.outputs)
         return map(self._expecting_targets, batches) if self.on_targets else batches
 
     def answers(self, data: Dataset) -> Iterator[tuple[Array, Array]]:
@@ -149,6 +165,8 @@ class Objective(LossSpec):
     def check_labels(self, data: Dataset, new_task: bool) -> None:
         """Refuse labels that would teach nothing, or undo what the model knows."""
         check_any_counts(data)
+        if self.on_targets or (data.has_targets and self.classes and self.classes.binary):
+            check_targets_vary(data)
         if self.classes and not new_task:
             check_known(self.classes, self.answers(data.take(_TALLIED)))
 
@@ -215,20 +233,31 @@ class Objective(LossSpec):
         if self.classes:
             rows = self._target_probabilities(self.classes, batch)
             yield rows * (batch.count / max(len(rows), 1))
-        for name, power in self.powers.items():
-            counted = self._counted(expected := batch.expected[name])
-            share = self.emphasis.get(name, 1) * batch.count / max(expected.size, 1) / power
+        for name in self.powers:
+            counted = self._counted(name, expected := batch.expected[name])
+            share = self._factors(name, batch) * batch.count / max(expected.size, 1)
             yield from (np.where(counted, expected, 0).ravel(), (counted * share).ravel())
 
     def _expecting_targets(self, batch: TrainingBatch) -> TrainingBatch:
-        """As rows, with those that fill a fixed batch size."""
-        rows = np.asarray(truth_of(batch), np.float32).reshape(batch.count, -1)
-        padded = np.resize(rows, (batch.count + batch.padding, rows.shape[1]))
-        return replace(batch, expected={self.outputs[0]: padded})
+        """With the rows that fill a fixed batch size."""
+        name, targets = self.outputs[0], np.asarray(truth_of(batch), np.float32)
+        factors = self.emphasis.get(name, np.ones(0))
+        shape = factors.shape if factors.size else (-1,)
+        if targets.size > factors.size * batch.count > 0:  # a map, shaped like the output
+            shape = targets.shape[1:]
+        rows = targets.reshape(batch.count, *shape)
+        padded = np.resize(rows, (batch.count + batch.padding, *rows.shape[1:]))
+        return replace(batch, expected={**batch.expected, name: padded})
 
-    def _counted(self, expected: Array) -> Array:
+    def _counted(self, name: str, expected: Array) -> Array:
         """A mask's -inf is no error."""
-        return expected != IGNORED if self.on_targets else np.isfinite(expected)
+        given = self.on_targets and name == self.outputs[0]
+        return expected != IGNORED if given else np.isfinite(expected)
+
+    def _factors(self, name: str, batch: TrainingBatch) -> Array | float:
+        """Of the squared errors. Where labels are ignored, a held output counts as much less."""
+        share = self.weight(batch) / batch.count if name in self.held else 1
+        return self.emphasis.get(name, 1) * share / self.powers[name]
 
     def _target_probabilities(self, classes: Classes, batch: TrainingBatch) -> Array:
         if self.labelled and batch.labels is not None:
@@ -255,10 +284,23 @@ class Objective(LossSpec):
                 f"{expected.size} targets do not fit an output of shape {values.shape}. "
                 "Give one for each of its values."
             )
-        expected = expected.reshape(values.shape) if self.on_targets else expected
+        values = values.reshape(expected.shape) if self.on_targets else values
         with np.errstate(invalid="ignore", over="ignore"):
-            errors = np.where(self._counted(expected), values - expected, 0)
-            return np.square(errors) * self.emphasis.get(name, 1) / self.powers[name]
+            errors = np.where(self._counted(name, expected), values - expected, 0)
+            return np.square(errors) * self._factors(name, batch)
+
+
+def _target_weights(job: Job, teacher: Teacher, output: str) -> tuple[float, dict[str, Array]]:
+    """The power and emphasis under which a channel's errors count as a share of its variance."""
+    batches = teacher.batches(job.seen.take(_TARGET_LOOK), [output])
+    answers = [(real_rows(b.expected[output], b), np.asarray(truth_of(b))) for b in batches]
+    spec, head, (first, targets) = job.samples.specs[output], head_of(job.graph, output), answers[0]
+    in_float = head and head.direct and not op_of(head.layer.node).convolves
+    variances = target_variances(answers, spec, job.scheme.quantize_outputs or not in_float)
+    power = float(variances.mean())
+    alike = targets.shape == first.shape or targets.size == variances.size * len(targets)
+    uneven = alike and variances.size > 1
+    return power, {output: _along_channels(power / variances, spec, first)} if uneven else {}
 
 
 def _steady_classes(firsts: list[Array], labels: Array | None) -> Classes | None:
@@ -310,9 +352,13 @@ def _emphasis(spec: OutputSpec, batches: list[Array]) -> Array | None:
     for batch in batches:
         moments.add(spec.rows(batch))
     factors = _power(batches) / np.multiply(*moments.signal(spec.scores))
+    uneven = factors.max() > TUNING.uneven_channels
+    return _along_channels((1 + factors) / 2, spec, batches[0]) if uneven else None
+
+
+def _along_channels(factors: Array, spec: OutputSpec, output: Array) -> Array:
     axes = range(min(spec.axes, default=0), 0)
-    shape = [batches[0].shape[axis] if axis in spec.axes else 1 for axis in axes]
-    return (1 + factors).reshape(shape) / 2 if factors.max() > TUNING.uneven_channels else None
+    return factors.reshape([output.shape[axis] if axis in spec.axes else 1 for axis in axes])
 
 
 def _power(batches: list[Array]) -> float:

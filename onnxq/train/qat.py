@@ -332,7 +332,8 @@ def starting_point(
     run: TrainingRun, fitted: QuantizedModel, trained: bool = False
 ) -> StartingPoint:
     """Its state gives the fitted model, with the last layer adjusted unless it is `trained`."""
-    model = with_room_for_labels(run, fitted)
+    fit = None if trained else fit_head(run, fitted)
+    model = with_room_for_labels(run, fitted, fit)
     stats, state = measure_stats(model, run.job.samples), State()
     start = StartingPoint(model, stats, state)
     with_labels = TUNING.refitted_leeway if trained else 1.0
@@ -340,14 +341,14 @@ def starting_point(
     layers = QatTrainer(run, start, 0).layers
     for name, layer in layers.items():
         state |= layer.start(model.encodings.layers[name], leeway)
-    if head := None if trained else fit_head(run, model):
-        own = layers[head.layer]
+    if fit:
+        own = layers[fit.head.layer.name]
         _, gain, offset = own.keys
         gains, shifts = (
-            v.astype(np.float32).reshape(state[gain].shape) for v in (head.gains, head.shifts)
+            v.astype(np.float32).reshape(state[gain].shape) for v in (fit.gains, fit.shifts)
         )
         state |= {gain: np.log(gains), offset: gains * state[offset] + shifts}
-        stats[head.layer] = replace(own.stats, output_std=gains * own.stats.output_std)
+        stats[own.layer.name] = replace(own.stats, output_std=gains * own.stats.output_std)
     return start
 
 

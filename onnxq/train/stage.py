@@ -42,7 +42,7 @@ from onnxq.train.checkpoint import (
 )
 from onnxq.train.fractional import WIDTHS, AnnealingTrainer, first_searcher
 from onnxq.train.integer.state import NOTHING_SEEN, Structure, blank_state
-from onnxq.train.integer.state_file import Recipe, export_step
+from onnxq.train.integer.state_file import Recipe
 from onnxq.train.integer.step import (
     IntegerTrainer,
     build_step,
@@ -136,8 +136,7 @@ def _finetune(run: TrainingRun, build: Build, integer: bool) -> Selection:
         folder = getattr(run.options, "export_step", None)
         if folder is None or isinstance(trainer, QatTrainer):
             return []
-        export_step(trainer.program, end.best or trainer.start(), folder)
-        return [f"Wrote the training step and its state to {folder}."]
+        return trainer.export(end.best or trainer.start(), folder)
 
     selection = conclude(run, fitted, first, [end], kept("ending", Ending, ending))
     return replace(selection, export=export)

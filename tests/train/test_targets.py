@@ -1,11 +1,12 @@
 """Float targets, a label for each score, and what training says of arrays that it leaves out."""
 
 import numpy as np
+import onnxruntime as ort
 import pytest
 from scipy.special import expit
 
 import onnxq
-from tests.support import normal, run, text_model
+from tests.support import normal, run, sqnr, text_model
 from tests.train.tasks import in_pieces, qat_trainer
 
 KINDS = {
@@ -72,6 +73,93 @@ def test_targets_that_lie_far_apart_count_by_their_own_variance(integer):
     result = onnxq.finetune(model, (X, true), integer=integer, **QUICK)
     unexplained = rms(outputs(result.model, X) - true) ** 2 / true.var(0).mean()
     assert 0.4 < result.score.loss / unexplained < 2.5
+
+
+@pytest.mark.parametrize("integer", [False, True])
+@pytest.mark.parametrize(
+    ("end", "unit", "options"),
+    [
+        ("Identity", np.array([1e3, 1e-3]), {}),
+        ("Identity", 1e-5, {"quantize_outputs": True}),
+        ("Relu", 1e-5, {}),
+    ],
+    ids=["a unit for each", "quantized", "rectified"],
+)
+def test_the_result_does_not_depend_on_the_targets_unit(integer, end, unit, options):
+    model = network(2, end)
+    true = outputs(model, X) * (1 + 0.4 * X[:, :2].clip(-2, 2)) + 0.5 * (end != "Relu")
+    plain, scaled = (
+        onnxq.finetune(model, (X, true * u), integer=integer, effort="fast", **options).model
+        for u in (1, unit)
+    )
+    before, errors, scaled_errors = (
+        np.square(y - true).mean(0)
+        for y in (outputs(model, X), outputs(plain, X), outputs(scaled, X) / unit)
+    )
+    assert errors.sum() < 0.7 * before.sum()
+    np.testing.assert_allclose(scaled_errors, errors, rtol=0.25)
+
+
+def test_a_state_with_a_unit_for_each_target_comes_back(tmp_path):
+    model, given = network(2), {"integer": True, "export_step": tmp_path} | QUICK
+    result = onnxq.finetune(model, (X, X[:, :2] * [1e3, 1e-3]), **given)
+    back = onnxq.finetune(model, from_state=tmp_path / "state.npz")
+    np.testing.assert_array_equal(outputs(back.model, X), outputs(result.model, X))
+
+
+@pytest.mark.parametrize("value", [0.0, 2.5])
+def test_targets_that_never_vary_are_refused(value):
+    with pytest.raises(onnxq.InputError, match="Every sample in the data has the same targets"):
+        onnxq.finetune(network(2), (X, np.full((len(X), 2), value)), **QUICK)
+
+
+@pytest.mark.parametrize("integer", [False, True])
+def test_one_constant_target_is_learned_beside_the_others(integer):
+    true = np.c_[outputs(network(2), X)[:, 0] + 0.4 * X[:, 0], np.full(len(X), 2.5)]
+    result = onnxq.finetune(network(2), (X, true), integer=integer, effort="fast")
+    errors = outputs(result.model, X) - true
+    assert rms(errors[:, 0]) < 0.2 and rms(errors[:, 1]) < 0.01
+
+
+def with_second_output(end="e = Gemm(r, w3)"):
+    return text_model(
+        f"""g (float[N,8] x) => (float[N,3] y, float[N,3] e) {{
+            a = Gemm(x, w1, b1) r = Relu(a) y = Gemm(r, w2) {end}
+        }}""",
+        w1=normal(8, 32, std=0.35),
+        b1=normal(32, std=0.2),
+        w2=normal(32, 3, std=0.3),
+        w3=normal(32, 3, seed=1, std=0.3),
+    )
+
+
+@of_each_kind
+@pytest.mark.parametrize("truth", [np.asarray, lambda y: y.argmax(1)], ids=["targets", "classes"])
+def test_an_output_without_labels_is_held_to_the_float_models(train, options, truth):
+    model = with_second_output()
+    labels = truth(outputs(model, X) + X[:, :3])
+    result = train(model, (X, labels), effort="fast", **options)
+    assert result.score.loss < 0.6 * result.first_score.loss
+    assert sqnr(run(model, {"x": FRESH})[1], run(result.model, {"x": FRESH})[1]) > 21
+
+
+def test_the_probabilities_of_labelled_logits_are_not_held():
+    model = with_second_output("e = Softmax(y)")
+    assert qat_trainer(model, (X, outputs(model, X).argmax(1)))[1].objective.outputs == ("y",)
+
+
+def test_a_device_may_leave_a_held_output_out(tmp_path):
+    model = with_second_output()
+    labels, held = outputs(model, X).argmax(1), run(model, {"x": X})[1]
+    result = onnxq.finetune(model, (X, labels), integer=True, epochs=0, export_step=tmp_path)
+    assert "holds 'e' only if labels.1" in " ".join(result.notes)
+    step = ort.InferenceSession(tmp_path / "step.onnx")
+    feed = {"x": X, "labels": labels, **np.load(tmp_path / "state.npz")}
+    without, right, wrong = (
+        step.run(["loss"], feed | more)[0]
+        for more in ({}, {"labels.1": held}, {"labels.1": 0 * held})
+    )
+    assert without == pytest.approx(right, abs=0.01) and wrong == pytest.approx(right + 10, rel=0.3)
 
 
 @pytest.mark.parametrize(("end", "integer"), [("Identity", False), ("Softmax", True)])

@@ -7,6 +7,8 @@ import pytest
 import onnxq
 from onnxq.cli import main
 from onnxq.publish import publish
+from tests.train.integer.harness import samples_for
+from tests.train.integer.test_step import LARGE
 from tests.train.tasks import classifier, labelled
 from tests.train.test_targets import of_each_kind
 
@@ -66,6 +68,20 @@ def test_a_step_that_trains_less_needs_less_memory(integer):
     )
     assert labelled(64)["x"].nbytes < part.step_memory.peak_bytes < whole.step_memory.peak_bytes
     assert part.step_memory.samples == 64
+
+
+def test_training_some_layers_on_classes_takes_a_lean_state(tmp_path):
+    model = LARGE["dense"]
+    given = QUICK | {"integer": True, "train": "Gemm", "export_step": tmp_path, "overwrite": True}
+    full, lean = (
+        onnxq.finetune(model, samples_for(model), **given | {"epochs": 0}, state_size=size)
+        for size in ("full", "auto")
+    )
+    assert lean.step_memory.peak_bytes < 0.6 * full.step_memory.peak_bytes
+    assert np.load(tmp_path / "state.npz")["state.layer1.weight"].dtype == np.int8
+    assert onnxq.finetune(model, from_state=tmp_path / "state.npz").model
+    with pytest.raises(onnxq.InputError, match="Add --integer"):
+        onnxq.finetune(model, samples_for(model), state_size="lean")
 
 
 def test_the_exported_step_shrinks_and_the_command_prints_its_memory(tmp_path, capsys):

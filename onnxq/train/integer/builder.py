@@ -9,7 +9,7 @@ import numpy as np
 import onnx_graphsurgeon as gs
 from onnx import ValueInfoProto, helper
 
-from onnxq.autodiff.tensor import Shape, Tensor
+from onnxq.autodiff.tensor import Shape, Tensor, concat
 from onnxq.errors import InputError
 from onnxq.graph.builder import Builder, Operand, tensor_info
 from onnxq.graph.edit import constant
@@ -25,9 +25,17 @@ from onnxq.train.integer.fixed_point import (
     wide_exponent,
     widened,
 )
-from onnxq.train.integer.gradients import UNIT_BITS, Gradient, RoundingNoise, merged, whole_units
+from onnxq.train.integer.gradients import (
+    MEAN,
+    UNIT_BITS,
+    Gradient,
+    RoundingNoise,
+    merged,
+    whole_units,
+)
 from onnxq.train.integer.products import MIDPOINT, channel_sums, first, last
-from onnxq.train.integer.state import MULTIPLIERS, Structure
+from onnxq.train.integer.state import MULTIPLIERS, RATES, Structure
+from onnxq.train.integer.update import Descent
 from onnxq.train.trainable import Trainable
 
 Backward = Callable[[Gradient], None]  # given the gradient of an op's result
@@ -85,15 +93,20 @@ class StepBuilder(Builder):
         self._transposed: dict[tuple[str, Shape], str] = {}  # by a tensor and an order of axes
         self.structure, self.placement = structure, structure.placement
         self.state, self.shapes, self.trains, self.means = state, shapes, trains, means
+        self.weight_count = sum(layer.weight.size for layer in structure.layers.values())
         self.inputs: list[ValueInfoProto] = []
         # The model's inputs, and what prepares them for a layer.
         self.floats = {name: self.input(name, x.dtype, x.shape[1:]) for name, x in example.items()}
         self.batch = self.floats[self.inputs[0].name].op("Shape", dtype=np.int64, end=1)
         self.noise = RoundingNoise(self.stored("state.seed"), self.stored("state.step"))
         self.activations: dict[str, Activation] = {}
-        self.directions: dict[str, Tensor] = {}  # normalized gradients, by name in the state
+        rates = {name: self.stored(f"state.{name}") for name in RATES}
+        self._descent = Descent(structure, state, rates, self.noise)
+        self.limits = structure.limits(state)
+        self.postponed: list[Callable[[], None]] = []  # the updates that follow the backward pass
+        self.following = {"state.step": self.stored("state.step") + 1}  # the tensors that change
         # For each quantizer by its number, the terms of its gradient, each with an exponent.
-        self.clip_gradients: dict[int, list[tuple[Tensor, Tensor]]] = defaultdict(list)
+        self._clip_gradients: dict[int, list[tuple[Tensor, Tensor]]] = defaultdict(list)
         self.clamps: dict[Activation, Clamp] = {}  # that are a result's only reader
         # A zero that is known only after the sums so far, and those that it does not yet wait for.
         self._turn, self._unawaited = self.batch * 0, list[Tensor]()
@@ -145,7 +158,7 @@ class StepBuilder(Builder):
         onnxruntime would else leave the sums for last, and hold all that they read until then. It
         would also compute whatever needs no gradient at the start.
         """
-        return values.op("Reshape", self._awaited() + np.array(shape))
+        return values.op("Reshape", self.awaited() + np.array(shape))
 
     def shape(self, tensor: gs.Tensor) -> Shape:
         """Of one sample."""
@@ -220,17 +233,39 @@ class StepBuilder(Builder):
                 learned.append(sums * (whole_units(g.channel_units) * (own - qparams.zero_point)))
         if learned:
             total = sum(learned[1:], learned[0]).sum()
-            self.clip_gradients[qparams.number].append((total, g.exponent - UNIT_BITS))
+            self._clip_gradients[qparams.number].append((total, g.exponent - UNIT_BITS))
             self._unawaited.append(total)
         return replace(g, values=first(rest + MIDPOINT, shape))
 
     def rounded(self, g: Gradient, shape: Shape) -> Gradient:
         """In 8 bits."""
-        return g if g.zero_point else self.noise.rounded(g, shape, self.batch + self._awaited())
+        return g if g.zero_point else self.noise.rounded(g, shape, self.batch + self.awaited())
 
-    def keep(self, name: str, direction: Tensor) -> None:
-        self.directions[name] = direction
-        self._unawaited.append(direction)
+    def wait_for(self, *tensors: Tensor) -> None:
+        """What is delayed from now on comes after these."""
+        self._unawaited += tensors
+
+    def keep(self, name: str, values: Tensor) -> None:
+        """As the next value of a tensor of the state."""
+        self.following[name] = values.to(self.state[name].dtype)
+        self.wait_for(self.following[name])
+
+    def learn(self, name: str, direction: Tensor, shift: Tensor | int = 0) -> None:
+        """Move a vector of the state against its normalized gradient, and back by `shift`."""
+        values = self.in_turn(name)
+        fall = self.fall(name, values, direction, (1, len(self.state[name])))
+        self.keep(name, (values - fall - shift).clip(*self.limits[name]))
+
+    def fall(self, name: str, values: Tensor, direction: Tensor, shape: tuple[int, int]) -> Tensor:
+        """In int32: by how much a matrix of values from the named tensor falls in this step."""
+        if (velocity := f"{name}_velocity") in self.state:
+            direction = self._descent.velocity(self.in_turn(velocity), direction)
+            self.keep(velocity, direction)
+            return self._descent.fall(name, values, direction)
+        # These take whole steps. If they shared their noise, they would all take one at once.
+        fall = self._descent.fall(name, values, direction, (self.awaited() + shape[0], shape[1]))
+        self.wait_for(fall)
+        return fall
 
     def wants(self, activation: Activation) -> bool:
         """Whether anything that learns lies before the activation."""
@@ -246,8 +281,23 @@ class StepBuilder(Builder):
                     g.values if g.units is None else last(g.values, result.shape) for g in arrived
                 ]
                 backward(merged(arrived, result.shape))
+        for update in reversed(self.postponed):
+            update()
+        self.learn(MULTIPLIERS, self._clip_directions())
 
-    def _awaited(self) -> Tensor:
+    def _clip_directions(self) -> Tensor:
+        """Each bound is a tensor of one value, so its normalized gradient is its sign."""
+
+        def total(parts: list[tuple[Tensor, Tensor]]) -> Tensor:
+            if len(parts) > 1:
+                return merged([Gradient.of_scalar(*part) for part in parts], ()).values.to(np.int64)
+            return parts[0][0] if parts else self.batch.constant(0)
+
+        totals = [total(self._clip_gradients[n]).reshape(1) for n in self._numbers.values()]
+        return concat(totals, 0).clip(-1, 1).to(np.int32) * MEAN
+
+    def awaited(self) -> Tensor:
+        """A zero of shape [1], once all that is waited for is known."""
         while self._unawaited:
             self._turn *= self._unawaited.pop().op("Size", dtype=np.int64)
         return self._turn

@@ -34,6 +34,10 @@ class IntegerTuning:
     peak_run: int = 1024
     usual_peak: float = 60.0
     least_unit: float = 1 / 64  # of a channel's gradient, beside the largest
+    lean_weights: int = 2**14  # in a lean state, a layer with more holds only its quantized weights
+    # Its update takes many bytes for each weight, so it goes by parts of this share of the model.
+    part_share: float = 1 / 25
+    least_part: int = 2**16
 
 
 TUNING = IntegerTuning()
@@ -177,9 +181,11 @@ def wide_exponent(terms: Sequence[Activation]) -> int:
     return math.ceil(math.log2(largest / WIDE_BOUND))
 
 
-def in_units(values: Tensor, exponent: int) -> Tensor:
-    """Floats from outside, as whole multiples of 2^exponent in int32."""
-    return (values * 2.0**-exponent).clip(-WIDE_BOUND, WIDE_BOUND).op("Round").to(np.int32)
+def in_units(values: Tensor, exponent: int, units: Array | float = 1.0) -> Tensor:
+    """Floats from outside, as whole multiples of `units` × 2^exponent in int32."""
+    return (
+        (values * (2.0**-exponent / units)).clip(-WIDE_BOUND, WIDE_BOUND).op("Round").to(np.int32)
+    )
 
 
 def absolute_maximum(values: Tensor) -> Tensor:

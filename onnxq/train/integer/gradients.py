@@ -194,14 +194,20 @@ class RoundingNoise:
         shared = len(shape) > 2 and math.prod(shape[1:]) >= TUNING.shortest_run
         channels = shape[0] if shared else 1
         size = math.prod(shape) // channels
-        # The xor of a number for the row and one for the column is uniform, and independent between
-        # any three places. It costs one pass, where a hash for each value would cost ten.
         width = largest_divisor(size, min(8 * math.isqrt(size), TUNING.widest_row))
         # The midpoint lifts every value above zero, where division rounds down.
-        rows = self._draw(batch * (size // width)) % unit + unit * MIDPOINT
-        noise = rows.to(np.int32).reshape(-1, 1) ^ self._draw(width) % unit
+        noise = self.below(unit, batch * (size // width), width, unit * MIDPOINT)
         values = (gradient.values.reshape(-1, channels, size) + noise.reshape(-1, 1, size)) // unit
         return Gradient(values.to(np.uint8).reshape(-1, *shape), gradient.exponent + shift)
+
+    def below(self, unit: Tensor, rows: Tensor | int, columns: int, lift: Term) -> Tensor:
+        """A matrix in int32, uniform below a power of two, plus a `lift` that is a multiple of it.
+
+        The xor of a number for the row and one for the column is uniform, and independent between
+        any three places. It costs one pass, where a hash for each value would cost ten.
+        """
+        lifted = (self._draw(rows) % unit + lift).to(np.int32)
+        return lifted.reshape(-1, 1) ^ self._draw(columns) % unit
 
     def _draw(self, count: Tensor | int) -> Tensor:
         """`count` fresh numbers, uniform below 2^31 − 1."""

@@ -1,11 +1,13 @@
 """Conv, Gemm and MatMul, forward and backward."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Sequence
+from functools import partial
+from itertools import pairwise
 
 import numpy as np
 
-from onnxq.autodiff.tensor import Shape, Tensor
+from onnxq.autodiff.tensor import Tensor, concat
 from onnxq.graph.interface import Array
 from onnxq.graph.layers import Layer
 from onnxq.graph.windows import Window, layer_windows
@@ -33,7 +35,10 @@ from onnxq.train.integer.products import (
     summed_parts,
     weight_gradient,
 )
-from onnxq.train.integer.state import MULTIPLIERS, weight_fraction, weight_scales
+from onnxq.train.integer.state import MULTIPLIERS, channel_units, weight_fraction, weight_scales
+
+# Of some of a layer's channels: their weights' gradient as a matrix, over a divisor.
+WeightGradient = Callable[[range], tuple[Tensor, Tensor]]
 
 _FRACTION, _LARGEST_FACTOR = 12, 2**26
 _LARGEST_SHIFT = 2**28  # with a bias and its own update, it fits int32
@@ -50,15 +55,14 @@ class LayerState:
 
     def __init__(self, step: StepBuilder, key: str, layer: Layer) -> None:
         self.step, self.key, self.layer = step, key, layer
-        self.scales, self._unit = (
-            weight_scales(step.state, key),
-            2 ** weight_fraction(step.state, key),
-        )
+        self.scales = weight_scales(step.state, key) / channel_units(step.state, key)
+        self._unit = 2 ** weight_fraction(step.state, key)
         self._matrix = len(layer.weight), layer.weight[0].size  # the weight's shape as one
         self.weights = self._quantized(step.in_turn(f"{key}.weight")).to(np.uint8)
-        self.bias_exponent = int(step.state[f"{key}.bias_exponent"])
+        self.bias_exponent = int(step.state[f"{key}.bias_exponent"].max())
         # How one value per output channel broadcasts against the weight as a matrix.
         self.channel_shape = (-1, 1) if layer.view_order[1] == 1 else (1, -1)
+        self._axis = self.channel_shape.index(-1)
         self._input = step.qparams(step.placement.reads[layer.name][0])
         # The input's scale at the start of training.
         self._first_multiplier = int(step.state[MULTIPLIERS][self._input.number])
@@ -86,8 +90,12 @@ class LayerState:
         largest = self.scales * -self.step.structure.weight_range(self.layer)[0]
         exponent = math.ceil(math.log2(largest.max() / (MIDPOINT - 1)))
         factors = np.floor(np.ldexp(self.scales, _FACTOR_BITS - exponent))
-        weights = self._signed(self._matrix) * factors.reshape(self.channel_shape)
-        return _rounded(weights, 2**_FACTOR_BITS).to(np.uint8).reshape(*self._matrix), exponent
+
+        def scaled(part: range) -> Tensor:
+            weights = self._signed(part) * factors[part].reshape(self.channel_shape)
+            return _rounded(weights, 2**_FACTOR_BITS).to(np.uint8)
+
+        return self._joined([*map(scaled, self._parts())]).reshape(*self._matrix), exponent
 
     def backward_kernel(self, units: Array) -> tuple[Tensor, Array, Array]:
         """The int8 weights that pass a gradient in these units back through a Conv.
@@ -104,35 +112,86 @@ class LayerState:
         peaks = np.abs(start).max((1, 3), keepdims=True)
         peaks = np.maximum(peaks, max(peaks.max() * _LEAST_PEAK, 1))
         columns = np.floor(SAFE_INT8 / peaks * _COLUMN_UNIT) / _COLUMN_UNIT
-        weights = self._signed(start.shape) * (rows * _ROW_UNIT) * (columns * _COLUMN_UNIT)
-        rounded = _rounded(weights, _ROW_UNIT * _COLUMN_UNIT)
-        narrow = as_signed(rounded.clip(MIDPOINT - SAFE_INT8, MIDPOINT + SAFE_INT8).to(np.uint8))
+
+        def scaled(part: range) -> Tensor:
+            own = rows.ravel()[part].reshape(groups, -1, 1) * _ROW_UNIT
+            weights = self._signed(part).reshape(-1, *own.shape[:2], self._matrix[1]) * own
+            rounded = _rounded(weights * by_tap, _ROW_UNIT * _COLUMN_UNIT)
+            return rounded.clip(MIDPOINT - SAFE_INT8, MIDPOINT + SAFE_INT8).to(np.uint8)
+
+        # With the taps on an axis of their own, broadcasting would be slow.
+        by_tap = columns.reshape(groups, 1, -1).repeat(self.layer.taps, 2) * _COLUMN_UNIT
+        narrow = as_signed(concat([*map(scaled, self._parts())], 2))
         norms = np.sqrt(np.square(start).sum((1, 3), keepdims=True)).clip(peaks)
         return narrow, (largest / columns).ravel(), (largest * norms).ravel()
 
-    def learn_bias(self, totals: Tensor, units: Array) -> None:
+    def learn(self, totals: Tensor, units: Array, gradient: WeightGradient) -> None:
         """From the sums of the result's gradient, of which each channel's count in its unit."""
-        direction = normalized(totals.reshape(-1, 1), (self.layer.channels, 1), units)
-        self.step.keep(f"{self.key}.bias", direction.reshape(-1))
+        step, bias = self.step, f"{self.key}.bias"
+        own = normalized(totals.reshape(-1, 1), (self.layer.channels, 1), units).reshape(-1)
+        step.wait_for(own)
+        directions = (self._direction(part, totals, units, gradient) for part in self._parts())
+        if not step.trains.weights(self.layer.name):
+            step.learn(bias, own)
+        elif self._unit == 1:
+            self._update(directions, own)
+        else:  # the directions take half the memory of the next weights and velocities
+            step.postponed.append(partial(self._update, list(directions), own))
 
-    def learn_weights(self, sums: Tensor, divisor: Tensor, totals: Tensor, units: Array) -> None:
-        """From their gradient over a divisor, as it would be had the input's means been subtracted.
+    def _direction(
+        self, part: range, totals: Tensor, units: Array, gradient: WeightGradient
+    ) -> Tensor:
+        """The normalized gradient, as it would be had the input's means been subtracted.
 
         After a Relu all inputs share a large mean. Without this, most of each step goes into that
         one direction, and a single weight that rounds the other way shifts a whole channel.
         """
-        totals = totals * self._first_multiplier // (self._input.scale.multiplier * divisor)
+        sums, divisor = gradient(part)
+        totals = self.cut(totals.reshape(-1), part, 0) * self._first_multiplier
+        totals //= self._input.scale.multiplier * divisor
         totals = totals.clip(-_LARGEST_TOTAL, _LARGEST_TOTAL).to(np.int32)
         along = self.step.delayed(totals, (1, *self.channel_shape))
-        centred = sums - along * self._quantized_means()
-        self.step.keep(f"{self.key}.weight", normalized(centred, self._matrix, units))
+        units = units[part] if len(units) > 1 else units
+        direction = normalized(sums - along * self._quantized_means(), self._shape(part), units)
+        self.step.wait_for(direction)
+        return direction
 
-    def output_shift(self, updated: Tensor) -> Tensor:
-        """What the updated weights add to each channel's mean output, in the scale of its bias."""
-        before = self.step.delayed(self.weights, (1, *self._matrix))
-        changes = (self._quantized(updated) - before) * self._quantized_means()
-        sums = changes.sum([1 + self.channel_shape.index(1)], 255 * 255 * self.layer.columns)
-        factors = np.ldexp(self.scales * self._first_scale, _FRACTION - self.bias_exponent)
+    def _update(self, directions: Iterable[Tensor], of_bias: Tensor) -> None:
+        step, name, weights, shifts = self.step, f"{self.key}.weight", [], []
+        bounds = [b if isinstance(b, int) else b.reshape(len(b), -1) for b in step.limits[name]]
+        for part, direction in zip(self._parts(), directions, strict=True):
+            direction = step.delayed(direction, (1, *self._shape(part)))
+            fall = step.fall(name, self._stored(part), direction, self._shape(part))
+            moved = (self._stored(part).to(np.int32) - fall).clip(*bounds)
+            weights.append(moved.to(step.state[name].dtype))
+            shifts.append(self._output_shift(moved, part))
+            step.wait_for(weights[-1], shifts[-1])
+        step.keep(name, self._joined(weights))
+        step.learn(f"{self.key}.bias", of_bias, concat(shifts, 0))
+
+    def cut(self, values: Tensor, part: range, axis: int) -> Tensor:
+        """Of values that have the layer's channels on this axis."""
+        return values if len(part) == self.layer.channels else values.slice({axis: part})
+
+    def _parts(self) -> list[range]:
+        """Of its channels. Beside a lean state, a large layer in int32 would be the step's peak."""
+        most = max(TUNING.part_share * self.step.weight_count, TUNING.least_part)
+        whole, channels = self._unit > 1 or self.layer.groups > 1, self.layer.channels
+        count = 1 if whole else min(math.ceil(self.layer.weight.size / most), channels)
+        return [range(*ends) for ends in pairwise(channels * n // count for n in range(count + 1))]
+
+    def _shape(self, part: range) -> tuple[int, int]:
+        return (self._matrix[0], len(part)) if self._axis else (len(part), self._matrix[1])
+
+    def _joined(self, parts: Sequence[Tensor]) -> Tensor:
+        return concat(parts, 1 + self._axis)
+
+    def _output_shift(self, moved: Tensor, part: range) -> Tensor:
+        """In the scale of the bias."""
+        after = moved if self._unit == 1 else _rounded(moved, self._unit) - MIDPOINT
+        changes = (after - self._signed(part)) * self._quantized_means()
+        sums = changes.sum([2 - self._axis], 255 * 255 * self.layer.columns)
+        factors = np.ldexp(self.scales[part] * self._first_scale, _FRACTION - self.bias_exponent)
         shift = sums.reshape(-1) * np.rint(factors).clip(0, _LARGEST_FACTOR) // 2**_FRACTION
         return shift.clip(-_LARGEST_SHIFT, _LARGEST_SHIFT)
 
@@ -142,16 +201,23 @@ class LayerState:
             return weights.to(np.uint8) + MIDPOINT  # both wrap around
         return _rounded(weights.to(np.int32), self._unit)
 
-    def _signed(self, shape: Shape) -> Tensor:
-        return as_signed(self.step.delayed(self.weights, (1, *shape))).to(np.int32)
+    def _stored(self, part: range) -> Tensor:
+        """These channels' weights in the state, as a stack of one matrix."""
+        return self.cut(self.step.in_turn(f"{self.key}.weight"), part, 1 + self._axis)
+
+    def _signed(self, part: range) -> Tensor:
+        """The same, quantized and in int32."""
+        if self._unit == 1:  # then the forward pass's copy need not be kept
+            return self._stored(part).to(np.int32)
+        return as_signed(self.step.delayed(self.weights, (1, *self._matrix))).to(np.int32)
 
     def _quantized_means(self) -> Array:
         """In the input's scale, and shaped to broadcast against the weight's matrix."""
         means = self.step.means.get(self.layer.name, np.zeros((1, 1, 1)))
         rows = np.rint(means.mT / self._first_scale).clip(-255, 255)
         full = self.layer.from_rows(np.broadcast_to(rows, self.layer.rows().shape))
-        matrix, axis = full.reshape(len(full), -1), self.channel_shape.index(-1)
-        return matrix if self.layer.groups > 1 else matrix.take([0], axis)
+        matrix = full.reshape(len(full), -1)
+        return matrix if self.layer.groups > 1 else matrix.take([0], self._axis)
 
 
 def _rounded(values: Tensor, unit: int) -> Tensor:
@@ -191,10 +257,6 @@ def _learn_convolution(
 ) -> None:
     step, layer, made = own.step, own.layer, own.step.shape(own.layer.output)
     gradient, units = last(g.values, made), g.channel_units
-    totals = channel_sums(as_signed(gradient), made)
-    own.learn_bias(totals, units)
-    if not step.trains.weights(layer.name):
-        return
     values, zero_point, halved = step.saved(x), x.zero_point, False
     if math.prod(made) * layer.columns >= TUNING.worth_halving * math.prod(x.shape):
         if halved := step.structure.lowered.input_specs[layer.name].bits == 8:
@@ -203,9 +265,14 @@ def _learn_convolution(
                 zero_point // 2,
             )
         values, zero_point = (values - SAFE_INT8).to(np.int8), zero_point - SAFE_INT8
-    form = windows, layer.weight.shape, layer.groups
-    sums, divisor = weight_gradient(values, zero_point, gradient, *form, step.batch)
-    own.learn_weights(sums, divisor * (1 + halved), totals, units)
+
+    def of_weights(part: range) -> tuple[Tensor, Tensor]:
+        form = windows, (len(part), *layer.weight.shape[1:]), layer.groups
+        own_gradient = own.cut(step.delayed(gradient, (-1, layer.channels)), part, 1)
+        sums, divisor = weight_gradient(values, zero_point, own_gradient, *form, step.batch)
+        return sums, divisor * (1 + halved)
+
+    own.learn(channel_sums(as_signed(gradient), made), units, of_weights)
 
 
 def _passed_back(
@@ -251,14 +318,15 @@ def dense(step: StepBuilder, key: str, layer: Layer) -> None:
 
     def backward(g: Gradient) -> None:
         g = step.rounded(g.plain(), made)
-        totals = g.centred().reshape(-1, outputs).sum([0])
+
+        def of_weights(part: range) -> tuple[Tensor, Tensor]:
+            flipped = own.cut(step.delayed(g.values, (-1, outputs)), part, 1).transpose(1, 0)
+            zeros, sizes = (MIDPOINT, x.zero_point), (1, len(part), inputs)
+            change, divisor = long_product(flipped, [x.integers], zeros, sizes, rows)
+            return change.reshape(len(part), inputs).transpose(*as_rows), divisor
+
         if learns:
-            own.learn_bias(totals, g.channel_units)
-        if step.trains.weights(layer.name):
-            flipped, zeros = g.values.reshape(-1, outputs).transpose(1, 0), (MIDPOINT, x.zero_point)
-            change, divisor = long_product(flipped, [x.integers], zeros, (1, outputs, inputs), rows)
-            change = change.reshape(outputs, inputs).transpose(*as_rows)
-            own.learn_weights(change, divisor, totals, g.channel_units)
+            own.learn(g.centred().reshape(-1, outputs).sum([0]), g.channel_units, of_weights)
         if step.wants(x):
             kernel, shift = own.per_tensor()
             back = times(g.values, MIDPOINT, kernel.transpose(*as_rows), outputs, inputs)

@@ -9,11 +9,14 @@ from onnxq.autodiff.tensor import Shape, Tensor, concat
 from onnxq.data.labels import IGNORED
 from onnxq.errors import InputError
 from onnxq.graph.edit import producer
+from onnxq.graph.interface import Array
 from onnxq.graph.ops import op_of
+from onnxq.train.ending import head_of
 from onnxq.train.integer.builder import StepBuilder, refusal
-from onnxq.train.integer.fixed_point import Activation, in_units, power_of_two, widened
+from onnxq.train.integer.fixed_point import Activation, block_point, in_units, power_of_two, widened
 from onnxq.train.integer.gradients import Gradient
 from onnxq.train.integer.ops import write_forward
+from onnxq.train.integer.state import channel_units
 from onnxq.train.objective import Objective
 
 _LOGIT_BITS = 8  # after the point
@@ -21,6 +24,8 @@ _ONE_BITS = 20  # a probability or a logarithm counts in 2^-20
 _LOG_BITS = 12  # the leading bits of a number that choose its logarithm
 _ERROR_BITS = 11  # of an output's root mean square
 _LARGEST_ERROR = 2**15
+_WEIGHT_BITS = 15  # of the factors on a channel's errors
+_SHARE_BITS = 24
 
 # exp(−d / 256), as far as it rounds to more than zero
 _EXP = np.rint(2**_ONE_BITS * np.exp(-np.arange(15 << _LOGIT_BITS) / 2**_LOGIT_BITS))
@@ -36,31 +41,29 @@ def write_loss(step: StepBuilder, objective: Objective) -> Tensor:
         raise InputError(f"Integer training needs float32 outputs, and {strange[0]!r} is not one.")
     ends = [_logits(step, outputs[0], objective) if objective.classes else outputs[0], *outputs[1:]]
     write_forward(step, ends)
-    terms = []
+    terms, share = [], None  # of the labels that count
     for number, (output, end) in enumerate(zip(outputs, ends, strict=True)):
         if end.name not in step.activations:
             raise InputError(
                 f"No layer leads to the output {output.name!r}, so it cannot be learned."
             )
         shape, name = step.shape(output), f"labels.{number}" if number else "labels"
-        if objective.labelled and objective.classes and objective.classes.axis:
-            rest = tuple(np.delete(shape, objective.classes.axis - 1).tolist()) if shape else ()
-            rest = shape if objective.classes.binary else rest
+        classes = None if number else objective.classes
+        if objective.labelled and classes and classes.axis:
+            rest = tuple(np.delete(shape, classes.axis - 1).tolist()) if shape else ()
+            rest = shape if classes.binary else rest
             target = step.input(name, np.int64, rest if math.prod(rest) > 1 else ())
         else:
             target = step.input(name, np.float32, shape)
-        value = step.activations[end.name]
-        counted = ~target.equals(IGNORED) if objective.labelled else None
-        if objective.classes and not number:
-            terms.append(_divergence(step, value, shape, target, objective))
+        if classes:
+            terms.append(_divergence(step, step.activations[end.name], shape, target, objective))
         if output.name in objective.powers:
-            power = objective.powers[output.name]
-            terms.append(_squared_error(step, value, target, power, counted))
-    total = sum(terms[1:], terms[0])
-    if counted is None:
-        return total / step.batch.reshape()
-    places = counted.op("Size", dtype=np.int64) // step.batch.reshape()
-    return total * places / counted.sum().clip(1)
+            terms.append(_squared_error(step, output, end, target, objective, share))
+        if objective.labelled and not number:
+            counted = (~target.equals(IGNORED)).sum()
+            share = counted * 2**_SHARE_BITS // target.op("Size", dtype=np.int64)
+    total = sum(terms[1:], terms[0]) / step.batch.reshape()
+    return total if share is None else total * 2.0**_SHARE_BITS / share.clip(1)
 
 
 def _logits(step: StepBuilder, output: gs.Tensor, objective: Objective) -> gs.Tensor:
@@ -145,14 +148,32 @@ def logarithm(values: Tensor) -> Tensor:
 
 
 def _squared_error(
-    step: StepBuilder, output: Activation, target: Tensor, power: float, counted: Tensor | None
+    step: StepBuilder,
+    output: gs.Tensor,
+    end: gs.Tensor,
+    target: Tensor,
+    objective: Objective,
+    share: Tensor | None,
 ) -> Tensor:
-    """As a share of the output's power, summed over the samples."""
-    exponent, size = round(math.log2(power) / 2) - _ERROR_BITS, math.prod(output.shape)
-    got = widened([output], output.shape, exponent).integers
-    errors = (got - in_units(target, exponent)).clip(-_LARGEST_ERROR, _LARGEST_ERROR)
-    errors *= 1 if counted is None else counted
+    """Weighted as in float, and summed over the samples. A held output counts for this `share`."""
+    value, units = step.activations[end.name], _channel_units(step, output)
+    weights = objective.emphasis.get(output.name, 1) / objective.powers[output.name] * units**2
+    exponent, size = round(-math.log2(weights.min()) / 2) - _ERROR_BITS, math.prod(value.shape)
+    got = widened([value], value.shape, exponent).integers
+    errors = (got - in_units(target, exponent, units)).clip(-_LARGEST_ERROR, _LARGEST_ERROR)
+    errors *= ~target.equals(IGNORED) if objective.labelled else 1
+    whole, shift = block_point(weights, _WEIGHT_BITS)
+    factors = errors.constant(whole) if share is None else share * whole // 2**_SHARE_BITS
     gradient = Gradient(errors, errors.constant(exponent), _LARGEST_ERROR)
-    step.send(output, gradient.times(2 / power / size))
-    means = (errors * errors).reshape(-1, size).sum([1]) // size
-    return means.sum().to(np.float32) * (4.0**exponent / power)
+    step.send(value, gradient.times(2.0 ** (shift + 1) / size, factors, 2**_WEIGHT_BITS))
+    squares = (errors * errors).to(np.int64) * factors // size
+    return squares.sum().to(np.float32) * 2.0 ** (2 * exponent + shift)
+
+
+def _channel_units(step: StepBuilder, output: gs.Tensor) -> Array:
+    """Those that the step counts an output's values in, shaped to broadcast against a sample."""
+    head = head_of(step.structure.lowered.graph, output.name)
+    for key, layer in step.structure.layers.items():
+        if head and layer.name == head.layer.name and (own := channel_units(step.state, key)).ndim:
+            return np.resize(own, step.shape(output))
+    return np.ones(())

@@ -13,6 +13,7 @@ import numpy as np
 
 from onnxq.autodiff.tensor import Shape, Tensor, concat
 from onnxq.graph.builder import Operand
+from onnxq.graph.interface import Array
 from onnxq.graph.windows import Window, window_attributes
 from onnxq.train.integer.fixed_point import TUNING, largest_divisor
 
@@ -144,46 +145,63 @@ def weight_gradient(
     batch: Tensor,
 ) -> tuple[Tensor, Tensor]:
     """Of a Conv whose weight has this shape: a row for each channel, and its divisor."""
-    (outputs, inputs, *kernel), (*leading, final) = shape, windows
+    outputs, inputs, *kernel = shape
     # Narrow groups are multiplied n at a time, and only the diagonal blocks are kept.
     n = largest_divisor(groups, max(TUNING.kernel_width // max(outputs // groups, inputs), 1))
     blocks, width, taps = groups // n, n * inputs, math.prod(kernel)
     if blocks > 1:
         values = values.reshape(-1, blocks, width).transpose(1, 0, 2)
     values = padded(values.reshape(-1, *(w.size for w in windows), width), windows, zero_point)
-    if final.taps > 1 or final.stride > 1:
-        values = values.take((final.positions + final.before).T.ravel(), axis=len(windows))
     # A product for each row of the kernel, so that only a part of the patches exists at a time.
+    # Where the sums are few beside the patches, it is one for each tap.
+    *sliced, final = windows
+    if blocks > 1 and final.stride == 1:
+        sliced, columns = list(windows), width
+    else:
+        columns = final.taps * width
+        if final.taps > 1 or final.stride > 1:
+            values = values.take((final.positions + final.before).T.ravel(), axis=len(windows))
     rights = [
         values.slice(
             {
                 1 + axis: w.read_by(tap)
-                for axis, (w, tap) in enumerate(zip(leading, row, strict=True))
+                for axis, (w, tap) in enumerate(zip(sliced, taps_at, strict=True))
                 if w.taps > 1 or w.stride > 1
             }
         )
-        for row in np.ndindex(*kernel[:-1])
+        for taps_at in np.ndindex(*kernel[: len(sliced)])
     ]
     left, length = (
         gradient.reshape(-1, outputs).transpose(1, 0),
         math.prod(w.count for w in windows),
     )
-    sizes, zeros = (blocks, outputs // blocks, final.taps * width), (MIDPOINT, zero_point)
-    sums, divisor = long_product(left, rights, zeros, sizes, batch * length)
-    if n > 1:
-        sums = sums.reshape(blocks, n, -1, n, inputs).transpose(0, 1, 3, 2, 4)
-        sums = sums.reshape(blocks, n * n, -1).take(np.arange(n) * (n + 1), axis=1)
+    sizes, zeros = (blocks, outputs // blocks, columns), (MIDPOINT, zero_point)
+    kept = _diagonal_blocks(n, outputs // groups, columns // width, inputs) if n > 1 else None
+    sums, divisor = long_product(left, rights, zeros, sizes, batch * length, kept)
     if min(taps, inputs) > 1:
         sums = sums.reshape(outputs, taps, inputs).transpose(0, 2, 1)
     return sums.reshape(outputs, -1), divisor
 
 
+def _diagonal_blocks(groups: int, outputs: int, taps: int, inputs: int) -> Array:
+    """In a product of several groups' outputs and inputs, the places where a group meets itself."""
+    shape = groups, outputs, taps, groups, inputs
+    places = np.arange(math.prod(shape)).reshape(shape)
+    return np.einsum("gotgi->goti", places).reshape(groups * outputs, -1)
+
+
 def partial_products(
-    left: Tensor, rights: Sequence[Tensor], zeros: tuple[int, int], sizes: Sizes, length: Tensor
+    left: Tensor,
+    rights: Sequence[Tensor],
+    zeros: tuple[int, int],
+    sizes: Sizes,
+    length: Tensor,
+    kept: Array | None = None,
 ) -> tuple[Tensor, Tensor]:
     """[groups, rows, length] × each [groups, length, columns], in parts that int32 holds.
 
-    Gives [groups, parts, rows, the columns side by side], and the number of parts.
+    Gives [groups, parts, rows, the columns side by side], and the number of parts. `kept` lists for
+    each row the places in a product that it keeps.
     """
     (groups, rows, columns), one = sizes, length.constant(1)
     lengths = one.op("Range", length.clip(1, LONGEST_SUM).reshape() + 1, one)
@@ -192,14 +210,21 @@ def partial_products(
     points = left.like(zeros[0]), rights[0].like(zeros[1])
     parts = (right.reshape(groups, -1, part, columns) for right in rights)
     sums = [left.op("MatMulInteger", right, *points, dtype=np.int32) for right in parts]
+    if kept is not None:
+        sums = [each.reshape(groups, -1, rows * columns).take(kept, axis=2) for each in sums]
     return concat(sums, 3), length // part
 
 
 def long_product(
-    left: Tensor, rights: Sequence[Tensor], zeros: tuple[int, int], sizes: Sizes, length: Tensor
+    left: Tensor,
+    rights: Sequence[Tensor],
+    zeros: tuple[int, int],
+    sizes: Sizes,
+    length: Tensor,
+    kept: Array | None = None,
 ) -> tuple[Tensor, Tensor]:
     """The whole product over a divisor that keeps it within int32, and that divisor."""
-    parts, count = partial_products(left, rights, zeros, sizes, length)
+    parts, count = partial_products(left, rights, zeros, sizes, length, kept)
     return summed_parts(parts // count, count), count
 
 

@@ -1,6 +1,7 @@
 """The integers that one step hands to the next, and the quantized model that they stand for."""
 
 import math
+from collections.abc import Mapping
 from dataclasses import dataclass
 
 import numpy as np
@@ -97,8 +98,18 @@ def blank_state(structure: Structure) -> State:
     return model_state(structure, Encodings(activations, layers), Trainable())
 
 
-def model_state(structure: Structure, encodings: Encodings, trains: Trainable) -> State:
-    """The part of the state that holds the model, at rest. Only what learns has a velocity."""
+def model_state(
+    structure: Structure,
+    encodings: Encodings,
+    trains: Trainable,
+    lean: bool = False,
+    units: Mapping[str, Array] | None = None,
+) -> State:
+    """The part of the state that holds the model, at rest. Only what learns has a velocity.
+
+    If it is `lean`, large layers of 8 bits learn without one, and without bits after the point.
+    `units` has the layers whose channels count in units of their own, as powers of two.
+    """
     activations = [encodings.activations[quantizer] for quantizer in structure.placement.quantizers]
     multipliers, exponents = fixed_point(np.array([q.scale for q in activations]), SCALE_BITS)
     state = {
@@ -110,23 +121,28 @@ def model_state(structure: Structure, encodings: Encodings, trains: Trainable) -
     learning = [MULTIPLIERS]
     for key, layer in structure.layers.items():
         qparams = encodings.activations[structure.placement.reads[layer.name][0]]
-        fraction = WEIGHT_FRACTION * trains.weights(layer.name)
-        for name, values in _layer_state(
-            layer, encodings.layers[layer.name], qparams, fraction
-        ).items():
+        large = lean and layer.weight.size > TUNING.lean_weights
+        bare = large and bool((structure.lowered.weight_bits[layer.name] == 8).all())
+        fraction = WEIGHT_FRACTION * (trains.weights(layer.name) and not bare)
+        own = (units or {}).get(layer.name, np.ones(()))
+        tensors = _layer_state(layer, encodings.layers[layer.name], qparams, fraction, own)
+        for name, values in tensors.items():
             dtype = WEIGHT_TYPES[fraction] if name == "weight" else np.int32
             state[f"{key}.{name}"] = np.array(values, dtype)
         learning += [f"{key}.weight"] * bool(fraction) + [f"{key}.bias"] * trains.bias(layer.name)
     return state | {f"{name}_velocity": np.zeros_like(state[name]) for name in learning}
 
 
-def _layer_state(layer: Layer, encoded: QuantizedWeights, qparams: QParams, fraction: int) -> State:
+def _layer_state(
+    layer: Layer, encoded: QuantizedWeights, qparams: QParams, fraction: int, units: Array
+) -> State:
     sums = np.zeros(layer.channels) if encoded.bias is None else encoded.bias.astype(np.float64)
     bias = sums * encoded.scales * qparams.scale
-    row = math.sqrt(np.square(encoded.weight(layer), dtype=np.float64).sum() / layer.channels)
+    weight = encoded.weight(layer) / layer.per_weight(np.broadcast_to(units, layer.channels))
+    row = math.sqrt(np.square(weight, dtype=np.float64).sum() / layer.channels)
     from_input = row * qparams.scale * 2**qparams.spec.bits / 8
-    typical = max(from_input, np.abs(bias).max() / 2**_BIAS_HEADROOM)
-    exponent = round(math.log2(typical or 1.0)) - BIAS_BITS
+    typical = max(from_input, np.abs(bias / units).max() / 2**_BIAS_HEADROOM)
+    exponent = round(math.log2(typical or 1.0)) - BIAS_BITS + np.log2(units).astype(np.int64)
     multipliers, exponents = fixed_point(encoded.scales, _FLOAT_BITS)
     # Weights that all began in the middle of their intervals would all leave them in the same step.
     off_centre = layer.weight / layer.per_weight(encoded.scales) - encoded.quantized
@@ -143,6 +159,12 @@ def _layer_state(layer: Layer, encoded: QuantizedWeights, qparams: QParams, frac
 
 def weight_fraction(state: State, key: str) -> int:
     return int(state.get(f"{key}.weight_fraction", OLD_FRACTION))
+
+
+def channel_units(state: State, key: str) -> Array:
+    """The step works on a layer's results over these, which its biases' exponents tell."""
+    exponents = state[f"{key}.bias_exponent"]
+    return np.asarray(np.exp2(exponents - exponents.max(), dtype=np.float64))
 
 
 def weight_scales(state: State, key: str) -> Array:

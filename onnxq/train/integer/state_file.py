@@ -154,6 +154,8 @@ def check_state(path: Path, state: State, structure: Structure) -> None:
         dtype = np.dtype(
             WEIGHT_TYPES.get(weight_fraction(state, key)) if part == "weight" else like.dtype
         )
+        if part == "bias_exponent" and state[name].ndim:  # one for each channel
+            like = state[f"{key}.bias"]
         if (state[name].shape, state[name].dtype) != (like.shape, dtype):
             raise _damaged(path, f"{name!r} is not {dtype} of shape {like.shape}")
     for name, (low, high) in structure.limits(state).items():

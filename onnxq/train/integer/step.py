@@ -1,16 +1,21 @@
 """One training step as a standard ONNX model, and the trainer that runs it as a device does."""
 
+import copy
 import math
 from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from functools import cached_property
+from pathlib import Path
 from typing import Any
 
 import numpy as np
+from onnx import numpy_helper
 
 from onnxq.calibrate.samples import float_shapes
+from onnxq.data.labels import IGNORED
 from onnxq.errors import InputError
 from onnxq.graph.builder import tensor_info
+from onnxq.graph.edit import value_readers
 from onnxq.graph.interface import Array, Feed, input_specs
 from onnxq.graph.layers import StoredOperand, find_layers
 from onnxq.graph.program import Program
@@ -20,6 +25,7 @@ from onnxq.runtime.session import Session
 from onnxq.spec.model import QuantizedModel
 from onnxq.spec.plan import PerWeight
 from onnxq.train.checkpoint import State
+from onnxq.train.ending import head_of
 from onnxq.train.integer.builder import StepBuilder, refusal
 from onnxq.train.integer.fixed_point import TUNING
 from onnxq.train.integer.loss import write_loss
@@ -30,8 +36,7 @@ from onnxq.train.integer.state import (
     model_of_state,
     model_state,
 )
-from onnxq.train.integer.state_file import STEP_NAME, Recipe
-from onnxq.train.integer.update import updated
+from onnxq.train.integer.state_file import STEP_NAME, Recipe, export_step
 from onnxq.train.loop import TrainingRun
 from onnxq.train.objective import TrainingBatch
 from onnxq.train.qat import QatTrainer, StartingPoint, measure_lr, starting_point
@@ -65,8 +70,32 @@ def integer_start(
     in_float = QatTrainer(run, start, lr)
     begun = in_float.model_of(in_float.start())
     structure = Structure(fitted.lowered, fitted.placement, run.job.scheme)
-    state = run_state(run.options, lr) | model_state(structure, begun.encodings, run.trains)
+    own = model_state(
+        structure, begun.encodings, run.trains, _is_lean(run), _head_units(run, structure)
+    )
+    state = run_state(run.options, lr) | own
     return replace(start, state=recipe.with_header(state, structure) if recipe else state)
+
+
+def _is_lean(run: TrainingRun) -> bool:
+    """Weights that move in whole steps add noise, which classes bear far better than values do."""
+    asked = getattr(run.options, "state_size", "full")
+    suits = run.trains.layers is not None and run.objective.loss == "cross-entropy"
+    return suits if asked == "auto" else asked == "lean"
+
+
+def _head_units(run: TrainingRun, structure: Structure) -> dict[str, Array]:
+    """Channels in far different units could share neither a gradient's 8 bits nor a step's size."""
+    found, graph = {}, structure.lowered.graph
+    for output, emphasis in run.objective.emphasis.items():
+        head, tensor = head_of(graph, output), graph.tensors()[output]
+        if not (head and head.direct and head.private) or value_readers(tensor):
+            continue
+        made = [head.layer.output, *(node.outputs[0] for node in head.between)]
+        wide = not any(each.name in structure.placement.quantized for each in made)
+        if wide and emphasis.shape == (head.layer.channels,):
+            found[head.layer.name] = np.exp2(np.rint(np.log2(emphasis.min() / emphasis) / 2))
+    return found
 
 
 def run_state(options: TrainingOptions, lr: float) -> State:
@@ -86,7 +115,7 @@ class IntegerTrainer:
     def __init__(self, run: TrainingRun, origin: StartingPoint) -> None:
         self._structure = Structure(origin.model.lowered, origin.model.placement, run.job.scheme)
         self._start, self._example = origin.state, run.job.example
-        self._outputs = run.objective.outputs
+        self._outputs, self._held = run.objective.outputs, run.objective.held
         self.lr = int(origin.state["state.learning_rate"]) / 2**RATE_FRACTION
         means = {name: stats.input_mean for name, stats in origin.stats.items()}
         self.program = build_step(run, self._structure, self._start, means)
@@ -110,6 +139,25 @@ class IntegerTrainer:
 
     def model_of(self, state: State) -> QuantizedModel:
         return model_of_state(self._structure, state)
+
+    def export(self, state: State, folder: Path) -> list[str]:
+        """Write the step and this state, and give the notes. A device may lack held outputs."""
+        proto, last = (
+            copy.deepcopy(self.program.proto),
+            len(self._structure.lowered.graph.inputs) + len(self._outputs),
+        )
+        optional = self._inputs[last - len(self._held) : last]
+        for spec in optional:
+            ignored = np.full(
+                [n if isinstance(n, int) else 1 for n in spec.shape or ()], IGNORED, np.float32
+            )
+            proto.graph.initializer.append(numpy_helper.from_array(ignored, spec.name))
+        export_step(Program(proto, self.program.weights), state, folder)
+        notes = [f"Wrote the training step and its state to {folder}."]
+        return notes + [
+            f"The step holds {output!r} only if {spec.name} gives it the float model's values."
+            for output, spec in zip(self._held, optional, strict=True)
+        ]
 
     def _feed(self, batches: list[TrainingBatch]) -> Feed:
         """One batch, without the rows that filled a fixed batch size."""
@@ -142,11 +190,15 @@ def build_step(
     step = StepBuilder(structure, state, inputs, float_shapes(graph, example), run.trains, means)
     loss = write_loss(step, run.objective)
     step.write_backward()
-    following = updated(step)
     outputs = [tensor_info(step.op("Identity", loss.name, out="loss"), np.float32, [])]
     for name, values in state.items():
-        made = following[name].to(values.dtype).name if name in following else name
-        step.op("Reshape", made, np.array(values.shape, np.int64), out=next_name(name))
+        made = step.following[name].name if name in step.following else name
+        # What is only handed on is copied last, when little else is held.
+        shape = np.array(values.shape, np.int64)
+        late = name not in step.following and values.ndim
+        step.op(
+            "Reshape", made, (step.awaited() + shape).name if late else shape, out=next_name(name)
+        )
         step.inputs.append(tensor_info(name, values.dtype, values.shape))
         outputs.append(tensor_info(next_name(name), values.dtype, values.shape))
     program = step.finish(step.inputs, outputs)

@@ -224,6 +224,61 @@ def test_centring_takes_the_inputs_mean_out_of_the_gradient_and_of_the_step():
     )
 
 
+@pytest.mark.parametrize("head", ["y = Conv(r, w1)", "f = Flatten(r) y = Gemm<transB=1>(f, w1)"])
+def test_the_loss_weighs_uneven_channels_as_in_float(head):
+    sizes = np.array([1, 0.3, 0.04] if "Conv" in head else [1e3, 1, 1e-3])
+    weight = normal(*((8, 1, 1) if "Conv" in head else (288,)), 3, std=0.2) * sizes
+    weight = np.moveaxis(weight, -1, 0).astype(np.float32)
+    model = model_of(f"{STEM} r = Relu(a) {head}", w0=(8, 4, 3, 3), b0=(8,), w1=weight)
+    run = Run.of(model, samples_for(model, classes=0), loss="mse", lr=0.05)
+    start = run.trainer.start()
+    assert run.training.objective.emphasis
+    damaged = start | {"state.layer1.weight": start["state.layer1.weight"].copy()}
+    damaged["state.layer1.weight"][2] //= 2  # the smallest channel
+    first = run.step(damaged)[1]
+    assert first == pytest.approx(written_loss(run, damaged), rel=0.05)
+    assert written_loss(run, run.trained(30, damaged)) < 0.4 * first
+
+
+LARGE = {
+    "conv": between(
+        "b = Relu(a) c = Conv(b, w) d = Relu(c) e = Conv<pads=[1,1,1,1]>(d, v)",
+        96,
+        w=(96, 8, 1, 1),
+        v=(96, 96, 3, 3),
+    ),
+    "dense": model_of(
+        "a = Gemm(x, w0) b = Relu(a) c = Gemm(b, w) d = Relu(c) y = Gemm(d, w1)",
+        "N, 8",
+        w0=(8, 301),
+        w=(301, 251),
+        w1=(251, 3),
+    ),
+}
+
+
+@pytest.mark.parametrize("name", LARGE)
+def test_a_lean_state_takes_whole_steps_that_are_right_on_average(name):
+    model = LARGE[name]
+    full, lean = (
+        Run.of(model, samples_for(model, 16), integer=True, state_size=size, lr=0.02, momentum=0)
+        for size in ("full", "lean")
+    )
+    start, (after, loss) = lean.trainer.start(), lean.step()
+    (key,) = (n for n, v in start.items() if v.dtype == np.int8)
+    assert f"{key}_velocity" not in start
+    exact, full_loss = full.step()
+    wanted = (exact[key] - full.trainer.start()[key].astype(float)) / 2**8
+    taken = after[key] - start[key].astype(float)
+    assert loss == full_loss and np.vdot(taken, wanted) / np.vdot(wanted, wanted) == pytest.approx(
+        1, abs=0.1
+    )
+    assert np.abs(taken - wanted).mean() < 0.5 and abs(np.mean(taken - wanted)) < 0.01
+    first = "state.layer0.weight_velocity"  # which the gradient reaches through the large layer
+    assert cosine(after[first].astype(float), exact[first].astype(float)) > 0.99
+    assert written_loss(lean, lean.trained(10)) < 0.5 * loss
+
+
 def test_a_bound_that_clips_too_much_grows():
     run = Run.of(RESIDUAL, samples_for(RESIDUAL, classes=0), loss="mse")
     start = run.trainer.start()
