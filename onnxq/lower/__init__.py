@@ -26,6 +26,7 @@ from onnxq.lower.compilers import (
 from onnxq.lower.equalize import equalize, normalize_outputs
 from onnxq.lower.gates import equalize_before_float_gates
 from onnxq.lower.lowering import Lowering
+from onnxq.lower.mirror import may_mirror, mirror_last_layers
 from onnxq.lower.reshaping import pad_before_pools, pad_depthwise, pad_inputs, transposed_as_conv
 from onnxq.lower.windows import simplify_windows
 from onnxq.place import place
@@ -47,6 +48,7 @@ PASSES: list[tuple[Callable[[Lowering], bool], Callable[[Job], bool]]] = [
     (equalize_before_float_gates, lambda job: True),
     # The scores of classes share their unit already.
     (normalize_outputs, lambda job: not all(s.is_classes for s in job.samples.specs.values())),
+    (mirror_last_layers, may_mirror),
     (pad_depthwise, lambda job: job.scheme.target.reshape_layers),
     (transposed_as_conv, lambda job: job.scheme.target.reshape_layers),
     (pad_inputs, lambda job: job.scheme.target.reshape_layers),

@@ -9,8 +9,6 @@ import onnx_graphsurgeon as gs
 from onnxq.calibrate.stream import in_parallel
 from onnxq.graph.edit import (
     constant,
-    nodes_after,
-    nodes_inside,
     norm_operands,
     operand,
     pads_with_zeros,
@@ -29,7 +27,7 @@ from onnxq.lower.gates import (
     pass_through,
     with_exact_inverse,
 )
-from onnxq.lower.lowering import TUNING, Lowering, deviation_of, is_known, may_move_channels
+from onnxq.lower.lowering import TUNING, Lowering, deviation_of, is_known, is_last, may_move_channels
 from onnxq.numerics.channels import Channels
 from onnxq.numerics.equalization import Reader, best_equalization, block_smoothing
 from onnxq.numerics.qparams import UINT8
@@ -237,11 +235,8 @@ def normalize_outputs(work: Lowering) -> bool:
     changed, levels = False, 2**work.scheme.target.activations.bits - 1
     for layer in work.integer_layers:
         node, seen = layer.node, work.statistics.outputs.get(layer.name)
-        later = (inner for after in nodes_after(node) for inner in [after, *nodes_inside(after)])
-        is_last = work.graph is work.root and not any(
-            op_of(n).product or op_of(n).rounds or layers_of(n) for n in later
-        )
-        if seen is None or work.editable(node) is None or not is_last:
+        last = work.graph is work.root and is_last(node)
+        if seen is None or work.editable(node) is None or not last:
             continue
         # A matrix product writes floats, but a target may have one scale for all of its weights.
         shared = layer.channel_axis == 1 or work.scheme.target.weights.granularity == "tensor"

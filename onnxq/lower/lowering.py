@@ -7,9 +7,10 @@ import numpy as np
 import onnx_graphsurgeon as gs
 
 from onnxq.graph.bodies import own_layers
-from onnxq.graph.edit import Editor, all_graphs, constant, operand, pad_widths
+from onnxq.graph.edit import Editor, all_graphs, constant, nodes_after, nodes_inside, operand, pad_widths
 from onnxq.graph.interface import Array, Shapes
-from onnxq.graph.layers import Layer
+from onnxq.graph.layers import Layer, layers_of
+from onnxq.graph.ops import op_of
 from onnxq.numerics.channels import Channels, Statistics
 from onnxq.place import place
 from onnxq.prepare.regions import TiedGroup
@@ -39,6 +40,10 @@ class LowerTuning:
     tolerable_output_noise: float = 5e-4  # 33 dB in the weakest channel of a last layer
     worth_normalizing: float = 8.0  # by how many times that noise must fall
     output_deviations: float = 3.0  # to either side: the least room that such a channel gets
+    # A last layer is negated if it has so few bits, and so many weights with so high a skewness.
+    mirrored_bits: int = 3
+    mirrored_weights: int = 2**15
+    mirrored_skew: float = 0.1
 
 
 TUNING = LowerTuning()
@@ -89,6 +94,12 @@ class Lowering(Editor):
     def is_exposed(self, group: TiedGroup) -> bool:
         """Whether the caller feeds or receives one of the tensors."""
         return any(not t.inputs or self.is_output(t) for t in group.tensors.values())
+
+
+def is_last(node: gs.Node) -> bool:
+    """Whether no layer, product or trained quantizer comes after it in its graph."""
+    later = (inner for after in nodes_after(node) for inner in [after, *nodes_inside(after)])
+    return not any(op_of(n).product or op_of(n).rounds or layers_of(n) for n in later)
 
 
 def is_known(seen: Channels | None) -> bool:

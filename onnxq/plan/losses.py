@@ -34,6 +34,7 @@ from onnxq.graph.interface import Array
 from onnxq.graph.layers import Layer, find_layers
 from onnxq.job import Job
 from onnxq.lower import lower
+from onnxq.lower.mirror import is_better_mirrored, may_mirror
 from onnxq.numerics.gptq import LayerSamples, fit_rows
 from onnxq.numerics.qparams import ScaleForm
 from onnxq.numerics.ranges import rounding_errors, search_qparams
@@ -218,7 +219,8 @@ def _try_widths(
             count = max(TUNING.tried_weights // layer.columns, TUNING.tried_channels)
             stride = max(len(ranking) // count, 1)
             tried = ranking[stride // 2 :: stride]
-        trials = _fitted(layer.rows()[:, tried], form.rules, widths, seen, job.thorough)
+        sign = -1 if may_mirror(job) and is_better_mirrored(layer) else 1  # as it will be lowered
+        trials = _fitted(layer.rows()[:, tried], sign, form.rules, widths, seen, job.thorough)
         found.append(LayerTrials(layer, tried, trials, ranking))
     return found
 
@@ -243,10 +245,10 @@ def _trial(layer: Layer, weights: QuantizedWeights, shift: Array | None = None) 
 
 
 def _fitted(
-    rows: Array, rules: WeightRules, widths: Sequence[int], samples: LayerSamples, correcting: bool
+    rows: Array, sign: int, rules: WeightRules, widths: Sequence[int], samples: LayerSamples, correcting: bool
 ) -> list[Trial]:
     """As one layer with a copy of each channel per width, so that the Hessian is factored once."""
-    copies = np.tile(rows, (1, len(widths), 1))
+    copies = np.tile(sign * rows, (1, len(widths), 1))
     bias = np.zeros((*copies.shape[:2], 1), np.float32)
     bits = np.repeat(np.array(widths, np.uint8), rows.shape[1])
     bits = np.broadcast_to(bits[:, None], bias.shape)
@@ -256,7 +258,7 @@ def _fitted(
     quantized, qparams, shifts = fit_rows(
         copies, bias, bits, rules, samples, 0.0, correcting, rough=True
     )
-    whole = quantized.astype(rules.spec.dtype), qparams.scales, shifts
+    whole = quantized.astype(rules.spec.dtype), sign * qparams.scales, sign * shifts
     return list(map(Trial, *(np.split(array, len(widths), axis=1) for array in whole)))
 
 
