@@ -27,7 +27,14 @@ from onnxq.lower.gates import (
     pass_through,
     with_exact_inverse,
 )
-from onnxq.lower.lowering import TUNING, Lowering, deviation_of, is_known, is_last, may_move_channels
+from onnxq.lower.lowering import (
+    TUNING,
+    Lowering,
+    deviation_of,
+    is_known,
+    is_last,
+    may_move_channels,
+)
 from onnxq.numerics.channels import Channels
 from onnxq.numerics.equalization import Reader, best_equalization, block_smoothing
 from onnxq.numerics.qparams import UINT8

@@ -7,7 +7,15 @@ import numpy as np
 import onnx_graphsurgeon as gs
 
 from onnxq.graph.bodies import own_layers
-from onnxq.graph.edit import Editor, all_graphs, constant, nodes_after, nodes_inside, operand, pad_widths
+from onnxq.graph.edit import (
+    Editor,
+    all_graphs,
+    constant,
+    nodes_after,
+    nodes_inside,
+    operand,
+    pad_widths,
+)
 from onnxq.graph.interface import Array, Shapes
 from onnxq.graph.layers import Layer, layers_of
 from onnxq.graph.ops import op_of

@@ -245,7 +245,12 @@ def _trial(layer: Layer, weights: QuantizedWeights, shift: Array | None = None) 
 
 
 def _fitted(
-    rows: Array, sign: int, rules: WeightRules, widths: Sequence[int], samples: LayerSamples, correcting: bool
+    rows: Array,
+    sign: int,
+    rules: WeightRules,
+    widths: Sequence[int],
+    samples: LayerSamples,
+    correcting: bool,
 ) -> list[Trial]:
     """As one layer with a copy of each channel per width, so that the Hessian is factored once."""
     copies = np.tile(sign * rows, (1, len(widths), 1))

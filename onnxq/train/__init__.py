@@ -37,6 +37,20 @@ class TrainTuning:
     adam_beta2: float = 0.95
     newest_gradient_share: float = 0.3
 
+    # With labels, weights of so many bits take long steps, in the eigenbases of their gradients.
+    # Narrower ones lose more by rounding anew than those steps gain.
+    fine_bits: int = 6
+    eigenbasis_lr_factor: float = 4.0  # in a shallow model
+    largest_basis: int = 600
+    steps_between_bases: tuple[int, int] = (8, 64)  # at first, and in the end
+    covariance_decay: float = 0.97
+    depthwise_lr_factor: float = 6.0  # a channel has so few weights that their noise hardly adds up
+    # Early layers are the most sensitive and have the least to learn: each layer's rate is this
+    # many times that of the one before, up to a ratio between the last and the first.
+    lr_growth: float = 1.04
+    most_lr_growth: float = 8.0
+    highest_weight_lr: float = 0.05  # that these factors may lead to
+
     # Without labels, a weight starts within this share of its rounding interval. The fit rounded
     # it to imitate the float model, so a few noisy steps must not undo that.
     distilling_leeway: float = 0.5
@@ -51,6 +65,7 @@ class TrainTuning:
     smallest_crop: float = 0.6  # of each side
     smallest_crop_pixels: int = 64  # a smaller one would be enlarged to a blur
     most_mixed: float = 0.5  # the share of another image in a view
+    longest_shift: float = 1 / 16  # of a side, for a labelled image that is seen again
     judging_images: int = 224  # views of the held-out images, in all
     most_judging_views: int = 7  # of each
     # Past this, a classifier without labels trains only gains, offsets and ranges.

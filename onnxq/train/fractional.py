@@ -112,6 +112,10 @@ class FractionalTrainer(QatTrainer):
             if not (own.layer.shared or own.layer.nested)
         }
 
+    @property
+    def stepping(self) -> dict[str, TrainableLayer]:
+        return self.layers | self.unrounded
+
     def start(self, **others: Array) -> State:
         floats = {own.keys[0]: own.layer.rows() for own in self.unrounded.values()}
         return super().start(**others, **floats, **{WIDTHS: self.space.widths_in(self.space.plan)})
@@ -129,8 +133,7 @@ class FractionalTrainer(QatTrainer):
                 noises.append(self._channel_noises(state, name, squares).sum())
             else:
                 noises.append(0.0)
-        layers = (self.layers | self.unrounded).values()
-        state = self._adam_step(state, layers, found, lr_factor * self.lr)
+        state = self._adam_step(state, found, lr_factor * self.lr)
         size = self._add_to_moments(state, WIDTHS, np.sqrt(noises))[-1].astype(np.float64)
         reach = lr_factor * TUNING.bits_per_search / self.steps
         return state | {WIDTHS: self.space.moved(state[WIDTHS], size**2, reach)}, found.loss
@@ -202,7 +205,11 @@ class FractionalTrainer(QatTrainer):
 
     def _ranking(self, state: State, name: str) -> tuple[Array, Array]:
         """Each channel's place, from the most sensitive one on, and its share of the loss."""
-        noises = self._channel_noises(state, name, state[f"square {self.layers[name].keys[0]}"])
+        squares = state[f"square {self.layers[name].keys[0]}"]
+        if name in self.bases:
+            sizes = self.layers[name].sizes(state)
+            squares = self.bases[name].left(state, squares, 2) / (np.square(sizes) + 1e-30)
+        noises = self._channel_noises(state, name, squares)
         noises = noises if noises.any() else np.ones_like(noises)
         return np.argsort(np.argsort(-noises, kind="stable")), noises / noises.sum()
 

@@ -26,6 +26,7 @@ from onnxq.runtime.session import Session
 from onnxq.spec.model import Encodings, Placement, QuantizedModel, QuantizedWeights, Quantizer
 from onnxq.train import TUNING
 from onnxq.train.checkpoint import State
+from onnxq.train.eigenbasis import Eigenbases
 from onnxq.train.fake_quantization import (
     BackwardPass,
     FakeQuantGraph,
@@ -165,9 +166,14 @@ class TrainableLayer:
         gain = tie(gain, self.form.rules.tied, np.add).reshape(offset.shape)
         return dict(zip(self.keys, (rows, gain, offset), strict=True))
 
+    def sizes(self, state: State) -> Array:
+        """The RMS of each channel's latent weights."""
+        latent = state[self.keys[0]]
+        return np.sqrt(np.vecdot(latent, latent)[..., None] / latent.shape[-1])
+
     def changes(self, state: State, updates: State) -> tuple[Array, Array, Array]:
         """A weight's update counts in its channel's RMS, and an offset's in its output's."""
-        size = np.sqrt(np.square(state[self.keys[0]]).mean(-1, keepdims=True))
+        size = self.sizes(state)
         latent, gain, offset = (updates.get(key, np.zeros_like(size)) for key in self.keys)
         offset = TUNING.offset_lr_factor * self.stats.output_std * offset
         return size * latent, self.gain_lr_factor * gain, offset
@@ -225,6 +231,35 @@ class QatTrainer:
             trainable[name] = replace(own, gain_lr_factor=TUNING.gain_lr_factor / depth)
         return trainable
 
+    @property
+    def stepping(self) -> dict[str, TrainableLayer]:
+        """The layers, as a step changes them."""
+        return self.layers
+
+    @cached_property
+    def bases(self) -> dict[str, Eigenbases]:
+        """For the layers whose weights are fine enough to take long steps."""
+        return {
+            name: Eigenbases.of(own.keys[0], own.layer.rows())
+            for name, own in self.stepping.items()
+            if self.run.takes_long_steps and self.run.trains.weights(name)
+            if own.qparams.bits.min() >= TUNING.fine_bits
+        }
+
+    @cached_property
+    def weight_lr_factors(self) -> dict[str, float]:
+        """Of those layers. They rise from the first trained layer to the last."""
+        names = list(filter(self.run.trains.weights, self.layers))
+        growth = min(TUNING.lr_growth ** len(names), TUNING.most_lr_growth)
+        usual = TUNING.eigenbasis_lr_factor / _depth(self.run, self.origin.model)
+        most, factors = max(TUNING.highest_weight_lr / (self.lr or 1), 1), {}
+        for name, rise in zip(names, growth ** np.linspace(-0.5, 0.5, len(names)), strict=True):
+            if name in self.bases:
+                own = usual if self.bases[name].sizes else 1.0
+                own = TUNING.depthwise_lr_factor if self.layers[name].layer.depthwise else own
+                factors[name] = min(own * float(rise), most)
+        return factors
+
     @cached_property
     def placement(self) -> Placement:
         return self.origin.model.placement
@@ -239,13 +274,15 @@ class QatTrainer:
         state = self.origin.state | {RANGES: ranges} | others
         for kind, name in itertools.product(("mean", "square"), list(state)):
             state[f"{kind} {name}"] = np.zeros(state[name].shape, np.float32)
+        for bases in self.bases.values():
+            state |= bases.start()
         return state | {"count": np.zeros((), np.int64)}
 
     def step(
         self, state: State, batches: Iterable[TrainingBatch], lr_factor: float
     ) -> tuple[State, float]:
         found = self.backward.run(self.values(state), batches)
-        return self._adam_step(state, self.layers.values(), found, lr_factor * self.lr), found.loss
+        return self._adam_step(state, found, lr_factor * self.lr), found.loss
 
     def model_of(self, state: State) -> QuantizedModel:
         activations, layers = self._at_learned_ranges(state)
@@ -281,15 +318,14 @@ class QatTrainer:
                 grown[quantizer] = replace(qparams, scale=float(scale))
         return grown
 
-    def _adam_step(
-        self, state: State, layers: Iterable[TrainableLayer], found: LossGradients, lr: float
-    ) -> State:
+    def _adam_step(self, state: State, found: LossGradients, lr: float) -> State:
         # A weight that several layers share is stored once, and must stay the same in all.
-        moving = [own for own in layers if own.layer.name in found.layers and not own.layer.shared]
+        moving = [
+            own for n, own in self.stepping.items() if n in found.layers and not own.layer.shared
+        ]
         state = state | {"count": np.array(state["count"] + 1)}
         for layer in moving:
-            gradients = layer.gradients(found).items()
-            updates = {key: -lr * self._uphill(state, key, gradient) for key, gradient in gradients}
+            updates = {key: -lr * up for key, up in self._directions(state, layer, found).items()}
             decay = lr * self.run.options.weight_decay
             state |= layer.updated(state, self.learned(layer, updates), decay)
         if state[RANGES].size:
@@ -303,6 +339,19 @@ class QatTrainer:
             return updates
         last = layer.layer.name == next(reversed(self.layers))
         return {} if last else {key: own for key, own in updates.items() if key != layer.keys[0]}
+
+    def _directions(self, state: State, layer: TrainableLayer, found: LossGradients) -> State:
+        """Uphill, for each of the layer's parameters that has a gradient."""
+        gradients, name, latent = layer.gradients(found), layer.layer.name, layer.keys[0]
+        bases = self.bases.get(name) if latent in gradients else None
+        if bases:
+            gradients[latent] = bases.entered(state, layer.sizes(state) * gradients[latent])
+        directions = {key: self._uphill(state, key, own) for key, own in gradients.items()}
+        if bases:
+            directions[latent] = self.weight_lr_factors[name] * bases.left(
+                state, directions[latent]
+            )
+        return directions
 
     def _uphill(self, state: State, name: str, gradient: Array) -> Array:
         """Adam's direction, about 1 in size where the gradient is steady."""

@@ -255,9 +255,14 @@ def _ample_samples(job: Job) -> Samples:
 
 
 def _phases(run: TrainingRun) -> dict[str, int]:
-    """The steps of each. The first and the last get a whole epoch at least."""
+    """The steps of each. The first and the last get a whole epoch at least.
+
+    Where the weights keep their rounding, no steps improve on the fit at the searched widths.
+    """
     epochs, per_epoch = run.options.epochs, run.steps_per_epoch
     searching = max(epochs // TUNING.searching_epochs, 1) * per_epoch
     left = max(epochs * per_epoch - searching, per_epoch)
-    annealing = 0 if run.keeps_rounding else min(searching // 2, left - per_epoch)
+    if run.keeps_rounding:
+        return {_SEARCHING: searching, _ROUNDING: 0, LAST_PHASE: 0}
+    annealing = min(searching if run.takes_long_steps else searching // 2, left - per_epoch)
     return {_SEARCHING: searching, _ROUNDING: annealing, LAST_PHASE: left - annealing}

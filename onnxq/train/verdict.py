@@ -149,7 +149,11 @@ def progress_note(first: Score, end: PhaseProgress, can_learn: bool, size_limite
         return _why_none_was_kept(first, end.scores)
     before, last = (first, *end.scores)[-2:]
     fall = before.loss - last.loss
-    if last == end.best_score and fall > _STEEP * max(before.loss, first.loss - last.loss):
+    if (
+        end.step
+        and last == end.best_score
+        and fall > _STEEP * max(before.loss, first.loss - last.loss)
+    ):
         return (
             f"The loss was still falling at the end, from {before.loss:.4g} to {last.loss:.4g}. "
             "More --epochs may give a better model."
