@@ -85,8 +85,9 @@ class StepBuilder(Builder):
         shapes: Shapes,
         trains: Trainable,
         means: Mapping[str, Array],
+        paced: list[str],
     ) -> None:
-        """`means` holds each layer's mean input."""
+        """`means` holds each layer's mean input, and `paced` is for the descent."""
         opset = helper.make_opsetid("", max(structure.lowered.graph.opset, _OPSET))
         super().__init__([opset], example)
         self._written: dict[str, str] = {}
@@ -101,7 +102,7 @@ class StepBuilder(Builder):
         self.noise = RoundingNoise(self.stored("state.seed"), self.stored("state.step"))
         self.activations: dict[str, Activation] = {}
         rates = {name: self.stored(f"state.{name}") for name in RATES}
-        self._descent = Descent(structure, state, rates, self.noise)
+        self._descent = Descent(structure, state, rates, self.noise, paced)
         self.limits = structure.limits(state)
         self.postponed: list[Callable[[], None]] = []  # the updates that follow the backward pass
         self.following = {"state.step": self.stored("state.step") + 1}  # the tensors that change

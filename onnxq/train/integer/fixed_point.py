@@ -22,6 +22,7 @@ _POWERS = 2 ** np.arange(63, dtype=np.int64)
 @dataclass(frozen=True)
 class IntegerTuning:
     rate_factor: float = 2.5  # the default learning rate, as a multiple of float training's
+    full_rate_depth: float = 0.75  # with labels, the layers before this point take shorter steps
     off_centre: float = 0.45  # how far a weight may start from its quantized value
     widest_row: int = 4096  # of the matrices that noise and sums are laid out in
     shortest_run: int = 32  # broadcasting noise over fewer values is slow
@@ -36,7 +37,7 @@ class IntegerTuning:
     least_unit: float = 1 / 64  # of a channel's gradient, beside the largest
     lean_weights: int = 2**14  # in a lean state, a layer with more holds only its quantized weights
     # Its update takes many bytes for each weight, so it goes by parts of this share of the model.
-    part_share: float = 1 / 25
+    part_share: float = 1 / 32
     least_part: int = 2**16
 
 

@@ -187,7 +187,11 @@ def build_step(
     """For samples of the shape of the job's example, in batches of any size."""
     graph, example = structure.lowered.graph, run.job.example
     inputs = {t.name: _checked_input(t.name, example.get(t.name)) for t in graph.inputs}
-    step = StepBuilder(structure, state, inputs, float_shapes(graph, example), run.trains, means)
+    # Without labels the weights are nearly right, and an older run goes on as it began.
+    names = (layer.name for layer in structure.layers.values())
+    paced = [*filter(run.trains.weights, names)] if run.objective.labelled and run.method >= 2 else []
+    shapes = float_shapes(graph, example)
+    step = StepBuilder(structure, state, inputs, shapes, run.trains, means, paced)
     loss = write_loss(step, run.objective)
     step.write_backward()
     outputs = [tensor_info(step.op("Identity", loss.name, out="loss"), np.float32, [])]

@@ -6,8 +6,9 @@ from dataclasses import dataclass
 import numpy as np
 
 from onnxq.autodiff.tensor import Tensor
+from onnxq.train import TUNING as SHARED
 from onnxq.train.checkpoint import State
-from onnxq.train.integer.fixed_point import SCALE_BITS, bit_length, power_of_two
+from onnxq.train.integer.fixed_point import SCALE_BITS, TUNING, bit_length, power_of_two
 from onnxq.train.integer.gradients import MEAN, RoundingNoise
 from onnxq.train.integer.state import (
     BIAS_BITS,
@@ -34,14 +35,29 @@ class _Learner:
     coarse: int | None = None  # the bits of a weight that its decay leaves out. None for no decay.
 
 
-def _learners(structure: Structure, state: State) -> dict[str, _Learner]:
-    found = {MULTIPLIERS: _Learner(_MULTIPLIER_SIZE)}
-    for key in structure.layers:
+def _learners(structure: Structure, state: State, paced: list[str]) -> dict[str, _Learner]:
+    found, paces = {MULTIPLIERS: _Learner(_MULTIPLIER_SIZE)}, _paces(structure, state, paced)
+    # All layers' biases shift the outputs alike, so that their steps add up.
+    bias = _BIAS_SIZE * SHARED.shallow_layers // max(len(paced), SHARED.shallow_layers)
+    for key, layer in structure.layers.items():
         bits, weight = weight_fraction(state, key), state[f"{key}.weight"]
-        size = max(round(np.abs(weight).mean()), 2**bits)
+        size = max(round(np.abs(weight).mean() * paces.get(layer.name, 1)), 2**bits)
         found[f"{key}.weight"] = _Learner(size, max(bits - WEIGHT_FRACTION, 0))
-        found[f"{key}.bias"] = _Learner(_BIAS_SIZE)
+        found[f"{key}.bias"] = _Learner(bias)
     return found
+
+
+def _paces(structure: Structure, state: State, paced: list[str]) -> dict[str, float]:
+    """Factors on the rate. As in float, they rise with depth, and are larger where depthwise."""
+    growth = min(SHARED.lr_growth ** len(paced), SHARED.most_lr_growth)
+    rises = growth ** (np.linspace(0, 1, len(paced)) - TUNING.full_rate_depth)
+    depthwise = {layer.name for layer in structure.layers.values() if layer.depthwise}
+    rate = max(int(state["state.learning_rate"]), 1) / 2**RATE_FRACTION
+    most = max(SHARED.highest_weight_lr / rate, 1)
+    return {
+        name: min(rise * (SHARED.depthwise_lr_factor if name in depthwise else 1), most)
+        for name, rise in zip(paced, rises, strict=True)
+    }
 
 
 class Descent:
@@ -51,9 +67,10 @@ class Descent:
     """
 
     def __init__(
-        self, structure: Structure, state: State, rates: Mapping[str, Tensor], noise: RoundingNoise
+        self, structure: Structure, state: State, rates: Mapping[str, Tensor], noise: RoundingNoise, paced: list[str]
     ) -> None:
-        self._noise, self._learners = noise, _learners(structure, state)
+        """The `paced` layers, in order, get rates that suit their depth and kind."""
+        self._noise, self._learners = noise, _learners(structure, state, paced)
         rate, momentum, decay = (rates[n].clip(0, 2**RATE_FRACTION).to(np.int64) for n in RATES)
         whole, learners = 2**_MOMENTUM_BITS, self._learners.values()
         momentum = (momentum // 2 ** (RATE_FRACTION - _MOMENTUM_BITS)).clip(0, whole - 1)

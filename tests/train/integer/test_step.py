@@ -295,7 +295,8 @@ def test_an_update_by_hand():
     gradient = run.step()[0][f"{name}_velocity"]
     state, _ = run.step(start | {f"{name}_velocity": np.full_like(gradient, 400)})
     np.testing.assert_array_equal(state[f"{name}_velocity"], gradient + 300)
-    change = np.abs(start[name]).mean() * 0.25 * (gradient + 300) / 256 + 0.5 * start[name]
+    size = np.abs(start[name]).mean() * (1.04**4) ** (1 / 3 - 0.75)  # of the second of four layers
+    change = size * 0.25 * (gradient + 300) / 256 + 0.5 * start[name]
     reach = 127.5 * 2**8
     np.testing.assert_allclose(
         state[name], np.clip(start[name] - change / 16, -reach, reach), atol=2**8 / 100
