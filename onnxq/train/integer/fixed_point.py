@@ -35,9 +35,9 @@ class IntegerTuning:
     peak_run: int = 1024
     usual_peak: float = 60.0
     least_unit: float = 1 / 64  # of a channel's gradient, beside the largest
-    lean_weights: int = 2**14  # in a lean state, a layer with more holds only its quantized weights
+    lean_weights: int = 2**12  # in a lean state, a layer with more holds only its quantized weights
     # Its update takes many bytes for each weight, so it goes by parts of this share of the model.
-    part_share: float = 1 / 32
+    part_share: float = 1 / 25
     least_part: int = 2**16
 
 
