@@ -18,7 +18,7 @@ import numpy as np
 import onnx
 
 import onnxq
-from benchmarks.process import markdown, publish
+from benchmarks.process import RUNNER, markdown, publish
 from onnxq.autodiff import backward, trace
 from onnxq.graph.builder import Builder, tensor_info
 from onnxq.graph.layers import find_layers
@@ -28,26 +28,6 @@ from onnxq.prepare import prepare
 DEFAULT_MODELS = ["resnet8=64", "resnet18=16", "mobilenetv2=16"]
 RATE = 1e-4
 HEADERS = ["Model", "Batch", "Integer, ms", "Float, ms", "Speed-up", "Integer, MB", "Float, MB"]
-
-# Processor time, and the least of several runs, so that other work on the machine counts little.
-RUNNER = """
-import json, sys, time
-import numpy as np, onnxruntime as ort
-
-def peak():
-    with open("/proc/self/status") as status:
-        return next(int(line.split()[1]) for line in status if line.startswith("VmHWM")) * 1024
-
-idle, options = peak(), ort.SessionOptions()
-options.intra_op_num_threads = 1
-step = ort.InferenceSession(sys.argv[1] + "/step.onnx", options)
-feed, seconds = {**np.load(sys.argv[1] + "/state.npz"), **np.load(sys.argv[2])}, []
-while len(seconds) < 3 or sum(seconds) < 2:
-    began = time.process_time()
-    step.run(None, feed)
-    seconds.append(time.process_time() - began)
-print(json.dumps([min(seconds), peak() - idle]))
-"""
 
 
 def export_float_step(model, feed, folder):

@@ -16,6 +16,27 @@ from pathlib import Path
 ROOT = Path(__file__).parents[1]
 PAGE = ROOT / "docs" / "benchmarks.md"
 
+# An exported step's seconds and resident bytes, from its folder and a batch.
+# Processor time, and the least of several runs, so that other work on the machine counts little.
+RUNNER = """
+import json, sys, time
+import numpy as np, onnxruntime as ort
+
+def peak():
+    with open("/proc/self/status") as status:
+        return next(int(line.split()[1]) for line in status if line.startswith("VmHWM")) * 1024
+
+idle, options = peak(), ort.SessionOptions()
+options.intra_op_num_threads = 1
+step = ort.InferenceSession(sys.argv[1] + "/step.onnx", options)
+feed, seconds = {**np.load(sys.argv[1] + "/state.npz"), **np.load(sys.argv[2])}, []
+while len(seconds) < 3 or sum(seconds) < 2:
+    began = time.process_time()
+    step.run(None, feed)
+    seconds.append(time.process_time() - began)
+print(json.dumps([min(seconds), peak() - idle]))
+"""
+
 
 @dataclass(frozen=True)
 class Run:

@@ -7,6 +7,7 @@ mobilenetv2/ with model.onnx, calib.npz and eval.npz. The comparison of steps ne
 """
 
 import argparse
+import itertools
 import json
 import statistics
 import sys
@@ -14,11 +15,12 @@ import tempfile
 from collections import defaultdict
 from pathlib import Path
 
-from benchmarks.process import absolute, markdown, measured, onnxq, publish
+from benchmarks.process import RUNNER, absolute, markdown, measured, onnxq, publish
 
 MEMORY_SIZES = (1000, 10000)
 FINETUNED = {"8x8": "", "integer": "--integer", "4x4": "--weight-bits 4 --activation-bits 4"}
-LAST_THIRD = "*blocks.4.2/*", "*blocks.[56]/*", "/conv_head/*", "Gemm"  # 17 of 53 layers
+PATTERNS = "*blocks.4.2/*", "*blocks.[56]/*", "/conv_head/*", "Gemm"  # 17 of 53 layers
+LAST_THIRD = [word for pattern in PATTERNS for word in ("--train", pattern)]
 # These run in processes of their own: a child's peak memory starts from what its parent held.
 CUT = """
 import sys, numpy as np
@@ -82,16 +84,30 @@ def accuracy(given):
 
 def transfer(given):
     folder = given.models / "mobilenetv2_cifar"
-    third = [word for pattern in LAST_THIRD for word in ("--train", pattern)]
     runs = {
         "`finetune`": [],
         "`finetune --integer`": ["--integer"],
-        "The same, with `--train` on the last third": ["--integer", *third],
+        "The same, with `--train` on the last third": ["--integer", *LAST_THIRD],
     }
     yield ["Command", "Top-1", "Step's peak, MB"]
     for number, (label, options) in enumerate(runs.items()):
         got = judged(given.work, folder, "train.npz", number, "finetune", "--epochs", 1, *options)
         yield [label, f"{got['top1']:.1f}", f"{got['step_memory']['peak_bytes'] / 1e6:.0f}"]
+
+
+def states(given):
+    folder, exported = given.models / "mobilenetv2_cifar", given.work / "states"
+    few, batch, size = given.work / "few.npz", given.work / "batch.npz", 21
+    for part, count in ((few, 2 * size), (batch, size)):
+        measured(sys.executable, "-c", CUT, folder / "train.npz", part, count)
+    line = ["finetune", folder / "model.onnx", "--data", few, "--integer", "--batch-size", size]
+    line += ["--epochs", 0, "--effort", "fast", "--export-step", exported, "--overwrite"]
+    yield ["Trained", "State", "Step's peak, MB", "Resident, MB"]
+    for trained, state in itertools.product(("All", "The last third"), ("full", "lean")):
+        _, made = onnxq(*line, "--state-size", state, *([] if trained == "All" else LAST_THIRD))
+        _, resident = json.loads(measured(sys.executable, "-c", RUNNER, exported, batch).stdout)
+        peak = made["step_memory"]["peak_bytes"]
+        yield [trained, state, f"{peak / 1e6:.1f}", f"{resident / 1e6:.0f}"]
 
 
 def device(given):
@@ -145,7 +161,8 @@ def unlabelled(given):
 
 # Each gives its table's headers, and then the rows. The step comes last, since it loads torch.
 PARTS = {
-    part.__name__: part for part in (memory, accuracy, transfer, device, seeds, unlabelled, step)
+    part.__name__: part
+    for part in (memory, accuracy, transfer, states, device, seeds, unlabelled, step)
 }
 
 

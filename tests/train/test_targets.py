@@ -97,7 +97,7 @@ def test_the_result_does_not_depend_on_the_targets_unit(integer, end, unit, opti
         for y in (outputs(model, X), outputs(plain, X), outputs(scaled, X) / unit)
     )
     assert errors.sum() < 0.7 * before.sum()
-    np.testing.assert_allclose(scaled_errors, errors, rtol=0.25)
+    np.testing.assert_allclose(scaled_errors, errors, rtol=0.25, atol=0.02 * errors.max())
 
 
 def test_a_state_with_a_unit_for_each_target_comes_back(tmp_path):

@@ -189,7 +189,9 @@ def build_step(
     inputs = {t.name: _checked_input(t.name, example.get(t.name)) for t in graph.inputs}
     # Without labels the weights are nearly right, and an older run goes on as it began.
     names = (layer.name for layer in structure.layers.values())
-    paced = [*filter(run.trains.weights, names)] if run.objective.labelled and run.method >= 2 else []
+    paced = (
+        [*filter(run.trains.weights, names)] if run.objective.labelled and run.method >= 2 else []
+    )
     shapes = float_shapes(graph, example)
     step = StepBuilder(structure, state, inputs, shapes, run.trains, means, paced)
     loss = write_loss(step, run.objective)

@@ -67,7 +67,12 @@ class Descent:
     """
 
     def __init__(
-        self, structure: Structure, state: State, rates: Mapping[str, Tensor], noise: RoundingNoise, paced: list[str]
+        self,
+        structure: Structure,
+        state: State,
+        rates: Mapping[str, Tensor],
+        noise: RoundingNoise,
+        paced: list[str],
     ) -> None:
         """The `paced` layers, in order, get rates that suit their depth and kind."""
         self._noise, self._learners = noise, _learners(structure, state, paced)
