@@ -74,7 +74,7 @@ class TrainTuning:
 
     searching_epochs: int = 3  # one epoch in this many searches bit widths
     # The fit makes up for much of the weights' rounding noise, and for none of an input's.
-    fitted_noise_share: float = 0.5
+    fitted_noise_share: float = 0.3
     # The fit at the searched widths takes as many samples as compute these values, but within these
     # multiples of the first fit's.
     refitting_values: int = 2**31
