@@ -12,8 +12,7 @@ from onnxq.calibrate.tuning import TUNING
 from onnxq.graph.interface import Array
 from onnxq.graph.layers import Layer
 from onnxq.graph.windows import Window, layer_windows, output_sizes
-from onnxq.numerics import TUNING as FIT
-from onnxq.numerics.gptq import LayerSamples
+from onnxq.numerics.gptq import LayerSamples, is_wide
 from onnxq.numerics.qparams import QParams
 
 _LARGEST_VALUE = 1e15  # whose squares can still be summed in float32
@@ -128,7 +127,7 @@ def patch_quota(layer: Layer, samples: Samples, correcting: bool, narrow: bool =
     """Patches per batch: enough to estimate the columns' covariance, or only their means."""
     enough = layer.channel_axis == 1 and not narrow
     fewest, most = TUNING.convolution_patches if enough else TUNING.patches
-    if enough and layer.columns > FIT.hessian_columns:  # its Hessian is in small blocks
+    if enough and is_wide(layer.columns):  # its Hessian is in small blocks
         most = fewest
     fewest = TUNING.depthwise_patches if layer.depthwise else fewest
     wanted = min(max(TUNING.patches_per_column * layer.columns, fewest), most)

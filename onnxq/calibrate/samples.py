@@ -93,7 +93,7 @@ class Samples:
     values: int = 0  # how many the model computes for one sample
     specs: Mapping[str, OutputSpec] = field(default_factory=dict)  # of the watched tensors
     patch_factor: int = 1  # a layer is fitted on this many times the usual patches
-    # The watched tensors on those batches that have been run already, where they are small.
+    # A cache of the watched tensors by batch, which copies share. Any float pass may add to it.
     outputs: dict[int, dict[str, Array]] = field(default_factory=dict, compare=False)
     mask: str | None = None  # the input whose zeros mark padding that no output depends on
     # What `observe` keeps between plans. A copy, as `first` makes, starts with none.

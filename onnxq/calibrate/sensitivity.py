@@ -221,7 +221,7 @@ def trial_losses(
     if not (model.outputs and layers):
         return {}, {}
     totals, runs = Tensors(), Counter[str]()
-    for run in model.runs("Weighing widths", TUNING.weight_probes):
+    for run in model.runs("Weighing the weights' rounding", TUNING.weight_probes):
         for one in (one for one in layers if one.layer.weight_tensor.name in run.gradients):
             totals[one.layer.name] = totals.get(one.layer.name, 0) + one.losses(run.gradients)
             runs[one.layer.name] += 1

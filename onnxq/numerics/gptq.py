@@ -208,20 +208,19 @@ def fit_rows(
     independent = min(inputs.shape[1], len(starts) * TUNING.patches_per_sample)
     coarse = rough or bits.min() == rules.spec.storage_bits
     widest = TUNING.coarse_hessian_columns if coarse else TUNING.hessian_columns
-    hessians = [
-        (block, Hessian.of(block.of(inputs), independent))
-        for block in (column_blocks(rows.shape[-1], samples.taps, widest) if correcting else ())
-    ]
+    pairs = rules.pairs and bool(bits.max() == rules.spec.storage_bits)
+    blocks = column_blocks(rows.shape[-1], samples.taps, widest, pairs) if correcting else []
+    hessians = [(block, Hessian.of(block.of(inputs), independent)) for block in blocks]
     moved = rows
     if samples.outputs is not None:
         residuals = group_means(samples.outputs, starts)[1] - means @ rows.mT - bias.mT
         bias = bias + trusted_mean(sizes, residuals).mT
         if correcting:
             outputs = samples.outputs - (centre @ rows.mT + bias.mT)
-            if len(hessians) == 1:
-                moved = _towards_outputs(rows, inputs, outputs, hessians[0][1], independent)
-            else:
+            if is_wide(rows.shape[-1]):
                 moved = _remixed(rows, inputs, outputs, independent)
+            else:
+                moved = _towards_outputs(rows, inputs, outputs, hessians[0][1], independent)
 
     power = np.einsum("gpc,gpc->gc", inputs, inputs)[:, None]
     importance = power + power.mean(-1, keepdims=True) * (0.01 + 4 / independent)
@@ -329,11 +328,16 @@ def trusted_mean(sizes: Array, means: Array) -> Array:
     return (mean * np.maximum(own, pooled)).astype(np.float32)
 
 
-def column_blocks(columns: int, taps: int, widest: int) -> list[Block]:
+def is_wide(columns: int) -> bool:
+    """Whether a layer has too many for one Hessian."""
+    return columns > TUNING.hessian_columns
+
+
+def column_blocks(columns: int, taps: int, widest: int, pairs: bool) -> list[Block]:
     """The diagonal blocks of a wide Hessian. One channel's taps are most alike, and share one."""
-    if columns <= TUNING.hessian_columns:
+    if not is_wide(columns):
         return [Block(1, slice(None))]
-    taps = 1 if columns // taps % 2 else taps  # or pairs would straddle the taps
+    taps = 1 if pairs and columns // taps % 2 else taps  # or pairs would straddle the taps
     each = max(widest // taps & ~1, 2)
     return [Block(taps, span) for span in column_spans(columns // taps, each)]
 

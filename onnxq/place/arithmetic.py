@@ -50,6 +50,10 @@ class PlaceTuning:
     around_broadcast: tuple[float, float] = (0.0, 0.0)
     # An integer Conv over three axes copies each tap of each position.
     per_volume_tap: Cost = Cost(0.0, 2.5)
+    # An integer Conv with fewer channels than a vector holds is all overhead: for each position,
+    # and for each of its taps. That shrinks to nothing at these many output and input channels.
+    per_thin_position: tuple[float, float] = (0.0, 0.0)
+    thin_channels: tuple[int, int] = (16, 32)
     per_scattered_output: Cost = Cost(2.0, 1.0)  # of a ConvTranspose
     start: float = 2000.0  # of a conversion's nodes
     start_share: float = 0.001  # its most, of the model's time: in a tiny one the call hides it
@@ -85,6 +89,7 @@ TUNING = {
         relayout=0.45,
         unfused=0.45,
         around_broadcast=(0.22, 22.0),
+        per_thin_position=(8.0, 3.0),
         per_call=(550.0, 6.5),
     ),
     # On WebAssembly, integer products are quick, but rescaling and depthwise sums are slow.
@@ -163,6 +168,10 @@ def _layer_cost(layer: Layer, shapes: Shapes, rates: PlaceTuning) -> Cost:
     cost = per_mac * macs(layer, shapes) + rates.per_weight * (layer.weight.size * passes)
     if layer.op == "Conv" and layer.weight.ndim > 4 and layer.taps > 1:
         cost += rates.per_volume_tap * (outputs // layer.channels * layer.taps)
+    elif layer.op == "Conv" and layer.groups == 1:
+        idle = 1 - np.minimum(np.divide((layer.channels, layer.input_channels), rates.thin_channels), 1)
+        overhead = np.dot(rates.per_thin_position, (1, layer.taps)) * idle.prod()
+        cost += Cost(0, float(overhead) * (outputs // layer.channels))
     return cost + per_output * outputs
 
 

@@ -136,14 +136,19 @@ def _split_samples(job: Job) -> tuple[Samples | None, Samples]:
     rounded, _, judged = _trial_samples(own)
     judged = min(max(len(data) // TUNING.judging_share, 1), judged)
     rounded = min(len(data) - judged, rounded)
+    judging = _for_probes(job, replace(data, order=data.order[-judged:]))
+    return _read(job, data.take(rounded), max(own.counts)) if rounded else None, judging
 
-    def read(part: Dataset, batch_size: int) -> Samples:
-        return Samples.read(job.graph, job.shapes, part, batch_size, own.seed, specs=own.specs)
 
-    # A weight's gradient is summed over the batch, so one probe tells as much on a small one.
-    small = min(max(judged // CALIBRATION.weight_probes, 1), max(own.counts))
-    judging = read(replace(data, order=data.order[-judged:]), small)
-    return read(data.take(rounded), max(own.counts)) if rounded else None, judging
+def _for_probes(job: Job, data: Dataset) -> Samples:
+    """A weight's gradient is summed over the batch, so one probe tells as much on a small one."""
+    small = max(len(data) // CALIBRATION.weight_probes, 1)
+    return _read(job, data, min(small, max(job.samples.counts)))
+
+
+def _read(job: Job, data: Dataset, batch_size: int) -> Samples:
+    own = job.samples
+    return Samples.read(job.graph, job.shapes, data, batch_size, own.seed, specs=own.specs)
 
 
 def _trial_samples(samples: Samples) -> list[int]:
@@ -154,6 +159,8 @@ def _trial_samples(samples: Samples) -> list[int]:
 def rounding_losses(job: Job, model: QuantizedModel) -> dict[str, Array]:
     """What each layer's quantized weights cost: as they were fitted, and rounded to nearest."""
     graph, samples = model.lowered.graph.copy(), job.judging_samples.first(TUNING.rounding_samples)
+    if (affordable := _trial_samples(samples)[2]) < samples.count:
+        samples = _for_probes(job, job.judging.take(affordable))
     names, found = model.encodings.layers.keys() - unseen_twins(graph, job.statistics), Tensors()
     for scope, own, layers in _by_scope(graph, samples, names):
         tried = [_fitted_and_nearest(model, layer, job.scheme) for layer in layers]

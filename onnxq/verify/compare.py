@@ -239,7 +239,8 @@ class Evaluation:
         from_table = all(part.label_column for part in self.data.parts)
         # A dynamic scale is shared by its batch, so a large one would cost accuracy.
         dynamic = any(node.op_type == _DYNAMIC for node in model_nodes(candidate.interface))
-        size = self._batch_size if dynamic else next(iter(self._kept), 0) or self._large_batch_size
+        known = next(iter(self._kept), 0)  # the size in which the float model has run already
+        size = self._batch_size if dynamic else known or self._large_batch_size
         if candidate.backend is not ONNX:  # its shapes are fixed
             size = 1
         if self._is_huge and self.keeps_outputs and size not in self._kept:

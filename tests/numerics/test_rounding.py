@@ -144,7 +144,7 @@ def test_a_wide_layer_still_makes_up_for_earlier_error(groups, channels, monkeyp
 @given(st.integers(1, 9), st.integers(1, 700))
 def test_hessian_blocks_hold_each_column_once_and_split_no_pair(taps, channels):
     columns = np.arange(taps * channels)
-    blocks = [block.of(columns) for block in gptq.column_blocks(len(columns), taps, 768)]
+    blocks = [block.of(columns) for block in gptq.column_blocks(len(columns), taps, 768, True)]
     assert np.array_equal(np.sort(np.concatenate(blocks)), columns)
     for block in blocks:
         assert len(block) <= gptq.TUNING.hessian_columns

@@ -54,6 +54,18 @@ def test_thin_layers_keep_float_arithmetic_with_small_weights():
     assert db > 35
 
 
+@pytest.mark.parametrize(
+    ("widths", "integer"), [([1, 8, 8, 1], 0), ([8, 8, 8, 8], 0), ([3, 16, 32, 32], 3)]
+)
+def test_convolutions_with_less_than_a_vector_of_channels_stay_float(widths, integer):
+    model = text_model(
+        f"""g (float[N,{widths[0]},32,32] x) => (float[N,{widths[-1]},26,26] y) {{
+            a = Conv(x, w0) b = Relu(a) c = Conv(b, w1) d = Relu(c) y = Conv(d, w2) }}""",
+        **{f"w{n}": weight(widths[n + 1], widths[n], 3, 3, seed=n) for n in range(3)},
+    )
+    assert onnxq.quantize(model, normal(16, widths[0], 32, 32)).integer_kernels == integer
+
+
 def test_all_integer_overrules_the_rule():
     result, _ = convert(chain([16, 4, 16]), noise(2, 16, 16, 16, name="x0"), all_integer=True)
     assert (result.integer_kernels, result.float_kernels) == (2, 0)
