@@ -54,6 +54,7 @@ class PlaceTuning:
     # and for each of its taps. That shrinks to nothing at these many output and input channels.
     per_thin_position: tuple[float, float] = (0.0, 0.0)
     thin_channels: tuple[int, int] = (16, 32)
+    thin_positions: int = 512  # a smaller map loses only microseconds by it
     per_scattered_output: Cost = Cost(2.0, 1.0)  # of a ConvTranspose
     start: float = 2000.0  # of a conversion's nodes
     start_share: float = 0.001  # its most, of the model's time: in a tiny one the call hides it
@@ -162,16 +163,19 @@ def _layer_cost(layer: Layer, shapes: Shapes, rates: PlaceTuning) -> Cost:
     outputs = size(layer.output, shapes)
     if op_of(layer.node).lookup:
         return rates.per_other_value * outputs
+    positions = outputs // layer.channels
     per_mac = rates.per_depthwise_mac if layer.depthwise else rates.per_mac
     per_output = rates.per_scattered_output if layer.op == "ConvTranspose" else rates.per_output
     passes = _steps(layer, shapes) if op_of(layer.node).recurrent and layer.slot == 2 else 1
     cost = per_mac * macs(layer, shapes) + rates.per_weight * (layer.weight.size * passes)
     if layer.op == "Conv" and layer.weight.ndim > 4 and layer.taps > 1:
-        cost += rates.per_volume_tap * (outputs // layer.channels * layer.taps)
-    elif layer.op == "Conv" and layer.groups == 1:
-        idle = 1 - np.minimum(np.divide((layer.channels, layer.input_channels), rates.thin_channels), 1)
+        cost += rates.per_volume_tap * (positions * layer.taps)
+    elif layer.op == "Conv" and layer.groups == 1 and positions >= rates.thin_positions:
+        idle = 1 - np.minimum(
+            np.divide((layer.channels, layer.input_channels), rates.thin_channels), 1
+        )
         overhead = np.dot(rates.per_thin_position, (1, layer.taps)) * idle.prod()
-        cost += Cost(0, float(overhead) * (outputs // layer.channels))
+        cost += Cost(0, float(overhead) * positions)
     return cost + per_output * outputs
 
 

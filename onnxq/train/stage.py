@@ -94,7 +94,21 @@ def _train(job: Job, build: Build, options: TrainingOptions, checkpoint: Checkpo
     run = start_run(job, options, checkpoint)
     if isinstance(options, SearchOptions):
         return _search(run, options, build)
-    return _finetune(run, build, integer)
+    return _finetune(_holding_what_it_can(run) if integer else run, build, integer)
+
+
+def _holding_what_it_can(run: TrainingRun) -> TrainingRun:
+    """Outputs without labels are let go, if one of their ops has no integer gradient."""
+    objective = run.objective
+    try:
+        if objective.held:
+            _trainable_in_integers(run)
+    except InputError:
+        powers = {name: p for name, p in objective.powers.items() if name not in objective.held}
+        return replace(
+            run, objective=replace(objective, outputs=objective.outputs[:1], powers=powers)
+        )
+    return run
 
 
 def _first_model(run: TrainingRun, fit: Callable[[], FittedModel]) -> tuple[FittedModel, Score]:

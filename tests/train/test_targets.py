@@ -148,6 +148,13 @@ def test_the_probabilities_of_labelled_logits_are_not_held():
     assert qat_trainer(model, (X, outputs(model, X).argmax(1)))[1].objective.outputs == ("y",)
 
 
+def test_an_output_with_no_integer_gradient_does_not_stop_the_training():
+    model = with_second_output("g = Gemm(r, w3) e = Asinh(g)")
+    labels = (outputs(model, X) + X[:, :3]).argmax(1)
+    result = onnxq.finetune(model, (X, labels), integer=True, effort="fast")
+    assert result.score.top1 > result.first_score.top1
+
+
 def test_a_device_may_leave_a_held_output_out(tmp_path):
     model = with_second_output()
     labels, held = outputs(model, X).argmax(1), run(model, {"x": X})[1]
