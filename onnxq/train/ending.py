@@ -1,6 +1,6 @@
 """What lies between a model's last layer and an output."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 
 import onnx_graphsurgeon as gs
@@ -42,14 +42,20 @@ def head_of(graph: gs.Graph, output: str) -> Head | None:
     return Head(layers[0], between) if layers else None
 
 
-def tied_to(graph: gs.Graph, output: str) -> set[str]:
-    """The tensors that must change if this output does, as its logits and probabilities must."""
+def tied_to(graph: gs.Graph, output: str, watched: Iterable[str]) -> set[str]:
+    """The tensors that must change if this output does, as its logits and probabilities must.
+
+    So must the `watched` ones that are no outputs, and lie on the way to it.
+    """
 
     def recodes(node: gs.Node) -> bool:
         op = op_of(node)
         return op.elementwise or op.softmax or op.reshapes or node.op == "Transpose"
 
-    return downstream(graph, [_source(graph.tensors()[output], recodes)[0]])
+    tensors, returned = graph.tensors(), {tensor.name for tensor in graph.outputs}
+    inner = (name for name in watched if name not in returned)
+    before = {name for name in inner if output in downstream(graph, [tensors[name]])}
+    return before | downstream(graph, [_source(tensors[output], recodes)[0]])
 
 
 def _hands_on(node: gs.Node) -> bool:

@@ -101,7 +101,7 @@ class LossSpec:
         found = {name: _emphasis(job.samples.specs[name], batches[name]) for name in outputs}
         uneven = {name: factors for name, factors in found.items() if factors is not None}
         # Beside labels, the other outputs are held to the float model's.
-        tied = tied_to(job.graph, outputs[0])
+        tied = tied_to(job.graph, outputs[0], outputs)
         held = {name: _power(batches[name]) / _HOLD for name in outputs if name not in tied}
         stressed = {name: factors for name, factors in uneven.items() if name in held}
         if (

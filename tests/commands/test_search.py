@@ -85,7 +85,7 @@ def test_a_full_plan_is_where_the_search_starts(start, tmp_path):
 
 def test_the_channels_that_matter_get_more_bits(tmp_path):
     """The budget leaves 2.5 bits for `wide`."""
-    x = normal(256, 32)
+    x = normal(2048, 32)
     data = {"x": x, "labels": run(uneven_model(), {"x": x})[0].argmax(1)}
     save_plan({"idle": LayerPlan(2), "last": LayerPlan(8, 8)}, plan := tmp_path / "plan.json")
     bits = onnxq.search(uneven_model(), data, bitops=45056, plan=plan).plan["wide"].weight_bits
