@@ -117,7 +117,7 @@ def _share_outputs(evaluation: Evaluation, calibration: Calibration) -> None:
     plain = {*samples.watched} <= {t.name for t in graph.outputs} and not pinned_tensors(graph)
     if not plain or data.decoder or samples.outputs or samples.count != len(data):
         return
-    if samples.keeps_outputs(calibration.shapes):
+    if samples.keeps_outputs(graph, calibration.shapes):
         for index, (batch, outputs) in enumerate(evaluation.float_outputs(max(samples.counts))):
             if not batch.padding:
                 samples.outputs[index] = {name: outputs[name].copy() for name in samples.watched}

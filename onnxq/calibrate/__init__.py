@@ -107,7 +107,9 @@ def calibrate(
     read = partial(Samples.read, graph, shapes, batch_size=batch_size, seed=options.seed)
     samples = read(drawn)
     few = TUNING.channel_rows if data.token_rows and not small else TUNING.channel_samples
-    statistics = collect_statistics(graph, samples, few, samples.first(few).keeps_outputs(shapes))
+    statistics = collect_statistics(
+        graph, samples, few, samples.first(few).keeps_outputs(graph, shapes)
+    )
     samples = samples.described(graph, drawn, options.output_kind)
     judging = read(held_out.take(most), specs=samples.specs) if held_out else samples
     shapes = with_body_shapes(shapes, graph, samples)

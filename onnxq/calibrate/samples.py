@@ -160,8 +160,10 @@ class Samples:
         """How many of a tensor's values to sample from each batch."""
         return max(TUNING.histogram_values // self.batches, 256)
 
-    def keeps_outputs(self, shapes: Shapes) -> bool:
-        """Whether the watched tensors are small enough for `outputs`."""
+    def keeps_outputs(self, graph: gs.Graph, shapes: Shapes) -> bool:
+        """Whether the watched tensors suit `outputs`: they are small, and alike in every run."""
+        if any(node.op == "Dropout" for node in all_nodes(graph)):  # one that is left still draws
+            return False
         values = sum(math.prod(shapes[name]) for name in self.watched)
         return values * self.count <= _KEPT_VALUES
 

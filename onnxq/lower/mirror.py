@@ -14,9 +14,14 @@ from onnxq.lower.lowering import TUNING, Lowering, is_last
 
 
 def may_mirror(job: Job) -> bool:
-    """A Neg needs float outputs, and an integer training step has none."""
-    scheme, integer = job.scheme, getattr(job.options, "integer", False)
-    return not (scheme.quantize_outputs or scheme.target.fully_integer or integer)
+    """A Neg is a float op. A model that is all integer is for firmware, which reads its sums."""
+    scheme, options = job.scheme, job.options
+    asked = (
+        options.all_integer
+        or scheme.scale_form.scales == "pow2"
+        or getattr(options, "integer", False)
+    )
+    return not (asked or scheme.quantize_outputs or scheme.target.fully_integer)
 
 
 def is_better_mirrored(layer: Layer) -> bool:

@@ -40,7 +40,7 @@ class TrainTuning:
     # With labels, weights of so many bits take long steps, in the eigenbases of their gradients.
     # Narrower ones lose more by rounding anew than those steps gain.
     fine_bits: int = 6
-    eigenbasis_lr_factor: float = 4.0  # in a shallow model
+    eigenbasis_lr_factor: float = 4.0  # in a shallow model of images. Others overfit at that rate.
     largest_basis: int = 600
     steps_between_bases: tuple[int, int] = (8, 64)  # at first, and in the end
     covariance_decay: float = 0.97
@@ -65,7 +65,6 @@ class TrainTuning:
     smallest_crop: float = 0.6  # of each side
     smallest_crop_pixels: int = 64  # a smaller one would be enlarged to a blur
     most_mixed: float = 0.5  # the share of another image in a view
-    longest_shift: float = 1 / 16  # of a side, for a labelled image that is seen again
     judging_images: int = 224  # views of the held-out images, in all
     most_judging_views: int = 7  # of each
     # Past this, a classifier without labels trains only gains, offsets and ranges.

@@ -1,4 +1,4 @@
-"""Other views of images: slight ones that keep a label, and any for which a teacher answers."""
+"""Other views of a few images, for distillation: the float model gives each its own targets."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
@@ -46,29 +46,6 @@ class Views(Dataset):
             for batch in super().batches(size):
                 feed = {n: _viewed(images, random, self.mixed) for n, images in batch.feed.items()}
                 yield replace(batch, feed=feed, labels=None, targets=None)
-
-
-@dataclass(frozen=True, eq=False, repr=False, kw_only=True)
-class Shifted(Dataset):
-    """Each image is moved by a few pixels, so that a run does not learn it by heart."""
-
-    seed: int
-
-    def batches(self, size: int) -> Iterator[Batch]:
-        random = generator(self.seed, f"Shifts {self.order[0]}")
-        for batch in super().batches(size):
-            feed = {name: _shifted(images, random) for name, images in batch.feed.items()}
-            yield replace(batch, feed=feed)
-
-
-def _shifted(images: Array, random: np.random.Generator) -> Array:
-    """The edge that comes free is filled by reflection."""
-    for side in (2, 3) if channel_axis(images) == 1 else (1, 2):
-        last, reach = images.shape[side] - 1, int(images.shape[side] * TUNING.longest_shift)
-        places = np.arange(last + 1) + random.integers(-reach, reach + 1, (len(images), 1))
-        pairs = zip(images, last - np.abs(last - np.abs(places)), strict=True)
-        images = np.stack([image.take(own, side - 1) for image, own in pairs])
-    return images
 
 
 def _viewed(images: Array, random: np.random.Generator, mixed: bool) -> Array:

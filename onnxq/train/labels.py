@@ -12,7 +12,8 @@ from onnxq.graph.interface import Array
 from onnxq.graph.outputs import OutputKind, OutputSpec, ending_of
 from onnxq.verify.fidelity import Classes, matches_each
 
-_LARGEST_MEAN = 2**8  # in deviations: beside a larger one, the integer loss could not count errors
+_LARGEST_MEAN = 2**17  # in deviations: beside a larger one, the integer loss could not count errors
+_CONSTANT_MEAN = 2**8  # what a channel that varies less is taken to have
 _FINEST_SHARE = 1 / 32  # of the largest target: a few steps of an 8-bit output
 _LEAST_CORRELATION = 0.25
 _LEAST_PEAK = 0.8  # of a one-hot row, after label smoothing
@@ -71,7 +72,10 @@ def target_variances(
             sums = sums + [(term * counted).sum(0) for term in (1, rows, rows * rows)]
             reach = np.abs(rows[counted]).max(initial=reach)
     mean, square = sums[1:] / np.maximum(sums[0], 1)
-    variances = np.maximum(square - mean * mean, square / _LARGEST_MEAN**2)
+    variances = square - mean * mean
+    variances = np.where(
+        variances > square / _LARGEST_MEAN**2, variances, square / _CONSTANT_MEAN**2
+    )
     usual = variances.mean() or 1.0
     if spec.scores or spec.kind is OutputKind.PROBABILITIES:
         return np.full_like(variances, usual)

@@ -20,14 +20,14 @@ from onnxq.progress import announce
 from onnxq.runtime.session import RuntimeFailure, Session, peak_bytes
 from onnxq.spec.model import QuantizedModel
 from onnxq.train import TUNING
-from onnxq.train.augment import Shifted, Views, are_photographs
+from onnxq.train.augment import Views, are_photographs
 from onnxq.train.checkpoint import LAST_PHASE, Checkpoint, PhaseProgress, Score, State, Validator
 from onnxq.train.objective import LossSpec, Objective, Teacher, TrainingBatch
 from onnxq.train.trainable import Trainable
 
 Phases = Mapping[str, int]  # the steps of each, in order, by the name that the user sees
 
-# A resumed run goes on as it began. Method 1 had plain Adam for all layers, and shifted no image.
+# A resumed run goes on as it began. Method 1 had plain Adam for all layers.
 METHOD = 2
 _SECONDS_BETWEEN_SAVES = 10.0
 
@@ -72,20 +72,12 @@ class TrainingRun:
         few = len(self.data) < TUNING.enough_images and not self.objective.labelled
         return few and are_photographs(self.job.example)
 
-    @cached_property
-    def shifts(self) -> bool:
-        """Whether the samples are photographs with a class each, which a small shift keeps."""
-        if self.method < 2 or self.objective.loss != "cross-entropy":
-            return False
-        (batch,) = self.data.take(1).batches(1)
-        one_class = batch.labels is not None and batch.labels.size == 1
-        return one_class and are_photographs(self.job.example)
-
     @property
     def takes_long_steps(self) -> bool:
         """Without labels the weights are nearly right, and an integer step has its own update."""
         integer = getattr(self.options, "integer", False)
-        return self.method >= 2 and self.objective.labelled and not integer
+        checked = self.job.held_out is not None  # or nothing would catch a step too long
+        return self.method >= 2 and self.objective.labelled and checked and not integer
 
     @cached_property
     def keeps_rounding(self) -> bool:
@@ -109,8 +101,7 @@ class TrainingRun:
             data = self.data.shuffled(seed)
             for start in range(skipped * self.batch_size, len(data), self.batch_size):
                 samples = replace(data, order=data.order[start : start + self.batch_size])
-                shifted = epoch and self.shifts
-                yield Shifted(**vars(samples), seed=seed) if shifted else self.viewed(samples, seed)
+                yield self.viewed(samples, seed)
             skipped = 0
 
     def session(self, model: QuantizedModel) -> Session:

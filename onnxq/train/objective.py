@@ -44,7 +44,10 @@ _FIRST_LOOK = 32  # the samples that the loss is chosen on
 _TALLIED = 4096  # those whose labels are checked: a few for each of a thousand classes
 # Half the mean squared error is what KL comes to where all classes are equally likely.
 _LOGIT_POWER = 2.0
-_TARGET_LOOK = 256  # the samples that the targets' variances come from
+# The targets' variances come from this many samples, since a few may miss every spike. A model that
+# would compute more values than these on them gets fewer.
+_FEWEST_TARGETS, _TARGET_LOOK, _TARGET_VALUES = 256, 2**14, 2**27
+_LEAST_SCORE_POWER = 0.25  # scores count by their range, or a rare event's would stop all learning
 _HOLD = 10.0  # the weight of an output that has no labels, beside one that has
 
 
@@ -102,7 +105,8 @@ class LossSpec:
         uneven = {name: factors for name, factors in found.items() if factors is not None}
         # Beside labels, the other outputs are held to the float model's.
         tied = tied_to(job.graph, outputs[0], outputs)
-        held = {name: _power(batches[name]) / _HOLD for name in outputs if name not in tied}
+        least = {name: _LEAST_SCORE_POWER * job.samples.specs[name].scores for name in outputs}
+        held = {n: max(_power(batches[n]), least[n]) / _HOLD for n in outputs if n not in tied}
         stressed = {name: factors for name, factors in uneven.items() if name in held}
         if (
             loss in ("auto", "mse")
@@ -292,7 +296,8 @@ class Objective(LossSpec):
 
 def _target_weights(job: Job, teacher: Teacher, output: str) -> tuple[float, dict[str, Array]]:
     """The power and emphasis under which a channel's errors count as a share of its variance."""
-    batches = teacher.batches(job.seen.take(_TARGET_LOOK), [output])
+    count = max(min(_TARGET_LOOK, _TARGET_VALUES // max(job.samples.values, 1)), _FEWEST_TARGETS)
+    batches = teacher.batches(job.seen.take(count), [output])
     answers = [(real_rows(b.expected[output], b), np.asarray(truth_of(b))) for b in batches]
     spec, head, (first, targets) = job.samples.specs[output], head_of(job.graph, output), answers[0]
     in_float = head and head.direct and not op_of(head.layer.node).convolves

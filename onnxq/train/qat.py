@@ -252,6 +252,8 @@ class QatTrainer:
         names = list(filter(self.run.trains.weights, self.layers))
         growth = min(TUNING.lr_growth ** len(names), TUNING.most_lr_growth)
         usual = TUNING.eigenbasis_lr_factor / _depth(self.run, self.origin.model)
+        if not any(n.layer.op == "Conv" and n.layer.weight.ndim > 3 for n in self.layers.values()):
+            usual = min(usual, 1.0)
         most, factors = max(TUNING.highest_weight_lr / (self.lr or 1), 1), {}
         for name, rise in zip(names, growth ** np.linspace(-0.5, 0.5, len(names)), strict=True):
             if name in self.bases:

@@ -100,6 +100,8 @@ def _chain(
             goes_on = not (fits and _kind(previous) == "DequantizeLinear")
         elif op_of(node).kernel is Kernel.CLAMPS:
             goes_on = clamped = _is_clamped(layer) or seen[tensor.name].dtype != np.float32
+        elif node.op == "Neg":  # unless the model has its own, the layer is stored negated
+            goes_on = all(reader.op != "Neg" for reader in readers(layer.output))
         elif op_of(node).affine:
             qparams = qparams_of(tensor, constants)  # one that starts at zero does a Relu's work
             if qparams and qparams.zero_point == qparams.spec.lowest:

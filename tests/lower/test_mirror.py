@@ -19,7 +19,7 @@ def head(op="Gemm", sign=1):
 
 
 def quantized(model, **options):
-    return onnxq.quantize(model, DATA, all_integer=True, force=True, **options).model
+    return onnxq.quantize(model, DATA, force=True, **options).model
 
 
 @pytest.mark.parametrize("op", HEADS)
@@ -39,6 +39,7 @@ def test_a_skewed_head_errs_less_and_keeps_its_kernel(op, monkeypatch):
         (-1, {"weight_bits": 2}),
         (1, {"weight_bits": 4}),
         (1, {"weight_bits": 2, "quantize_outputs": True}),
+        (1, {"weight_bits": 2, "all_integer": True}),
     ],
 )
 def test_other_layers_stay(sign, options):
@@ -49,3 +50,10 @@ def test_a_mirrored_head_is_fitted_to_shifted_targets():
     targets = 3 * run(model := head(), DATA)[0] + 20
     tuned = onnxq.finetune(model, DATA | {"labels": targets}, weight_bits=3, epochs=1).model
     assert "Neg" in op_types(tuned) and np.square(run(tuned, DATA)[0] - targets).mean() < 1
+
+
+def test_check_does_not_take_the_sign_for_an_error():
+    written = quantized(model := head(), weight_bits=3)
+    found = onnxq.check(model, written, DATA, layers=True)
+    assert "Neg" in op_types(written)
+    assert found.layers[0].sqnr_db == pytest.approx(found.sqnr_db, abs=1)

@@ -80,21 +80,11 @@ def test_a_crop_of_a_ramp_is_a_flatter_ramp(side, least):
     assert least - 1e-3 < np.abs(slopes).min() < least + 0.1
 
 
-def test_a_labelled_image_is_seen_as_it_is_and_then_shifted():
-    text = """g (float[N,3,16,16] x) => (float[N,3] y) {
-        a = Conv(x, w) p = GlobalAveragePool(a) y = Flatten(p) }"""
-    x, labels = normal(32, 3, 16, 16), np.arange(32) % 3
-    training = started(text_model(text, w=normal(3, 3, 1, 1)), {"x": x, "labels": labels})[1]
-    padded = np.pad(x, [(0, 0), (0, 0), (1, 1), (1, 1)], "reflect")
-    shifted = np.stack([padded[..., i : i + 16, j : j + 16] for i, j in np.ndindex(3, 3)])
-
-    def shifts(step):
-        (batch,) = training.objective.batches(next(training.samples_by_step(step)))
-        _, shift, sample = (batch.feed["x"][:, None, None] == shifted).all((3, 4, 5)).nonzero()
-        assert labels[sample].tolist() == batch.labels.tolist()
-        return set(shift)
-
-    assert shifts(0) == {4} and len(shifts(training.steps_per_epoch)) > 2
+def test_labelled_samples_are_seen_as_they_are():
+    data = images() | {"labels": np.arange(32) % 10}
+    labelled = started(model(), data)[1]
+    (batch,) = labelled.objective.batches(next(labelled.samples_by_step(0)))
+    assert not np.abs(batch.feed["x"][:, None] - data["x"]).max((2, 3, 4)).min(1).any()
 
 
 def test_scant_data_trains_no_weight_and_no_class(scant):

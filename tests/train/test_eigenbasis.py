@@ -34,8 +34,8 @@ def test_correlated_inputs_are_learned_faster_than_by_plain_adam():
     x, weights = normal(512, 16) * sizes @ turn, normal(16, 8)
     targets = x @ (weights + 0.5 * normal(16, 8, seed=1))
     model = text_model("g (float[N,16] x) => (float[N,8] y) { y = Gemm(x, w) }", w=weights)
-    trainer, training, _ = qat_trainer(model, {"x": x, "labels": targets}, lr=0.003)
-    plain = replace(trainer, run=replace(training, method=1), lr=0.012)
+    trainer, training, _ = qat_trainer(model, {"x": x, "labels": targets}, lr=0.012)
+    plain = replace(trainer, run=replace(training, method=1))
     ours, theirs = (
         training.score(each.model_of(after_steps(each, training, 100))).loss
         for each in (trainer, plain)

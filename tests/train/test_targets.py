@@ -148,6 +148,14 @@ def test_the_probabilities_of_labelled_logits_are_not_held():
     assert qat_trainer(model, (X, outputs(model, X).argmax(1)))[1].objective.outputs == ("y",)
 
 
+def test_a_rare_events_score_does_not_stop_the_learning():
+    model = with_second_output(
+        "g = Gemm(r, w3) c = Constant<value_float=-10.0>() s = Add(g, c) e = Sigmoid(s)"
+    )
+    result = onnxq.finetune(model, (X, (outputs(model, X) + X[:, :3]).argmax(1)), effort="fast")
+    assert result.score.loss < 0.6 * result.first_score.loss
+
+
 def test_an_output_with_no_integer_gradient_does_not_stop_the_training():
     model = with_second_output("g = Gemm(r, w3) e = Asinh(g)")
     labels = (outputs(model, X) + X[:, :3]).argmax(1)

@@ -55,6 +55,7 @@ def write_source(
         plan=plan,
         names=names,
         results=network.results,
+        negated="Neg" in network.after,
         expected=lambda operation: np.stack(expected[operation]),
         c_array=c_array,
         view_of=lambda values: View.of(values.dtype, values.shape),
