@@ -63,7 +63,7 @@ def write_packed(
 ) -> str:
     """The layer's quantized weights as an int8 tensor of the weight's shape.
 
-    With `tables`, unpacking takes a third of the memory, and the file up to 7 kB more.
+    With `tables`, unpacking takes less memory, and the file up to 7 kB more.
     """
     bits = layer.rows(weights.bits).reshape(layer.channels, -1)
     widths = np.unique(bits[:, 0] if weights.strides is None else bits)
