@@ -118,14 +118,14 @@ def float_outputs(
             else:
                 found[name][0][batch] = values
 
-    known = kept is None and len(samples.outputs) >= samples.batches and not marked
+    cached = {} if marked else samples.outputs
+    known = kept is None and len(cached) >= samples.batches
     if large := len(segment_stops(graph)) > 1 and not known:
         watch_floats(graph, samples, found, keep, kept)
     if at_once := [*marked] if large else [*found, *marked]:
         session = cache(lambda: Session(builder.finish(samples.declared, at_once)))
         for batch in range(samples.batches):
-            ready = None if marked else samples.outputs.get(batch)
-            keep(batch, ready or session().run(samples.feed(batch)))
+            keep(batch, cached.get(batch) or session().run(samples.feed(batch)))
     return found
 
 

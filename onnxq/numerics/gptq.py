@@ -208,7 +208,7 @@ def fit_rows(
     independent = min(inputs.shape[1], len(starts) * TUNING.patches_per_sample)
     coarse = rough or bits.min() == rules.spec.storage_bits
     widest = TUNING.coarse_hessian_columns if coarse else TUNING.hessian_columns
-    pairs = rules.pairs and bool(bits.max() == rules.spec.storage_bits)
+    pairs = rules.limits_pairs(bits)
     blocks = column_blocks(rows.shape[-1], samples.taps, widest, pairs) if correcting else []
     hessians = [(block, Hessian.of(block.of(inputs), independent)) for block in blocks]
     moved = rows

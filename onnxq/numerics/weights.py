@@ -25,9 +25,11 @@ class WeightRules:
     spec: QuantSpec = INT8_PER_CHANNEL
 
     def qparams(self, scales: Array, bits: Array, strides: Array = _NO_STRIDES) -> "WeightQParams":
+        return WeightQParams(scales, bits, strides, self.limits_pairs(bits), self.spec)
+
+    def limits_pairs(self, bits: Array) -> bool:
         """Narrow weights are too small to overflow a pair."""
-        pairs = self.pairs and bool((bits == self.spec.storage_bits).any())
-        return WeightQParams(scales, bits, strides, pairs, self.spec)
+        return self.pairs and bool((bits == self.spec.storage_bits).any())
 
 
 @dataclass(frozen=True)

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import onnx_graphsurgeon as gs
 
-from onnxq.graph.edit import downstream, producer, value_readers, variables
+from onnxq.graph.edit import downstream, producer, reads, upstream, value_readers, variables
 from onnxq.graph.layers import Layer, layers_of
 from onnxq.graph.ops import Kernel, op_of
 
@@ -52,10 +52,9 @@ def tied_to(graph: gs.Graph, output: str, watched: Iterable[str]) -> set[str]:
         op = op_of(node)
         return op.elementwise or op.softmax or op.reshapes or node.op == "Transpose"
 
-    tensors, returned = graph.tensors(), {tensor.name for tensor in graph.outputs}
-    inner = (name for name in watched if name not in returned)
-    before = {name for name in inner if output in downstream(graph, [tensors[name]])}
-    return before | downstream(graph, [_source(tensors[output], recodes)[0]])
+    inner = set(watched) - {tensor.name for tensor in graph.outputs}
+    before = {tensor.name for node in upstream(graph, [output]) for tensor in reads(node)}
+    return (inner & before) | downstream(graph, [_source(graph.tensors()[output], recodes)[0]])
 
 
 def _hands_on(node: gs.Node) -> bool:
