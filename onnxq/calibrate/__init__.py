@@ -48,6 +48,7 @@ class Calibration:
     graph: gs.Graph  # prepared
     example: Feed
     shapes: Shapes  # on the example
+    data: Dataset  # before it was split
     seen: Dataset  # all that may be calibrated or trained on
     held_out: Dataset | None  # None where there are too few samples to hold any out
     samples: Samples  # drawn from the seen data
@@ -80,7 +81,7 @@ def read_data(original: Program, options: ConversionOptions) -> Dataset:
     )
     if not isinstance(options, TrainingOptions):
         return for_calibration(data, original)
-    return data.shuffled(options.seed)
+    return data.drawn(options.seed)
 
 
 def calibrate(
@@ -89,19 +90,25 @@ def calibrate(
     options: ConversionOptions,
     count: int | None = None,
     batch_size: int | None = None,
+    first: int | None = None,
 ) -> Calibration:
-    """A resumed run gives the `count` of samples and the `batch_size` that it began with."""
-    example, training = example_feed(data), isinstance(options, TrainingOptions)
+    """Training fits on the same samples as `quantize`, and keeps the rest too.
+
+    A resumed run gives the `count` of samples and the `batch_size` that it began with, and how many
+    samples were split `first`.
+    """
+    example = example_feed(data)
     shapes = example_shapes(graph, example)
-    small = not training and computed_values(graph, shapes) <= TUNING.small_model_values
+    small = computed_values(graph, shapes) <= TUNING.small_model_values
     most = options.max_samples or (TUNING.small_model_samples if small else SAMPLES)
     if data.token_rows and not (options.max_samples or small):
         most = min(enough_rows(data, TUNING.decoder_tokens, FEWEST_TO_HOLD_OUT), most)
-    data = data if training else data.take(most)
+    data = data if isinstance(options, TrainingOptions) else data.take(most)
     data.check_varies()
-    seen, held_out = data.hold_out(options.seed)
+    seen, held_out = data.hold_out(options.seed, first or most)
+    usual = len(data.take(most).hold_out(options.seed)[0])
     drawn = seen.take(
-        count or (min(most, TUNING.fast_samples) if options.effort == "fast" else most)
+        count or (min(usual, TUNING.fast_samples) if options.effort == "fast" else usual)
     )
     batch_size = batch_size or choose_batch_size(graph, shapes, drawn)
     read = partial(Samples.read, graph, shapes, batch_size=batch_size, seed=options.seed)
@@ -115,7 +122,7 @@ def calibrate(
     shapes = with_body_shapes(shapes, graph, samples)
     metadata = data.preprocess.to_metadata() if data.preprocess else {}
     return Calibration(
-        graph, example, shapes, seen, held_out, samples, judging, statistics, metadata
+        graph, example, shapes, data, seen, held_out, samples, judging, statistics, metadata
     )
 
 
@@ -124,7 +131,7 @@ def estimate(graph: gs.Graph, original: Program, made_up: Dataset) -> Calibratio
     example, none = example_feed(made_up), Samples({}, [], (), [], 0)
     shapes = example_shapes(graph, example)
     statistics = estimate_statistics(graph, shapes, load_graph(original))
-    return Calibration(graph, example, shapes, made_up, None, none, none, statistics, {})
+    return Calibration(graph, example, shapes, made_up, made_up, None, none, none, statistics, {})
 
 
 def _made_up_data(original: Program) -> Dataset:

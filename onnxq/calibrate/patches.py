@@ -12,7 +12,8 @@ from onnxq.calibrate.tuning import TUNING
 from onnxq.graph.interface import Array
 from onnxq.graph.layers import Layer
 from onnxq.graph.windows import Window, layer_windows, output_sizes
-from onnxq.numerics.gptq import LayerSamples, is_wide
+from onnxq.numerics.gptq import is_wide
+from onnxq.numerics.layer_fit import LayerSamples
 from onnxq.numerics.qparams import QParams
 
 _LARGEST_VALUE = 1e15  # whose squares can still be summed in float32
@@ -90,7 +91,7 @@ def gather_samples(
         return None
     changes = np.flatnonzero(np.diff(np.concatenate(numbers))) + 1
     firsts = np.union1d(changes, starts[starts < starts[-1]])
-    return LayerSamples(values, wanted, firsts, layer.taps)
+    return LayerSamples(values, wanted, firsts, layer.taps, samples.loss_hessians.get(layer.name))
 
 
 def sampled_inputs(layer: Layer, models: Sequence[Column], samples: Samples) -> list[Array]:

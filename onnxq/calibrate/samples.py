@@ -26,6 +26,7 @@ from onnxq.graph.edit import all_nodes, all_tensors
 from onnxq.graph.interface import Array, Feed, Shapes
 from onnxq.graph.outputs import OutputSpec, pinned_tensors, watched_tensors
 from onnxq.graph.program import Program
+from onnxq.numerics.layer_fit import LossHessian
 from onnxq.runtime.session import Session
 
 _FEED_BYTES = 192 * 2**20  # in memory; the rest goes to disk
@@ -93,6 +94,8 @@ class Samples:
     values: int = 0  # how many the model computes for one sample
     specs: Mapping[str, OutputSpec] = field(default_factory=dict)  # of the watched tensors
     patch_factor: int = 1  # a layer is fitted on this many times the usual patches
+    # By layer. Where training has measured one, the weights are rounded for that loss.
+    loss_hessians: Mapping[str, LossHessian] = field(default_factory=dict)
     # A cache of the watched tensors by batch, which copies share. Any float pass may add to it.
     outputs: dict[int, dict[str, Array]] = field(default_factory=dict, compare=False)
     mask: str | None = None  # the input whose zeros mark padding that no output depends on

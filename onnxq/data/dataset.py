@@ -2,6 +2,7 @@
 
 import hashlib
 import heapq
+import math
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from itertools import chain
@@ -18,6 +19,7 @@ from onnxq.graph.decoder import Decoder
 from onnxq.graph.interface import Array, Feed
 
 _HELD_OUT_SHARE = 8
+_HELD_OUT_PER_ROOT = 5  # times the square root of the samples, which is less from 1,600 on
 _MOST_NAMED = 5
 FEWEST_TO_HOLD_OUT = 16
 
@@ -118,15 +120,32 @@ class Dataset:
     def shuffled(self, seed: int) -> Self:
         return replace(self, order=self.order[generator(seed, "shuffle").permutation(len(self))])
 
+    def drawn(self, seed: int) -> Self:
+        """In the order in which `gather` would draw them."""
+        return replace(self, order=self.order[draw_order(len(self), seed)])
+
+    def undrawn(self, seed: int) -> Self:
+        """In the order that they had before they were `drawn`."""
+        return replace(self, order=self.order[np.argsort(draw_order(len(self), seed))])
+
     def take(self, count: int) -> Self:
         """The first `count` samples, and at least one."""
         return replace(self, order=self.order[: max(1, count)])
 
-    def hold_out(self, seed: int = 0) -> tuple[Self, Self | None]:
-        """The samples to fit on, and a random one in eight to judge on. Both keep their order."""
-        if len(self) < FEWEST_TO_HOLD_OUT:
+    def hold_out(self, seed: int = 0, first: int | None = None) -> tuple[Self, Self | None]:
+        """The samples to fit on, and a random one in eight to judge on. Both keep their order.
+
+        The `first` samples are split as they would be alone. The others must be in a random order,
+        and the more there are, the smaller the share of them that is needed to judge.
+        """
+        if (count := len(self)) < FEWEST_TO_HOLD_OUT:
             return self, None
-        held = generator(seed, "hold back").permutation(len(self)) < len(self) // _HELD_OUT_SHARE
+        first, held = min(first or count, count), np.zeros(count, bool)
+        if first >= FEWEST_TO_HOLD_OUT:
+            places = generator(seed, "hold back").permutation(first)
+            held[:first] = places < first // _HELD_OUT_SHARE
+        wanted = min(count // _HELD_OUT_SHARE, math.isqrt(count) * _HELD_OUT_PER_ROOT)
+        held[count - max(wanted - held.sum(), 0) :] = True
         return replace(self, order=self.order[~held]), replace(self, order=self.order[held])
 
     def in_batches_of(self, size: int) -> Self:

@@ -9,7 +9,8 @@ from onnxq.graph.layers import Layer, StoredOperand
 from onnxq.graph.paging import paged, release_pages
 from onnxq.graph.trained import has_trained_weights, trained_scales, trained_values
 from onnxq.numerics.blocks import BlockQParams, round_blocks
-from onnxq.numerics.gptq import BLAS, LayerSamples, fit_rows, round_kernels
+from onnxq.numerics.gptq import BLAS, round_kernels
+from onnxq.numerics.layer_fit import LayerSamples, fit_rows
 from onnxq.numerics.qparams import QuantSpec
 from onnxq.numerics.weights import (
     PAIR_LIMIT,
@@ -93,7 +94,8 @@ class LayerForm:
         one_scale = crossed or any(_has_one_scale(user, spec, scheme.target) for user in on_kernels)
         tied = layer.channels if one_scale else lowered.phases.get(layer.name, 1)
         bits, least = lowered.weight_bits[layer.name], 0.0
-        rules = WeightRules(scheme.scale_form, bool(pairing) and not crossed, tied, spec)
+        pairs = bool(pairing) and not crossed
+        rules = WeightRules(scheme.scale_form, pairs, tied, spec, scheme.slack)
         # No one order of rounding suits pairs on two axes.
         for user in pairing if crossed and bits.max() == spec.storage_bits else ():
             least = max(least, float(widest_pairs(user.rows()).max()) / (PAIR_LIMIT - 1))

@@ -16,7 +16,7 @@ from onnxq.graph.layers import Layer, StoredOperand
 from onnxq.graph.ops import op_of
 from onnxq.graph.recurrent import has_integer_kernel
 from onnxq.graph.trained import has_trained_weights
-from onnxq.numerics.gptq import LayerSamples
+from onnxq.numerics.layer_fit import LayerSamples
 from onnxq.numerics.weights import widest_pairs
 from onnxq.runtime.session import Session
 from onnxq.spec.model import Lowered, QuantizedModel, QuantizedWeights

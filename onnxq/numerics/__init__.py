@@ -25,7 +25,11 @@ class FitTuning:
     mean_groups: int = 32  # samples are pooled into this many, to see how much a mean varies
     # How far weights move towards the least-squares answer, which cancels earlier layers' error.
     correction: float = 0.7
-    slack: float = 1.15  # GPTQ spreads the weights, so they need more room than nearest rounding
+    slacks: tuple[float, ...] = (0.8, 0.9, 1.0, 1.1)  # on the scales, where several are tried
+    # Before narrow weights are rounded, they are moved to within this many scales of their bounds.
+    bounding_margin: float = 0.25
+    bounding_steps: int = 6
+    bounding_penalty: float = 0.2  # as a share of the Hessian's diagonal
     neighbour_correlation: float = 0.8  # of a convolution's inputs, where no data shows it
     sweeps: int = 2  # of fitting narrow weights and their scales to each other
     # Block-wise weights. Their damping is high, since text of another kind than the samples'

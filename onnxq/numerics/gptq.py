@@ -4,13 +4,12 @@ Columns are rounded one at a time, and each takes up the error of those before i
 H = (I + F) D (I + F)ᵀ and F strictly upper triangular, the best value for column j is
 w[j] + Σ (w[i] − q[i]) F[i, j] over i < j. That needs one Cholesky factor and no inverse. A
 further sweep can then move each weight to its best value given the others, with H in place of F.
-
-`fit_rows` is the entry. It also corrects the bias, and the error that earlier layers left.
 """
 
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, replace
+from functools import cached_property
 
 import numpy as np
 import scipy.linalg
@@ -21,7 +20,6 @@ from onnxq.numerics.weights import (
     WeightQParams,
     WeightRules,
     beside,
-    choose_weight_qparams,
     snap,
     tie,
 )
@@ -47,9 +45,7 @@ class Hessian:
         _, samples, columns = inputs.shape
         moments = inputs.mT @ inputs
         moments /= samples
-        return cls.damped(
-            moments, TUNING.damping + TUNING.damping_per_column * columns / independent
-        )
+        return cls.damped(moments, damping_for(columns, independent))
 
     @classmethod
     def damped(cls, moments: Array, share: float, order: Array | None = None) -> "Hessian":
@@ -70,6 +66,16 @@ class Hessian:
         product = rows.take(backwards, axis=-1) @ self.moments[:, ::-1, ::-1]
         return product.take(np.argsort(backwards), axis=-1)
 
+    @cached_property
+    def pull(self) -> Array:
+        """P (H + P)⁻¹ for a diagonal P: how far rows follow a target that attracts them by P."""
+        turn = np.argsort(self.order)
+        moments = self.moments.take(turn, axis=1).take(turn, axis=2)
+        diagonal = np.einsum("gii->gi", moments)
+        penalty = np.float32(TUNING.bounding_penalty) * diagonal
+        diagonal += penalty
+        return np.asarray(penalty[..., None] * np.linalg.inv(moments))
+
     def solve(self, right: Array) -> Array:
         """right × H⁻¹, for `right` of shape [groups, channels, columns]."""
         backwards = self.order[::-1]
@@ -82,6 +88,10 @@ class Hessian:
         else:
             solved = np.linalg.solve(self.moments[:, ::-1, ::-1], sides)
         return solved.mT.take(np.argsort(backwards), axis=-1).reshape(right.shape)
+
+
+def damping_for(columns: int, independent: float) -> float:
+    return TUNING.damping + TUNING.damping_per_column * columns / independent
 
 
 def _upper_factor(moments: Array) -> Array:
@@ -173,116 +183,35 @@ class Block:
     def fill(self, values: Array, own: Array) -> None:
         self._view(values)[...] = own.reshape(*own.shape[:-1], self.taps, -1)
 
+    def qparams(self, whole: WeightQParams) -> WeightQParams:
+        if whole.bits.shape[-1] == 1:
+            return whole
+        return replace(whole, bits=self.of(whole.bits), strides=self.of(whole.strides))
+
     def _view(self, values: Array) -> Array:
         return values.reshape(*values.shape[:-1], self.taps, -1)[..., self.channels]
 
 
-@dataclass(frozen=True)
-class LayerSamples:
-    """What a layer reads in the quantized model, and what it gives in the float one."""
-
-    inputs: Array  # [groups, patches, columns]
-    outputs: Array | None  # [groups, patches, channels]; None where the two cannot be lined up
-    sample_starts: Array  # the first patch of each sample
-    taps: int = 1  # the columns are each input channel at the first tap, then at the second...
+Hessians = list[tuple[Block, Hessian]]
 
 
-def fit_rows(
-    rows: Array,
-    bias: Array,
-    bits: Array,
-    rules: WeightRules,
-    samples: LayerSamples,
-    least_scales: Array | float = 0.0,
-    correcting: bool = True,
-    rough: bool = False,
-) -> tuple[Array, WeightQParams, Array]:
-    """The quantized rows, their qparams, and the corrected bias. Centres `samples.inputs`.
-
-    A `rough` fit, which is enough to compare widths, cuts a wide Hessian finer and makes one sweep.
-    """
-    inputs, starts = samples.inputs, samples.sample_starts
-    sizes, means = group_means(inputs, starts)
-    centre = trusted_mean(sizes, means)
-    inputs -= centre  # before multiplying: float32 cancellation would make H indefinite
-    independent = min(inputs.shape[1], len(starts) * TUNING.patches_per_sample)
-    coarse = rough or bits.min() == rules.spec.storage_bits
-    widest = TUNING.coarse_hessian_columns if coarse else TUNING.hessian_columns
-    pairs = rules.limits_pairs(bits)
-    blocks = column_blocks(rows.shape[-1], samples.taps, widest, pairs) if correcting else []
-    hessians = [(block, Hessian.of(block.of(inputs), independent)) for block in blocks]
-    moved = rows
-    if samples.outputs is not None:
-        residuals = group_means(samples.outputs, starts)[1] - means @ rows.mT - bias.mT
-        bias = bias + trusted_mean(sizes, residuals).mT
-        if correcting:
-            outputs = samples.outputs - (centre @ rows.mT + bias.mT)
-            if is_wide(rows.shape[-1]):
-                moved = _remixed(rows, inputs, outputs, independent)
-            else:
-                moved = _towards_outputs(rows, inputs, outputs, hessians[0][1], independent)
-
-    power = np.einsum("gpc,gpc->gc", inputs, inputs)[:, None]
-    importance = power + power.mean(-1, keepdims=True) * (0.01 + 4 / independent)
-    qparams = choose_weight_qparams(
-        moved, bits, rules, importance, least_scales, TUNING.slack if correcting else 1
-    )
-    if correcting:
-        sweeps = 0 if rough else TUNING.sweeps
-        quantized, qparams = _round(moved, qparams, hessians, rules, least_scales, sweeps)
-    else:
-        quantized = qparams.nearest(moved)
-    return quantized, qparams, bias + (rows - quantized * qparams.scales) @ centre.mT
-
-
-def _towards_outputs(
-    rows: Array, inputs: Array, outputs: Array, hessian: Hessian, independent: float
-) -> Array:
-    """The rows, moved part of the way to the least-squares answer, which is damped towards them."""
-    best = hessian.solve(outputs.mT @ inputs / inputs.shape[1] + rows * hessian.damping)
-    return rows + TUNING.correction * independent / (independent + rows.shape[-1]) * (best - rows)
-
-
-def _remixed(rows: Array, inputs: Array, outputs: Array, independent: float) -> Array:
-    """The same among the mixtures of the rows, for a layer that is too wide for one Hessian.
-
-    Those hold nearly all of the gain, and have far fewer unknowns.
-    """
-    moved = np.empty_like(rows)
-    for span in column_spans(rows.shape[1], TUNING.hessian_columns):
-        own, made = rows[:, span], inputs @ rows[:, span].mT
-        unmixed, hessian = np.eye(own.shape[1], dtype=np.float32), Hessian.of(made, independent)
-        mixing = _towards_outputs(unmixed, made, outputs[..., span], hessian, independent)
-        moved[:, span] = mixing @ own
-    return moved
-
-
-def _round(
+def round_rows(
     rows: Array,
     qparams: WeightQParams,
-    hessians: list[tuple[Block, Hessian]],
+    hessians: Hessians,
     rules: WeightRules,
     least_scales: Array | float,
-    sweeps: int,
+    sweeps: int = TUNING.sweeps,
 ) -> tuple[Array, WeightQParams]:
-    """Narrow weights and their scales are then fitted to each other in turn."""
+    """GPTQ by blocks. Narrow weights and their scales are then fitted to each other in turn."""
 
-    def sweep(qparams: WeightQParams, earlier: Array | None) -> Array:
+    def sweep(rows: Array, qparams: WeightQParams, earlier: Array | None) -> Array:
         quantized = np.empty_like(rows)
         for block, hessian in hessians:
             start = None if earlier is None else block.of(earlier)
-            own = qparams
-            if qparams.bits.shape[-1] > 1:
-                own = replace(own, bits=block.of(own.bits), strides=block.of(own.strides))
+            own = block.qparams(qparams)
             block.fill(quantized, round_correcting(block.of(rows), own, hessian, start))
         return quantized
-
-    def through(left: Array) -> Array:
-        """left × H."""
-        made = np.empty_like(left)
-        for block, hessian in hessians:
-            block.fill(made, hessian.apply(block.of(left)))
-        return made
 
     def product(left: Array, right: Array) -> Array:
         return tie(np.vecdot(left, right)[..., None], rules.tied, np.add)
@@ -293,39 +222,67 @@ def _round(
         scales = rules.form.snap_layer(tie(wanted, rules.tied, np.maximum))
         return replace(qparams, scales=scales) if rules.form.fine else qparams
 
-    quantized = sweep(qparams, None)
     if qparams.bits.min() == rules.spec.storage_bits:
-        return quantized, qparams
-    aim = through(rows)
+        return sweep(rows, qparams, None), qparams
+    quantized = sweep(_within_bounds(rows, qparams, hessians), qparams, None)
+    aim = _through(hessians, rows)
     for _ in range(sweeps):
         values = quantized * qparams.scales
-        qparams = rescaled(qparams, product(aim, values), product(through(values), values))
-        quantized = sweep(qparams, quantized)
+        squares = product(_through(hessians, values), values)
+        qparams = rescaled(qparams, product(aim, values), squares)
+        quantized = sweep(rows, qparams, quantized)
     # The least error shrinks every channel a little, and that adds up through the network.
     values = quantized * qparams.scales
     return quantized, rescaled(qparams, product(aim, rows), product(aim, values))
 
 
-def group_means(values: Array, sample_starts: Array) -> tuple[Array, Array]:
-    """The patches in each of a few groups of samples, and their means along the patches' axis."""
-    starts = sample_starts[:: -(-len(sample_starts) // TUNING.mean_groups)]
-    sizes = np.diff(starts, append=values.shape[1])
-    parts = zip(starts, sizes, strict=True)
-    means = [np.full((1, n), 1 / n, np.float32) @ values[:, s : s + n] for s, n in parts]
-    return sizes, np.concatenate(means, axis=1)
+def round_rows_best(
+    rows: Array,
+    qparams: WeightQParams,
+    hessians: Hessians,
+    rules: WeightRules,
+    least_scales: Array | float,
+) -> tuple[Array, WeightQParams]:
+    """`round_rows` from several multiples of the scales. Each channel keeps its best."""
+    narrow = qparams.bits.max(-1, keepdims=True) < rules.spec.storage_bits
+    best, scales, least = np.zeros_like(rows), qparams.scales, np.full_like(qparams.scales, np.inf)
+    for slack in TUNING.slacks if narrow.any() and rules.form.fine else (1.0,):
+        wanted = np.maximum(qparams.scales * np.where(narrow, slack, 1), least_scales)
+        wanted = rules.form.snap_layer(tie(wanted, rules.tied, np.maximum))
+        trial = replace(qparams, scales=wanted.astype(np.float32))
+        quantized, trial = round_rows(rows, trial, hessians, rules, least_scales)
+        change = quantized * trial.scales - rows
+        errors = tie(np.vecdot(_through(hessians, change), change)[..., None], rules.tied, np.add)
+        best = np.where(errors < least, quantized, best)
+        scales, least = np.where(errors < least, trial.scales, scales), np.fmin(errors, least)
+    return best, replace(qparams, scales=rules.form.snap_layer(scales))
 
 
-def trusted_mean(sizes: Array, means: Array) -> Array:
-    """The mean of the groups, shrunk by as much of it as chance explains (James and Stein)."""
-    if len(sizes) < 2:
-        return np.zeros_like(means[:, :1])
-    mean = (sizes / sizes.sum()).astype(np.float32)[None, None] @ means
-    chance = means.var(1, ddof=1, keepdims=True) / len(sizes)
-    # Each column in units of its own spread, or the widest would decide for all.
-    explained = np.square(mean) / (np.square(mean) + chance + np.finfo(np.float32).tiny)
-    pooled = max(1 - (1 - explained).sum() / max(explained.sum(), 1e-30), 0.0)
-    own = np.maximum(1 - 4 * chance / (np.square(mean) + np.finfo(np.float32).tiny), 0)
-    return (mean * np.maximum(own, pooled)).astype(np.float32)
+def _within_bounds(rows: Array, qparams: WeightQParams, hessians: Hessians) -> Array:
+    """The rows that keep the outputs best, of those that hardly need clipping. This is ADMM.
+
+    GPTQ passes a clipped weight's excess only to the columns after it, which may be full too.
+    """
+    moved = np.empty_like(rows)
+    for block, hessian in hessians:
+        own, wanted, pull = block.qparams(qparams), block.of(rows), hessian.pull
+        (low, high), margin = own.bounds(), TUNING.bounding_margin * own.strides
+        low, high = (low - margin) * own.scales, (high + margin) * own.scales
+        inside, excess = np.clip(wanted, low, high), np.zeros_like(wanted)
+        for _ in range(TUNING.bounding_steps):
+            excess += wanted + (inside - excess - wanted) @ pull
+            inside = np.clip(excess, low, high)
+            excess -= inside
+        block.fill(moved, inside)
+    return moved
+
+
+def _through(hessians: Hessians, left: Array) -> Array:
+    """left × H."""
+    made = np.empty_like(left)
+    for block, hessian in hessians:
+        block.fill(made, hessian.apply(block.of(left)))
+    return made
 
 
 def is_wide(columns: int) -> bool:

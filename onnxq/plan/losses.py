@@ -35,7 +35,7 @@ from onnxq.graph.layers import Layer, find_layers
 from onnxq.job import Job
 from onnxq.lower import lower
 from onnxq.lower.mirror import is_better_mirrored, may_mirror
-from onnxq.numerics.gptq import LayerSamples, fit_rows
+from onnxq.numerics.layer_fit import LayerSamples, fit_rows
 from onnxq.numerics.qparams import ScaleForm
 from onnxq.numerics.ranges import rounding_errors, search_qparams
 from onnxq.numerics.weights import WeightRules

@@ -72,15 +72,18 @@ class TrainTuning:
     temperature_gains: tuple[float, float] = (0.8, 1.5)
 
     searching_epochs: int = 3  # one epoch in this many searches bit widths
-    # The fit makes up for much of the weights' rounding noise, and for none of an input's.
-    fitted_noise_share: float = 0.3
+    # After weights that learned labels in float are fitted, rounding them anew mostly loses. So the
+    # last phase has one step in so many, at this share of the learning rate.
+    last_phase_steps: int = 6
+    last_phase_lr_factor: float = 0.5
+    # The gradients of so many samples count as much as what the allocator and the fit measure.
+    trusted_samples: int = 1000
+    noise_share_updates: int = 8  # in the first phase
     # The fit at the searched widths takes as many samples as compute these values, but within these
     # multiples of the first fit's.
     refitting_values: int = 2**31
     refitting_factors: tuple[int, int] = (4, 32)
-    refitting_views: int = 3  # of each image at most, where there are too few
     refitted_leeway: float = 0.9  # as `distilling_leeway`, for weights that have learned the labels
-    spare_input_bits: int = 2  # that inputs have while the weights train in float
     bits_per_search: float = 8.0  # that a width can move, at the full learning rate
     least_mixed_weights: int = 1024  # in a layer with two widths, under a budget of bit operations
     bands: int = 8  # its channels are ranked into this many

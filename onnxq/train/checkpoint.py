@@ -166,9 +166,14 @@ def identity_of(
     if job:
         given = options.plan and load_plan(options.plan, find_layers(job.graph))
         identity["plan"] = plan_digest(job.graph, given) if given else "none"
-        identity["data"] = job.seen.fingerprint() + job.judging.fingerprint()
-        if job.seen.has_targets and not job.seen.labelled:
-            identity["targets"] = job.seen.targets_fingerprint() + job.judging.targets_fingerprint()
+        identity |= data_identity(job)
+    return identity
+
+
+def data_identity(job: Job) -> dict[str, str]:
+    identity = {"data": job.seen.fingerprint() + job.judging.fingerprint()}
+    if job.seen.has_targets and not job.seen.labelled:
+        identity["targets"] = job.seen.targets_fingerprint() + job.judging.targets_fingerprint()
     return identity
 
 

@@ -20,6 +20,7 @@ from onnxq.calibrate.sensitivity import Fisher
 from onnxq.calibrate.statistics import sample_tensors
 from onnxq.files import staged
 from onnxq.fit import FittedModel, fit
+from onnxq.fit.layers import fits_to_data
 from onnxq.graph.edit import Editor
 from onnxq.graph.interface import Array
 from onnxq.graph.layers import find_layers
@@ -35,6 +36,7 @@ from onnxq.spec.model import Encodings, Lowered, Placement, QuantizedModel, Quan
 from onnxq.spec.plan import Choices, Plan, WeightBits, bits_per_weight
 from onnxq.train import TUNING
 from onnxq.train.checkpoint import State
+from onnxq.train.curvature import Curvature
 from onnxq.train.fake_quantization import FakeQuantGraph, FakeQuantValues
 from onnxq.train.objective import TrainingBatch
 from onnxq.train.qat import QatTrainer, StartingPoint, TrainableLayer, starting_point
@@ -42,6 +44,7 @@ from onnxq.train.widths import INPUT, WEIGHTS, SearchSpace, between
 
 FRACTIONAL_KEY, _FRACTIONAL_VERSION = "onnxq.fractional", 1  # in a model's metadata
 WIDTHS, _ANNEALED = "widths", "iteration"  # in a state: the searched ones, and annealing's count
+_SHARES = "noise shares"  # and for each width, how much of its noise would be left
 # Rounded at b bits, Gaussian weights err by about this × their mean square × 4^-b.
 _GAUSSIAN_NOISE = 2.5
 _LOOSE_BOUNDS = np.full((1, 1, 1), 8, np.uint8)  # bits, at a narrow width's scale
@@ -82,6 +85,11 @@ class FractionalTrainer(QatTrainer):
     steps: int  # of the search
     mixes: bool = False  # whether a layer's channels may differ in width
 
+    @property
+    def trust(self) -> float:
+        """The weight of what the gradients say, beside what was measured without them."""
+        return len(self.run.data) / (len(self.run.data) + TUNING.trusted_samples)
+
     @cached_property
     def inputs(self) -> dict[str, Quantizer]:
         """A quantizer of its own for each layer whose input is narrow or searched."""
@@ -116,9 +124,24 @@ class FractionalTrainer(QatTrainer):
     def stepping(self) -> dict[str, TrainableLayer]:
         return self.layers | self.unrounded
 
+    @cached_property
+    def curvatures(self) -> dict[str, Curvature]:
+        """For the layers that train, and may end with narrow weights."""
+        searched = self.space.layers(WEIGHTS)
+        return {
+            name: Curvature.of(own.form, self.run.batch_size)
+            for name, own in self.layers.items()
+            if self.run.method >= 3 and self.run.trains.weights(name)
+            if name in searched or own.form.bits.min() < own.form.rules.spec.storage_bits
+            if fits_to_data(own.layer, self.origin.model.lowered)
+        }
+
     def start(self, **others: Array) -> State:
         floats = {own.keys[0]: own.layer.rows() for own in self.unrounded.values()}
-        return super().start(**others, **floats, **{WIDTHS: self.space.widths_in(self.space.plan)})
+        state = super().start(**others, **floats, **{WIDTHS: self.space.widths_in(self.space.plan)})
+        for curvature in self.curvatures.values():
+            state |= curvature.start() | {_SHARES: np.ones(len(self.space.searched))}
+        return state
 
     def step(
         self, state: State, batches: Iterable[TrainingBatch], lr_factor: float
@@ -135,15 +158,24 @@ class FractionalTrainer(QatTrainer):
                 noises.append(0.0)
         state = self._adam_step(state, found, lr_factor * self.lr)
         size = self._add_to_moments(state, WIDTHS, np.sqrt(noises))[-1].astype(np.float64)
-        reach = lr_factor * TUNING.bits_per_search / self.steps
-        return state | {WIDTHS: self.space.moved(state[WIDTHS], size**2, reach)}, found.loss
+        for name in self.curvatures.keys() & found.weights.keys():
+            state |= self.curvatures[name].added(state, self.layers[name].centred(found)[0])
+        every = max(self.steps // TUNING.noise_share_updates, 1)
+        if self.curvatures and state["count"] <= self.steps and (state["count"] - 1) % every == 0:
+            state[_SHARES] = self._noise_shares(state)
+        lasting, reach = size**2 * state.get(_SHARES, 1), TUNING.bits_per_search / self.steps
+        widths = self.space.moved(state[WIDTHS], lasting, lr_factor * reach)
+        return state | {WIDTHS: widths}, found.loss
+
+    def _noise_shares(self, state: State) -> Array:
+        """GPTQ makes up for much of the weights' rounding noise, and for none of an input's."""
+        shares = {(name, WEIGHTS): own.noise_share(state) for name, own in self.curvatures.items()}
+        return np.array([shares.get(searched, 1.0) for searched in self.space.searched])
 
     def values(self, state: State) -> FakeQuantValues:
         shared = self._grown(state, self.origin.model.encodings.activations)
         probed = tuple(self.inputs[name] for name in self.space.layers(INPUT))
-        # Weights that train in float learn faster from inputs with less noise.
-        wider = state[WIDTHS] + TUNING.spare_input_bits * bool(self.unrounded)
-        widths = dict(zip(self.space.searched, wider.tolist(), strict=True))
+        widths = dict(zip(self.space.searched, state[WIDTHS].tolist(), strict=True))
         values = FakeQuantValues({}, {}, {key: [own] for key, own in shared.items()}, {}, probed)
         for name, layer in self.layers.items():
             own = layer.reading(None)  # the input has no one scale, so the bias is real
@@ -244,7 +276,8 @@ class FractionalTrainer(QatTrainer):
         """The whole bit widths nearest to the searched ones that keep the budget."""
         rankings = {name: self._ranking(state, name) for name in self._mixed}
         bands = {n: Bands(at * TUNING.bands // len(at), own) for n, (at, own) in rankings.items()}
-        losses = replace(self.space.rounding_losses(state[WIDTHS], first.losses), bands=bands)
+        losses = self.space.rounding_losses(state[WIDTHS], first.losses, self.trust)
+        losses = replace(losses, bands=bands)
         weights, inputs = frozenset(self.space.layers(WEIGHTS)), frozenset(self.space.layers(INPUT))
         searched = replace(first.choices, open_weights=weights, open_inputs=inputs)
         job = replace(self.run.job, choices=searched)
@@ -268,6 +301,8 @@ class FractionalTrainer(QatTrainer):
                 editor.set_operand(layers[name].node, 2, bias)
         shapes = float_shapes(lowered.graph, job.example)
         placement = place(lowered.graph, lowered.input_specs, shapes, job.scheme)
+        known = {name: own.at(state, self.trust) for name, own in self.curvatures.items()}
+        samples = replace(samples, loss_hessians=known)
         return fit(lowered, placement, samples, job.scheme, job.thorough, shapes)
 
     def _lowered(self, plan: Plan) -> Lowered:
@@ -326,7 +361,7 @@ def first_searcher(
         for name, side in space.searched
         if run.trains.weights(name) and not (side == WEIGHTS and run.job.layers[name].shared)
     )
-    space = replace(space, searched=searched, weight_share=TUNING.fitted_noise_share)
+    space = replace(space, searched=searched)
     measure = partial(qparams_by_width, base, space, fisher)
     by_width = run.checkpoint.kept("by_width", QParamsByWidth, measure)
     return FractionalTrainer(run, base.origin, base.lr, space, by_width, steps, mixes)

@@ -27,8 +27,9 @@ from onnxq.train.trainable import Trainable
 
 Phases = Mapping[str, int]  # the steps of each, in order, by the name that the user sees
 
-# A resumed run goes on as it began. Method 1 had plain Adam for all layers.
-METHOD = 2
+# A resumed run goes on as it began. Method 1 had plain Adam for all layers. Up to method 2, the
+# samples were split otherwise, and a search kept no curvature.
+METHOD = 3
 _SECONDS_BETWEEN_SAVES = 10.0
 
 
@@ -133,9 +134,13 @@ def start_run(job: Job, options: TrainingOptions, checkpoint: Checkpoint) -> Tra
     objective = Objective(**vars(loss), teacher=teacher)
     if objective.labelled and not checkpoint.resumed:
         objective.check_labels(job.seen, options.new_task)
-    older = checkpoint.resumed and "method" not in checkpoint.entries
-    method = 1 if older else checkpoint.kept("method", int, lambda: METHOD)
+    method = method_of(checkpoint)
     return TrainingRun(job, options, objective, batch_size, checkpoint, trains, method)
+
+
+def method_of(checkpoint: Checkpoint) -> int:
+    older = checkpoint.resumed and "method" not in checkpoint.entries
+    return 1 if older else checkpoint.kept("method", int, lambda: METHOD)
 
 
 def _usual_batch_size(samples: int, epochs: int) -> int:

@@ -15,7 +15,10 @@ from typing import Any
 import numpy as np
 import onnx_graphsurgeon as gs
 
+from onnxq.calibrate import Calibration, calibrate
 from onnxq.calibrate.samples import float_shapes
+from onnxq.calibrate.tuning import TUNING as CALIBRATION
+from onnxq.data import Dataset
 from onnxq.errors import InputError
 from onnxq.files import staged
 from onnxq.graph.edit import tidy
@@ -27,6 +30,7 @@ from onnxq.lower.equalize import equalize
 from onnxq.lower.lowering import Lowering
 from onnxq.lower.reshaping import pad_before_pools, pad_depthwise, pad_inputs, transposed_as_conv
 from onnxq.options.commands import FinetuneOptions, TrainingOptions
+from onnxq.options.groups import SAMPLES
 from onnxq.place import place
 from onnxq.plan.defaults import scheme_for
 from onnxq.prepare import prepare_model
@@ -42,6 +46,7 @@ from onnxq.train.checkpoint import (
     State,
     Validator,
     check_identity,
+    data_identity,
     is_like,
     model_digest,
     plan_digest,
@@ -66,6 +71,7 @@ STATE_NOTE = (
     "step anew for a state that later releases read as it is."
 )
 _PROMISED = "promised_score"  # the best that the run had before it was migrated
+_SLACK = 1.15  # that those releases fitted narrow scales with
 _MUCH_WORSE, _NEGLIGIBLE_ENTROPY = 1.1, 0.01  # a ratio of losses, and a rise that never counts
 
 
@@ -120,6 +126,20 @@ class _Method:
     logits_as_values: bool = False
 
 
+def calibrate_as_before(
+    graph: gs.Graph,
+    data: Dataset,
+    options: TrainingOptions,
+    count: int | None = None,
+    batch_size: int | None = None,
+) -> Calibration:
+    """Up to method 2, all samples were shuffled, and one in eight of them was held out."""
+    most = options.max_samples or SAMPLES
+    count = count or (min(most, CALIBRATION.fast_samples) if options.effort == "fast" else most)
+    data = data.undrawn(options.seed).shuffled(options.seed)
+    return calibrate(graph, data, options, count, batch_size, first=len(data))
+
+
 def migrate(
     new: Checkpoint, stored: Any, arrays: State, job: Job, options: TrainingOptions
 ) -> tuple[Job, Checkpoint]:
@@ -137,8 +157,11 @@ def migrate(
         for name, entry in job.choices.plan.items()
     }
     as_then = {"model": model_digest(job.original), "plan": plan_digest(job.graph, plan)}
+    calibration = calibrate_as_before(job.graph, job.data, options)
+    scheme, choices = replace(job.scheme, slack=_SLACK), replace(job.choices, plan=plan)
+    job = Job.of(calibration, options, scheme, choices, job.source, job.reference)
+    new.identity |= data_identity(job)
     check_identity(identity, new.identity | as_then, options)
-    job = replace(job, choices=replace(job.choices, plan=plan))
     new.keep("lasting_share", method.lasting_share)
     if (last := phases.get(LAST_PHASE)) and last.best_score:
         new.keep(_PROMISED, last.best_score)

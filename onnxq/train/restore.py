@@ -30,7 +30,8 @@ from onnxq.spec.targets import Scheme
 from onnxq.train.checkpoint import Checkpoint, check_identity, identity_of, model_digest
 from onnxq.train.integer.state import NOTHING_SEEN, Structure, model_of_state, with_operands
 from onnxq.train.integer.state_file import Recipe, check_state, read_model_in, read_state
-from onnxq.train.migration import STATE_NOTE, migrate_state
+from onnxq.train.loop import method_of
+from onnxq.train.migration import STATE_NOTE, calibrate_as_before, migrate_state
 from onnxq.train.stored import StoredGraph
 from onnxq.train.verdict import judge_state
 from onnxq.verify.compare import Subject
@@ -60,7 +61,8 @@ def resumed_job(
     setup = checkpoint.stored("setup", Setup)
     original = _with_pinned_shapes(shipped, options, setup.graph)
     data, scheme = read_data(original, options), scheme_for(options, original, setup.graph)
-    calibration = calibrate(setup.graph, data, options, setup.calibration_samples, setup.batch_size)
+    split = calibrate if method_of(checkpoint) >= 3 else calibrate_as_before
+    calibration = split(setup.graph, data, options, setup.calibration_samples, setup.batch_size)
     calibration = replace(calibration, metadata=setup.metadata)
     source, reference = Subject.of(model, shipped), Reference(original, data)
     job = Job.of(calibration, options, scheme, setup.choices, source, reference)
@@ -149,7 +151,7 @@ def _measuring_job(restored: RestoredModel) -> Job:
     samples = Samples.read(graph, shapes, drawn, batch_size, options.seed)
     samples = samples.described(graph, drawn, options.output_kind)
     calibration = Calibration(
-        graph, example, shapes, data, data, samples, samples, NOTHING_SEEN, metadata
+        graph, example, shapes, data, data, data, samples, samples, NOTHING_SEEN, metadata
     )
     choices = Choices(plan, {}, frozenset(), frozenset())
     return Job.of(calibration, options, restored.scheme, choices, restored.source, reference)

@@ -29,7 +29,6 @@ from onnxq.progress import announce
 from onnxq.spec.model import QuantizedModel
 from onnxq.spec.plan import Choices
 from onnxq.train import TUNING
-from onnxq.train.augment import Views, are_photographs
 from onnxq.train.checkpoint import (
     LAST_PHASE,
     VERSION,
@@ -223,10 +222,7 @@ def _search(run: TrainingRun, options: SearchOptions, build: Build) -> Selection
             yield rounded, searcher.at_whole_widths(annealed.state, rounded.plan)
         yield first.choices, base.origin
         samples, trained = _ample_samples(job), run.objective.labelled
-        if trained:
-            refitted = searcher.refitted(annealed.state, rounded.plan, samples)
-        else:
-            refitted = build(replace(job, samples=samples), rounded.plan)
+        refitted = searcher.refitted(annealed.state, rounded.plan, samples)
         yield rounded, starting_point(run, refitted, trained)
 
     def score(model: QuantizedModel) -> Score:
@@ -239,7 +235,8 @@ def _search(run: TrainingRun, options: SearchOptions, build: Build) -> Selection
         return run.checkpoint.rank(trainer.start(), lambda state: score(trainer.model_of(state)))
 
     choices, origin = kept("best", tuple[Choices, StartingPoint], lambda: min(origins(), key=rank))
-    trainer = replace(base, origin=origin)
+    lr = base.lr * (TUNING.last_phase_lr_factor if run.takes_long_steps else 1)
+    trainer = replace(base, origin=origin, lr=lr)
     validator = Validator(lambda state: score(trainer.model_of(state)), first_score, True)
     end = run_phase(run, trainer, phases, LAST_PHASE, validator)
 
@@ -255,15 +252,12 @@ def _search(run: TrainingRun, options: SearchOptions, build: Build) -> Selection
 
 
 def _ample_samples(job: Job) -> Samples:
-    """A fit of narrow weights learns a few samples by heart. Views of images can stand in."""
+    """A fit of narrow weights learns a few samples by heart."""
     own, (least, most) = job.samples, TUNING.refitting_factors
-    if job.options.max_samples or not job.thorough:
+    if job.options.max_samples or not job.thorough or own.count == len(job.seen):
         return own
     affordable = TUNING.refitting_values // max(own.values * own.count, 1)
-    data = job.seen.take(wanted := min(max(affordable, least), most) * own.count)
-    if are_photographs(job.example):
-        views = min(wanted // len(data) - 1, TUNING.refitting_views)
-        data = Views.of(data, own.seed, views, originals=True)
+    data = job.seen.take(min(max(affordable, least), most) * own.count)
     samples = Samples.read(job.graph, job.shapes, data, max(own.counts), own.seed, specs=own.specs)
     return replace(samples, patch_factor=samples.count // own.count)
 
@@ -278,5 +272,7 @@ def _phases(run: TrainingRun) -> dict[str, int]:
     left = max(epochs * per_epoch - searching, per_epoch)
     if run.keeps_rounding:
         return {_SEARCHING: searching, _ROUNDING: 0, LAST_PHASE: 0}
-    annealing = min(searching if run.takes_long_steps else searching // 2, left - per_epoch)
+    annealing = min(searching // 2, left - per_epoch)
+    if run.takes_long_steps:
+        annealing = left - max((searching + left) // TUNING.last_phase_steps, 1)
     return {_SEARCHING: searching, _ROUNDING: annealing, LAST_PHASE: left - annealing}

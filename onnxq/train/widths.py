@@ -32,7 +32,6 @@ class SearchSpace:
     searched: tuple[tuple[str, str], ...]  # each a layer and one of its sides
     plan: Plan
     budget: Budget
-    weight_share: float = 1.0  # of the weights' noise, that counts beside the inputs'
 
     @classmethod
     def of(cls, job: Job, plan: Plan, budget: Budget) -> Self:
@@ -77,8 +76,7 @@ class SearchSpace:
 
         The loss is Σ noise × 4^-width, since each bit halves a quantizer's step.
         """
-        shares = np.where([side == WEIGHTS for _, side in self.searched], self.weight_share, 1)
-        gains, free = shares * noises * 4**-widths / self.bit_costs(widths), noises > 0
+        gains, free = noises * 4**-widths / self.bit_costs(widths), noises > 0
         narrowest, widest = ([self.allowed(s)[end] for _, s in self.searched] for end in (0, -1))
         if not free.any():
             return widths
@@ -102,16 +100,17 @@ class SearchSpace:
             sides[side][name] = {bits: cost * 4 ** (width - bits) for bits in self.allowed(side)}
         return sides
 
-    def rounding_losses(self, widths: Array, measured: Losses) -> Losses:
+    def rounding_losses(self, widths: Array, measured: Losses, trust: float) -> Losses:
         """What the allocator needs to round the bit widths.
 
         The search saw the trained model, but only as noise. The losses that were `measured` before
-        training come from real roundings, at each width. The result is the geometric mean of both.
+        training come from real roundings, at each width. The result is a geometric mean of both, in
+        which the search has the weight `trust`.
         """
         implied = self.implied_losses(widths)
         weights, inputs = (
             {
-                name: {bits: np.sqrt(loss * max(known[name][bits], 0)) for bits, loss in by.items()}
+                name: {b: x**trust * max(known[name][b], 0) ** (1 - trust) for b, x in by.items()}
                 for name, by in implied[side].items()
             }
             for side, known in ((WEIGHTS, measured.weights), (INPUT, measured.inputs))

@@ -5,15 +5,12 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from onnxq.numerics import gptq
+from onnxq.numerics import gptq, layer_fit
 from onnxq.numerics.gptq import (
     Hessian,
-    LayerSamples,
-    fit_rows,
-    group_means,
     round_correcting,
-    trusted_mean,
 )
+from onnxq.numerics.layer_fit import LayerSamples, fit_rows, group_means, trusted_mean
 from onnxq.numerics.qparams import ScaleForm
 from onnxq.numerics.weights import WeightRules, choose_weight_qparams
 from tests.support import normal
@@ -123,7 +120,7 @@ def test_weights_move_to_the_damped_least_squares_answer():
     hessian, seen = Hessian.of(inputs, 500), inputs[0].astype(float)
     damped = seen.T @ seen / 500 + np.diag(hessian.damping.ravel())
     step = np.linalg.solve(damped, seen.T @ (outputs[0] - seen @ rows[0].T) / 500).T
-    moved = gptq._towards_outputs(rows, inputs, outputs, hessian, 500)
+    moved = layer_fit._towards_outputs(rows, inputs, outputs, hessian, 500)
     assert moved[0] == pytest.approx(rows[0] + 0.7 * 500 / 540 * step, abs=2e-3)
 
 

@@ -64,5 +64,5 @@ def test_rounding_goes_to_the_nearest_and_measurements_decide_close_calls(widths
     budget = Budget("average_bits", 800, {"a": 100, "b": 100}, WIDTHS)
     space = SearchSpace((("a", "weight_bits"), ("b", "weight_bits")), PLAN, budget)
     measured = {n: {b: size * 4.0**-b for b in WIDTHS} for n, size in (("a", ratio), ("b", 1))}
-    losses = space.rounding_losses(np.array(widths), Losses(measured, {}, {})).weights
+    losses = space.rounding_losses(np.array(widths), Losses(measured, {}, {}), 0.5).weights
     assert min(range(2, 7), key=lambda b: losses["a"][b] + losses["b"][8 - b]) == rounded
