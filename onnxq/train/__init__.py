@@ -21,6 +21,8 @@ class TrainTuning:
     # their targets are. Without labels, most of that distance is noise that no step removes.
     lr_share_with_labels: float = 0.6
     lr_share_without_labels: float = 0.35
+    # Most of a search's first loss is rounding noise, which its unrounded weights do not have.
+    lr_share_of_search: float = 0.35
     highest_lr: float = 0.02
     lr_samples: int = 64  # of the trial step
     # Gains and ranges are few and see every sample, so they take longer steps than weights. An
@@ -72,10 +74,8 @@ class TrainTuning:
     temperature_gains: tuple[float, float] = (0.8, 1.5)
 
     searching_epochs: int = 3  # one epoch in this many searches bit widths
-    # After weights that learned labels in float are fitted, rounding them anew mostly loses. So the
-    # last phase has one step in so many, at this share of the learning rate.
-    last_phase_steps: int = 6
-    last_phase_lr_factor: float = 0.5
+    # After weights that learned labels in float are fitted, rounding them anew mostly loses.
+    last_phase_steps: int = 6  # so that phase has one step in so many
     # The gradients of so many samples count as much as what the allocator and the fit measure.
     trusted_samples: int = 1000
     noise_share_updates: int = 8  # in the first phase

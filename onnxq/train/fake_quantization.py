@@ -147,11 +147,11 @@ def _lsq(clipped_name: str, c: Call) -> Tensor:
     """The straight-through estimator for x, and LSQ (Esser et al. 2020) for the scale.
 
     The scale gets its logarithm's gradient, with both bounds moving along: dy/d(log scale) is y − x
-    inside the bounds, and y outside. A probe gets Σ (gradient · rounding error)² over the samples.
+    inside the bounds, and y outside. A probe gets Σ (gradient · (y − x))² over the samples.
     """
     clipped = Tensor(c.y.builder, clipped_name)
     if c.at == _PROBE:
-        effects = (c.g * (c.y - clipped)).reshape(*c.y.shape[:1] or (1,), -1).sum([1])
+        effects = (c.g * (c.y - c.inputs[0])).reshape(*c.y.shape[:1] or (1,), -1).sum([1])
         return _dot(effects, effects)
     passed = c.g * c.inputs[0].equals(clipped)
     return passed if c.at == 0 else _dot(c.g, c.y) - _dot(passed, clipped)

@@ -235,8 +235,7 @@ def _search(run: TrainingRun, options: SearchOptions, build: Build) -> Selection
         return run.checkpoint.rank(trainer.start(), lambda state: score(trainer.model_of(state)))
 
     choices, origin = kept("best", tuple[Choices, StartingPoint], lambda: min(origins(), key=rank))
-    lr = base.lr * (TUNING.last_phase_lr_factor if run.takes_long_steps else 1)
-    trainer = replace(base, origin=origin, lr=lr)
+    trainer = replace(base, origin=origin)
     validator = Validator(lambda state: score(trainer.model_of(state)), first_score, True)
     end = run_phase(run, trainer, phases, LAST_PHASE, validator)
 
