@@ -18,6 +18,7 @@ from onnxq.files import check_writable, staged
 from onnxq.graph.layers import Layer, find_layers
 from onnxq.graph.outputs import pinned_tensors
 from onnxq.graph.program import Program
+from onnxq.options.commands import FinetuneOptions
 from onnxq.options.groups import ConversionOptions
 from onnxq.place.joins import with_float_joins
 from onnxq.progress import announce
@@ -67,6 +68,10 @@ class Job(Calibration):
     @property
     def thorough(self) -> bool:
         return self.options.effort != "fast"
+
+    @property
+    def trains_in_integers(self) -> bool:
+        return isinstance(self.options, FinetuneOptions) and self.options.integer
 
     @cached_property
     def layers(self) -> dict[str, Layer]:

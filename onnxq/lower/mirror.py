@@ -15,12 +15,8 @@ from onnxq.lower.lowering import TUNING, Lowering, is_last
 
 def may_mirror(job: Job) -> bool:
     """A Neg is a float op. A model that is all integer is for firmware, which reads its sums."""
-    scheme, options = job.scheme, job.options
-    asked = (
-        options.all_integer
-        or scheme.scale_form.scales == "pow2"
-        or getattr(options, "integer", False)
-    )
+    scheme = job.scheme
+    asked = job.options.all_integer or scheme.scale_form.scales == "pow2" or job.trains_in_integers
     return not (asked or scheme.quantize_outputs or scheme.target.fully_integer)
 
 

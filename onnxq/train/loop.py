@@ -15,10 +15,11 @@ from onnxq.data import Dataset
 from onnxq.data.dataset import generator
 from onnxq.data.parts import arrays_in
 from onnxq.job import Job
-from onnxq.options.commands import TrainingOptions
+from onnxq.options.commands import SearchOptions, TrainingOptions
 from onnxq.progress import announce
 from onnxq.runtime.session import RuntimeFailure, Session, peak_bytes
 from onnxq.spec.model import QuantizedModel
+from onnxq.spec.plan import is_narrow
 from onnxq.train import TUNING
 from onnxq.train.augment import Views, are_photographs
 from onnxq.train.checkpoint import LAST_PHASE, Checkpoint, PhaseProgress, Score, State, Validator
@@ -76,9 +77,15 @@ class TrainingRun:
     @property
     def takes_long_steps(self) -> bool:
         """Without labels the weights are nearly right, and an integer step has its own update."""
-        integer = getattr(self.options, "integer", False)
+        integer = self.job.trains_in_integers
         checked = self.job.held_out is not None  # or nothing would catch a step too long
         return self.method >= 2 and self.objective.labelled and checked and not integer
+
+    @cached_property
+    def decays_linearly(self) -> bool:
+        """Narrow weights and a regressor's errors need the many short steps that end a cosine."""
+        wide = not isinstance(self.options, SearchOptions) and not is_narrow(self.job.choices.plan)
+        return self.method >= 3 and self.objective.loss == "cross-entropy" and wide
 
     @cached_property
     def keeps_rounding(self) -> bool:
@@ -87,7 +94,7 @@ class TrainingRun:
         scant = weights > TUNING.most_weights_per_sample * len(self.data)
         answers = objective.classes is not None and not objective.labelled
         # An integer step has no gains to train in the weights' place.
-        free = self.trains.layers is None and not getattr(self.options, "integer", False)
+        free = self.trains.layers is None and not self.job.trains_in_integers
         return scant and answers and free
 
     def viewed(self, data: Dataset, seed: int = 0) -> Dataset:
@@ -168,10 +175,10 @@ def step_memory(run: TrainingRun, trainer: Trainer) -> StepMemory | None:
     return StepMemory(computed + sum(array.nbytes for array in held), len(samples))
 
 
-def lr_factor_at(step: int, total: int) -> float:
-    """A warm-up, and half a cosine down towards zero."""
+def lr_factor_at(step: int, total: int, linear: bool = False) -> float:
+    """A warm-up, and then a line or half a cosine down towards zero."""
     rise = min(1.0, (step + 1) / (TUNING.warm_up * total))
-    return rise * (1 + math.cos(math.pi * step / total)) / 2
+    return rise * (1 - step / total if linear else (1 + math.cos(math.pi * step / total)) / 2)
 
 
 def run_phase(
@@ -191,7 +198,8 @@ def run_phase(
     while at.step < steps:
         epoch, index = divmod(at.step, per_epoch)
         batches = run.objective.batches(next(samples))
-        state, loss = trainer.step(at.state, batches, lr_factor_at(begun + at.step, total))
+        lr_factor = lr_factor_at(begun + at.step, total, run.decays_linearly)
+        state, loss = trainer.step(at.state, batches, lr_factor)
         mean = at.losses[epoch] + (loss - at.losses[epoch]) / (index + 1) if index else loss
         at = replace(at, step=at.step + 1, state=state, losses=(*at.losses[:epoch], mean))
         due = at.step == steps or at.step % between_validations == 0

@@ -375,7 +375,7 @@ class QatTrainer:
 
 def _depth(run: TrainingRun, model: QuantizedModel) -> float:
     """As a multiple of a shallow model's. The integer step has no gains, and its own factor."""
-    counts = run.objective.labelled and not getattr(run.options, "integer", False)
+    counts = run.objective.labelled and not run.job.trains_in_integers
     learning = sum(map(run.trains.weights, model.encodings.layers))
     return max(learning / TUNING.shallow_layers, 1) if counts else 1
 

@@ -39,7 +39,7 @@ from onnxq.verify.equivalence import Reference
 from onnxq.verify.output_error import worst
 
 _TRAINING_OPTIONS = TrainingOptions.model_fields.keys() - ConversionOptions.model_fields.keys()
-_FITTING_OPTIONS = {"effort", "max_samples"}
+_FITTING_OPTIONS = {"effort", "max_samples", "state_size"}
 
 
 @dataclass(frozen=True)

@@ -14,7 +14,7 @@ from onnxq.graph.program import Program
 from onnxq.graph.read import ModelSource, read_model
 from onnxq.job import Job
 from onnxq.lower import lower_and_place
-from onnxq.options.commands import FORM_OPTIONS, FinetuneOptions, SearchOptions, TrainingOptions
+from onnxq.options.commands import FORM_OPTIONS, SearchOptions, TrainingOptions
 from onnxq.plan.budget import Allocation
 from onnxq.plan.judge import Build, Selection, Strategy
 from onnxq.plan.within_budget import (
@@ -85,7 +85,7 @@ def training_strategy(model: ModelSource, options: TrainingOptions) -> tuple[Str
 
 def _train(job: Job, build: Build, options: TrainingOptions, checkpoint: Checkpoint) -> Selection:
     """Fit a model, train it, and select the best one on the held-out samples."""
-    integer = isinstance(options, FinetuneOptions) and options.integer
+    integer = job.trains_in_integers
     if integer and any(entry.wide for entry in job.choices.plan.values()):
         raise InputError("Training in integers has no 16-bit activations. Give 8 bits.")
     if integer:
@@ -93,7 +93,15 @@ def _train(job: Job, build: Build, options: TrainingOptions, checkpoint: Checkpo
     run = start_run(job, options, checkpoint)
     if isinstance(options, SearchOptions):
         return _search(run, options, build)
-    return _finetune(_holding_what_it_can(run) if integer else run, build, integer)
+    holding = _holding_what_it_can(run) if integer else run
+    selection = _finetune(holding, build)
+    if holding is run:
+        return selection
+    note = (
+        f"Nothing held {', '.join(map(repr, run.objective.held))} to the float model, since an op "
+        "on the way has no integer gradient. Check those outputs, or train without --integer."
+    )
+    return replace(selection, notes=[*selection.notes, note])
 
 
 def _holding_what_it_can(run: TrainingRun) -> TrainingRun:
@@ -124,8 +132,9 @@ def _first_model(run: TrainingRun, fit: Callable[[], FittedModel]) -> tuple[Fitt
     return fitted, kept("first_score", Score, lambda: run.score(fitted))
 
 
-def _finetune(run: TrainingRun, build: Build, integer: bool) -> Selection:
+def _finetune(run: TrainingRun, build: Build) -> Selection:
     job, plan, kept = run.job, run.job.choices.plan, run.checkpoint.kept
+    integer = job.trains_in_integers
     trainer: QatTrainer | IntegerTrainer
     if integer:
         fitted, first = _first_model(run, lambda: build(_trainable_in_integers(run), plan))

@@ -35,7 +35,7 @@ from onnxq.train.integer.gradients import (
 )
 from onnxq.train.integer.products import MIDPOINT, channel_sums, first, last
 from onnxq.train.integer.state import MULTIPLIERS, RATES, Structure
-from onnxq.train.integer.update import Descent
+from onnxq.train.integer.update import Descent, Paces
 from onnxq.train.trainable import Trainable
 
 Backward = Callable[[Gradient], None]  # given the gradient of an op's result
@@ -85,9 +85,9 @@ class StepBuilder(Builder):
         shapes: Shapes,
         trains: Trainable,
         means: Mapping[str, Array],
-        paced: list[str],
+        paces: Paces,
     ) -> None:
-        """`means` holds each layer's mean input, and `paced` is for the descent."""
+        """`means` holds each layer's mean input."""
         opset = helper.make_opsetid("", max(structure.lowered.graph.opset, _OPSET))
         super().__init__([opset], example)
         self._written: dict[str, str] = {}
@@ -102,7 +102,7 @@ class StepBuilder(Builder):
         self.noise = RoundingNoise(self.stored("state.seed"), self.stored("state.step"))
         self.activations: dict[str, Activation] = {}
         rates = {name: self.stored(f"state.{name}") for name in RATES}
-        self._descent = Descent(structure, state, rates, self.noise, paced)
+        self._descent = Descent(structure, state, rates, self.noise, paces)
         self.limits = structure.limits(state)
         self.postponed: list[Callable[[], None]] = []  # the updates that follow the backward pass
         self.following = {"state.step": self.stored("state.step") + 1}  # the tensors that change

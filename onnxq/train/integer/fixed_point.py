@@ -22,7 +22,13 @@ _POWERS = 2 ** np.arange(63, dtype=np.int64)
 @dataclass(frozen=True)
 class IntegerTuning:
     rate_factor: float = 2.5  # the default learning rate, as a multiple of float training's
-    full_rate_depth: float = 0.75  # with labels, the layers before this point take shorter steps
+    # With labels, factors on that rate. Those of float training suit Adam, and are too large here.
+    most_lr_growth: float = 4.0  # from the first trained layer to the last
+    full_rate_depth: float = 0.9  # the layers before this point take shorter steps
+    depthwise_lr_factor: float = 3.0
+    # The head's is the number of layers over the first, or the samples of a class over the second.
+    layers_per_head_factor: int = 6
+    samples_per_head_factor: int = 100
     off_centre: float = 0.45  # how far a weight may start from its quantized value
     widest_row: int = 4096  # of the matrices that noise and sums are laid out in
     shortest_run: int = 32  # broadcasting noise over fewer values is slow

@@ -37,6 +37,7 @@ from onnxq.train.integer.state import (
     model_state,
 )
 from onnxq.train.integer.state_file import STEP_NAME, Recipe, export_step
+from onnxq.train.integer.update import layer_paces
 from onnxq.train.loop import TrainingRun
 from onnxq.train.objective import TrainingBatch
 from onnxq.train.qat import QatTrainer, StartingPoint, measure_lr, starting_point
@@ -187,13 +188,8 @@ def build_step(
     """For samples of the shape of the job's example, in batches of any size."""
     graph, example = structure.lowered.graph, run.job.example
     inputs = {t.name: _checked_input(t.name, example.get(t.name)) for t in graph.inputs}
-    # Without labels the weights are nearly right, and an older run goes on as it began.
-    names = (layer.name for layer in structure.layers.values())
-    paced = (
-        [*filter(run.trains.weights, names)] if run.objective.labelled and run.method >= 2 else []
-    )
-    shapes = float_shapes(graph, example)
-    step = StepBuilder(structure, state, inputs, shapes, run.trains, means, paced)
+    shapes, paces = float_shapes(graph, example), layer_paces(run, structure, state)
+    step = StepBuilder(structure, state, inputs, shapes, run.trains, means, paces)
     loss = write_loss(step, run.objective)
     step.write_backward()
     outputs = [tensor_info(step.op("Identity", loss.name, out="loss"), np.float32, [])]

@@ -8,6 +8,7 @@ import numpy as np
 from onnxq.autodiff.tensor import Tensor
 from onnxq.train import TUNING as SHARED
 from onnxq.train.checkpoint import State
+from onnxq.train.ending import head_of
 from onnxq.train.integer.fixed_point import SCALE_BITS, TUNING, bit_length, power_of_two
 from onnxq.train.integer.gradients import MEAN, RoundingNoise
 from onnxq.train.integer.state import (
@@ -19,6 +20,9 @@ from onnxq.train.integer.state import (
     Structure,
     weight_fraction,
 )
+from onnxq.train.loop import TrainingRun
+
+Paces = Mapping[str, float]  # by layer, the factor on the learning rate
 
 _LARGEST_VELOCITY = 2**18
 _MOMENTUM_BITS = 12
@@ -35,10 +39,11 @@ class _Learner:
     coarse: int | None = None  # the bits of a weight that its decay leaves out. None for no decay.
 
 
-def _learners(structure: Structure, state: State, paced: list[str]) -> dict[str, _Learner]:
-    found, paces = {MULTIPLIERS: _Learner(_MULTIPLIER_SIZE)}, _paces(structure, state, paced)
-    # All layers' biases shift the outputs alike, so that their steps add up.
-    bias = _BIAS_SIZE * SHARED.shallow_layers // max(len(paced), SHARED.shallow_layers)
+def _learners(structure: Structure, state: State, paces: Paces) -> dict[str, _Learner]:
+    found = {MULTIPLIERS: _Learner(_MULTIPLIER_SIZE)}
+    # All layers' biases shift the outputs alike, so that their steps add up. And the deeper the
+    # model, the more of a bias's gradient is rounding error that never averages out.
+    bias = round(_BIAS_SIZE / max(len(paces) / SHARED.shallow_layers, 1) ** 2)
     for key, layer in structure.layers.items():
         bits, weight = weight_fraction(state, key), state[f"{key}.weight"]
         size = max(round(np.abs(weight).mean() * paces.get(layer.name, 1)), 2**bits)
@@ -47,17 +52,25 @@ def _learners(structure: Structure, state: State, paced: list[str]) -> dict[str,
     return found
 
 
-def _paces(structure: Structure, state: State, paced: list[str]) -> dict[str, float]:
-    """Factors on the rate. As in float, they rise with depth, and are larger where depthwise."""
-    growth = min(SHARED.lr_growth ** len(paced), SHARED.most_lr_growth)
-    rises = growth ** (np.linspace(0, 1, len(paced)) - TUNING.full_rate_depth)
-    depthwise = {layer.name for layer in structure.layers.values() if layer.depthwise}
+def layer_paces(run: TrainingRun, structure: Structure, state: State) -> Paces:
+    """Factors on the rate. They rise with depth, and are larger where depthwise, and at the end.
+
+    Without labels the weights are nearly right, and an older run goes on as it began.
+    """
+    layers = [layer for layer in structure.layers.values() if run.trains.weights(layer.name)]
+    if not (layers and run.objective.labelled and run.method >= 2):
+        return {}
+    growth = min(SHARED.lr_growth ** len(layers), TUNING.most_lr_growth)
+    paces = growth ** (np.linspace(0, 1, len(layers)) - TUNING.full_rate_depth)
+    paces *= [TUNING.depthwise_lr_factor if layer.depthwise else 1 for layer in layers]
+    head = head_of(structure.lowered.graph, run.objective.outputs[0])
+    if run.objective.classes and head and head.layer.name == layers[-1].name:
+        # The measured rate falls with the depth. A head can bear more, if its classes are common.
+        samples = len(run.data) / run.objective.class_count / TUNING.samples_per_head_factor
+        paces[-1] *= max(min(len(layers) / TUNING.layers_per_head_factor, samples), 1)
     rate = max(int(state["state.learning_rate"]), 1) / 2**RATE_FRACTION
     most = max(SHARED.highest_weight_lr / rate, 1)
-    return {
-        name: min(rise * (SHARED.depthwise_lr_factor if name in depthwise else 1), most)
-        for name, rise in zip(paced, rises, strict=True)
-    }
+    return {layer.name: min(pace, most) for layer, pace in zip(layers, paces, strict=True)}
 
 
 class Descent:
@@ -72,10 +85,9 @@ class Descent:
         state: State,
         rates: Mapping[str, Tensor],
         noise: RoundingNoise,
-        paced: list[str],
+        paces: Paces,
     ) -> None:
-        """The `paced` layers, in order, get rates that suit their depth and kind."""
-        self._noise, self._learners = noise, _learners(structure, state, paced)
+        self._noise, self._learners = noise, _learners(structure, state, paces)
         rate, momentum, decay = (rates[n].clip(0, 2**RATE_FRACTION).to(np.int64) for n in RATES)
         whole, learners = 2**_MOMENTUM_BITS, self._learners.values()
         momentum = (momentum // 2 ** (RATE_FRACTION - _MOMENTUM_BITS)).clip(0, whole - 1)
