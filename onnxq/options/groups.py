@@ -225,7 +225,7 @@ class DataOptions(Options):
 
 class SampleOptions(DataOptions):
     max_samples: int | None = option(
-        f"Calibrate on at most this many samples (default: {SAMPLES}, or more to quantize a small "
+        f"Calibrate on at most this many samples (default: {SAMPLES}, or more for a small "
         "model). Training still learns from all.",
         "N",
         ge=1,
