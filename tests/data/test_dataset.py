@@ -105,3 +105,16 @@ def test_rows_that_are_read_together_fill_each_batch_in_order(sizes, size, fixed
         padded = np.resize(rows, len(rows) if fixed == "N" else fixed)
         assert batch.feed["x"][:, 0].tolist() == padded.tolist()
         assert batch.targets.tolist() == (rows + 0.5).tolist()
+
+
+@pytest.mark.parametrize(
+    ("count", "first", "held"),
+    [(1600, 256, 200), (10_000, 256, 500), (10_000, 8000, 1000), (40, 5, 5)],
+)
+def test_the_first_samples_are_split_as_if_they_were_alone(count, first, held):
+    data = open_data(numbered(count), ROWS).drawn(1)
+    kept, judging = data.hold_out(1, first)
+    assert (len(kept), len(judging)) == (count - held, held)
+    alone = open_data(numbered(count), ROWS, limit=first, seed=1).hold_out(1)[0]
+    np.testing.assert_array_equal(kept.take(len(alone)).order, alone.order)
+    assert data.undrawn(1).order[:, 1].tolist() == list(range(count))

@@ -4,13 +4,14 @@ import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
+from scipy.optimize import lsq_linear
 
 from onnxq.numerics import gptq, layer_fit
 from onnxq.numerics.gptq import (
     Hessian,
     round_correcting,
 )
-from onnxq.numerics.layer_fit import LayerSamples, fit_rows, group_means, trusted_mean
+from onnxq.numerics.layer_fit import LayerSamples, LossHessian, fit_rows, group_means, trusted_mean
 from onnxq.numerics.qparams import ScaleForm
 from onnxq.numerics.weights import WeightRules, choose_weight_qparams
 from tests.support import normal
@@ -147,3 +148,44 @@ def test_hessian_blocks_hold_each_column_once_and_split_no_pair(taps, channels):
         assert len(block) <= gptq.TUNING.hessian_columns
         assert not (block[::2] % 2).any()
         assert np.array_equal(block[1::2], block[:-1:2] + 1)
+
+
+def test_rows_are_bounded_as_by_constrained_least_squares(monkeypatch):
+    monkeypatch.setattr(gptq, "TUNING", replace(gptq.TUNING, bounding_steps=400))
+    rows, hessian = normal(1, 3, 20), Hessian.of(correlated(1, 400, 20), 400)
+    qparams = WeightRules(ScaleForm("float")).qparams(np.float32([[[0.3]]]), widths(rows, 3))
+    moved = gptq._within_bounds(rows, qparams, [(gptq.Block(1, slice(None)), hessian)])
+    root = np.linalg.cholesky(hessian.apply(np.eye(20, dtype="f")[None])[0].astype(float)).T
+    for row, got in zip(rows[0], moved[0], strict=True):
+        best = lsq_linear(root, root @ row, (-4.25 * 0.3, 3.25 * 0.3), tol=1e-12).x
+        np.testing.assert_allclose(got, best, atol=0.01)
+    assert np.abs(moved - rows.clip(-4.25 * 0.3, 3.25 * 0.3)).max() > 0.1
+
+
+@given(st.integers(0, 99), st.integers(1, 2), st.sampled_from([1, 2]))
+def test_no_channel_loses_by_the_trial_of_several_scales(seed, groups, tied):
+    rows, inputs = normal(groups, 4, 12, seed=seed), correlated(groups, 200, 12)
+    rules, hessian = WeightRules(ScaleForm("float"), tied=tied), Hessian.of(inputs, 200)
+    qparams = choose_weight_qparams(rows, widths(rows, 3), rules)
+
+    def errors(function):
+        quantized, own = function(rows, qparams, [(gptq.Block(1, slice(None)), hessian)], rules, 0)
+        assert -4 <= quantized.min() <= quantized.max() <= 3
+        assert not np.ptp(own.scales.reshape(-1, tied), axis=1).any()
+        change = quantized * own.scales - rows
+        return np.vecdot(hessian.apply(change), change).reshape(-1, tied).sum(1)
+
+    assert (errors(gptq.round_rows_best) <= errors(gptq.round_rows) * 1.0001).all()
+
+
+def test_a_trusted_loss_decides_which_errors_are_kept_small():
+    rows, (inputs, directions) = normal(1, 16, 40), (normal(1, 4000, 40), normal(40, 5, seed=1))
+    loss = LossHessian([(gptq.Block(1, slice(None)), (directions @ directions.T)[None])], 0.95)
+    rules, bias = WeightRules(ScaleForm()), np.zeros((1, 16, 1), np.float32)
+
+    def error(known):
+        samples = LayerSamples(inputs.copy(), None, np.arange(4000), loss=known)
+        quantized, qparams, _ = fit_rows(rows, bias, widths(rows, 3), rules, samples)
+        return np.square((quantized * qparams.scales - rows) @ directions).sum()
+
+    assert error(loss) < 0.3 * error(None)

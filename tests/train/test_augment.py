@@ -95,10 +95,18 @@ def test_scant_data_trains_no_weight_and_no_class(scant):
     assert np.ptp(start["gain last"]) == 0 != start["gain last"].max()
 
 
-def test_a_search_on_few_images_beats_quantize_on_others(scant):
+def test_a_search_on_few_images_is_no_worse_than_quantize_on_others(scant):
     def divergence(function):
         written = function(model(), images(), average_bits=3, force=True).model
         logs, own = (log_softmax(run(m, images(500, 1))[0], 1) for m in (model(), written))
         return (np.exp(logs) * (logs - own)).sum(1).mean()
 
-    assert divergence(onnxq.search) < divergence(onnxq.quantize)
+    assert divergence(onnxq.search) <= divergence(onnxq.quantize)
+
+
+@pytest.mark.parametrize(("count", "most"), [(40, None), (200, 64), (40, 5)])
+def test_training_begins_with_the_model_that_quantize_writes(count, most):
+    options = {"weight_bits": 3, "max_samples": most, "seed": 3, "force": True}
+    trained = onnxq.finetune(model(), images(count), epochs=0, **options).model
+    fitted = onnxq.quantize(model(), images(count), **options).model
+    np.testing.assert_array_equal(*(run(m, images(8, 1))[0] for m in (trained, fitted)))

@@ -28,7 +28,7 @@ def test_a_steady_gradient_comes_to_lie_on_its_singular_values(channels, columns
     assert state["square w"].sum() == pytest.approx(np.square(gradient).sum(), rel=1e-4)
 
 
-def test_correlated_inputs_are_learned_faster_than_by_plain_adam():
+def test_correlated_inputs_are_learned_further_than_by_plain_adam():
     turn = np.linalg.qr(normal(16, 16))[0]
     sizes = np.geomspace(1, 0.02, 16, dtype=np.float32)
     x, weights = normal(512, 16) * sizes @ turn, normal(16, 8)
@@ -37,10 +37,10 @@ def test_correlated_inputs_are_learned_faster_than_by_plain_adam():
     trainer, training, _ = qat_trainer(model, {"x": x, "labels": targets}, lr=0.012)
     plain = replace(trainer, run=replace(training, method=1))
     ours, theirs = (
-        training.score(each.model_of(after_steps(each, training, 100))).loss
+        training.score(each.model_of(after_steps(each, training, 150))).loss
         for each in (trainer, plain)
     )
-    assert ours < theirs
+    assert ours < 0.7 * theirs
 
 
 def test_only_fine_weights_that_learn_labels_take_long_steps():

@@ -73,6 +73,7 @@ def test_the_learning_rate_rises_and_then_falls():
     whole = [lr_factor_at(step, 100) for step in range(100)]
     assert whole[0] == 0.2 and np.argmax(whole) == 4 and 0 < whole[-1] < 0.001
     assert whole[50] == pytest.approx(0.5)
+    assert [lr_factor_at(step, 100, linear=True) for step in (25, 75)] == [0.75, 0.25]
 
 
 def test_a_start_that_training_only_worsens_is_kept(training):

@@ -161,6 +161,7 @@ def test_an_output_with_no_integer_gradient_does_not_stop_the_training():
     labels = (outputs(model, X) + X[:, :3]).argmax(1)
     result = onnxq.finetune(model, (X, labels), integer=True, effort="fast")
     assert result.score.top1 > result.first_score.top1
+    assert any("Nothing held 'e'" in note for note in result.notes)
 
 
 def test_a_device_may_leave_a_held_output_out(tmp_path):
