@@ -70,6 +70,11 @@ class Job(Calibration):
         return self.options.effort != "fast"
 
     @property
+    def fits_sparingly(self) -> bool:
+        """Whether the user has limited the fit's effort or its samples."""
+        return bool(self.options.max_samples) or not self.thorough
+
+    @property
     def trains_in_integers(self) -> bool:
         return isinstance(self.options, FinetuneOptions) and self.options.integer
 

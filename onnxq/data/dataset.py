@@ -133,7 +133,7 @@ class Dataset:
         return replace(self, order=self.order[: max(1, count)])
 
     def hold_out(self, seed: int = 0, first: int | None = None) -> tuple[Self, Self | None]:
-        """The samples to fit on, and a random one in eight to judge on. Both keep their order.
+        """The samples to fit on, and up to one in eight to judge on. Both keep their order.
 
         The `first` samples are split as they would be alone. The others must be in a random order,
         and the more there are, the smaller the share of them that is needed to judge.

@@ -25,7 +25,7 @@ class FitTuning:
     mean_groups: int = 32  # samples are pooled into this many, to see how much a mean varies
     # How far weights move towards the least-squares answer, which cancels earlier layers' error.
     correction: float = 0.7
-    slacks: tuple[float, ...] = (0.8, 0.9, 1.0, 1.1)  # on the scales, where several are tried
+    scale_trials: tuple[float, ...] = (0.8, 0.9, 1.0, 1.1)  # factors, where several are tried
     # Before narrow weights are rounded, they are moved to within this many scales of their bounds.
     bounding_margin: float = 0.25
     bounding_steps: int = 6

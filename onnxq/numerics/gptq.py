@@ -246,8 +246,8 @@ def round_rows_best(
     """`round_rows` from several multiples of the scales. Each channel keeps its best."""
     narrow = qparams.bits.max(-1, keepdims=True) < rules.spec.storage_bits
     best, scales, least = np.zeros_like(rows), qparams.scales, np.full_like(qparams.scales, np.inf)
-    for slack in TUNING.slacks if narrow.any() and rules.form.fine else (1.0,):
-        wanted = np.maximum(qparams.scales * np.where(narrow, slack, 1), least_scales)
+    for factor in TUNING.scale_trials if narrow.any() and rules.form.fine else (1.0,):
+        wanted = np.maximum(qparams.scales * np.where(narrow, factor, 1), least_scales)
         wanted = rules.form.snap_layer(tie(wanted, rules.tied, np.maximum))
         trial = replace(qparams, scales=wanted.astype(np.float32))
         quantized, trial = round_rows(rows, trial, hessians, rules, least_scales)

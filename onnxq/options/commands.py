@@ -101,7 +101,7 @@ class FinetuneOptions(TrainingOptions):
 
 class SearchOptions(BudgetOptions, TrainingOptions):
     epochs: int = option(
-        "Passes over the data, of which each of the two phases gets at least one.",
+        "Passes over the data. A search makes at least two.",
         "N",
         3,
         ge=1,

@@ -75,7 +75,7 @@ class TrainTuning:
 
     searching_epochs: int = 3  # one epoch in this many searches bit widths
     # After weights that learned labels in float are fitted, rounding them anew mostly loses.
-    last_phase_steps: int = 6  # so that phase has one step in so many
+    last_phase_share: float = 1 / 6  # of the steps
     # The gradients of so many samples count as much as what the allocator and the fit measure.
     trusted_samples: int = 1000
     noise_share_updates: int = 8  # in the first phase

@@ -28,7 +28,7 @@ from onnxq.train.trainable import Trainable
 
 Phases = Mapping[str, int]  # the steps of each, in order, by the name that the user sees
 
-# A resumed run goes on as it began. Method 1 had plain Adam for all layers. Up to method 2, the
+# A resumed run keeps its method. Method 1 had plain Adam for all layers. Up to method 2, the
 # samples were split otherwise, and a search kept no curvature.
 METHOD = 3
 _SECONDS_BETWEEN_SAVES = 10.0
@@ -80,6 +80,12 @@ class TrainingRun:
         integer = self.job.trains_in_integers
         checked = self.job.held_out is not None  # or nothing would catch a step too long
         return self.method >= 2 and self.objective.labelled and checked and not integer
+
+    @property
+    def relies_on_refit(self) -> bool:
+        """Whether a search leaves the rounding to its fit, and little to the steps after that."""
+        searches = isinstance(self.options, SearchOptions)
+        return searches and self.takes_long_steps and not self.job.fits_sparingly
 
     @cached_property
     def decays_linearly(self) -> bool:

@@ -22,7 +22,6 @@ from onnxq.graph.interface import Array
 from onnxq.graph.layers import Layer, find_layers
 from onnxq.numerics.qparams import SMALLEST_SCALE, QParams, ScaleForm
 from onnxq.numerics.weights import WeightQParams, tie
-from onnxq.options.commands import SearchOptions
 from onnxq.runtime.session import Session
 from onnxq.spec.model import Encodings, Placement, QuantizedModel, QuantizedWeights, Quantizer
 from onnxq.train import TUNING
@@ -425,7 +424,7 @@ def measure_lr(run: TrainingRun, origin: StartingPoint) -> float:
         moved += distance.measure(second, replace(batch, expected=first)) / len(data)
     full_rate = _TRIAL_LR * math.sqrt(max(found.loss, 0) / moved) if moved > 0 else 0.0
     share = TUNING.lr_share_with_labels if objective.labelled else TUNING.lr_share_without_labels
-    if run.takes_long_steps and isinstance(run.options, SearchOptions):
+    if run.relies_on_refit:
         share = TUNING.lr_share_of_search
     share *= math.sqrt(_depth(run, origin.model))
     lr = share * full_rate * math.sqrt(min(run.batch_size / TUNING.lr_samples, 1))

@@ -262,7 +262,7 @@ def _search(run: TrainingRun, options: SearchOptions, build: Build) -> Selection
 def _ample_samples(job: Job) -> Samples:
     """A fit of narrow weights learns a few samples by heart."""
     own, (least, most) = job.samples, TUNING.refitting_factors
-    if job.options.max_samples or not job.thorough or own.count == len(job.seen):
+    if job.fits_sparingly or own.count == len(job.seen):
         return own
     affordable = TUNING.refitting_values // max(own.values * own.count, 1)
     data = job.seen.take(min(max(affordable, least), most) * own.count)
@@ -271,7 +271,7 @@ def _ample_samples(job: Job) -> Samples:
 
 
 def _phases(run: TrainingRun) -> dict[str, int]:
-    """The steps of each. The first and the last get a whole epoch at least.
+    """The steps of each. The first gets an epoch at least, and so do the other two together.
 
     Where the weights keep their rounding, no steps improve on the fit at the searched widths.
     """
@@ -280,7 +280,7 @@ def _phases(run: TrainingRun) -> dict[str, int]:
     left = max(epochs * per_epoch - searching, per_epoch)
     if run.keeps_rounding:
         return {_SEARCHING: searching, _ROUNDING: 0, LAST_PHASE: 0}
-    annealing = min(searching // 2, left - per_epoch)
-    if run.takes_long_steps:
-        annealing = left - max((searching + left) // TUNING.last_phase_steps, 1)
+    annealing = min(searching if run.takes_long_steps else searching // 2, left - per_epoch)
+    if run.relies_on_refit:
+        annealing = left - max(int((searching + left) * TUNING.last_phase_share), 1)
     return {_SEARCHING: searching, _ROUNDING: annealing, LAST_PHASE: left - annealing}

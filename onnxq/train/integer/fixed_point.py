@@ -26,7 +26,7 @@ class IntegerTuning:
     most_lr_growth: float = 4.0  # from the first trained layer to the last
     full_rate_depth: float = 0.9  # the layers before this point take shorter steps
     depthwise_lr_factor: float = 3.0
-    # The head's is the number of layers over the first, or the samples of a class over the second.
+    # A classifier's head has a factor of one for every so many layers, and samples per class.
     layers_per_head_factor: int = 6
     samples_per_head_factor: int = 100
     off_centre: float = 0.45  # how far a weight may start from its quantized value

@@ -55,7 +55,7 @@ def _learners(structure: Structure, state: State, paces: Paces) -> dict[str, _Le
 def layer_paces(run: TrainingRun, structure: Structure, state: State) -> Paces:
     """Factors on the rate. They rise with depth, and are larger where depthwise, and at the end.
 
-    Without labels the weights are nearly right, and an older run goes on as it began.
+    Without labels the weights are nearly right, and a run of method 1 has one rate for all.
     """
     layers = [layer for layer in structure.layers.values() if run.trains.weights(layer.name)]
     if not (layers and run.objective.labelled and run.method >= 2):
