@@ -1,6 +1,7 @@
 """An onnxruntime session whose failures are short messages, and its kernels and its speed."""
 
 import copy
+import json
 import os
 import re
 import statistics
@@ -79,8 +80,20 @@ def peak_bytes(work: Callable[[], object]) -> int:
         finally:
             _METER.reset(token)
             profiles = [Path(session.end_profiling()) for session in meter.sessions]
-        found = (re.findall(rb'"mem_in_use_peak"\W+(\d+)', path.read_bytes()) for path in profiles)
-        return max((int(peak) for peaks in found for peak in peaks), default=0)
+        return max((size for path in profiles for size in _held_bytes(path)), default=0)
+
+
+def _held_bytes(profile: Path) -> Iterator[int]:
+    """As each node ends, and with its scratch space where that set a new peak.
+
+    The arena may give a tensor up to twice what it asks for. Nothing touches that excess.
+    """
+    before = 0
+    for event in json.loads(profile.read_bytes()):
+        if "mem_in_use_peak" in (sizes := event.get("args", {})):
+            peak, used = int(sizes["mem_in_use_peak"]), int(sizes["mem_bytes_in_use"])
+            yield int(sizes["mem_bytes_requested_in_use"]) + (peak - used) * (peak > before)
+            before = peak
 
 
 class Session:

@@ -102,7 +102,7 @@ class LossSpec:
         (lone,), labels = teacher.batches(data.take(1), outputs), seen[0].labels
         batches = {name: [batch.expected[name] for batch in seen] for name in outputs}
         found = {name: _emphasis(job.samples.specs[name], batches[name]) for name in outputs}
-        uneven = {name: factors for name, factors in found.items() if factors is not None}
+        uneven = {n: f for n, f in found.items() if f is not None and _suits(f, lone.expected[n])}
         # Beside labels, the other outputs are held to the float model's.
         tied = tied_to(job.graph, outputs[0], outputs)
         least = {name: _LEAST_SCORE_POWER * job.samples.specs[name].scores for name in outputs}
@@ -359,6 +359,12 @@ def _emphasis(spec: OutputSpec, batches: list[Array]) -> Array | None:
     factors = _power(batches) / np.multiply(*moments.signal(spec.scores))
     uneven = factors.max() > TUNING.uneven_channels
     return _along_channels((1 + factors) / 2, spec, batches[0]) if uneven else None
+
+
+def _suits(factors: Array, output: Array) -> bool:
+    """Not if what looked like channels changes with the size of the batch."""
+    sizes = zip(factors.shape[::-1], output.shape[::-1], strict=False)
+    return all(own in (1, size) for own, size in sizes)
 
 
 def _along_channels(factors: Array, spec: OutputSpec, output: Array) -> Array:

@@ -66,9 +66,8 @@ def test_an_inputs_noise_is_its_effect_on_each_samples_loss(one_layer):
     ((quantizer, noise),) = trainer.backward.run(values, [batch]).noises.items()
     (qparams,), weight, x = values.quantizers[quantizer], values.weights["only"], batch.feed["x"]
     read = qparams.dequantize(qparams.quantize(x))
-    ends = qparams.dequantize(np.array([qparams.spec.lowest, qparams.spec.highest]))
     slopes = softmax(read @ weight.T + values.biases["only"], 1) - np.eye(4)[batch.labels]
-    effects = (slopes @ weight * (read - x.clip(*ends))).sum(1)
+    effects = (slopes @ weight * (read - x)).sum(1)
     assert noise == pytest.approx(np.square(effects).sum(), rel=1e-3)
 
 

@@ -295,7 +295,7 @@ def test_an_update_by_hand():
     gradient = run.step()[0][f"{name}_velocity"]
     state, _ = run.step(start | {f"{name}_velocity": np.full_like(gradient, 400)})
     np.testing.assert_array_equal(state[f"{name}_velocity"], gradient + 300)
-    size = np.abs(start[name]).mean() * (1.04**4) ** (1 / 3 - 0.75)  # of the second of four layers
+    size = np.abs(start[name]).mean() * (1.04**4) ** (1 / 3 - 0.9)  # of the second of four layers
     change = size * 0.25 * (gradient + 300) / 256 + 0.5 * start[name]
     reach = 127.5 * 2**8
     np.testing.assert_allclose(
