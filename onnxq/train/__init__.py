@@ -71,6 +71,8 @@ class TrainTuning:
     most_judging_views: int = 7  # of each
     # Past this, a classifier without labels trains only gains, offsets and ranges.
     most_weights_per_sample: int = 1000
+    # Two fits to so few samples differ by this ratio of losses by chance, and in top-1 either way.
+    clear_win: float = 1.15
     temperature_gains: tuple[float, float] = (0.8, 1.5)
 
     searching_epochs: int = 3  # one epoch in this many searches bit widths

@@ -241,7 +241,9 @@ def _search(run: TrainingRun, options: SearchOptions, build: Build) -> Selection
 
     def rank(offer: tuple[Choices, StartingPoint]) -> tuple[float, ...]:
         trainer = replace(base, origin=offer[1])
-        return run.checkpoint.rank(trainer.start(), lambda state: score(trainer.model_of(state)))
+        found = run.checkpoint.rank(trainer.start(), lambda state: score(trainer.model_of(state)))
+        doubted = run.keeps_rounding and offer[1] is not base.origin
+        return tuple(part * (TUNING.clear_win if doubted else 1) for part in found)
 
     choices, origin = kept("best", tuple[Choices, StartingPoint], lambda: min(origins(), key=rank))
     trainer = replace(base, origin=origin)

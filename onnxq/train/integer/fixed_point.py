@@ -38,8 +38,9 @@ class IntegerTuning:
     compared_taps: int = 9  # of a MaxPool, up to which comparing is faster than indices are
     mean_sample: int = 2048  # a large gradient's mean magnitude comes from at least so many values
     # A map's gradient is scaled so that runs of this length have such a peak, of at most 127.
+    # With less, small values round to zero, which costs more than a few that saturate.
     peak_run: int = 1024
-    usual_peak: float = 60.0
+    usual_peak: float = 100.0
     least_unit: float = 1 / 64  # of a channel's gradient, beside the largest
     lean_weights: int = 2**12  # in a lean state, a layer with more holds only its quantized weights
     # Its update takes many bytes for each weight, so it goes by parts of this share of the model.
