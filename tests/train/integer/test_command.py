@@ -109,7 +109,7 @@ def test_a_trained_state_gives_the_same_model_with_other_data_or_none(tmp_path):
     options |= {"plan": tmp_path / "plan.json", "input_shape": "1x3x6x6"}
     trained = onnxq.finetune(model, shifted_samples(128), export_step=tmp_path, **options)
     assert trained.score.loss < trained.first_score.loss
-    for data in (None, shifted_samples(96)):
+    for data in (None, {"x": shifted_samples(20)["x"]}):
         back = onnxq.finetune(model, data, from_state=tmp_path / "state.npz", bias_bits=12)
         assert back.model == trained.model
 

@@ -146,5 +146,7 @@ def test_maps_whose_channels_have_units_add_up_in_8_bits():
 
     values, exponent = computed(function, *parts)
     true = (parts[0] - 128.0) * units[0] / 8 + (parts[1] - 128.0) * units[1] / 32
-    assert np.abs(values - 128.0 - true / found[0].units / 2.0**exponent).max() < 0.55
+    wanted = 128 + true / found[0].units / 2.0**exponent
+    assert np.abs(values - wanted.clip(0, 255)).max() < 0.55
+    assert np.mean(wanted != wanted.clip(0, 255)) < 0.005
     assert (values.std((0, 2, 3)) > 6).all()  # the small channel too has many levels
