@@ -1,7 +1,6 @@
 """An onnxruntime session whose failures are short messages, and its kernels and its speed."""
 
 import copy
-import json
 import os
 import re
 import statistics
@@ -89,10 +88,11 @@ def _held_bytes(profile: Path) -> Iterator[int]:
     The arena may give a tensor up to twice what it asks for. Nothing touches that excess.
     """
     before = 0
-    for event in json.loads(profile.read_bytes()):
-        if "mem_in_use_peak" in (sizes := event.get("args", {})):
-            peak, used = int(sizes["mem_in_use_peak"]), int(sizes["mem_bytes_in_use"])
-            yield int(sizes["mem_bytes_requested_in_use"]) + (peak - used) * (peak > before)
+    for event in profile.read_bytes().splitlines():  # as JSON, a quote in a name would break it
+        sizes = {key: int(size) for key, size in re.findall(rb'"mem_(\w+)"\W+(\d+)', event)}
+        if (peak := sizes.get(b"in_use_peak")) is not None:
+            scratch = peak - sizes[b"bytes_in_use"] if peak > before else 0
+            yield sizes[b"bytes_requested_in_use"] + scratch
             before = peak
 
 

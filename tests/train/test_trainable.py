@@ -7,6 +7,8 @@ import pytest
 import onnxq
 from onnxq.cli import main
 from onnxq.publish import publish
+from onnxq.runtime.session import Session, peak_bytes
+from tests.support import normal, text_model
 from tests.train.integer.harness import samples_for
 from tests.train.integer.test_step import LARGE
 from tests.train.tasks import classifier, labelled
@@ -99,3 +101,12 @@ def test_the_exported_step_shrinks_and_the_command_prints_its_memory(tmp_path, c
         "state.layer2.weight_velocity"
     ]
     assert onnxq.finetune(tmp_path / "model.onnx", from_state=tmp_path / "part/state.npz").model
+
+
+def test_peak_memory_is_what_the_tensors_ask_for_whatever_a_node_is_named(tmp_path):
+    model = text_model("g (float[N] x) => (float y) { a = Neg(x) y = ReduceSum<keepdims=0>(a) }")
+    model.graph.node[0].name = 'a "quoted" \\ name'
+    onnx.save(model, tmp_path / "m.onnx")
+    x = normal(550_000)  # a little over 2 MiB, for which the arena sets 4 aside
+    peak = peak_bytes(lambda: Session(tmp_path / "m.onnx", arena=True).run({"x": x}))
+    assert peak == pytest.approx(x.nbytes, rel=0.01)
