@@ -94,8 +94,7 @@ class LayerForm:
         one_scale = crossed or any(_has_one_scale(user, spec, scheme.target) for user in on_kernels)
         tied = layer.channels if one_scale else lowered.phases.get(layer.name, 1)
         bits, least = lowered.weight_bits[layer.name], 0.0
-        pairs = bool(pairing) and not crossed
-        rules = WeightRules(scheme.scale_form, pairs, tied, spec, scheme.slack)
+        rules = WeightRules(scheme.scale_form, bool(pairing) and not crossed, tied, spec)
         # No one order of rounding suits pairs on two axes.
         for user in pairing if crossed and bits.max() == spec.storage_bits else ():
             least = max(least, float(widest_pairs(user.rows()).max()) / (PAIR_LIMIT - 1))

@@ -25,7 +25,8 @@ class FitTuning:
     mean_groups: int = 32  # samples are pooled into this many, to see how much a mean varies
     # How far weights move towards the least-squares answer, which cancels earlier layers' error.
     correction: float = 0.7
-    scale_trials: tuple[float, ...] = (0.8, 0.9, 1.0, 1.1)  # factors, where several are tried
+    slack: float = 1.15  # GPTQ spreads the weights, so they need more room than nearest rounding
+    scale_trials: tuple[float, ...] = (0.7, 0.8, 0.9, 1.0)  # factors, where several are tried
     # Before narrow weights are rounded, they are moved to within this many scales of their bounds.
     bounding_margin: float = 0.25
     bounding_steps: int = 6

@@ -89,7 +89,7 @@ def fit_rows(
 
     power = np.einsum("gpc,gpc->gc", inputs, inputs)[:, None]
     importance = power + power.mean(-1, keepdims=True) * (0.01 + 4 / independent)
-    slack = rules.slack if correcting else 1
+    slack = TUNING.slack if correcting else 1
     qparams = choose_weight_qparams(moved, bits, rules, importance, least_scales, slack)
     if correcting and samples.loss:
         hessians = samples.loss.joined(inputs, independent)

@@ -23,7 +23,6 @@ class WeightRules:
     pairs: bool = False  # columns 2j and 2j + 1 may sum to PAIR_LIMIT at most
     tied: int = 1  # this many channels in a row share a scale
     spec: QuantSpec = INT8_PER_CHANNEL
-    slack: float = 1.0  # see `Scheme`
 
     def qparams(self, scales: Array, bits: Array, strides: Array = _NO_STRIDES) -> "WeightQParams":
         return WeightQParams(scales, bits, strides, self.limits_pairs(bits), self.spec)

@@ -197,7 +197,6 @@ class Scheme:
     contrib_ops: bool = False  # com.microsoft ops may be written
     widens: bool = False  # the fallback gives a layer 16-bit activations, in place of float
     float_bodies: bool = False  # the layers in an If, Loop or Scan get only small weights
-    slack: float = 1.0  # on narrow weights' scales. A stored run's weights may count from another.
 
     @property
     def gate_factors(self) -> bool:

@@ -71,7 +71,6 @@ STATE_NOTE = (
     "step anew for a state that later releases read as it is."
 )
 _PROMISED = "promised_score"  # the best that the run had before it was migrated
-_SLACK = 1.15  # that those releases fitted narrow scales with
 _MUCH_WORSE, _NEGLIGIBLE_ENTROPY = 1.1, 0.01  # a ratio of losses, and a rise that never counts
 
 
@@ -158,8 +157,8 @@ def migrate(
     }
     as_then = {"model": model_digest(job.original), "plan": plan_digest(job.graph, plan)}
     calibration = calibrate_as_before(job.graph, job.data, options)
-    scheme, choices = replace(job.scheme, slack=_SLACK), replace(job.choices, plan=plan)
-    job = Job.of(calibration, options, scheme, choices, job.source, job.reference)
+    choices = replace(job.choices, plan=plan)
+    job = Job.of(calibration, options, job.scheme, choices, job.source, job.reference)
     new.identity |= data_identity(job)
     check_identity(identity, new.identity | as_then, options)
     new.keep("lasting_share", method.lasting_share)
